@@ -1,0 +1,5 @@
+//! The back end for NVIDIA GPUs.
+
+mod plan;
+
+pub use plan::{Plan, Target, TensorMap};

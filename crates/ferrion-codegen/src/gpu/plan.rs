@@ -1,0 +1,66 @@
+//! What the GPU back end is told about a device, and what it tells the runtime about a launch.
+
+use ferrion_ir::{GridDim, Size, Tensor};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Target {
+    /// Ten times the major version plus the minor; at least 80.
+    pub capability: u32,
+    pub multiprocessors: u32,
+    /// The most shared memory that one block can opt in to.
+    pub shared_bytes: u32,
+}
+
+impl Target {
+    pub const A100: Target = Target { capability: 80, multiprocessors: 108, shared_bytes: 166_912 };
+    pub const H100: Target = Target { capability: 90, multiprocessors: 132, shared_bytes: 232_448 };
+
+    /// `wgmma`, TMA, clusters and `setmaxnreg`, which are used together on this one generation.
+    pub fn is_hopper(&self) -> bool {
+        self.capability == 90
+    }
+}
+
+/// The arguments of one `cuTensorMapEncodeTiled`: no interleave, element strides of 1, zeros out of range.
+/// Elements are described as unsigned integers of `element_bytes`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TensorMap {
+    /// The map's base address is this tensor's.
+    pub tensor: Tensor,
+    pub element_bytes: u32,
+    /// Innermost first. A size of 0 at launch is encoded as 1; no copy then reads it.
+    pub sizes: Vec<Size>,
+    /// In elements, for every dimension but the innermost.
+    pub strides: Vec<Size>,
+    pub box_sizes: Vec<u32>,
+    /// 32, 64 or 128; 0 for none.
+    pub swizzle_bytes: u32,
+}
+
+/// A compiled root loop. The entry's parameters are each tensor's address, then each scalar in its own
+/// dtype, then each tensor map by value. The grid and the block are one-dimensional.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    /// CUDA C++ that includes no headers.
+    pub source: String,
+    pub entry: String,
+    /// For NVRTC, the architecture among them.
+    pub options: Vec<String>,
+    pub threads: u32,
+    /// Dynamic shared memory.
+    pub shared_bytes: u32,
+    pub tensor_maps: Vec<TensorMap>,
+    pub grid: Vec<GridDim>,
+    /// Blocks per cluster. The source declares it, so a plain launch does.
+    pub cluster: u32,
+    /// The most blocks to launch, if each loops over several programs.
+    pub resident_blocks: Option<u32>,
+}
+
+impl Plan {
+    /// How many blocks to launch. There is nothing to do when it is 0.
+    pub fn blocks(&self, scalars: &[u64]) -> u64 {
+        let programs = self.grid.iter().map(|dim| dim.count(scalars)).fold(1, u64::saturating_mul);
+        self.resident_blocks.map_or(programs, |resident| programs.min(resident.into()))
+    }
+}

@@ -1,0 +1,7 @@
+//! Code generation, as a pure function: a kernel, a schedule and a target in; source text and a launch
+//! plan out. This crate knows no driver, no files and no Python.
+
+pub mod gpu;
+mod schedule;
+
+pub use schedule::{BlockSizes, Schedule};

@@ -1,0 +1,27 @@
+//! The `ferrion._native` module. It converts values and holds no compiler logic.
+
+use ferrion_ir as ir;
+use pyo3::prelude::*;
+use std::sync::Arc;
+
+/// One traced root loop.
+#[pyclass(frozen, module = "ferrion._native")]
+pub struct IrKernel(pub Arc<ir::Kernel>);
+
+/// Raises `error` as the class of `ferrion.exc` that its kind names.
+pub fn raise(error: ir::Error) -> PyErr {
+    Python::attach(|py| {
+        let location = error.location.map(|at| (at.file, at.line, at.column, at.text));
+        let arguments = (error.kind.name(), error.cause, error.remedy, location);
+        match py.import("ferrion.exc").and_then(|exc| exc.call_method1("_from_native", arguments)) {
+            Ok(exception) => PyErr::from_value(exception),
+            Err(failure) => failure,
+        }
+    })
+}
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<IrKernel>()?;
+    Ok(())
+}

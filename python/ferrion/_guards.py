@@ -1,0 +1,41 @@
+"""What a trace tells the dispatcher: where a launch finds its arguments, and when the trace still holds.
+
+The dispatcher itself checks every fact in the kernel's signature (dtypes, constant sizes and strides,
+alignment, offset width, multiples, capacities, alias sets, one device), so guards state only the rest.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from ._native import IrKernel
+
+Step = tuple[Literal["item", "attr", "size", "stride"], object]
+"""`value[key]`, `getattr(value, key)`, `value.size(key)` or `value.stride(key)`."""
+
+Path = tuple[Step, ...]
+"""Leads from the tuple of a root loop's inputs to one value. A path that cannot be followed is a miss."""
+
+
+@dataclass(frozen=True)
+class Guard:
+    """`is`: the very object `expected`. `equals`: of its type and equal to it. `type`: of exactly that type.
+    `len`: of that length. `keys`: a dict with that tuple of keys. `same`: equal to the value at the path
+    `expected`.
+    """
+
+    path: Path
+    test: Literal["is", "equals", "type", "len", "keys", "same"]
+    expected: object
+
+
+@dataclass(frozen=True)
+class Trace:
+    kernel: IrKernel
+    tensors: tuple[Path, ...]
+    """One for each tensor parameter of the kernel."""
+    scalars: tuple[Path, ...]
+    """One for each scalar parameter, the tensors' run-time sizes and strides among them."""
+    guards: tuple[Guard, ...]
