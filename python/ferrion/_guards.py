@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
+    import torch
+
     from ._native import IrKernel
 
 Step = tuple[Literal["item", "attr", "size", "stride"], object]
@@ -39,3 +41,5 @@ class Trace:
     scalars: tuple[Path, ...]
     """One for each scalar parameter, the tensors' run-time sizes and strides among them."""
     guards: tuple[Guard, ...]
+    device: torch.device | None
+    """Where the tensors are; `None` if the loop touches no tensor."""
