@@ -1,5 +1,6 @@
 //! What the GPU back end is told about a device, and what it tells the runtime about a launch.
 
+use super::thread::Program;
 use ferrion_ir::{GridDim, Size, Tensor};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -55,6 +56,8 @@ pub struct Plan {
     pub cluster: u32,
     /// The most blocks to launch, if each loops over several programs.
     pub resident_blocks: Option<u32>,
+    /// What `source` says, for the simulator.
+    pub program: Program,
 }
 
 impl Plan {

@@ -1,0 +1,9 @@
+//! Side tables about a kernel. None of them changes it.
+
+mod affine;
+mod indices;
+mod uses;
+
+pub use affine::Affine;
+pub use indices::{ANY_MULTIPLE, DimFacts, Facts, Indices, size_multiple};
+pub use uses::{Uses, written_alias_sets};

@@ -1,0 +1,226 @@
+//! Expressions, with constructors that fold what is constant.
+
+use super::Var;
+use ferrion_ir::{BinaryOp, CompareOp, DType, Number, Scalar, Tensor, UnaryOp};
+use std::sync::Arc;
+
+/// All are `I32`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Special {
+    ThreadId,
+    BlockId,
+    BlockCount,
+    ClusterRank,
+    /// The address of the block's shared memory, a multiple of 1024.
+    SharedBase,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Space {
+    Global,
+    /// Global memory that nothing writes during the launch.
+    ReadOnly,
+    Shared,
+}
+
+/// How much of the tile IR's meaning the printed operation must keep. The simulator computes all alike.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Care {
+    Full,
+    /// Integers: nothing overflows, a divisor is above 0 and a shift's count is in range.
+    /// Floats: a few units in the last place do not matter.
+    Relaxed,
+}
+
+/// `shfl.sync` over the whole warp.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shuffle {
+    /// From the lane whose number is this one's XOR the operand.
+    Butterfly,
+    /// From the lane that the operand names.
+    Index,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Node {
+    Const(Number),
+    Special(Special),
+    Param(Scalar),
+    /// The `U64` address of a tensor's first element.
+    Address(Tensor),
+    Var(Var),
+    Element(Var, Expr),
+    Unary(UnaryOp, Care, Expr),
+    Binary(BinaryOp, Care, Expr, Expr),
+    Compare(CompareOp, Expr, Expr),
+    /// The condition, then the value where it holds, then the other. Both values may be evaluated.
+    Select(Expr, Expr, Expr),
+    Cast(Expr),
+    Bitcast(Expr),
+    /// A `U32` of elements of 1 or 2 bytes, the first lowest. Bits left over are 0.
+    Pack(Vec<Expr>),
+    /// The element of a `U32` at an `I32` position, counted in elements of the result's dtype.
+    Unpack(Expr, Expr),
+    /// One element of any dtype. Where `predicate` is false nothing is read and it is 0.
+    Load {
+        space: Space,
+        address: Expr,
+        predicate: Option<Expr>,
+    },
+    /// A value of any dtype, and an `I32`.
+    Shuffle(Shuffle, Expr, Expr),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Expr {
+    pub dtype: DType,
+    pub node: Arc<Node>,
+}
+
+impl From<Number> for Expr {
+    fn from(number: Number) -> Expr {
+        Expr::new(number.dtype(), Node::Const(number))
+    }
+}
+
+impl From<Special> for Expr {
+    fn from(special: Special) -> Expr {
+        Expr::new(DType::I32, Node::Special(special))
+    }
+}
+
+impl Expr {
+    pub fn new(dtype: DType, node: Node) -> Expr {
+        Expr { dtype, node: Arc::new(node) }
+    }
+
+    pub fn int(value: impl Into<i64>) -> Expr {
+        Number::from_int(DType::I32, value.into().into()).into()
+    }
+
+    pub fn bool(value: bool) -> Expr {
+        Number::from_bool(value).into()
+    }
+
+    /// A constant of this expression's dtype.
+    pub fn like(&self, value: impl Into<i64>) -> Expr {
+        Number::from_int(self.dtype, value.into().into()).into()
+    }
+
+    pub fn constant(&self) -> Option<Number> {
+        if let Node::Const(number) = *self.node { Some(number) } else { None }
+    }
+
+    pub fn binary(self, op: BinaryOp, care: Care, other: Expr) -> Expr {
+        use BinaryOp::*;
+        if !self.dtype.is_float() {
+            let neutral = match op {
+                Sub | Shl | Shr => Some(Number::zero(self.dtype)),
+                Div => Number::identity(Mul, self.dtype),
+                _ => Number::identity(op, self.dtype),
+            };
+            match (self.constant(), other.constant()) {
+                (Some(a), Some(b)) => return a.binary(op, b).into(),
+                (_, Some(b)) if Some(b) == neutral => return self,
+                (Some(a), _) if Some(a) == Number::identity(op, self.dtype) => return other,
+                (Some(x), _) | (_, Some(x)) if matches!(op, Mul | And) && x.bits() == 0 => return x.into(),
+                (_, Some(b)) if op == Rem && b.bits() == 1 => return self.like(0),
+                _ => {}
+            }
+        }
+        Expr::new(self.dtype, Node::Binary(op, care, self, other))
+    }
+
+    pub fn compare(self, op: CompareOp, other: impl Operand) -> Expr {
+        let other = other.beside(&self);
+        match (self.constant(), other.constant()) {
+            (Some(a), Some(b)) => Expr::bool(a.compare(op, b)),
+            _ => Expr::new(DType::Bool, Node::Compare(op, self, other)),
+        }
+    }
+
+    pub fn equals(self, other: impl Operand) -> Expr {
+        self.compare(CompareOp::Eq, other)
+    }
+
+    pub fn below(self, other: impl Operand) -> Expr {
+        self.compare(CompareOp::Lt, other)
+    }
+
+    pub fn select(self, on_true: Expr, on_false: Expr) -> Expr {
+        match self.constant() {
+            Some(holds) if holds.as_bool() => on_true,
+            Some(_) => on_false,
+            None => Expr::new(on_true.dtype, Node::Select(self, on_true, on_false)),
+        }
+    }
+
+    pub fn cast(self, dtype: DType) -> Expr {
+        match self.constant() {
+            Some(number) => number.cast(dtype).into(),
+            None if dtype == self.dtype => self,
+            None => Expr::new(dtype, Node::Cast(self)),
+        }
+    }
+
+    pub fn bitcast(self, dtype: DType) -> Expr {
+        match self.constant() {
+            Some(number) => Number::from_bits(dtype, number.bits()).into(),
+            None if dtype == self.dtype => self,
+            None => Expr::new(dtype, Node::Bitcast(self)),
+        }
+    }
+
+    pub fn shuffle(self, mode: Shuffle, lane: Expr) -> Expr {
+        Expr::new(self.dtype, Node::Shuffle(mode, self, lane))
+    }
+
+    /// `None` when it always holds, as predicates are kept.
+    pub fn as_predicate(&self) -> Option<Expr> {
+        (self.constant() != Some(Number::from_bool(true))).then(|| self.clone())
+    }
+}
+
+/// The right side of an operator: an expression, or a whole number that takes the left side's dtype.
+pub trait Operand {
+    fn beside(self, left: &Expr) -> Expr;
+}
+
+impl Operand for Expr {
+    fn beside(self, _: &Expr) -> Expr {
+        self
+    }
+}
+
+impl Operand for u32 {
+    fn beside(self, left: &Expr) -> Expr {
+        left.like(self)
+    }
+}
+
+/// Rust's operators build the lowering's own arithmetic, which never overflows.
+macro_rules! operators {
+    ($($name:ident $method:ident $op:ident,)*) => {$(
+        impl<T: Operand> std::ops::$name<T> for Expr {
+            type Output = Expr;
+
+            fn $method(self, other: T) -> Expr {
+                let other = other.beside(&self);
+                self.binary(BinaryOp::$op, Care::Relaxed, other)
+            }
+        }
+    )*};
+}
+
+operators!(Add add Add, Sub sub Sub, Mul mul Mul, Div div Div, Rem rem Rem, BitAnd bitand And, BitOr bitor Or, BitXor bitxor Xor, Shl shl Shl, Shr shr Shr,);
+
+impl std::ops::Not for Expr {
+    type Output = Expr;
+
+    fn not(self) -> Expr {
+        match self.constant() {
+            Some(number) => number.unary(UnaryOp::Not).into(),
+            None => Expr::new(self.dtype, Node::Unary(UnaryOp::Not, Care::Full, self)),
+        }
+    }
+}

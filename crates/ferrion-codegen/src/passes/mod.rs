@@ -1,0 +1,17 @@
+//! Rewrites of the tile IR that every back end can use. Each takes a kernel and returns a new one.
+
+mod dead_code;
+mod rewrite;
+mod simplify;
+
+pub use dead_code::remove_dead_code;
+pub use rewrite::{Pass, Rewriter};
+pub use simplify::simplify;
+
+use crate::Schedule;
+use ferrion_ir::{Kernel, Result};
+
+/// Fixes the block sizes and simplifies with them known.
+pub fn prepare(kernel: &Kernel, schedule: &Schedule) -> Result<Kernel> {
+    Ok(simplify(&kernel.specialise(&|site| schedule.block_sizes.get(&site).copied())?))
+}
