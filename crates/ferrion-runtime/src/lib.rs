@@ -1,1 +1,6 @@
-//! Builds, caches and launches kernels.
+//! Builds, caches and launches kernels. This crate knows no Python.
+
+pub mod cache;
+pub mod environment;
+
+pub use cache::{Cache, Key, Kind};
