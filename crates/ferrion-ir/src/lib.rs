@@ -6,22 +6,32 @@
 
 mod dtype;
 mod error;
+mod interpret;
 mod kernel;
+pub mod lanes;
+mod memory;
 mod number;
 mod op;
 mod signature;
+pub mod testing;
+mod text;
 mod types;
+mod verify;
 
 pub use cranelift_entity::{EntityRef, PrimaryMap, SecondaryMap};
 pub use dtype::DType;
 pub use error::{Error, ErrorKind, Location, Result};
+pub use interpret::interpret;
 pub use kernel::{Definition, Inst, InstData, Kernel, Loc, Region, RegionData, Value, ValueData};
+pub use memory::{Host, Memory, Span};
 pub use number::Number;
 pub use op::{
     Access, Asm, AtomicOp, BinaryOp, Combine, CompareOp, MemoryOrder, Op, Precision, PrintPart, UnaryOp,
 };
 pub use signature::{GridDim, Scalar, ScalarParam, Size, Step, Tensor, TensorParam};
+pub use text::parse;
 pub use types::{Axis, Site, Symbol, SymbolDef, Type};
+pub use verify::verify;
 
 /// Declares a fieldless enum whose variants each have a fixed spelling.
 macro_rules! named_enum {
