@@ -2,6 +2,7 @@
 //! plan out. This crate knows no driver, no files and no Python.
 
 pub mod analysis;
+pub mod cpu;
 pub mod gpu;
 pub mod passes;
 mod schedule;
