@@ -1,11 +1,16 @@
 //! Rewrites of the tile IR that every back end can use. Each takes a kernel and returns a new one.
 
 mod dead_code;
+mod masking;
+mod pad;
 mod rewrite;
+mod roll;
 mod simplify;
 
 pub use dead_code::remove_dead_code;
+pub use pad::pad;
 pub use rewrite::{Pass, Rewriter};
+pub use roll::{roll, roll_all, rollable_axes, slice_length};
 pub use simplify::simplify;
 
 use crate::Schedule;
