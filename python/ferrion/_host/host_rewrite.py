@@ -1,0 +1,294 @@
+"""Rewrites a kernel into its host function, in which each root loop is `call.launch(root, inputs)`.
+
+This function runs at every call, so nothing is added that a cache hit does not need. `inputs` is one tuple
+of the loop's arguments and of the variables that its body reads.
+"""
+
+from __future__ import annotations
+import __future__
+
+import ast
+from collections.abc import Callable
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+import torch
+
+from .. import exc
+from .._trace import intrinsics
+from .._trace.libraries import draws_random_numbers, is_library
+from .._trace.root import CONSTANT, MISSING, Input, Role, Root
+from ..language import host, loops
+from .device_rewrite import DeviceRewriter
+from .names import Liveness, Names, bound_by, parameters, read_by, surely_bound_by
+from .origins import Origins
+from .._trace.sites import MAX_LOOP_RANK
+from .source import Source
+from .syntax import PREFIX, at, load, method_call, statements, store
+
+_CALL = PREFIX + "call"
+_WRAPPED = PREFIX + "wrapped"
+
+
+def _fresh_seed() -> int:
+    return int(torch.randint(1 << 62, ()).item())
+
+
+_HELPERS = {
+    PREFIX + "constexpr": host.constexpr,
+    PREFIX + "missing": MISSING,
+    PREFIX + "name_error": NameError,
+    PREFIX + "seed": _fresh_seed,
+    PREFIX + "type": type,
+}
+
+
+class HostRewriter(ast.NodeTransformer):
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._definition = source.parse()
+        self._parameters = parameters(self._definition.args)
+        self.constexpr_params = tuple(each.arg for each in self._parameters if self._is_constexpr(each))
+        self.needs_config = False
+        self.roots: list[Root] = []
+        self._origins = Origins(source, self._definition, self.constexpr_params)
+        self._site_of = self._number_sites()
+        self._wrappable = self._wrappable_parameters()
+        self._specialized: list[Input] = []
+        self._maybe_bound = self._surely_bound = frozenset(each.arg for each in self._parameters)
+        self._check_structure()
+        self.function = self._link(self._body())
+
+    def _is_constexpr(self, parameter: ast.arg) -> bool:
+        annotation = parameter.annotation
+        if isinstance(annotation, ast.Constant) and isinstance(annotation.value, str):
+            return annotation.value.rpartition(".")[2] in ("constexpr", "ConstExpr")
+        if annotation is None:
+            return False
+        # A name that only annotations use is not captured by a closure, so its spelling has to do.
+        spelled = isinstance(annotation, ast.Attribute) and annotation.attr == "constexpr"
+        evaluated = self._source.function.__annotations__.get(parameter.arg)
+        return spelled or evaluated is host.constexpr or self._source.resolve(annotation) is host.constexpr
+
+    def _number_sites(self) -> dict[ast.AST, int]:
+        sites = [
+            node
+            for node in ast.walk(self._definition)
+            if isinstance(node, (ast.For, ast.Call))
+            and (isinstance(node, ast.For) or self._source.calls(node, host.register_block_size))
+        ]
+        # A loop's own dimensions come after any block size that is registered among its arguments.
+        ends = {node: node.iter if isinstance(node, ast.For) else node for node in sites}
+        sites.sort(key=lambda node: (ends[node].end_lineno, ends[node].end_col_offset))
+        return {node: index * MAX_LOOP_RANK for index, node in enumerate(sites)}
+
+    def _wrappable_parameters(self) -> list[str]:
+        """The parameters that may arrive as `hl.constexpr(v)`: all but those that are plainly tensors."""
+        tensors = {
+            each.arg for each in self._parameters if each.annotation and self._is_tensor(each.annotation)
+        }
+        for node in ast.walk(self._definition):
+            if isinstance(node, ast.Attribute) and node.attr in ("size", "shape", "dtype", "device"):
+                tensors.add(getattr(node.value, "id", ""))
+            elif isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Tuple):
+                tensors.add(getattr(node.value, "id", ""))
+        return [each.arg for each in self._parameters if each.arg not in tensors]
+
+    def _is_tensor(self, annotation: ast.expr) -> bool:
+        return self._source.resolve(annotation) is torch.Tensor
+
+    # The structure of the function
+
+    def _is_root(self, node: ast.AST) -> bool:
+        return isinstance(node, ast.For) and self._source.calls(node.iter, loops.tile, loops.grid)
+
+    def _is_barrier(self, node: ast.AST) -> bool:
+        return isinstance(node, ast.Expr) and self._source.calls(node.value, host.barrier)
+
+    def _check_structure(self) -> None:
+        body = self._definition.body
+        for statement in body:
+            if not self._is_root(statement) and not self._is_barrier(statement):
+                for node in ast.walk(statement):
+                    self._check_host_node(node)
+        roots = [index for index, statement in enumerate(body) if self._is_root(statement)]
+        if not roots:
+            cause = f"`{self._definition.name}` has no loop over `hl.tile` or `hl.grid`"
+            raise exc.NoDeviceLoopsInKernel(cause, location=self._source.locate(self._definition))
+        for statement in body[roots[0] : roots[-1]]:
+            if not self._is_root(statement) and not self._is_barrier(statement):
+                cause = "only `hl.barrier()` may stand between two root loops"
+                raise exc.TopLevelStatementBetweenLoops(cause, location=self._source.locate(statement))
+
+    def _check_host_node(self, node: ast.AST) -> None:
+        if isinstance(node, ast.For) and self._is_root(node):
+            raise exc.NestedGridLoop(
+                "a root loop stands inside a host statement", location=self._source.locate(node)
+            )
+        if not isinstance(node, ast.Call) or (callee := self._source.resolve(node.func)) is MISSING:
+            return
+        name, where = getattr(callee, "__name__", ""), self._source.locate(node)
+        if callee is loops.jagged_tile:
+            cause, remedy = "`hl.jagged_tile` is only an inner loop", "Put it inside a loop over its rows."
+            raise exc.InvalidJaggedTileUsage(cause, remedy, where)
+        if callee is loops.tile or callee is loops.grid:
+            raise exc.LoopFunctionNotInFor(f"`hl.{name}` is called outside a `for` statement", location=where)
+        if callee is host.barrier:
+            raise exc.BarrierOnlyAllowedAtTopLevel("`hl.barrier` is inside another statement", location=where)
+        if name in intrinsics.__all__ and callee is getattr(intrinsics, name):
+            raise exc.DeviceAPIOnHost(f"`hl.{name}` is called in host code", location=where)
+
+    def _body(self) -> list[ast.stmt]:
+        body: list[ast.stmt] = []
+        original = self._definition.body
+        # The rewrites change statements in place, so what follows a loop is analysed before they start.
+        live_after = {
+            statement: Liveness(original[index + 1 :]).at_entry
+            for index, statement in enumerate(original)
+            if self._is_root(statement)
+        }
+        on_host = bound_by(statement for statement in original if statement not in live_after)
+        last_root = list(live_after)[-1]
+        self._check_host_reads(original, original.index(last_root), live_after[last_root])
+        for statement in original:
+            if isinstance(statement, ast.For) and statement in live_after:
+                body += self._launch(statement, live_after[statement], on_host)
+            elif not self._is_barrier(statement):
+                self._origins.follow([statement])
+                self._maybe_bound |= bound_by([statement])
+                self._surely_bound |= surely_bound_by(statement)
+                if isinstance(statement, ast.Delete):
+                    self._surely_bound -= bound_by([statement])
+                body.append(self.visit(statement))
+        return [*self._prologue(), *body]
+
+    def _check_host_reads(self, body: list[ast.stmt], last_root: int, live_after: Names) -> None:
+        before = body[: last_root + 1]
+        on_host = self._maybe_bound | bound_by(each for each in before if not self._is_root(each))
+        unreadable = (bound_by(before) - on_host) & live_after
+        for node in (node for statement in body[last_root + 1 :] for node in ast.walk(statement)):
+            if isinstance(node, ast.Name) and node.id in unreadable:
+                cause = f"host code reads `{node.id}`, a variable of the device"
+                raise exc.CannotReadDeviceVariableOnHost(cause, location=self._source.locate(node))
+
+    def _prologue(self) -> list[ast.stmt]:
+        lines = [f"{each.name} = {PREFIX}missing" for each in self._specialized]
+        lines += [f"{_WRAPPED} = ()"] if self._wrappable else []
+        for name in self._wrappable:
+            lines.append(f"if {PREFIX}type({name}) is {PREFIX}constexpr:")
+            lines.append(f"    {name} = {name}.value; {_WRAPPED} += ({name!r},)")
+        return statements("\n".join(lines), self._definition)
+
+    # Root loops
+
+    def _launch(self, loop: ast.For, live_after: Names, on_host: Names) -> list[ast.stmt]:
+        assert isinstance(loop.iter, ast.Call)
+        inputs: list[tuple[Input, ast.expr]] = []
+        loop.iter.args = [self._argument(each, inputs) for each in loop.iter.args]
+        for keyword in loop.iter.keywords:
+            keyword.value = self._argument(keyword.value, inputs)
+
+        live_in = Liveness([loop]).at_entry
+        fixed, before = self._live_ins(loop, live_in, on_host, inputs)
+        inputs += [(each, load(each.name)) for each in self._specialized]
+        if any(each.origin.intersection(self._wrappable) for each, _ in inputs):
+            inputs.append((Input(_WRAPPED, CONSTANT, Role.WRAPPED), load(_WRAPPED)))
+        if draws_random_numbers(loop, self._source.resolve):
+            inputs.append((Input("seed", CONSTANT, Role.SEED), ast.Call(load(PREFIX + "seed"), [], [])))
+
+        where = self._source.locate(loop)
+        device = DeviceRewriter(self._source, loop, self._site_of, self._maybe_bound & (live_in | live_after))
+        described = tuple(each for each, _ in inputs)
+        self.roots.append(Root(where, device.code, device.joins, device.refusals, described, fixed))
+        values = ast.Tuple([value for _, value in inputs], ast.Load())
+        return [*before, at(ast.Expr(method_call(_CALL, "launch", len(self.roots) - 1, values)), loop)]
+
+    def _argument(self, node: ast.expr, inputs: list[tuple[Input, ast.expr]]) -> ast.expr:
+        """An argument of a root loop, with the parts that the host must evaluate moved to `inputs`."""
+        if isinstance(node, ast.Constant):
+            return node
+        if isinstance(node, (ast.Tuple, ast.List)):
+            node.elts = [self._argument(each, inputs) for each in node.elts]
+            return node
+        if isinstance(node, ast.Starred):
+            node.value = self._argument(node.value, inputs)
+            return node
+        if isinstance(node, ast.Name) and node.id in self._surely_bound:
+            return node
+        name = f"{PREFIX}bound{len(inputs)}"
+        inputs.append((Input(name, self._origins.of(node), Role.BOUND), self.visit(node)))
+        return at(load(name), node)
+
+    def _live_ins(
+        self, loop: ast.For, live_in: Names, on_host: Names, inputs: list[tuple[Input, ast.expr]]
+    ) -> tuple[dict[str, Any], list[ast.stmt]]:
+        """Adds the body's variables to `inputs`. Gives those that never change, and statements to run first."""
+        fixed: dict[str, Any] = {}
+        before: list[ast.stmt] = []
+        function = self._source.function
+        outer = set(function.__code__.co_freevars).union(function.__globals__)
+        for name in sorted(read_by([loop])):
+            value = self._source.outer_value(name)
+            if name in self._maybe_bound:
+                if name not in live_in:
+                    continue
+            elif name not in outer or name in on_host or name in bound_by([loop]):
+                continue
+            elif is_library(value):
+                fixed[name] = value
+                continue
+            source = name
+            if name not in self._surely_bound and value is MISSING:
+                source = f"{PREFIX}maybe_{name}"
+                text = f"try: {source} = {name}\nexcept {PREFIX}name_error: {source} = {PREFIX}missing"
+                before += statements(text, loop)
+            role = Role.BOUND if name in read_by([loop.iter]) else Role.VARIABLE
+            inputs.append((Input(name, self._origins.of(load(name)), role), load(source)))
+        return fixed, before
+
+    # Calls in host code
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        site = self._site_of.get(node)
+        self.generic_visit(node)
+        arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
+        if site is not None:
+            self.needs_config = True
+            return at(method_call(_CALL, "block_size", site, *arguments), node)
+        if self._source.calls(node, host.register_tunable):
+            self.needs_config = True
+            in_order = sorted(node.keywords, key=lambda keyword: keyword.arg != "name")
+            return at(method_call(_CALL, "tunable", *node.args, *(each.value for each in in_order)), node)
+        if self._source.calls(node, host.constexpr) and len(arguments) == 1:
+            return arguments[0]
+        if self._source.calls(node, host.specialize) and len(arguments) == 1:
+            name = f"{PREFIX}specialized{len(self._specialized)}"
+            self._specialized.append(Input(name, CONSTANT, Role.SPECIALIZED, self._source.locate(node)))
+            return at(ast.NamedExpr(store(name), arguments[0]), node)
+        return node
+
+    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
+        return node  # An assignment expression is not legal here; `hl.specialize` then stays a plain call.
+
+    def _link(self, body: list[ast.stmt]) -> Callable[..., Any]:
+        """Compiles the host function, which shares the kernel's globals, cells and defaults."""
+        original, definition = self._source.function, self._definition
+        cells = dict(zip(original.__code__.co_freevars, original.__closure__ or (), strict=True))
+        cells.update({name: CellType(value) for name, value in _HELPERS.items()})
+        definition.body, definition.decorator_list, definition.returns = body, [], None
+        definition.args.posonlyargs.insert(0, at(ast.arg(_CALL), definition))
+        definition.args.defaults, definition.args.kw_defaults = [], [None] * len(definition.args.kwonlyargs)
+        name, definition.name = definition.name, PREFIX + "host"
+        (outer,) = statements(f"def outer({', '.join(cells)}): pass", definition)
+        assert isinstance(outer, ast.FunctionDef)
+        outer.body = [definition]
+        flags = __future__.annotations.compiler_flag
+        code = compile(ast.Module([outer], []), self._source.file, "exec", flags, dont_inherit=True)
+        for _ in range(2):
+            code = next(each for each in code.co_consts if isinstance(each, CodeType))
+        closure = tuple(cells[each] for each in code.co_freevars)
+        function = FunctionType(
+            code.replace(co_name=name), original.__globals__, name, original.__defaults__, closure
+        )
+        function.__kwdefaults__, function.__qualname__ = original.__kwdefaults__, original.__qualname__
+        return function

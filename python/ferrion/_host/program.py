@@ -1,0 +1,53 @@
+"""A kernel's function, split into what runs at every call and what is traced."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .._guards import Trace
+from .._trace.root import Options
+from .._trace.tracer import trace
+from .discovery import Discovery, discover
+from .host_rewrite import HostRewriter
+from .source import Source, remember_source
+
+
+class Program:
+    """`host(call, *args, **kwargs)` runs the host code, and asks three things of `call`:
+    `launch(root, inputs)`, `block_size(site_id, *bounds)` and `tunable(name, fragment)`.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        source: Source | None = None,
+        static_shapes: bool = True,
+        index_dtype: torch.dtype | None = None,
+        dot_precision: str = "tf32",
+        fast_math: bool = False,
+    ) -> None:
+        rewritten = HostRewriter(source or remember_source(function))
+        self.host = rewritten.function
+        self.roots = len(rewritten.roots)
+        self.needs_config = rewritten.needs_config
+        self.constexpr_params = rewritten.constexpr_params
+        self._roots = rewritten.roots
+        self._options = Options(function.__name__, static_shapes, index_dtype, dot_precision, fast_math)
+        self._histories: list[dict[object, object]] = [{} for _ in self._roots]
+
+    def trace(self, root: int, inputs: Sequence[Any]) -> Trace:
+        return trace(self._roots[root], inputs, self._options, self._histories[root])
+
+    def discover(
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        block_sizes: Mapping[int, int] | None = None,
+        tunables: Mapping[str, Any] | None = None,
+    ) -> Discovery | None:
+        """Traces every root and launches none. Gives `None` if host code returns before the first."""
+        return discover(self, args, kwargs, block_sizes or {}, tunables or {})

@@ -1,0 +1,80 @@
+"""A kernel's text and syntax tree, with the line and column numbers of its file."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import inspect
+import linecache
+import tokenize
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import Any
+
+from .. import exc
+from .._trace.errors import location
+from .._trace.root import MISSING
+
+
+class Source:
+    """A function with the lines that its file had when it was decorated."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self.function = function
+        self.file = function.__code__.co_filename
+        linecache.checkcache(self.file)
+        self.lines = linecache.getlines(self.file, function.__globals__)
+
+    def parse(self) -> ast.FunctionDef:
+        code = self.function.__code__
+        try:
+            text = "".join(inspect.getblock(self.lines[code.co_firstlineno - 1 :]))
+            # An indented definition is parsed inside a block, which keeps its columns and its strings.
+            indented = text[:1].isspace()
+            padding = "\n" * (code.co_firstlineno - 1 - indented) + ("if 1:\n" if indented else "")
+            definition = ast.parse(padding + text).body[0]
+        except (SyntaxError, IndexError, tokenize.TokenError):
+            definition = ast.Pass()
+        if isinstance(definition, ast.If):
+            definition = definition.body[0]
+        if not isinstance(definition, ast.FunctionDef) or definition.name != code.co_name:
+            raise exc.SourceUnavailable(f"the source of `{code.co_name}` cannot be read from {self.file}")
+        return definition
+
+    def locate(self, node: ast.stmt | ast.expr) -> exc.Location:
+        return location(self.file, node.lineno, node.col_offset, self.lines[node.lineno - 1])
+
+    def outer_value(self, name: str) -> Any:
+        """What a name that is not local means now: a captured variable, a global or a builtin."""
+        code = self.function.__code__
+        if name in code.co_varnames or name in code.co_cellvars:
+            return MISSING
+        if name in code.co_freevars:
+            try:
+                return (self.function.__closure__ or ())[code.co_freevars.index(name)].cell_contents
+            except ValueError:
+                return MISSING
+        return self.function.__globals__.get(name, getattr(builtins, name, MISSING))
+
+    def resolve(self, node: ast.expr) -> Any:
+        """The object that a dotted name such as `hl.tile` stands for, however it was imported."""
+        if isinstance(node, ast.Name):
+            return self.outer_value(node.id)
+        if isinstance(node, ast.Attribute) and isinstance(owner := self.resolve(node.value), ModuleType):
+            return getattr(owner, node.attr, MISSING)
+        return MISSING
+
+    def calls(self, node: ast.AST, *functions: object) -> bool:
+        """Whether `node` is a call of one of `functions`."""
+        if not isinstance(node, ast.Call):
+            return False
+        callee = self.resolve(node.func)
+        return any(callee is function for function in functions)
+
+
+def remember_source(function: Callable[..., Any]) -> Source:
+    if not isinstance(function, FunctionType):
+        raise exc.SourceUnavailable(f"a kernel must be a Python function, not {type(function).__name__}")
+    if hasattr(function, "__wrapped__"):
+        raise exc.DecoratorAfterHelionKernelDecorator(f"another decorator wraps `{function.__name__}`")
+    return Source(function)

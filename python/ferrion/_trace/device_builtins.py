@@ -1,0 +1,64 @@
+"""Python's builtins as device code sees them: those that would ask a run-time value for a number differ."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from . import values
+from .tile import Tile
+from .values import Block, Memory, Scalar, builder, unwrap
+
+
+class StandIn:
+    """Base of the stand-ins that `isinstance` should take for the host's object."""
+
+    __slots__ = ()
+
+    def _stands_for(self) -> type:
+        raise NotImplementedError
+
+
+def _extreme(plain: Callable[..., Any], pairwise: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def extreme(*arguments: Any, **keywords: Any) -> Any:
+        items = list(arguments[0] if len(arguments) == 1 else arguments)
+        if keywords or not any(isinstance(item, (Block, Scalar)) for item in items):
+            return plain(items, **keywords)
+        return functools.reduce(pairwise, items)
+
+    return extreme
+
+
+def device_print(*items: object, sep: str = " ") -> None:
+    """Prints one line for each program."""
+    parts: list[Any] = []
+    for item in items:
+        if parts:
+            parts.append(sep)
+        item = item.index if isinstance(item, Tile) else item
+        parts.append(unwrap(item) if isinstance(item, (Block, Scalar, Memory)) else str(item))
+    builder().print(parts)
+
+
+def _isinstance(value: object, classes: Any) -> bool:
+    if isinstance(value, classes):
+        return True
+    if isinstance(value, Scalar):
+        dtype = value.value.dtype
+        return issubclass(bool if dtype == "bool" else float if "f" in dtype else int, classes)
+    if isinstance(value, StandIn):
+        return issubclass(value._stands_for(), classes)
+    return isinstance(value, (Block, Memory)) and issubclass(torch.Tensor, classes)
+
+
+BUILTINS = {
+    **vars(builtins),
+    "min": _extreme(min, values.minimum),
+    "max": _extreme(max, values.maximum),
+    "print": device_print,
+    "isinstance": _isinstance,
+}

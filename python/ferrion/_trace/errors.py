@@ -1,0 +1,45 @@
+"""Turns whatever device code raises into an error that quotes the user's line."""
+
+from __future__ import annotations
+
+import itertools
+import linecache
+from types import TracebackType
+
+from .. import exc
+from .libraries import is_library_module
+
+
+def location(file: str, line: int, byte_offset: int, text: str) -> exc.Location:
+    column = len(text.encode()[:byte_offset].decode(errors="ignore"))
+    return exc.Location(file, line, column, text.rstrip("\r\n"))
+
+
+def explain(error: Exception, otherwise: exc.Location) -> exc.Base:
+    if isinstance(error, exc.Base):
+        explained = error
+    elif isinstance(error, NameError) and error.name:
+        explained = exc.UndefinedVariable(f"`{error.name}` has no value here")
+    elif isinstance(error, RecursionError):
+        explained = exc.LimitExceeded("device code calls functions too deeply", "Use a loop.")
+    else:
+        kind = exc.TorchOpTracingError if isinstance(error, RuntimeError) else exc.TypeInferenceError
+        explained = kind(f"{type(error).__name__}: {error}")
+    explained.location = explained.location or _last_user_line(error.__traceback__) or otherwise
+    return explained
+
+
+def _last_user_line(traceback: TracebackType | None) -> exc.Location | None:
+    last = None
+    while traceback:
+        if not is_library_module(traceback.tb_frame.f_globals.get("__name__")):
+            last = traceback
+        traceback = traceback.tb_next
+    if last is None:
+        return None
+    code = last.tb_frame.f_code
+    text = linecache.getline(code.co_filename, last.tb_lineno)
+    offset = len(text) - len(text.lstrip())
+    if hasattr(code, "co_positions"):
+        offset = next(itertools.islice(code.co_positions(), last.tb_lasti // 2, None))[2] or offset
+    return location(code.co_filename, last.tb_lineno, offset, text)

@@ -1,0 +1,281 @@
+"""Gives each host value that a root loop can reach its stand-in for device code.
+
+Containers and the user's functions are copied with stand-ins inside; any other object is explored only as
+far as device code reads it. So every tensor and number has a path by which each launch reads it afresh.
+"""
+
+from __future__ import annotations
+
+import dis
+import enum
+import functools
+import numbers
+from collections.abc import Sequence
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import exc
+from .._guards import Path, Step
+from ..language.host import constexpr
+from .device_builtins import BUILTINS, StandIn
+from .libraries import is_library
+from .parameters import HostTensor, Parameters
+from .root import CONSTANT, DATA, MISSING, OUTER, SIZE, Origin, Role, Root
+from .sites import BlockSize
+from .values import wrap
+
+MAX_VALUES = 1 << 14
+
+_COMPARED = (str, bytes, range, slice, torch.device, torch.finfo, torch.iinfo, frozenset)
+_SINGLETONS = (type(None), type(...), torch.dtype, enum.Enum)
+
+
+class Place(NamedTuple):
+    """Where a host value was found."""
+
+    path: Path
+    name: str
+    origin: Origin
+    is_bound: bool = False
+
+    def step(self, *steps: Step, name: str | None = None, origin: Origin | None = None) -> Place:
+        name = f"{self.name}_{steps[-1][1]}" if name is None else name
+        return Place((*self.path, *steps), name, self.origin if origin is None else origin, self.is_bound)
+
+
+class Inputs:
+    """`history` lasts across traces, and holds the first value of each global that was compiled in."""
+
+    def __init__(self, parameters: Parameters, history: dict[object, object]) -> None:
+        self.seed: Any = None
+        self._parameters = parameters
+        self._guard = parameters.guard
+        self._history = history
+        self._shapes: tuple[object, ...] = ()
+        self._wrapped: tuple[Path, tuple[str, ...]] = ((), ())
+        self._wrapped_is_guarded = False
+        self._functions: dict[int, FunctionType] = {}
+        self._count = 0
+
+    def variables(self, root: Root, values: Sequence[Any]) -> dict[str, Any]:
+        self._shapes = tuple(
+            each.shape for each in values if isinstance(each, torch.Tensor) and not each.is_nested
+        )
+        found = []
+        for index, (given, value) in enumerate(zip(root.inputs, values, strict=True)):
+            place = Place((("item", index),), given.name, given.origin, given.role is Role.BOUND)
+            if given.role is Role.WRAPPED:
+                self._wrapped = (place.path, value)
+            elif given.role is Role.SEED:
+                self.seed = self._parameters.scalar(place.path, given.name, value)
+            elif given.role is Role.SPECIALIZED:
+                self._specialize(place, value, given.location)
+            else:
+                found.append((place, value))
+        variables = {place.name: self.stand_in(place, value) for place, value in found}
+        return {name: value for name, value in variables.items() if value is not MISSING}
+
+    def _specialize(self, place: Place, value: Any, where: exc.Location | None) -> None:
+        if value is MISSING:
+            self._guard(place.path, "is", MISSING)
+            return
+        items = value if isinstance(value, (tuple, list)) else [value]
+        if not all(isinstance(item, int) for item in items):
+            raise exc.SpecializeArgType(
+                f"`hl.specialize` cannot take a {type(value).__name__}", location=where
+            )
+        self._guard(place.path, "equals", list(value) if isinstance(value, list) else value)
+        self._parameters.specialized.update(items)
+
+    def stand_in(self, place: Place, value: Any) -> Any:
+        self._count += 1
+        if self._count > MAX_VALUES or len(place.path) > 64:
+            cause = (
+                f"device code reaches more than {MAX_VALUES} host values, or a container that holds itself"
+            )
+            raise exc.LimitExceeded(cause, "Pass large tables as tensors.")
+        if isinstance(value, torch.Tensor):
+            return HostTensor(self._parameters, place.path, place.name, value)
+        if value is MISSING or isinstance(value, _SINGLETONS) or is_library(value):
+            self._guard(place.path, "is", value)
+            return value
+        if isinstance(value, (int, float)):
+            return self._number(place, value)
+        if isinstance(value, (*_COMPARED, numbers.Number)):
+            self._guard(place.path, "equals", value)
+            return int(value) if isinstance(value, numbers.Integral) else value
+        if isinstance(value, constexpr):
+            self._guard(place.path, "type", constexpr)
+            return self.stand_in(place.step(("item", 0), name=place.name, origin=CONSTANT), value.value)
+        if isinstance(value, (tuple, list, dict)):
+            return self._container(place, value)
+        if callable(value) and (copied := self._callable(place, value)) is not None:
+            return copied
+        self._guard(place.path, "type", type(value))
+        origin = frozenset([OUTER]) if isinstance(value, ModuleType) else place.origin
+        return HostObject(self, place._replace(origin=origin), value)
+
+    def _number(self, place: Place, value: int | float) -> Any:
+        if self._is_compiled_in(place, value):
+            if isinstance(value, BlockSize):
+                return self._block_size(place, value)
+            self._guard(place.path, "equals", value)
+            return value
+        self._guard(place.path, "type", type(value))
+        if (
+            isinstance(value, int)
+            and not isinstance(value, bool)
+            and (place.is_bound or SIZE in place.origin)
+        ):
+            return self._parameters.index(
+                place.path, place.name, value, (16, 4) if SIZE in place.origin else ()
+            )
+        return self._parameters.scalar(place.path, place.name, value)
+
+    def _is_compiled_in(self, place: Place, value: int | float) -> bool:
+        if isinstance(value, BlockSize) and value.form[2:] == (1, 1):
+            return True
+        wrapped_path, wrapped = self._wrapped
+        arguments = place.origin - {SIZE, OUTER}
+        if arguments and wrapped_path and not self._wrapped_is_guarded:
+            self._guard(wrapped_path, "equals", wrapped)
+            self._wrapped_is_guarded = True
+        if not arguments.issubset(wrapped):
+            return False
+        if SIZE in place.origin and not self._parameters.options.static_shapes:
+            return isinstance(value, int) and value in self._parameters.specialized
+        if OUTER not in place.origin:
+            return True
+        # Most globals never change. One that does is passed at run time from then on.
+        key = (place.path, self._shapes if SIZE in place.origin else ())
+        return self._history.setdefault(key, value) == value
+
+    def _block_size(self, place: Place, value: BlockSize) -> Any:
+        self._guard((*place.path, ("attr", "form")), "equals", value.form)
+        site = value.site
+        size = wrap(self._parameters.builder.tuned_block_size(site.id, site.min, site.max, site.extent))
+        return size * value.form[2] // value.form[3]
+
+    def _container(self, place: Place, value: Any) -> Any:
+        if isinstance(value, torch.Size) and self._parameters.options.static_shapes:
+            self._guard(place.path, "equals", value)
+            return tuple(value)
+        self._guard(place.path, "type", type(value))
+        if isinstance(value, dict):
+            self._guard(place.path, "keys", tuple(value))
+            return {key: self.stand_in(place.step(("item", key)), item) for key, item in value.items()}
+        self._guard(place.path, "len", len(value))
+        items = [self.stand_in(place.step(("item", index)), item) for index, item in enumerate(value)]
+        if hasattr(value, "_make"):
+            return value._make(items)
+        return items if isinstance(value, list) else tuple(items)
+
+    def _callable(self, place: Place, value: Any) -> Any:
+        """The stand-in for a function or a class; `None` for an object that merely has `__call__`."""
+        if isinstance(value, FunctionType):
+            return self._function(place, value)
+        if isinstance(value, MethodType):
+            function, owner = (self.attribute(place, value, name) for name in ("__func__", "__self__"))
+            return MethodType(function, owner)
+        if isinstance(value, functools.partial):
+            function, args, keywords = (
+                self.attribute(place, value, name) for name in ("func", "args", "keywords")
+            )
+            return functools.partial(function, *args, **keywords)
+        if type(value).__module__.startswith("ferrion.") and hasattr(value, "fn"):
+            return _refuse_kernel_call
+        if isinstance(value, type):
+            for name, member in vars(value).items():
+                if isinstance(member, (int, float, str)) and not name.startswith("__"):
+                    self._guard((*place.path, ("attr", name)), "equals", member)
+        elif isinstance(value, torch.nn.Module) or not is_library(type(value)):
+            return None
+        self._guard(place.path, "is", value)
+        return value
+
+    def attribute(self, place: Place, owner: object, name: str) -> Any:
+        # Reading a tensor's metadata must not be mistaken for an operation of device code.
+        with torch._C.DisableTorchFunction():
+            return self.stand_in(place.step(("attr", name)), getattr(owner, name))
+
+    def _function(self, place: Place, function: FunctionType) -> FunctionType:
+        """A copy whose globals, cells and defaults are stand-ins. A new lambda with the same code is a hit."""
+        code = function.__code__
+        self._guard((*place.path, ("attr", "__code__")), "is", code)
+        if id(function) in self._functions:
+            return self._functions[id(function)]  # It calls itself.
+        scope: dict[str, Any] = {"__builtins__": BUILTINS, "__name__": function.__globals__.get("__name__")}
+        cells = tuple(CellType() for _ in code.co_freevars)
+        copy = self._functions[id(function)] = FunctionType(code, scope, function.__name__, None, cells)
+        for name in _globals_read(code):
+            if (value := function.__globals__.get(name, MISSING)) is not MISSING:
+                at = place.step(("attr", "__globals__"), ("item", name), name=name, origin=frozenset([OUTER]))
+                scope[name] = value if is_library(value) else self.stand_in(at, value)
+        for index, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or (), strict=True)):
+            steps: Path = (("attr", "__closure__"), ("item", index), ("attr", "cell_contents"))
+            at = place.step(*steps, name=name, origin=frozenset([DATA]))
+            try:
+                captured = cell.cell_contents
+            except ValueError:
+                continue
+            cells[index].cell_contents = self.stand_in(at, captured)
+        for name in ("__defaults__", "__kwdefaults__"):
+            if getattr(function, name):
+                setattr(copy, name, self.attribute(place._replace(origin=frozenset([OUTER])), function, name))
+        del self._functions[id(function)]
+        return copy
+
+
+def _refuse_kernel_call(*_args: object, **_kwargs: object) -> None:
+    raise exc.NestedKernelCallsNotSupported("device code calls another kernel")
+
+
+@functools.lru_cache(maxsize=1024)
+def _globals_read(code: CodeType, outermost: bool = True) -> tuple[str, ...]:
+    names = []
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "LOAD_GLOBAL":
+            names.append(instruction.argval)
+        elif instruction.opname == "STORE_GLOBAL":
+            raise exc.GlobalMutation(f"`{code.co_name}` assigns to the global `{instruction.argval}`")
+        elif instruction.opname == "STORE_DEREF" and instruction.argval in code.co_freevars and outermost:
+            raise exc.ClosureMutation(
+                f"`{code.co_name}` assigns to `{instruction.argval}`, which it captures"
+            )
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            names += _globals_read(inner, outermost=False)
+    return tuple(dict.fromkeys(names))
+
+
+class HostObject(StandIn):
+    """A dataclass, a module or any other object of the host, whose attributes are read on demand."""
+
+    __slots__ = ("__inputs", "__place", "__read", "__value")
+
+    def __init__(self, inputs: Inputs, place: Place, value: object) -> None:
+        self.__inputs, self.__place, self.__value = inputs, place, value
+        self.__read: dict[str, Any] = {}
+
+    def _stands_for(self) -> type:
+        return type(self.__value)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self.__read:
+            self.__read[name] = self.__inputs.attribute(self.__place, self.__value, name)
+        return self.__read[name]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        method = "forward" if isinstance(self.__value, torch.nn.Module) else "__call__"
+        return self.__getattr__(method)(*args, **kwargs)
+
+    def __bool__(self) -> bool:
+        if hasattr(self.__value, "__bool__") or hasattr(self.__value, "__len__"):
+            cause = f"device code asks for the truth of a {type(self.__value).__name__}"
+            raise exc.UnsupportedPythonType(cause, "Convert it to a bool before the loop.")
+        return True
+
+    def __repr__(self) -> str:
+        return f"<host {type(self.__value).__name__} {self.__place.name}>"

@@ -1,0 +1,46 @@
+"""Tells the user's own code, which may change between calls, from libraries, which are taken not to."""
+
+from __future__ import annotations
+
+import ast
+import sys
+from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType, ModuleType
+
+_PACKAGES = sys.stdlib_module_names | {"ferrion", "helion", "numpy", "torch", "triton"}
+_RANDOM = frozenset({"rand", "randn", "randint", "rand_like", "randn_like", "randint_like", "dropout"})
+
+
+def is_library_module(name: object) -> bool:
+    if not isinstance(name, str) or name.partition(".")[0] not in _PACKAGES:
+        return False
+    # A user's module may share its name with a standard one that is not loaded, such as `test` or `code`.
+    file = getattr(sys.modules.get(name), "__file__", None)
+    standard = name.partition(".")[0] in sys.stdlib_module_names
+    return not standard or file is None or file.startswith((sys.base_prefix, sys.base_exec_prefix))
+
+
+def is_library(value: object) -> bool:
+    """Whether `value` is a library's module, class or function, with nothing of the user's inside."""
+    if isinstance(value, ModuleType):
+        return is_library_module(value.__name__)
+    if isinstance(value, FunctionType):
+        package = value.__globals__.get("__name__")
+        return is_library_module(package) and (not value.__closure__ or is_library_module(value.__module__))
+    if isinstance(value, BuiltinFunctionType):
+        return value.__self__ is None or isinstance(value.__self__, (ModuleType, type))
+    return isinstance(value, type) and is_library_module(value.__module__)
+
+
+def draws_random_numbers(loop: ast.For, resolve: Callable[[ast.expr], object]) -> bool:
+    """Whether `loop`, or a function that it names, may call one of PyTorch's random functions."""
+    for node in ast.walk(loop):
+        if isinstance(node, ast.Call):
+            callee = resolve(node.func)
+            if is_library(callee):
+                name, module = getattr(callee, "__name__", ""), getattr(callee, "__module__", None) or ""
+                if name in _RANDOM and module.startswith("torch"):
+                    return True
+            elif isinstance(callee, FunctionType) and _RANDOM.intersection(callee.__code__.co_names):
+                return True
+    return False

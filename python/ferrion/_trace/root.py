@@ -1,0 +1,96 @@
+"""A root loop as the rewrite hands it to the tracer."""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import exc
+
+CONTROL = "_ferrion_control"
+"""The name under which rewritten device code finds its `Control`."""
+
+MISSING: Any = object()
+"""Stands for a name that has no value."""
+
+Origin = frozenset[str]
+"""What a value depends on: parameters by name, and the three marks below. Empty for a constant."""
+
+SIZE = "<size>"
+"""A size or stride of a tensor."""
+OUTER = "<outer>"
+"""A global or captured variable."""
+DATA = "<data>"
+"""Anything else, such as a tensor's contents."""
+
+CONSTANT: Origin = frozenset()
+
+
+class Role(Enum):
+    VARIABLE = auto()
+    BOUND = auto()
+    """A variable that the loop's own arguments read."""
+    SPECIALIZED = auto()
+    """An argument of `hl.specialize`."""
+    WRAPPED = auto()
+    """The names of the parameters that arrived as `hl.constexpr(v)`."""
+    SEED = auto()
+    """A fresh number from PyTorch's generator."""
+
+
+class Input(NamedTuple):
+    """One element of the tuple that host code passes to a root loop."""
+
+    name: str
+    origin: Origin
+    role: Role = Role.VARIABLE
+    location: exc.Location | None = None
+
+
+class Join(NamedTuple):
+    """A loop or a branch of device code."""
+
+    bound: tuple[str, ...]
+    """The variables that it may bind."""
+    live: tuple[str, ...]
+    """Those of them that are read after its paths meet."""
+    site: int
+    """The site of a loop's first dimension."""
+
+
+class Root(NamedTuple):
+    location: exc.Location
+    code: CodeType
+    joins: list[Join]
+    refusals: list[exc.Base]
+    """The errors of the statements that may not be reached."""
+    inputs: tuple[Input, ...]
+    fixed: dict[str, Any]
+    """The libraries and their functions that the body names."""
+
+
+class Options(NamedTuple):
+    name: str
+    static_shapes: bool
+    index_dtype: torch.dtype | None
+    dot_precision: str
+    fast_math: bool
+
+
+class Lessons:
+    """What earlier attempts at one trace found out. Loops and branches go by their index in `Root.joins`."""
+
+    def __init__(self, wide: bool) -> None:
+        self.wide = wide
+        """Whether indices need 64 bits."""
+        self.settled: set[int] = set()
+        """The `range` loops to unroll and the conditions to compile in, because nothing else can be traced."""
+        self.mutated: dict[int, set[tuple[object, ...]]] = {}
+        """The places in containers, and the blocks, that each loop or branch updates in place."""
+
+
+class Retrace(BaseException):
+    """Starts the trace again, after a lesson has been noted. The user's `except Exception` lets it pass."""

@@ -1,0 +1,154 @@
+"""The variables that a loop carries or a branch merges, as the flat list of values that the builder wants.
+
+Variables that are assigned are known from the syntax. Updates in place (`parts[0] = v`, `acc.add_(v)`) can
+hide behind aliases and helpers, so they are found by watching, and carried in the next attempt at the trace.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from .. import exc
+from .._native import Operand
+from .root import MISSING, Retrace
+from .values import Block, Scalar, unwrap, wrap
+
+_LEAVES = (Block, Scalar, int, float)
+_Route = tuple[object, ...]
+
+
+def _children(value: Any) -> dict[Any, Any] | None:
+    if isinstance(value, (tuple, list)):
+        return dict(enumerate(value))
+    if isinstance(value, dict):
+        return value
+    return vars(value) if dataclasses.is_dataclass(type(value)) and hasattr(value, "__dict__") else None
+
+
+def leaves(value: Any) -> list[Operand]:
+    if isinstance(value, _LEAVES):
+        return [unwrap(value)]
+    return [leaf for child in (_children(value) or {}).values() for leaf in leaves(child)]
+
+
+def rebuild(like: Any, operands: Iterator[Operand]) -> Any:
+    """A value with the structure of `like`, and the next `operands` for its leaves."""
+    if isinstance(like, _LEAVES):
+        return wrap(next(operands))
+    if (children := _children(like)) is None:
+        return like
+    rebuilt = {key: rebuild(child, operands) for key, child in children.items()}
+    if isinstance(like, (tuple, list)):
+        return getattr(like, "_make", list if isinstance(like, list) else tuple)(rebuilt.values())
+    if isinstance(like, dict):
+        return rebuilt
+    instance = copy.copy(like)
+    vars(instance).update(rebuilt)
+    return instance
+
+
+def check_alike(name: str, one: Any, other: Any) -> None:
+    """Only the leaves of a value may differ from path to path."""
+    if one is other or (isinstance(one, _LEAVES) and isinstance(other, _LEAVES)):
+        return
+    first, second = _children(one), _children(other)
+    if first is not None and second is not None and list(first) == list(second):
+        for key in first:
+            check_alike(name, first[key], second[key])
+    elif not (isinstance(one, str) and one == other):
+        cause = f"`{name}` is {_describe(one)} on one path and {_describe(other)} on another"
+        raise exc.CantCombineTypesInControlFlow(cause)
+
+
+def _describe(value: Any) -> str:
+    if (children := _children(value)) is not None:
+        return f"a {type(value).__name__} of {len(children)}"
+    return "unbound" if value is MISSING else "a block" if isinstance(value, Block) else repr(value)
+
+
+class Cell(NamedTuple):
+    """A place that holds a value: an entry of a list or a dict, or a block that may be updated in place."""
+
+    name: str
+    holder: Any
+    key: Any
+
+    def content(self) -> Any:
+        if isinstance(self.holder, Block):
+            return self.holder.value
+        try:
+            return self.holder[self.key]
+        except LookupError:
+            return MISSING
+
+    def get(self) -> Any:
+        return wrap(self.holder.value) if isinstance(self.holder, Block) else self.content()
+
+    def set(self, value: Any) -> None:
+        if isinstance(self.holder, Block):
+            self.holder.value = value.value
+        elif value is MISSING:
+            self.holder.pop(self.key, None)
+        else:
+            self.holder[self.key] = value
+
+
+class State:
+    """`mutated` holds the routes to the cells that earlier attempts saw change, and takes new ones."""
+
+    def __init__(self, variables: dict[str, Any], names: Sequence[str], mutated: set[_Route]) -> None:
+        self.cells = [Cell(name, variables, name) for name in names]
+        self._mutated = mutated
+        self._watched: list[tuple[_Route, Cell, Any]] = []
+        self._lengths: list[tuple[str, Any, int]] = []
+        self._visited: set[int] = set()
+        for name, value in variables.items():
+            if not name.startswith("__"):
+                self._watch(name, (name,), value)
+
+    def _watch(self, name: str, route: _Route, value: Any) -> None:
+        if id(value) in self._visited:
+            return
+        if isinstance(value, Block):
+            self._visited.add(id(value))
+            self._watch_cell((*route, Block), Cell(name, value, None))
+        elif (children := _children(value)) is not None:
+            self._visited.add(id(value))
+            holder = value if isinstance(value, (list, tuple)) else children
+            self._lengths.append((name, holder, len(holder)))
+            for key, child in children.items():
+                if isinstance(value, tuple) or self._watch_cell((*route, key), Cell(name, holder, key)):
+                    self._watch(name, (*route, key), child)
+
+    def _watch_cell(self, route: _Route, cell: Cell) -> bool:
+        if route in self._mutated:
+            self.cells.append(cell)
+            return False
+        self._watched.append((route, cell, cell.content()))
+        return True
+
+    def check_updates(self) -> None:
+        for name, container, length in self._lengths:
+            if len(container) != length:
+                cause = f"`{name}` changes its length in a loop or branch that is decided at run time"
+                raise exc.CantCombineTypesInControlFlow(cause, "Unroll the loop with `hl.static_range`.")
+        changed = {route for route, cell, content in self._watched if cell.content() is not content}
+        if changed:
+            self._mutated |= changed
+            raise Retrace
+
+    def read(self) -> list[Any]:
+        return [cell.get() for cell in self.cells]
+
+    def write(self, values: Sequence[Any]) -> None:
+        for cell, value in zip(self.cells, values, strict=True):
+            cell.set(value)
+
+    def pair(self, first: Sequence[Any], second: Sequence[Any]) -> list[str]:
+        """Checks that two readings can meet, and gives the variable's name for each leaf."""
+        for cell, one, other in zip(self.cells, first, second, strict=True):
+            check_alike(cell.name, one, other)
+        return [cell.name for cell, value in zip(self.cells, first, strict=True) for _ in leaves(value)]
