@@ -1,0 +1,298 @@
+//! Runs a plan's thread program on the CPU, and reports what would go wrong on a GPU.
+//!
+//! Clusters run one after another. Within one, the warps take turns, each until it must wait, with the
+//! lanes of a warp evaluated together. Asynchronous operations take effect at once. Races do not depend on
+//! that order of events: [`clock`] tracks what each thread is *guaranteed* to have seen, and [`shadow`]
+//! holds every access against it. Races between blocks on global memory are not looked for.
+
+mod access;
+mod clock;
+mod code;
+mod matrix;
+mod shadow;
+mod sync;
+#[cfg(test)]
+mod tests;
+mod tma;
+mod warp;
+
+use super::Plan;
+use super::thread::{Stmt, WARP};
+use code::{Code, Op, Reg};
+use ferrion_ir::{DType, Error, ErrorKind, Host, Loc, Memory, Number, Result, SecondaryMap, Tensor};
+use shadow::Granule;
+use std::collections::{BTreeMap, HashMap};
+use sync::{Barrier, Mbarrier};
+use warp::{Warp, lanes_of};
+
+/// Not 0, so that an address that forgets to add it is out of bounds.
+const SHARED_BASE: u64 = 1024;
+/// How many instructions a warp runs before the next one's turn, if it does not have to wait.
+const TURN: u32 = 1 << 14;
+
+/// A fault is its description; the scheduler adds the place.
+type Outcome<T = ()> = std::result::Result<T, String>;
+
+macro_rules! require {
+    ($holds:expr, $($cause:tt)*) => {{
+        let holds: bool = $holds;
+        if !holds {
+            return Err(format!($($cause)*));
+        }
+    }};
+}
+use require;
+
+/// Runs a launch of `plan`. `scalars` holds each scalar parameter as [`Number::bits`].
+pub fn simulate(plan: &Plan, memory: &Memory, scalars: &[u64], host: &mut dyn Host) -> Result<()> {
+    if memory.tensors() != plan.program.tensors.len() || scalars.len() != plan.program.scalars.len() {
+        return Err(Error::internal("the simulator needs all of a kernel's arguments"));
+    }
+    let code = Code::of(&plan.program)?;
+    let block_count = plan.blocks(scalars);
+    if block_count == 0 {
+        return Ok(());
+    }
+    let mut machine = Machine {
+        plan,
+        memory,
+        scalars,
+        host,
+        block_count,
+        first_block: 0,
+        blocks: Vec::new(),
+        barrier: Barrier::default(),
+        agents: 0,
+        uses: SecondaryMap::new(),
+        output: String::new(),
+        loc: Loc::UNKNOWN,
+    };
+    machine.check_launch().map_err(|cause| machine.fault(cause))?;
+    let warp_count = plan.threads * plan.cluster / WARP;
+    let mut warps = Vec::from_iter((0..warp_count).map(|number| Warp::new(number, plan, &code)));
+    for first_block in (0..block_count).step_by(plan.cluster as usize) {
+        machine.start_cluster(first_block);
+        warps.iter_mut().for_each(|warp| warp.start(&machine, &code));
+        machine.run_cluster(&code, &mut warps)?;
+        // The order must not matter, so it is varied.
+        warps.reverse();
+    }
+    Ok(())
+}
+
+#[derive(Default)]
+struct Block {
+    shared: Vec<u8>,
+    shared_shadow: Vec<Granule>,
+    global_shadow: HashMap<u64, Granule>,
+    barriers: [Barrier; 16],
+    mbarriers: BTreeMap<u64, Mbarrier>,
+    /// For each thread of another block, when and where it last arrived at an mbarrier here.
+    signals: BTreeMap<u32, (u32, Loc)>,
+    /// How many wgmma groups each warp has committed.
+    wgmma_groups: [u32; 32],
+    /// Per thread, summed over the warps that gave them up.
+    spare_registers: u32,
+}
+
+#[derive(Clone, Copy, Default)]
+struct TensorUse {
+    written: bool,
+    taken_as_read_only: bool,
+}
+
+/// All the state of a launch but the warps.
+struct Machine<'a> {
+    plan: &'a Plan,
+    memory: &'a Memory<'a>,
+    scalars: &'a [u64],
+    host: &'a mut dyn Host,
+    block_count: u64,
+    first_block: u64,
+    blocks: Vec<Block>,
+    barrier: Barrier,
+    /// How many entries of the cluster's clocks are taken.
+    agents: u32,
+    uses: SecondaryMap<Tensor, TensorUse>,
+    /// The printed line so far.
+    output: String,
+    /// The line of the running instruction.
+    loc: Loc,
+}
+
+fn fault(cause: String) -> Error {
+    Error::new(ErrorKind::SimulationFault, cause).remedy(
+        "Unless the kernel indexes outside a tensor or its programs race, this is a bug in Ferrion; please report it.",
+    )
+}
+
+impl Machine<'_> {
+    fn fault(&self, cause: String) -> Error {
+        fault(cause).at(&self.plan.program.locations[self.loc])
+    }
+
+    fn check_launch(&self) -> Outcome {
+        let Plan { threads, cluster, .. } = *self.plan;
+        require!(
+            (1..=1024).contains(&threads) && threads % WARP == 0,
+            "a block cannot have {threads} threads"
+        );
+        require!((1..=16).contains(&cluster), "a cluster cannot have {cluster} blocks");
+        let blocks = self.block_count;
+        require!(blocks.is_multiple_of(cluster.into()), "{blocks} blocks do not make clusters of {cluster}");
+        require!(blocks <= i32::MAX as u64, "a grid cannot have {blocks} blocks");
+        self.plan.tensor_maps.iter().try_for_each(|map| self.check_tensor_map(map))
+    }
+
+    fn start_cluster(&mut self, first_block: u64) {
+        self.first_block = first_block;
+        self.barrier = Barrier::default();
+        // The threads come first, then the tensor cores of each warpgroup.
+        self.agents = self.wgmma_agent(self.plan.cluster as usize, 0);
+        self.blocks.resize_with(self.plan.cluster as usize, Block::default);
+        let granules = self.plan.shared_bytes.div_ceil(16) as usize;
+        for block in &mut self.blocks {
+            let mut shared_shadow = std::mem::take(&mut block.shared_shadow);
+            shared_shadow.resize_with(granules, Granule::default);
+            shared_shadow.iter_mut().for_each(Granule::clear);
+            *block = Block { shared: vec![0; 16 * granules], shared_shadow, ..Block::default() };
+        }
+    }
+
+    fn new_agent(&mut self) -> u32 {
+        self.agents += 1;
+        self.agents - 1
+    }
+
+    fn run_cluster(&mut self, code: &Code, warps: &mut [Warp]) -> Result<()> {
+        while warps.iter().any(|warp| warp.next < code.instructions.len()) {
+            let mut moved = false;
+            for warp in warps.iter_mut() {
+                moved |= self.take_turn(code, warp).map_err(|cause| {
+                    self.fault(format!("{cause} (in block {})", self.first_block + warp.block as u64))
+                })?;
+            }
+            if !moved {
+                return Err(self.deadlock(code, warps));
+            }
+            self.host.poll()?;
+        }
+        self.check_exit(warps).map_err(|cause| self.fault(cause))
+    }
+
+    /// Whether the warp got any further.
+    fn take_turn(&mut self, code: &Code, warp: &mut Warp) -> Outcome<bool> {
+        for count in 0..TURN {
+            let Some((op, loc)) = code.instructions.get(warp.next) else { return Ok(count > 0) };
+            self.loc = *loc;
+            warp.next += 1;
+            match op {
+                Op::Load(load) => self.load(warp, load)?,
+                Op::Do { stmt, arguments, into } => {
+                    if !self.execute(warp, stmt, arguments, *into)? {
+                        warp.next -= 1;
+                        return Ok(count > 0);
+                    }
+                }
+                Op::Local(op) => warp.execute(op)?,
+            }
+        }
+        Ok(true)
+    }
+
+    /// Runs a statement on the values that [`Code`] lists for it. It gives `false` if the warp must wait.
+    fn execute(&mut self, warp: &mut Warp, stmt: &Stmt, arguments: &[Reg], into: Reg) -> Outcome<bool> {
+        match *stmt {
+            Stmt::Store { space, ref values, .. } => self.store(warp, space, values[0].dtype, arguments)?,
+            Stmt::Atomic { op, ref value, .. } => self.atomic(warp, op, value.dtype, arguments, into)?,
+            Stmt::AsyncCopy { bytes, .. } => self.async_copy(warp, bytes, arguments)?,
+            Stmt::AsyncCommit => lanes_of(warp.active).for_each(|lane| warp.copy_groups[lane] += 1),
+            Stmt::AsyncWait { pending } => self.async_wait(warp, pending),
+
+            Stmt::Barrier { threads, .. } => return self.barrier(warp, Some(arguments[0]), threads, true),
+            Stmt::BarrierArrive { threads, .. } => {
+                return self.barrier(warp, Some(arguments[0]), threads, false);
+            }
+            Stmt::ClusterBarrier => {
+                return self.barrier(warp, None, self.plan.threads * self.plan.cluster, true);
+            }
+            Stmt::WarpBarrier => warp.synchronise()?,
+            Stmt::MbarrierInit { count, .. } => self.mbarrier_init(warp, arguments[0], count)?,
+            Stmt::MbarrierInitFence => self.mbarrier_init_fence(warp),
+            Stmt::MbarrierArrive { bytes, .. } => self.mbarrier_arrive(warp, bytes, arguments)?,
+            Stmt::MbarrierWait { .. } => return self.mbarrier_wait(warp, arguments[0], arguments[1]),
+            Stmt::ProxyFence => warp.proxy_fence(),
+            Stmt::SetRegisters { increase, count } => return self.set_registers(warp, increase, count),
+
+            Stmt::LoadMatrix { transposed, into: var, count, .. } => {
+                let dtype = self.plan.program.vars[var].dtype;
+                self.load_matrix(warp, arguments[0], transposed, into..into + count, dtype)?;
+            }
+            Stmt::StoreMatrix { transposed, .. } => self.store_matrix(warp, transposed, arguments)?,
+            Stmt::Mma(ref mma) => warp.mma(mma.dtypes, arguments, into)?,
+            Stmt::Wgmma(ref wgmma) => self.wgmma(warp, wgmma, arguments, into)?,
+            Stmt::WgmmaFence | Stmt::WgmmaCommit | Stmt::WgmmaWait { .. } => {
+                return self.wgmma_order(warp, stmt);
+            }
+
+            Stmt::TensorLoad { map, multicast, .. } => self.tensor_load(warp, map, multicast, arguments)?,
+            Stmt::TensorStore { map, .. } => self.tensor_store(warp, map, arguments)?,
+            Stmt::BulkCommit => warp.bulk_commit(),
+            Stmt::BulkWait { pending } => warp.bulk_wait(pending),
+
+            Stmt::Print(ref parts) => self.print(warp, parts, arguments)?,
+            _ => unreachable!("`Code` deals with the other statements"),
+        }
+        Ok(true)
+    }
+
+    fn print(
+        &mut self,
+        warp: &Warp,
+        parts: &[(String, Option<super::thread::Expr>)],
+        values: &[Reg],
+    ) -> Outcome {
+        for lane in lanes_of(warp.active) {
+            let mut values = values.iter();
+            for (text, value) in parts {
+                self.output += text;
+                if let Some(value) = value {
+                    let bits = warp.read(*values.next().expect("one per value"), warp.active)?[lane];
+                    let dtype = if value.dtype == DType::Bool { DType::U8 } else { value.dtype };
+                    self.output += &Number::from_bits(dtype, bits).to_string();
+                }
+            }
+        }
+        while let Some(end) = self.output.find('\n') {
+            self.host.print(&self.output[..end]);
+            self.output.drain(..=end);
+        }
+        Ok(())
+    }
+
+    fn deadlock(&mut self, code: &Code, warps: &mut [Warp]) -> Error {
+        warps.sort_by_key(|warp| std::cmp::Reverse(warp.first_thread));
+        let mut cause = String::from("deadlock");
+        let mut waits: BTreeMap<(usize, String), Vec<u32>> = BTreeMap::new();
+        for warp in &*warps {
+            if let Some((Op::Do { stmt, arguments, .. }, loc)) = code.instructions.get(warp.next) {
+                self.loc = *loc;
+                let wait = format!("{}{}", self.awaited(warp, stmt, arguments), self.line(*loc));
+                waits.entry((warp.block, wait)).or_default().insert(0, warp.number_in_block);
+            }
+        }
+        for ((block, wait), numbers) in waits {
+            cause +=
+                &format!("; warps {numbers:?} of block {} wait for {wait}", self.first_block + block as u64);
+        }
+        self.fault(cause)
+    }
+
+    /// ` (line 7)`, or nothing.
+    fn line(&self, loc: Loc) -> String {
+        match self.plan.program.locations[loc].line {
+            0 => String::new(),
+            line => format!(" (line {line})"),
+        }
+    }
+}
