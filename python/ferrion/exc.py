@@ -281,6 +281,10 @@ class InvalidConfig(BaseError):
     pass
 
 
+class InvalidSetting(BaseError, ValueError):
+    pass
+
+
 class AutotuneError(BaseError):
     pass
 
@@ -322,3 +326,7 @@ class InternalError(BaseError):
 
 class TensorOperationInWrapper(BaseWarning):
     """Never issued: host code is ordinary PyTorch."""
+
+
+class SlowFallback(BaseWarning):
+    """A kernel runs correctly, but not as fast as it was meant to."""

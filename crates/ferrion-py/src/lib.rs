@@ -1,5 +1,9 @@
 //! The `ferrion._native` module. It converts values and holds no compiler logic.
 
+mod dispatch;
+mod machine;
+mod tuning;
+
 use ferrion_ir as ir;
 use pyo3::prelude::*;
 use std::sync::Arc;
@@ -23,5 +27,8 @@ pub fn raise(error: ir::Error) -> PyErr {
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<IrKernel>()?;
+    dispatch::register(module)?;
+    machine::register(module)?;
+    tuning::register(module)?;
     Ok(())
 }

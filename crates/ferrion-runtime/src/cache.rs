@@ -55,6 +55,10 @@ impl Key {
         Key(Key::of(&[family]).0 << FAMILY_SHIFT | self.0 & ((1 << FAMILY_SHIFT) - 1))
     }
 
+    pub fn bits(self) -> u128 {
+        self.0
+    }
+
     fn checksum(self, content: &[u8]) -> [u8; 16] {
         (xxh3_128_with_seed(content, self.0 as u64) ^ self.0).to_le_bytes()
     }
@@ -111,7 +115,8 @@ impl Cache {
         let parent = (path("FERRION_CACHE_DIR").or_else(|| path("HELION_CACHE_DIR")))
             .or_else(|| Some(path("XDG_CACHE_HOME")?.join("ferrion")))
             .or_else(|| Some(std::env::home_dir()?.join(".cache/ferrion")));
-        let limit = variable("CACHE_LIMIT_MB").and_then(|text| text.parse().ok()).unwrap_or(DEFAULT_LIMIT_MIB);
+        let limit =
+            variable("CACHE_LIMIT_MB").and_then(|text| text.parse().ok()).unwrap_or(DEFAULT_LIMIT_MIB);
         match parent {
             Some(parent) if !flag("SKIP_CACHE") => Cache::new(&parent, limit.saturating_mul(1 << 20)),
             _ => Cache::disabled(),
@@ -188,7 +193,8 @@ impl Cache {
 
     /// Binaries from the cache are executed, so a directory that someone else can write is never read.
     fn folder(&self, kind: Kind) -> io::Result<PathBuf> {
-        let directory = self.directory.as_ref().ok_or_else(|| io::Error::other("the cache is switched off"))?;
+        let directory =
+            self.directory.as_ref().ok_or_else(|| io::Error::other("the cache is switched off"))?;
         let metadata = fs::metadata(directory)?;
         // SAFETY: geteuid has no preconditions.
         if metadata.uid() != unsafe { libc::geteuid() } || metadata.mode() & 0o022 != 0 {

@@ -1,7 +1,29 @@
-//! Builds, caches and launches kernels. This crate knows no Python.
+//! Builds, caches, tunes and launches kernels. This crate knows no Python.
 
+mod arguments;
 pub mod cache;
+pub mod config;
 pub mod cpu;
+pub mod cuda;
+mod engine;
 pub mod environment;
+mod executable;
+mod gpu;
+mod staging;
+pub mod tuning;
 
+pub use arguments::{Device, Signature, TensorArgument, mix};
 pub use cache::{Cache, Key, Kind};
+pub use engine::{Engine, Mode};
+pub use executable::{Executable, Launch};
+
+use ferrion_ir::{Error, Result};
+
+/// Runs `work`, and reports a panic in it as an internal error.
+pub fn without_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let text =
+            (panic.downcast_ref::<&str>().copied()).or(panic.downcast_ref::<String>().map(String::as_str));
+        Err(Error::internal(format!("the compiler panicked: {}", text.unwrap_or("no message"))))
+    })
+}

@@ -1,0 +1,207 @@
+//! The path of a call: hash the arguments to find a [`Binding`], run the host code, and at each root loop
+//! launch the first variant whose guards hold. A hit runs no Python but the user's own.
+//!
+//! Locks here are held only while attached to the interpreter, and never while Python code runs. So they
+//! cannot deadlock with it, and a fork finds them free.
+
+mod binding;
+mod guards;
+mod key;
+mod torch;
+mod variant;
+
+use binding::{Binding, Call};
+use ferrion_runtime::mix;
+use key::{Hashing, KeyRules};
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple};
+use pyo3::{PyTraverseError, PyVisit, intern};
+use std::collections::HashMap;
+use std::hash::{BuildHasherDefault, Hasher};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use torch::Torch;
+
+/// Past this many the table starts afresh. Python keeps the bindings themselves.
+const MOST_KEYS: usize = 1 << 16;
+
+static SALT: AtomicU64 = AtomicU64::new(0);
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<Dispatcher>()?;
+    module.add_class::<Binding>()?;
+    module.add_class::<Call>()?;
+    module.add_function(wrap_pyfunction!(set_salt, module)?)?;
+    module.add_function(wrap_pyfunction!(variant::watch_writes, module)?)
+}
+
+/// Joins every key, so that calls under another salt share no binding.
+#[pyfunction]
+fn set_salt(salt: u64) {
+    SALT.store(salt, Ordering::Relaxed);
+}
+
+#[inline]
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// For keys that are hashes already.
+#[derive(Default)]
+struct Unhashed(u64);
+
+impl Hasher for Unhashed {
+    fn write(&mut self, bytes: &[u8]) {
+        self.0 = bytes.iter().fold(self.0, |hash, &byte| mix(hash, byte.into()));
+    }
+
+    fn write_u64(&mut self, key: u64) {
+        self.0 = key;
+    }
+
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
+
+struct Table {
+    host: Py<PyAny>,
+    rules: KeyRules,
+    by_shape: bool,
+    /// The user's `key=`, taking the call's own arguments.
+    user_key: Option<Py<PyAny>>,
+    bindings: Mutex<HashMap<u64, Py<Binding>, BuildHasherDefault<Unhashed>>>,
+}
+
+/// The base of `ferrion.Kernel`, which supplies `_start` and `_binding_for`.
+#[pyclass(frozen, subclass, module = "ferrion._native")]
+pub struct Dispatcher {
+    table: Mutex<Option<Arc<Table>>>,
+}
+
+#[pymethods]
+impl Dispatcher {
+    #[new]
+    #[pyo3(signature = (*_args, **_kwargs))]
+    fn new(_args: &Bound<'_, PyTuple>, _kwargs: Option<&Bound<'_, PyDict>>) -> Dispatcher {
+        Dispatcher { table: Mutex::new(None) }
+    }
+
+    #[pyo3(signature = (*args, **kwargs))]
+    fn __call__<'py>(
+        slf: &Bound<'py, Self>,
+        args: &Bound<'py, PyTuple>,
+        kwargs: Option<&Bound<'py, PyDict>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (py, table) = (slf.py(), Self::table(slf)?);
+        let key = table.key(args, kwargs, table.by_shape)?;
+        let known = lock(&table.bindings).get(&key).map(|binding| binding.clone_ref(py));
+        let binding = match known {
+            Some(binding) => binding,
+            None => Self::bind(slf, &table, key, args, kwargs)?,
+        };
+        binding::run(binding, table.host.bind(py), args, kwargs)
+    }
+
+    fn _install(
+        &self,
+        host: Bound<'_, PyAny>,
+        by_shape: bool,
+        constexpr: Vec<bool>,
+        wrapper: Py<PyAny>,
+        user_key: Option<Py<PyAny>>,
+    ) {
+        let rules = KeyRules { constexpr, wrapper, function: host.get_type().into_any().unbind() };
+        self.replace(Some(Table {
+            host: host.unbind(),
+            rules,
+            by_shape,
+            user_key,
+            bindings: Mutex::default(),
+        }));
+    }
+
+    /// Forgets everything, so that the next call goes through `_start`.
+    fn _uninstall(&self) {
+        self.replace(None);
+    }
+
+    fn _key(
+        slf: &Bound<'_, Self>,
+        args: &Bound<'_, PyTuple>,
+        kwargs: &Bound<'_, PyDict>,
+        by_shape: bool,
+    ) -> PyResult<u64> {
+        Self::table(slf)?.key(args, Some(kwargs), by_shape)
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        let Ok(table) = self.table.try_lock() else { return Ok(()) };
+        let Some(table) = &*table else { return Ok(()) };
+        visit.call(&table.host)?;
+        visit.call(&table.user_key)?;
+        let bindings = table.bindings.try_lock();
+        bindings.iter().flat_map(|bindings| bindings.values()).try_for_each(|binding| visit.call(binding))
+    }
+
+    fn __clear__(&self) {
+        self.replace(None);
+    }
+}
+
+impl Dispatcher {
+    fn replace(&self, table: Option<Table>) {
+        // Dropping the old table can run Python code, so the lock must be free by then.
+        let previous = std::mem::replace(&mut *lock(&self.table), table.map(Arc::new));
+        drop(previous);
+    }
+
+    #[inline]
+    fn table(slf: &Bound<'_, Self>) -> PyResult<Arc<Table>> {
+        loop {
+            let table = lock(&slf.get().table).clone();
+            match table {
+                Some(table) => return Ok(table),
+                None => slf.call_method0(intern!(slf.py(), "_start"))?,
+            };
+        }
+    }
+
+    #[cold]
+    fn bind(
+        slf: &Bound<'_, Self>,
+        table: &Table,
+        key: u64,
+        args: &Bound<'_, PyTuple>,
+        kwargs: Option<&Bound<'_, PyDict>>,
+    ) -> PyResult<Py<Binding>> {
+        let py = slf.py();
+        let kwargs = kwargs.cloned().unwrap_or_else(|| PyDict::new(py));
+        let binding =
+            slf.call_method1(intern!(py, "_binding_for"), (args, kwargs))?.cast_into::<Binding>()?;
+        let mut bindings = lock(&table.bindings);
+        let overflow = (bindings.len() >= MOST_KEYS).then(|| std::mem::take(&mut *bindings));
+        let displaced = bindings.insert(key, binding.clone().unbind());
+        drop(bindings);
+        drop((overflow, displaced));
+        Ok(binding.unbind())
+    }
+}
+
+impl Table {
+    #[inline]
+    fn key(
+        &self,
+        args: &Bound<'_, PyTuple>,
+        kwargs: Option<&Bound<'_, PyDict>>,
+        by_shape: bool,
+    ) -> PyResult<u64> {
+        let py = args.py();
+        let hashing = Hashing { rules: &self.rules, torch: Torch::get(py)?, by_shape };
+        let key = hashing.call(SALT.load(Ordering::Relaxed), args, kwargs);
+        match &self.user_key {
+            Some(user_key) => Ok(mix(key, user_key.bind(py).call(args, kwargs)?.hash()? as u64)),
+            None => Ok(key),
+        }
+    }
+}

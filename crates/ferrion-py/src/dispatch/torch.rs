@@ -1,0 +1,208 @@
+//! What a launch needs from PyTorch, asked in the cheapest way that the installed version offers.
+
+use ferrion_ir::DType;
+use ferrion_runtime::cuda::Stream;
+use ferrion_runtime::{Device, TensorArgument};
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyType;
+use pyo3::{ffi, intern};
+use smallvec::SmallVec;
+use std::ffi::{c_int, c_void};
+
+const DL_CPU: i32 = 1;
+const DL_CUDA: i32 = 2;
+
+/// Each dtype with PyTorch's name for it and DLPack's type code.
+const DTYPES: [(DType, &str, u8); 15] = [
+    (DType::F32, "float32", 2),
+    (DType::BF16, "bfloat16", 4),
+    (DType::F16, "float16", 2),
+    (DType::I64, "int64", 0),
+    (DType::I32, "int32", 0),
+    (DType::Bool, "bool", 6),
+    (DType::I8, "int8", 0),
+    (DType::U8, "uint8", 1),
+    (DType::F8E4M3, "float8_e4m3fn", 10),
+    (DType::F8E5M2, "float8_e5m2", 12),
+    (DType::F64, "float64", 2),
+    (DType::I16, "int16", 0),
+    (DType::U16, "uint16", 1),
+    (DType::U32, "uint32", 1),
+    (DType::U64, "uint64", 1),
+];
+
+/// `DLTensor` of `dlpack.h`.
+#[repr(C)]
+struct DlTensor {
+    data: usize,
+    device_type: i32,
+    device_id: i32,
+    ndim: i32,
+    code: u8,
+    bits: u8,
+    lanes: u16,
+    shape: *const i64,
+    strides: *const i64,
+    byte_offset: u64,
+}
+
+/// `DLPackExchangeAPI` of `dlpack.h`, major version 1.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Exchange {
+    major: u32,
+    minor: u32,
+    unused: [usize; 4],
+    view: Option<unsafe extern "C" fn(*mut ffi::PyObject, *mut DlTensor) -> c_int>,
+    current_stream: Option<unsafe extern "C" fn(i32, i32, *mut *mut c_void) -> c_int>,
+}
+
+pub struct Torch {
+    tensor: Py<PyType>,
+    dtype_and_device: [Py<PyAny>; 2],
+    exchange: Option<Exchange>,
+    dtypes: Vec<(DType, Py<PyAny>)>,
+    thread_count: Py<PyAny>,
+    internals: Py<PyAny>,
+}
+
+impl Torch {
+    pub fn get(py: Python<'_>) -> PyResult<&'static Torch> {
+        static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
+        TORCH.get_or_try_init(py, || {
+            let torch = py.import("torch")?;
+            let tensor = torch.getattr("Tensor")?;
+            let dtype = |&(dtype, name, _): &(DType, &str, u8)| Ok((dtype, torch.getattr(name)?.unbind()));
+            Ok(Torch {
+                dtype_and_device: [torch.getattr("dtype")?.unbind(), torch.getattr("device")?.unbind()],
+                exchange: find_exchange(&tensor),
+                tensor: tensor.cast_into::<PyType>()?.unbind(),
+                dtypes: DTYPES.iter().map(dtype).collect::<PyResult<_>>()?,
+                thread_count: torch.getattr("get_num_threads")?.unbind(),
+                internals: torch.getattr("_C")?.unbind(),
+            })
+        })
+    }
+
+    #[inline]
+    pub fn is_tensor(&self, object: &Bound<'_, PyAny>) -> bool {
+        // SAFETY: both are live objects, and the second is a type.
+        unsafe { ffi::PyObject_TypeCheck(object.as_ptr(), self.tensor.as_ptr().cast()) != 0 }
+    }
+
+    pub fn is_dtype_or_device(&self, object: &Bound<'_, PyAny>) -> bool {
+        self.dtype_and_device.iter().any(|class| class.as_ptr() == object.get_type_ptr().cast())
+    }
+
+    /// `None` for anything but a strided tensor with memory of its own, of a dtype and on a device that
+    /// kernels can use.
+    #[inline]
+    pub fn tensor(&self, object: &Bound<'_, PyAny>) -> Option<TensorArgument> {
+        if !self.is_tensor(object) {
+            return None;
+        }
+        let tensor = match self.exchange.and_then(|exchange| exchange.view) {
+            Some(view) => read_view(view, object)?,
+            None => self.read_attributes(object).ok()??,
+        };
+        if tensor.address == 0 && !tensor.sizes.contains(&0) {
+            return None;
+        }
+        // The imaginary part of a conjugate is negated lazily. Having no unit stride gives it away cheaply.
+        let is_negated = || object.call_method0(intern!(object.py(), "is_neg"))?.is_truthy();
+        (tensor.strides.contains(&1) || !is_negated().ok()?).then_some(tensor)
+    }
+
+    fn read_attributes(&self, object: &Bound<'_, PyAny>) -> PyResult<Option<TensorArgument>> {
+        let py = object.py();
+        let actual = object.getattr(intern!(py, "dtype"))?;
+        let Some(&(dtype, _)) = self.dtypes.iter().find(|(_, dtype)| actual.is(dtype)) else {
+            return Ok(None);
+        };
+        let device = if object.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
+            Device::Cuda(object.call_method0(intern!(py, "get_device"))?.extract()?)
+        } else if object.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
+            Device::Cpu
+        } else {
+            return Ok(None);
+        };
+        let numbers =
+            |tuple: Bound<'_, PyAny>| tuple.try_iter()?.map(|n| n?.extract::<i64>()).collect::<PyResult<_>>();
+        Ok(Some(TensorArgument {
+            address: object.call_method0(intern!(py, "data_ptr"))?.extract()?,
+            device,
+            dtype,
+            sizes: numbers(object.getattr(intern!(py, "shape"))?)?,
+            strides: numbers(object.call_method0(intern!(py, "stride"))?)?,
+        }))
+    }
+
+    pub fn current_stream(&self, py: Python<'_>, ordinal: u32) -> PyResult<Stream> {
+        let Some(current_stream) = self.exchange.and_then(|exchange| exchange.current_stream) else {
+            let handle =
+                self.internals.bind(py).call_method1(intern!(py, "_cuda_getCurrentRawStream"), (ordinal,))?;
+            return Ok(Stream(handle.extract()?));
+        };
+        let mut handle = std::ptr::null_mut();
+        // SAFETY: the call writes one pointer, or sets a Python exception.
+        match unsafe { current_stream(DL_CUDA, ordinal as i32, &raw mut handle) } {
+            0 => Ok(Stream(handle as usize)),
+            _ => Err(PyErr::fetch(py)),
+        }
+    }
+
+    pub fn thread_count(&self, py: Python<'_>) -> PyResult<usize> {
+        self.thread_count.bind(py).call0()?.extract()
+    }
+}
+
+/// PyTorch has this table from version 2.11.
+fn find_exchange(tensor_type: &Bound<'_, PyAny>) -> Option<Exchange> {
+    let capsule = tensor_type.getattr("__dlpack_c_exchange_api__").ok()?;
+    let name = c"dlpack_exchange_api".as_ptr();
+    // SAFETY: a capsule of this name points to a static table, which starts with its major version.
+    unsafe {
+        (ffi::PyCapsule_IsValid(capsule.as_ptr(), name) != 0).then_some(())?;
+        let table = ffi::PyCapsule_GetPointer(capsule.as_ptr(), name);
+        (*table.cast::<u32>() == 1).then(|| *table.cast::<Exchange>())
+    }
+}
+
+#[inline]
+fn read_view(
+    view: unsafe extern "C" fn(*mut ffi::PyObject, *mut DlTensor) -> c_int,
+    tensor: &Bound<'_, PyAny>,
+) -> Option<TensorArgument> {
+    // SAFETY: zeros are a valid `DlTensor`, and the call fills it in or sets a Python exception.
+    let found = unsafe {
+        let mut found = std::mem::zeroed();
+        if view(tensor.as_ptr(), &raw mut found) != 0 {
+            ffi::PyErr_Clear();
+            return None;
+        }
+        found
+    };
+    let device = match found.device_type {
+        DL_CPU => Device::Cpu,
+        DL_CUDA => Device::Cuda(found.device_id as u32),
+        _ => return None,
+    };
+    let is_it =
+        |&&(dtype, _, code): &&(DType, _, u8)| code == found.code && dtype.bits() == u32::from(found.bits);
+    let &(dtype, ..) = DTYPES.iter().find(is_it).filter(|_| found.lanes == 1)?;
+    let numbers = |first: *const i64| match found.ndim {
+        0 => Some(SmallVec::new()),
+        _ if first.is_null() => None,
+        // SAFETY: the array has one entry per dimension, and no Python code has run since it was filled.
+        rank => Some(SmallVec::from_slice(unsafe { std::slice::from_raw_parts(first, rank as usize) })),
+    };
+    let address = if found.data == 0 { 0 } else { found.data as u64 + found.byte_offset };
+    Some(TensorArgument {
+        address,
+        device,
+        dtype,
+        sizes: numbers(found.shape)?,
+        strides: numbers(found.strides)?,
+    })
+}

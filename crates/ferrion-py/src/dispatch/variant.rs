@@ -1,0 +1,178 @@
+//! One trace of a root loop with its code: checks a launch's inputs, gathers its arguments and runs it.
+
+use super::guards::{Found, Guard, Measure, Path};
+use super::lock;
+use super::torch::Torch;
+use crate::{IrKernel, raise};
+use ferrion_ir::{DType, Error, Host, Number};
+use ferrion_runtime::cuda::Stream;
+use ferrion_runtime::{Device, Executable, Launch, Signature, TensorArgument};
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyFloat, PyTuple};
+use smallvec::SmallVec;
+use std::cell::RefCell;
+use std::sync::{Arc, Mutex};
+
+enum Source {
+    Path(Path),
+    /// A size or stride of one of the kernel's own tensors, which has been read already.
+    Tensor(usize, Measure),
+}
+
+pub struct Variant {
+    pub root: usize,
+    pub executable: Arc<Executable>,
+    /// The classes of arguments that tracing has led here. `None` takes any that the signature admits.
+    pub classes: Option<Mutex<Vec<u64>>>,
+    device: Device,
+    signature: Signature,
+    guards: Vec<Guard>,
+    tensors: Vec<Path>,
+    scalars: Vec<(Source, DType)>,
+}
+
+#[derive(Default)]
+pub struct Arguments {
+    addresses: SmallVec<[u64; 8]>,
+    scalars: SmallVec<[u64; 24]>,
+}
+
+thread_local! {
+    /// Is told of each tensor before a launch on this thread writes it.
+    static WATCHER: RefCell<Option<Py<PyAny>>> = const { RefCell::new(None) };
+}
+
+/// Sets this thread's watcher, and gives the one before.
+#[pyfunction]
+pub fn watch_writes(watcher: Option<Py<PyAny>>) -> Option<Py<PyAny>> {
+    WATCHER.replace(watcher)
+}
+
+impl Variant {
+    pub fn new(
+        root: usize,
+        trace: &Bound<'_, PyAny>,
+        executable: Arc<Executable>,
+        device: Device,
+    ) -> PyResult<Variant> {
+        let kernel = trace.getattr("kernel")?.cast_into::<IrKernel>()?.get().0.clone();
+        let list = |name: &str| trace.getattr(name)?.extract::<Vec<Bound<'_, PyAny>>>();
+        let (tensors, scalars) = (list("tensors")?, list("scalars")?);
+        if (tensors.len(), scalars.len()) != (kernel.tensors.len(), kernel.scalars.len()) {
+            return Err(raise(Error::internal("a trace lacks the path to one of its parameters")));
+        }
+        let source = |path: &Bound<'_, PyAny>| -> PyResult<Source> {
+            let (parsed, steps) = (Path::parse(path)?, path.cast::<PyTuple>()?);
+            let owner = steps.get_slice(0, steps.len().saturating_sub(1));
+            let tensor = tensors.iter().position(|tensor| tensor.eq(&owner).unwrap_or(false));
+            Ok(tensor.zip(parsed.measure).map_or(Source::Path(parsed), |(at, what)| Source::Tensor(at, what)))
+        };
+        let scalars = scalars.iter().zip(kernel.scalars.values());
+        Ok(Variant {
+            root,
+            executable,
+            classes: None,
+            device,
+            signature: Signature::of(&kernel),
+            guards: list("guards")?.iter().map(Guard::parse).collect::<PyResult<_>>()?,
+            scalars: scalars
+                .map(|(path, scalar)| Ok((source(path)?, scalar.dtype)))
+                .collect::<PyResult<_>>()?,
+            tensors: tensors.iter().map(Path::parse).collect::<PyResult<_>>()?,
+        })
+    }
+
+    /// Fills `arguments` and gives their class, if this variant's code is right for `inputs`.
+    #[inline]
+    pub fn admit(
+        &self,
+        torch: &Torch,
+        inputs: &Bound<'_, PyTuple>,
+        arguments: &mut Arguments,
+    ) -> Option<u64> {
+        if !self.guards.iter().all(|guard| guard.holds(torch, inputs)) {
+            return None;
+        }
+        arguments.addresses.clear();
+        arguments.scalars.clear();
+        let mut tensors: SmallVec<[TensorArgument; 8]> = SmallVec::new();
+        for path in &self.tensors {
+            let tensor = torch.tensor(&path.object(inputs)?)?;
+            arguments.addresses.push(tensor.address);
+            tensors.push(tensor);
+        }
+        for (source, dtype) in &self.scalars {
+            let found = match *source {
+                Source::Path(ref path) => path.follow(torch, inputs)?,
+                Source::Tensor(at, Measure::Size(dim)) => Found::Int(*tensors[at].sizes.get(dim)?),
+                Source::Tensor(at, Measure::Stride(dim)) => Found::Int(*tensors[at].strides.get(dim)?),
+            };
+            arguments.scalars.push(scalar_bits(&found, *dtype)?);
+        }
+        self.signature.admit(self.device, &tensors, &arguments.scalars)
+    }
+
+    /// Whether its code is also the best that tracing would give for `inputs`.
+    #[inline]
+    pub fn suits(&self, torch: &Torch, inputs: &Bound<'_, PyTuple>, arguments: &mut Arguments) -> bool {
+        (self.admit(torch, inputs, arguments))
+            .is_some_and(|class| self.classes.as_ref().is_none_or(|classes| lock(classes).contains(&class)))
+    }
+
+    /// # Safety
+    /// [`Variant::admit`] must just have filled `arguments` from `inputs`.
+    #[inline]
+    pub unsafe fn launch(
+        &self,
+        torch: &Torch,
+        inputs: &Bound<'_, PyTuple>,
+        arguments: &Arguments,
+    ) -> PyResult<()> {
+        let py = inputs.py();
+        if let Some(watcher) = WATCHER.with_borrow(|watcher| watcher.as_ref().map(|w| w.clone_ref(py))) {
+            for &tensor in self.signature.written() {
+                watcher.call1(py, (self.tensors[tensor].object(inputs),))?;
+            }
+        }
+        let (stream, threads) = match self.device {
+            Device::Cpu => (Stream::default(), torch.thread_count(py)?),
+            Device::Cuda(ordinal) => (torch.current_stream(py, ordinal)?, 1),
+        };
+        let Arguments { addresses, scalars } = arguments;
+        let launch = Launch { device: self.device, stream, threads, tensors: addresses, scalars };
+        let mut host = PythonHost { interrupt: None };
+        // SAFETY: the arguments are admitted. `inputs` keeps the tensors alive during the call, and PyTorch
+        // reuses GPU memory only in the order of the current stream.
+        let result = py.detach(|| unsafe { self.executable.launch(&launch, &mut host) });
+        result.map_err(|error| host.interrupt.unwrap_or_else(|| raise(error)))
+    }
+}
+
+fn scalar_bits(found: &Found<'_>, dtype: DType) -> Option<u64> {
+    match (dtype, found) {
+        (DType::I32, _) => Some(i64::from(i32::try_from(found.int()?).ok()?) as u64),
+        (DType::I64, _) => Some(found.int()? as u64),
+        (DType::Bool, Found::Object(object)) => Some(object.cast::<PyBool>().ok()?.is_true().into()),
+        (DType::F32 | DType::F64, Found::Object(object)) => {
+            Some(Number::from_float(dtype, object.cast::<PyFloat>().ok()?.value()).bits())
+        }
+        _ => None,
+    }
+}
+
+/// Gives the interpreter and the simulator Python's standard output and Ctrl-C.
+struct PythonHost {
+    interrupt: Option<PyErr>,
+}
+
+impl Host for PythonHost {
+    fn print(&mut self, line: &str) {
+        let printed = Python::attach(|py| py.import("builtins")?.call_method1("print", (line,)).map(drop));
+        self.interrupt = self.interrupt.take().or(printed.err());
+    }
+
+    fn poll(&mut self) -> ferrion_ir::Result<()> {
+        self.interrupt = self.interrupt.take().or_else(|| Python::attach(|py| py.check_signals().err()));
+        if self.interrupt.is_some() { Err(Error::internal("the run was interrupted")) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,152 @@
+//! The arguments of a launch, and the check that they are what a kernel's signature states.
+
+use ferrion_ir::{DType, EntityRef, Kernel, Op, Size, SymbolDef, TensorParam};
+use smallvec::SmallVec;
+
+/// Bytes in the widest access, and elements that a size must be a multiple of to allow it for any dtype.
+const VECTOR: u64 = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Device {
+    Cpu,
+    Cuda(u32),
+}
+
+#[derive(Clone, Debug)]
+pub struct TensorArgument {
+    /// Of the first element.
+    pub address: u64,
+    pub device: Device,
+    pub dtype: DType,
+    pub sizes: SmallVec<[i64; 4]>,
+    /// In elements.
+    pub strides: SmallVec<[i64; 4]>,
+}
+
+impl TensorArgument {
+    /// The elements from the first to the last, both included.
+    fn span(&self) -> u64 {
+        let mut last = 0u64;
+        for (&size, &stride) in self.sizes.iter().zip(&self.strides) {
+            if size <= 0 {
+                return 0;
+            }
+            last = last.saturating_add((size as u64 - 1).saturating_mul(stride as u64));
+        }
+        last.saturating_add(1)
+    }
+
+    /// Which fast paths its layout allows: a few bits, whatever its sizes.
+    fn layout_class(&self) -> u64 {
+        let (mut inner, mut lengths) = (0, 0);
+        for (dim, (&size, &stride)) in self.sizes.iter().zip(&self.strides).enumerate() {
+            if size > 1 {
+                inner = if stride == 1 { dim as u64 + 1 } else { inner };
+                lengths |= if stride == 1 { size } else { stride } as u64;
+            }
+        }
+        let in_bytes = lengths.wrapping_mul(self.dtype.bytes().into());
+        let whole_vectors = [lengths, in_bytes, self.address].map(|number| number.is_multiple_of(VECTOR));
+        whole_vectors.into_iter().fold(inner, |class, bit| class << 1 | u64::from(bit))
+    }
+}
+
+/// One step of a fast hash. Its collisions may cost speed, but must never decide a result.
+#[inline]
+pub fn mix(hash: u64, word: u64) -> u64 {
+    let product = u128::from(hash ^ word ^ 0x243f_6a88_85a3_08d3) * 0x9e37_79b9_7f4a_7c15;
+    (product >> 64) as u64 ^ product as u64
+}
+
+/// A kernel's signature, laid out to be checked at every launch.
+#[derive(Clone, Debug)]
+pub struct Signature {
+    tensors: Vec<TensorParam>,
+    /// Scalars, each with the low bits that must be 0.
+    multiples: Vec<(usize, u64)>,
+    /// Scalars, each with the most that it may be.
+    capacities: Vec<(usize, u64)>,
+    /// Pairs of tensors of which one is written, and whether the two may overlap.
+    pairs: Vec<(usize, usize, bool)>,
+    written: Vec<usize>,
+}
+
+impl Signature {
+    pub fn of(kernel: &Kernel) -> Signature {
+        let tensors: Vec<_> = kernel.tensors.values().cloned().collect();
+        let multiples = (kernel.scalars.values().enumerate())
+            .filter(|(_, scalar)| scalar.multiple_of > 1)
+            .map(|(index, scalar)| (index, u64::from(scalar.multiple_of) - 1));
+        let capacities = kernel.symbols.values().filter_map(|symbol| match *symbol {
+            SymbolDef::Covering { length, capacity } => Some((length.index(), capacity)),
+            _ => None,
+        });
+        let written = written_tensors(kernel);
+        let pairs = (0..tensors.len())
+            .flat_map(|second| (0..second).map(move |first| (first, second)))
+            .filter(|(first, second)| written.contains(first) || written.contains(second))
+            .map(|(first, second)| (first, second, tensors[first].alias_set == tensors[second].alias_set))
+            .collect();
+        Signature {
+            tensors,
+            multiples: multiples.collect(),
+            capacities: capacities.collect(),
+            pairs,
+            written,
+        }
+    }
+
+    /// The positions of the tensors that the kernel writes.
+    pub fn written(&self) -> &[usize] {
+        &self.written
+    }
+
+    /// If every stated fact holds, the arguments' class. Code for weaker facts would be right for stronger
+    /// ones, but slow; so a caller uses a kernel only for the class of arguments that it was traced with.
+    pub fn admit(&self, device: Device, tensors: &[TensorArgument], scalars: &[u64]) -> Option<u64> {
+        let agree = |stated: &[Size], actual: &[i64]| {
+            stated.len() == actual.len() && stated.iter().zip(actual).all(|(a, &b)| a.at_launch(scalars) == b)
+        };
+        let (mut class, mut largest) = (0, 0);
+        let mut bytes: SmallVec<[std::ops::Range<u64>; 8]> = SmallVec::new();
+        for (stated, tensor) in self.tensors.iter().zip(tensors) {
+            let span = tensor.span();
+            let holds = tensor.device == device
+                && tensor.dtype == stated.dtype
+                && agree(&stated.sizes, &tensor.sizes)
+                && agree(&stated.strides, &tensor.strides)
+                // A dimension of 1 broadcasts, so code for an unknown size is not code for that one.
+                && !stated.sizes.iter().zip(&tensor.sizes).any(|pair| matches!(pair, (Size::Param(_), 1)))
+                && (tensor.address & (u64::from(stated.alignment) - 1) == 0 || span == 0)
+                && (stated.wide || span <= 1 << 31);
+            if !holds {
+                return None;
+            }
+            class = mix(class, tensor.layout_class());
+            largest = largest.max(span);
+            let length = span.saturating_mul(tensor.dtype.bytes().into());
+            bytes.push(tensor.address..tensor.address.saturating_add(length));
+        }
+        for &(first, second, allowed) in &self.pairs {
+            let (a, b) = (&bytes[first], &bytes[second]);
+            if a.start.max(b.start) < a.end.min(b.end) {
+                class = allowed.then(|| mix(class, (first << 32 | second) as u64))?;
+            }
+        }
+        for &(scalar, capacity) in &self.capacities {
+            class = (scalars[scalar] <= capacity).then(|| mix(class, scalars[scalar].next_power_of_two()))?;
+        }
+        let divisible = self.multiples.iter().all(|&(scalar, low_bits)| scalars[scalar] & low_bits == 0);
+        (divisible && tensors.len() == self.tensors.len()).then(|| mix(class, largest.max(1).ilog2().into()))
+    }
+}
+
+pub(crate) fn written_tensors(kernel: &Kernel) -> Vec<usize> {
+    let mut written = std::collections::BTreeSet::new();
+    for inst in kernel.walk(kernel.body) {
+        if let Op::Store(access, _) | Op::Atomic { access, .. } = &kernel.insts[inst].op {
+            written.insert(access.tensor.index());
+        }
+    }
+    written.into_iter().collect()
+}

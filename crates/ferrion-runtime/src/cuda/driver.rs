@@ -1,0 +1,136 @@
+//! The few entry points of the CUDA driver that Ferrion calls, declared as in `cuda.h` and loaded at run time.
+
+use ferrion_ir::{Error, ErrorKind, Result};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::sync::OnceLock;
+
+/// A `CUcontext`, `CUmodule`, `CUfunction` or `CUstream`.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Handle(pub usize);
+
+/// A `CUresult`.
+#[repr(transparent)]
+#[must_use]
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Status(c_int);
+
+/// A `CUtensorMap`.
+#[repr(C, align(128))]
+#[derive(Clone, Copy, Default)]
+pub struct EncodedMap([u64; 16]);
+
+pub const DEVICE_MULTIPROCESSOR_COUNT: c_int = 16;
+pub const DEVICE_COMPUTE_CAPABILITY_MAJOR: c_int = 75;
+pub const DEVICE_COMPUTE_CAPABILITY_MINOR: c_int = 76;
+pub const DEVICE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: c_int = 97;
+pub const FUNCTION_MAX_THREADS_PER_BLOCK: c_int = 0;
+pub const FUNCTION_MAX_DYNAMIC_SHARED_SIZE_BYTES: c_int = 8;
+pub const FUNCTION_NON_PORTABLE_CLUSTER_SIZE_ALLOWED: c_int = 14;
+pub const CAPTURE_MODE_RELAXED: c_int = 2;
+
+library! {
+    Driver {
+        init = c"cuInit" (c_uint) -> Status;
+        version = c"cuDriverGetVersion" (*mut c_int) -> Status;
+        error_name = c"cuGetErrorName" (Status, *mut *const c_char) -> Status;
+        error_text = c"cuGetErrorString" (Status, *mut *const c_char) -> Status;
+        device_count = c"cuDeviceGetCount" (*mut c_int) -> Status;
+        device = c"cuDeviceGet" (*mut c_int, c_int) -> Status;
+        device_name = c"cuDeviceGetName" (*mut c_char, c_int, c_int) -> Status;
+        device_attribute = c"cuDeviceGetAttribute" (*mut c_int, c_int, c_int) -> Status;
+        retain_primary_context = c"cuDevicePrimaryCtxRetain" (*mut Handle, c_int) -> Status;
+        current_context = c"cuCtxGetCurrent" (*mut Handle) -> Status;
+        push_context = c"cuCtxPushCurrent_v2" (Handle) -> Status;
+        pop_context = c"cuCtxPopCurrent_v2" (*mut Handle) -> Status;
+        exchange_capture_mode = c"cuThreadExchangeStreamCaptureMode" (*mut c_int) -> Status;
+        load_module = c"cuModuleLoadData" (*mut Handle, *const c_void) -> Status;
+        unload_module = c"cuModuleUnload" (Handle) -> Status;
+        function = c"cuModuleGetFunction" (*mut Handle, Handle, *const c_char) -> Status;
+        function_attribute = c"cuFuncGetAttribute" (*mut c_int, c_int, Handle) -> Status;
+        set_function_attribute = c"cuFuncSetAttribute" (Handle, c_int, c_int) -> Status;
+        synchronize = c"cuStreamSynchronize" (Handle) -> Status;
+        copy_to_host = c"cuMemcpyDtoHAsync_v2" (*mut c_void, u64, usize, Handle) -> Status;
+        copy_to_device = c"cuMemcpyHtoDAsync_v2" (u64, *const c_void, usize, Handle) -> Status;
+        launch = c"cuLaunchKernel" (
+            Handle, // function
+            c_uint, c_uint, c_uint, // grid
+            c_uint, c_uint, c_uint, // block
+            c_uint, // dynamic shared memory
+            Handle, // stream
+            *mut *mut c_void, // parameters
+            *mut *mut c_void // extra
+        ) -> Status;
+        encode_tensor_map = c"cuTensorMapEncodeTiled" (
+            *mut EncodedMap,
+            c_uint, // data type
+            u32, // rank
+            u64, // address
+            *const u64, // sizes
+            *const u64, // strides in bytes, without the innermost
+            *const u32, // box
+            *const u32, // element strides
+            c_uint, // interleave
+            c_uint, // swizzle
+            c_uint, // L2 promotion
+            c_uint // fill
+        ) -> Status;
+    }
+}
+
+impl Driver {
+    pub fn get() -> Result<&'static Driver> {
+        static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
+        DRIVER.get_or_init(Driver::start).as_ref().map_err(Error::clone)
+    }
+
+    fn start() -> Result<Driver> {
+        let driver = Driver::open("libcuda.so.1".as_ref()).map_err(|problem| {
+            Error::new(ErrorKind::MissingDependency, format!("the CUDA driver cannot be loaded: {problem}"))
+                .remedy("Install NVIDIA's driver, version 525 or later. In a container, pass the GPU in.")
+        })?;
+        // SAFETY: cuInit takes only flags, which must be 0.
+        driver.check(unsafe { (driver.init)(0) }, "start the CUDA driver")?;
+        Ok(driver)
+    }
+
+    #[inline]
+    pub fn check(&self, status: Status, attempt: &str) -> Result<()> {
+        if status == Status(0) { Ok(()) } else { Err(self.error(status, attempt)) }
+    }
+
+    /// Runs a call that has one output parameter.
+    pub fn ask<T: Default>(&self, attempt: &str, call: impl FnOnce(*mut T) -> Status) -> Result<T> {
+        let mut answer = T::default();
+        self.check(call(&raw mut answer), attempt)?;
+        Ok(answer)
+    }
+
+    #[cold]
+    fn error(&self, status: Status, attempt: &str) -> Error {
+        let [name, text] = [self.error_name, self.error_text].map(|describe| {
+            let mut text = std::ptr::null();
+            // SAFETY: the driver stores a static C string, or null for a status that it does not know.
+            unsafe {
+                let _ = describe(status, &raw mut text);
+                if text.is_null() {
+                    status.0.to_string()
+                } else {
+                    CStr::from_ptr(text).to_string_lossy().into()
+                }
+            }
+        });
+        let remedy = match name.as_str() {
+            "CUDA_ERROR_OUT_OF_MEMORY" => "Free some GPU memory, for example with torch.cuda.empty_cache().",
+            "CUDA_ERROR_NOT_INITIALIZED" => {
+                "CUDA does not survive fork: start worker processes with the 'spawn' method."
+            }
+            "CUDA_ERROR_ILLEGAL_ADDRESS" | "CUDA_ERROR_MISALIGNED_ADDRESS" | "CUDA_ERROR_LAUNCH_FAILED" => {
+                "An earlier kernel has faulted. Run with FERRION_SIMULATE=sm_90 on CPU tensors to find an \
+                 index that is out of range."
+            }
+            _ => "",
+        };
+        Error::new(ErrorKind::DeviceError, format!("could not {attempt}: {text} ({name})")).remedy(remedy)
+    }
+}

@@ -1,0 +1,215 @@
+//! A kernel that is loaded on a GPU, and its launch.
+
+use super::driver::{self, EncodedMap, Handle};
+use super::{Gpu, Stream};
+use crate::Key;
+use ferrion_codegen::gpu::{Plan, TensorMap};
+use ferrion_ir::{EntityRef, Error, ErrorKind, Result};
+use smallvec::SmallVec;
+use std::collections::BTreeMap;
+use std::ffi::{CString, c_int, c_uint, c_void};
+use std::sync::{Arc, Mutex, PoisonError};
+
+const MAX_BLOCKS: u64 = i32::MAX as u64;
+const MAX_PORTABLE_CLUSTER: u32 = 8;
+const MAX_MAP_RANK: usize = 5;
+
+/// Functions that a CUDA graph may hold, by GPU and binary. They stay loaded, since a graph can outlive
+/// everything that Ferrion knows of.
+static KEPT: Mutex<BTreeMap<(u32, Key), Arc<Function>>> = Mutex::new(BTreeMap::new());
+
+pub struct Function {
+    gpu: &'static Gpu,
+    binary: Key,
+    module: Handle,
+    entry: Handle,
+}
+
+impl Function {
+    /// Loads the cubin `image`, which was compiled from `plan` and has the key `binary`.
+    pub fn load(gpu: &'static Gpu, plan: &Plan, binary: Key, image: &[u8]) -> Result<Arc<Function>> {
+        let kept = KEPT.lock().unwrap_or_else(PoisonError::into_inner).get(&(gpu.ordinal, binary)).cloned();
+        if let Some(function) = kept {
+            return Ok(function);
+        }
+        let name =
+            CString::new(plan.entry.as_str()).map_err(|_| Error::internal("an entry's name has a NUL"))?;
+        let (driver, attempt) = (gpu.driver, "load the kernel");
+        gpu.beside_capture(|| {
+            // SAFETY: the image is a whole cubin, which the driver copies.
+            let module =
+                driver.ask(attempt, |out| unsafe { (driver.load_module)(out, image.as_ptr().cast()) })?;
+            let mut function = Function { gpu, binary, module, entry: Handle::default() };
+            // SAFETY: the module is loaded and the name is a C string.
+            function.entry =
+                driver.ask(attempt, |out| unsafe { (driver.function)(out, module, name.as_ptr()) })?;
+            function.configure(plan)?;
+            Ok(Arc::new(function))
+        })
+    }
+
+    fn configure(&self, plan: &Plan) -> Result<()> {
+        let (driver, attempt) = (self.gpu.driver, "configure the kernel");
+        let set = |attribute, value: u32| {
+            // SAFETY: the function is loaded.
+            let status = unsafe { (driver.set_function_attribute)(self.entry, attribute, value as c_int) };
+            driver.check(status, attempt)
+        };
+        if plan.shared_bytes > 0 {
+            set(driver::FUNCTION_MAX_DYNAMIC_SHARED_SIZE_BYTES, plan.shared_bytes)?;
+        }
+        if plan.cluster > MAX_PORTABLE_CLUSTER {
+            set(driver::FUNCTION_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)?;
+        }
+        // SAFETY: the function is loaded, and the call writes one int.
+        let most = driver.ask(attempt, |out| unsafe {
+            (driver.function_attribute)(out, driver::FUNCTION_MAX_THREADS_PER_BLOCK, self.entry)
+        })?;
+        if plan.threads > most as u32 {
+            let cause =
+                format!("the kernel's registers allow {most} threads in a block, not {}", plan.threads);
+            return Err(Error::new(ErrorKind::InvalidConfig, cause).remedy("Lower num_warps."));
+        }
+        Ok(())
+    }
+
+    /// Leaves the function loaded for the life of the process.
+    pub fn keep(self: &Arc<Self>) {
+        let mut kept = KEPT.lock().unwrap_or_else(PoisonError::into_inner);
+        // Two threads can load one binary at once; the one that is displaced must not be unloaded either.
+        if let Some(other) = kept.insert((self.gpu.ordinal, self.binary), self.clone())
+            && !Arc::ptr_eq(&other, self)
+        {
+            std::mem::forget(other);
+        }
+    }
+
+    /// Queues the kernel on `stream`.
+    ///
+    /// # Safety
+    /// `plan` must be the one that was loaded, and the arguments must be what its kernel's signature states,
+    /// in memory of this GPU.
+    pub unsafe fn launch(&self, plan: &Plan, tensors: &[u64], scalars: &[u64], stream: Stream) -> Result<()> {
+        let blocks = plan.blocks(scalars);
+        if blocks == 0 {
+            return Ok(());
+        }
+        if blocks > MAX_BLOCKS {
+            let cause = format!("the loop has {blocks} programs, and a GPU runs at most {MAX_BLOCKS}");
+            return Err(Error::new(ErrorKind::LimitExceeded, cause).remedy("Choose larger block sizes."));
+        }
+        let driver = self.gpu.driver;
+        self.gpu.within(|| {
+            let mut maps: SmallVec<[EncodedMap; 6]> = SmallVec::new();
+            for map in &plan.tensor_maps {
+                maps.push(self.encode(map, tensors[map.tensor.index()], scalars)?);
+            }
+            // A scalar narrower than 64 bits is read from its low bytes, which come first.
+            let mut parameters: SmallVec<[*mut c_void; 32]> = SmallVec::new();
+            parameters.extend(tensors.iter().map(pointer_to));
+            parameters.extend(scalars.iter().map(pointer_to));
+            parameters.extend(maps.iter().map(pointer_to));
+            let (grid, block, shared) = (blocks as c_uint, plan.threads, plan.shared_bytes);
+            let (list, extra) = (parameters.as_mut_ptr(), std::ptr::null_mut());
+            // SAFETY: there is one pointer per parameter of the entry, and the driver copies what they point to.
+            let status = unsafe {
+                (driver.launch)(self.entry, grid, 1, 1, block, 1, 1, shared, Handle(stream.0), list, extra)
+            };
+            driver.check(status, "launch the kernel")
+        })
+    }
+
+    fn encode(&self, map: &TensorMap, address: u64, scalars: &[u64]) -> Result<EncodedMap> {
+        const NO_INTERLEAVE: c_uint = 0;
+        const PROMOTE_TO_128_BYTES: c_uint = 2;
+        const FILL_WITH_ZEROS: c_uint = 0;
+        let shape = MapShape::new(map, scalars)?;
+        // An empty tensor has no address, but the driver wants one.
+        let address = if address == 0 { 4096 } else { address };
+        // SAFETY: each array has room for `rank` entries, and the driver only reads them.
+        self.gpu.driver.ask("encode a tensor map", |out| unsafe {
+            (self.gpu.driver.encode_tensor_map)(
+                out,
+                shape.data_type,
+                map.sizes.len() as u32,
+                address,
+                shape.sizes.as_ptr(),
+                shape.stride_bytes.as_ptr(),
+                map.box_sizes.as_ptr(),
+                [1u32; MAX_MAP_RANK].as_ptr(),
+                NO_INTERLEAVE,
+                shape.swizzle,
+                PROMOTE_TO_128_BYTES,
+                FILL_WITH_ZEROS,
+            )
+        })
+    }
+}
+
+impl Drop for Function {
+    fn drop(&mut self) {
+        let driver = self.gpu.driver;
+        // SAFETY: nothing else refers to the module.
+        let unload = || driver.check(unsafe { (driver.unload_module)(self.module) }, "unload a kernel");
+        // It fails only when the context has gone, and the module with it.
+        let _ = self.gpu.beside_capture(unload);
+    }
+}
+
+fn pointer_to<T>(value: &T) -> *mut c_void {
+    std::ptr::from_ref(value).cast_mut().cast()
+}
+
+/// A tensor map's description in the driver's terms.
+#[derive(Debug, PartialEq)]
+struct MapShape {
+    data_type: c_uint,
+    sizes: [u64; MAX_MAP_RANK],
+    stride_bytes: [u64; MAX_MAP_RANK - 1],
+    swizzle: c_uint,
+}
+
+impl MapShape {
+    fn new(map: &TensorMap, scalars: &[u64]) -> Result<MapShape> {
+        let rank = map.sizes.len();
+        // The values of CUtensorMapDataType and CUtensorMapSwizzle.
+        let data_type = [(1, 0), (2, 1), (4, 2), (8, 4)].into_iter().find(|pair| pair.0 == map.element_bytes);
+        let swizzle = [0, 32, 64, 128].into_iter().position(|bytes| bytes == map.swizzle_bytes);
+        let consistent = rank <= MAX_MAP_RANK && map.strides.len() + 1 == rank && map.box_sizes.len() == rank;
+        let (Some((_, data_type)), Some(swizzle), true) = (data_type, swizzle, consistent) else {
+            return Err(Error::internal(format!("the driver cannot encode {map:?}")));
+        };
+        let mut sizes = [1; MAX_MAP_RANK];
+        for (slot, size) in sizes.iter_mut().zip(&map.sizes) {
+            *slot = size.at_launch(scalars).max(1) as u64;
+        }
+        let mut stride_bytes = [0; MAX_MAP_RANK - 1];
+        for (dim, stride) in map.strides.iter().enumerate() {
+            let bytes = stride.at_launch(scalars) as u64 * u64::from(map.element_bytes);
+            // The stride of a dimension of one element means nothing, yet must be a multiple of 16.
+            stride_bytes[dim] = if sizes[dim + 1] == 1 { bytes.next_multiple_of(16).max(16) } else { bytes };
+        }
+        Ok(MapShape { data_type, sizes, stride_bytes, swizzle: swizzle as c_uint })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use ferrion_ir::{Scalar, Size, Tensor};
+
+    #[test]
+    fn tensor_map_is_described_in_bytes_innermost_first() {
+        let map = TensorMap {
+            tensor: Tensor::new(0),
+            element_bytes: 2,
+            sizes: vec![Size::Const(64), Size::Param(Scalar::new(0)), Size::Const(0)],
+            strides: vec![Size::Param(Scalar::new(1)), Size::Const(3)],
+            box_sizes: vec![64, 128, 1],
+            swizzle_bytes: 128,
+        };
+        let expected =
+            MapShape { data_type: 1, sizes: [64, 300, 1, 1, 1], stride_bytes: [144, 16, 0, 0], swizzle: 3 };
+        assert_eq!(MapShape::new(&map, &[300, 72]).unwrap(), expected);
+    }
+}

@@ -1,0 +1,38 @@
+//! NVIDIA GPUs, through the driver and NVRTC. Both are loaded on first use, so neither is needed to build.
+//!
+//! Kernels run in a device's primary context, which is the one that PyTorch uses.
+
+/// Declares a table of a shared library's functions, and `open`, which fills it.
+macro_rules! library {
+    ($name:ident { $($field:ident = $symbol:literal ($($argument:ty),*) -> $result:ty;)* }) => {
+        pub struct $name {
+            $(pub $field: unsafe extern "C" fn($($argument),*) -> $result,)*
+        }
+
+        impl $name {
+            fn open(path: &std::path::Path) -> Result<Self, String> {
+                let library = $crate::cuda::open_for_good(path)?;
+                // SAFETY: each type is the one that the library's header declares for that symbol.
+                unsafe { Ok($name { $($field: *library.get($symbol).map_err($crate::cuda::explain)?,)* }) }
+            }
+        }
+    };
+}
+
+mod device;
+mod driver;
+mod function;
+pub mod nvrtc;
+
+pub use device::{Gpu, Stream};
+pub use function::Function;
+
+fn open_for_good(path: &std::path::Path) -> Result<&'static libloading::Library, String> {
+    // SAFETY: NVIDIA's libraries ask nothing of their loader, and they are never unloaded.
+    let library = unsafe { libloading::Library::new(path) }.map_err(explain)?;
+    Ok(Box::leak(Box::new(library)))
+}
+
+fn explain(error: libloading::Error) -> String {
+    std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string)
+}

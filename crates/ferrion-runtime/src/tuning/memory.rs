@@ -1,0 +1,112 @@
+//! Tuned configs in the disk cache.
+
+use super::{Outline, Policy, fingerprint};
+use crate::config::Config;
+use crate::environment::log;
+use crate::{Cache, Engine, Key, Kind};
+use ferrion_ir::Result;
+use ferrion_tune::Effort;
+use serde_json::{Value, json};
+
+/// The parts of the key, coarsest first, each with what it means when that part has changed.
+const PARTS: [(&str, &str); 6] = [
+    ("version", "by another version of Ferrion"),
+    ("device", "for another device or compiler"),
+    ("source", "before its source changed"),
+    ("choices", "with other configs, overrides or tunables"),
+    ("trace", "for other shapes, dtypes, constants or helper functions"),
+    ("key", "for another value of key="),
+];
+/// Entries that agree in this many parts differ only in their arguments.
+const SAME_FUNCTION: usize = 4;
+
+/// The entry of one function for one kind of arguments.
+pub struct Memory<'a> {
+    cache: &'a Cache,
+    policy: &'a Policy,
+    device: String,
+    parts: [String; PARTS.len()],
+    key: Key,
+}
+
+impl<'a> Memory<'a> {
+    pub fn new(cache: &'a Cache, engine: Engine, policy: &'a Policy, outline: &Outline) -> Result<Self> {
+        let digest = |text: String| Key::of(&[&text]).to_string();
+        let roots: Vec<_> = outline.roots.iter().map(|kernel| fingerprint(kernel)).collect();
+        let parts = [
+            env!("CARGO_PKG_VERSION").to_owned(),
+            engine.identity()?,
+            digest(policy.source.clone()),
+            digest(format!("{:?}", (&policy.configs, &policy.overrides, &policy.pinned))),
+            digest(format!("{:?}", (roots, &outline.tunables))),
+            policy.key.clone(),
+        ];
+        let key = Key::of(&parts.each_ref().map(String::as_str)).within(&policy.name);
+        Ok(Memory { cache, policy, device: engine.name(), parts, key })
+    }
+
+    /// The config that a search of at least this effort found.
+    pub fn recall(&self) -> Option<Config> {
+        let name = &self.policy.name;
+        let Some(stored) = self.cache.load(Kind::Config, self.key) else {
+            log(|| format!("{name} has no tuned config: {}", self.explain_miss()));
+            return None;
+        };
+        let entry: Value = serde_json::from_slice(&stored).ok()?;
+        let effort = Effort::from_name(entry["effort"].as_str()?)?;
+        if effort < self.policy.effort && self.policy.configs.is_empty() {
+            log(|| format!("{name} has no tuned config: it was tuned with the effort {}", effort.name()));
+            return None;
+        }
+        Config::from_json(&entry["config"]).ok()
+    }
+
+    /// The winner for the arguments whose sizes are closest to these.
+    pub fn nearest(&self) -> Option<Config> {
+        let distance = |entry: &Value| {
+            let sizes = entry["sizes"].as_array().filter(|sizes| sizes.len() == self.policy.sizes.len())?;
+            let apart = |(a, &b): (&Value, &u64)| Some(((a.as_f64()? + 1.0) / (b as f64 + 1.0)).ln().abs());
+            sizes.iter().zip(&self.policy.sizes).map(apart).sum::<Option<f64>>()
+        };
+        let relatives = self.relatives();
+        let (_, entry) = (relatives.iter().filter(|entry| self.agreement(entry) >= SAME_FUNCTION))
+            .filter(|entry| !self.policy.force || self.agreement(entry) < PARTS.len())
+            .filter_map(|entry| Some((distance(entry)?, entry)))
+            .min_by(|a, b| a.0.total_cmp(&b.0))?;
+        log(|| format!("{} starts from the config for the sizes {}", self.policy.name, entry["sizes"]));
+        Config::from_json(&entry["config"]).ok()
+    }
+
+    pub fn remember(&self, config: &Config) {
+        let Policy { name, sizes, effort, .. } = self.policy;
+        let mut entry = json!({"config": config.to_json(), "effort": effort.name(), "sizes": sizes});
+        for ((part, _), value) in PARTS.iter().zip(&self.parts) {
+            entry[part] = value.as_str().into();
+        }
+        let label = format!("{name} {sizes:?} on {}: {}", self.device, entry["config"]);
+        self.cache.store(Kind::Config, self.key, &label, entry.to_string().as_bytes());
+    }
+
+    fn explain_miss(&self) -> String {
+        match self
+            .relatives()
+            .iter()
+            .map(|entry| self.agreement(entry))
+            .max()
+            .and_then(|part| PARTS.get(part))
+        {
+            Some((_, change)) => format!("the closest one was tuned {change}"),
+            None => "the cache has none under this name".into(),
+        }
+    }
+
+    fn relatives(&self) -> Vec<Value> {
+        let stored = self.cache.relatives(Kind::Config, self.key);
+        stored.iter().filter_map(|entry| serde_json::from_slice(entry).ok()).collect()
+    }
+
+    /// How many parts of the key `entry` shares, before the first that differs.
+    fn agreement(&self, entry: &Value) -> usize {
+        PARTS.iter().zip(&self.parts).take_while(|((part, _), value)| entry[part] == **value).count()
+    }
+}

@@ -1,0 +1,293 @@
+//! Chooses a function's config: the user's, a remembered one, the cost model's, or the fastest of a search.
+
+mod memory;
+mod outline;
+mod points;
+
+pub use outline::{BlockSite, HostValues, Outline, Tunable, fingerprint};
+
+use crate::config::Config;
+use crate::{Cache, Engine, Executable, Key};
+use ferrion_ir::{Error, Op};
+use ferrion_tune::{Effort, Job, Limits, Progress, Space, Traits, Trial};
+use memory::Memory;
+use points::{Point, Points};
+use std::sync::Arc;
+use std::time::Duration;
+
+/// A function with its arguments, as a front end holds it.
+pub trait Subject {
+    type Error: From<Error> + std::fmt::Display + Send + 'static;
+
+    /// Whether the error ends a search, rather than dropping one config.
+    fn is_fatal(error: &Self::Error) -> bool;
+
+    /// Whether the error says only that a config does not fit the kernel or the device.
+    fn is_misfit(error: &Self::Error) -> bool;
+
+    /// Traces every root loop, the host code being given these values or else provisional ones.
+    fn outline(&mut self, host: &HostValues) -> Result<Outline, Self::Error>;
+
+    /// See [`Space::check`].
+    fn check(&mut self, built: &Built) -> Result<(), Self::Error>;
+
+    /// See [`Space::time`].
+    fn time(&mut self, built: &[&Built], rounds: usize) -> Result<Vec<Vec<f64>>, Self::Error>;
+
+    /// See [`Space::report`].
+    fn report(&mut self, progress: Progress) -> Result<(), Self::Error>;
+
+    /// Is called now and then during any long wait. An error ends the wait.
+    fn poll(&mut self) -> Result<(), Self::Error>;
+}
+
+/// A function, compiled under one config.
+#[derive(Clone)]
+pub struct Built {
+    /// Complete, so that it gives the same code again.
+    pub config: Config,
+    pub host: HostValues,
+    pub outline: Arc<Outline>,
+    /// One for each root loop.
+    pub executables: Vec<Arc<Executable>>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Policy {
+    /// One is used as it is; of several, the fastest.
+    pub configs: Vec<Config>,
+    pub effort: Effort,
+    /// Replaces these keys in every config that the model or the search proposes.
+    pub overrides: Config,
+    /// Configs for the search to try first.
+    pub seeds: Vec<Config>,
+    /// Values that the host code has already been given.
+    pub pinned: HostValues,
+    /// Search even if a tuned config is remembered.
+    pub force: bool,
+    /// False while the kernel must not run more than the user asked, as during a graph capture.
+    pub may_time: bool,
+    pub budget: Option<Duration>,
+    pub jobs: Option<usize>,
+    pub seed: u64,
+    /// The function's name, and a text that changes when the function does.
+    pub name: String,
+    pub source: String,
+    /// The user's own addition to the cache's key.
+    pub key: String,
+    /// The sizes of the arguments, by which a near shape is found.
+    pub sizes: Vec<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    Given,
+    Model,
+    /// Taken untimed only because [`Policy::may_time`] was false.
+    Provisional,
+    Cache,
+    Search,
+}
+
+pub struct Choice {
+    pub built: Built,
+    pub origin: Origin,
+    /// The winner's time, after a search.
+    pub seconds: Option<f64>,
+    pub trials: Vec<Trial<Config>>,
+}
+
+/// How many of the model's next choices are tried when its first does not compile.
+const FALLBACKS: usize = 8;
+
+pub struct Tuner<'a, S: Subject> {
+    points: Points<'a, S>,
+    engine: Engine,
+    cache: &'a Cache,
+    policy: &'a Policy,
+}
+
+impl<'a, S: Subject> Tuner<'a, S> {
+    pub fn new(subject: &'a mut S, engine: Engine, cache: &'a Cache, policy: &'a Policy) -> Self {
+        Tuner { points: Points::new(subject, engine, policy), engine, cache, policy }
+    }
+
+    pub fn choose(&mut self) -> Result<Choice, S::Error> {
+        let policy = self.policy;
+        let untimed = |built, origin| Choice { built, origin, seconds: None, trials: Vec::new() };
+        let tunes =
+            if policy.configs.is_empty() { policy.effort != Effort::None } else { policy.configs.len() > 1 };
+        if !tunes || !self.engine.is_native() || !is_repeatable(&*self.points.first_outline()?) {
+            let origin = if policy.configs.is_empty() { Origin::Model } else { Origin::Given };
+            return Ok(untimed(self.first_that_builds()?, origin));
+        }
+        let memory = Memory::new(self.cache, self.engine, policy, &*self.points.first_outline()?)?;
+        if let Some(config) = memory.recall().filter(|_| !policy.force)
+            && let Some(built) =
+                Self::unless_fatal(self.points.resolve(&config).and_then(|p| self.build(&p)))?
+        {
+            return Ok(untimed(built, Origin::Cache));
+        }
+        if !policy.may_time {
+            return Ok(untimed(self.first_that_builds()?, Origin::Provisional));
+        }
+        let choice = self.search(memory.nearest())?;
+        memory.remember(&choice.built.config);
+        Ok(choice)
+    }
+
+    /// The configs that a search would start from, best first.
+    pub fn candidates(&mut self) -> Result<Vec<Config>, S::Error> {
+        let points = self.points.ranked(true)?;
+        Ok(points.iter().map(|point| self.points.config(point)).collect())
+    }
+
+    pub fn neighbours_of(&mut self, config: &Config) -> Result<Vec<Config>, S::Error> {
+        let point = self.points.resolve(config)?;
+        Ok(self.points.neighbours(&point)?.iter().map(|point| self.points.config(point)).collect())
+    }
+
+    /// Compiles the policy's configs in parallel.
+    pub fn build_all(&mut self) -> Result<Vec<Result<Built, S::Error>>, S::Error> {
+        let policy = self.policy;
+        let job = |config| match self.points.resolve(config).and_then(|point| self.job(&point)) {
+            Ok(job) => job,
+            Err(error) => Box::new(|| Err(error)),
+        };
+        let jobs = policy.configs.iter().map(job).collect();
+        ferrion_tune::run_all(jobs, self.limits().jobs, || self.points.subject.poll())
+    }
+
+    fn search(&mut self, nearest: Option<Config>) -> Result<Choice, S::Error> {
+        let mut limits = self.limits();
+        let mut points = self.given()?;
+        if points.is_empty() {
+            points = self.points.ranked(true)?;
+            // A near shape's winner is as good a start as most of the model's list.
+            limits.candidates /= if nearest.is_some() && self.policy.effort < Effort::Full { 2 } else { 1 };
+            for config in self.policy.seeds.iter().chain(&nearest).rev() {
+                if let Some(point) = Self::unless_fatal(self.points.resolve(config))? {
+                    points.insert(1, self.points.overridden(point)?);
+                }
+            }
+        } else {
+            let budget = self.policy.budget.unwrap_or(Effort::Full.limits().budget);
+            limits = Limits { candidates: points.len(), climbs: 0, budget, ..limits };
+        }
+        let findings = ferrion_tune::search(self, points, &limits)?;
+        let trials = (findings.trials.into_iter())
+            .map(|Trial { point, outcome, at }| Trial { point: self.points.config(&point), outcome, at })
+            .collect();
+        Ok(Choice { built: findings.built, origin: Origin::Search, seconds: Some(findings.seconds), trials })
+    }
+
+    fn limits(&self) -> Limits {
+        let effort = Some(self.policy.effort).filter(|&effort| effort != Effort::None).unwrap_or_default();
+        let usual = effort.limits();
+        Limits {
+            budget: self.policy.budget.unwrap_or(usual.budget),
+            jobs: self.policy.jobs.unwrap_or(usual.jobs),
+            overlap: matches!(self.engine, Engine::Cuda(_)),
+            seed: self.policy.seed,
+            ..usual
+        }
+    }
+
+    fn given(&mut self) -> Result<Vec<Point>, S::Error> {
+        self.policy.configs.iter().map(|config| self.points.resolve(config)).collect()
+    }
+
+    fn first_that_builds(&mut self) -> Result<Built, S::Error> {
+        let mut points = self.given()?;
+        if points.is_empty() {
+            points = self.points.ranked(false)?;
+            points.truncate(FALLBACKS);
+        }
+        let first_error = match self.build(&points[0]) {
+            Err(error) if S::is_misfit(&error) => error,
+            result => return result,
+        };
+        for point in &points[1..] {
+            if let Some(built) = Self::unless_fatal(self.build(point))? {
+                return Ok(built);
+            }
+        }
+        Err(first_error)
+    }
+
+    /// Compiles on another thread, which has a stack of known size and leaves this one free to be interrupted.
+    fn build(&mut self, point: &Point) -> Result<Built, S::Error> {
+        let jobs = vec![self.job(point)?];
+        ferrion_tune::run_all(jobs, 1, || self.points.subject.poll())?.remove(0)
+    }
+
+    fn unless_fatal<T>(result: Result<T, S::Error>) -> Result<Option<T>, S::Error> {
+        match result {
+            Err(error) if S::is_fatal(&error) => Err(error),
+            result => Ok(result.ok()),
+        }
+    }
+}
+
+impl<S: Subject> Space for Tuner<'_, S> {
+    type Point = Point;
+    type Built = Built;
+    type Error = S::Error;
+
+    fn is_fatal(error: &S::Error) -> bool {
+        S::is_fatal(error)
+    }
+
+    fn job(&mut self, point: &Point) -> Result<Job<Result<Built, S::Error>>, S::Error> {
+        let (point, outline) = self.points.settle(point)?;
+        let (engine, cache, config) = (self.engine, self.cache.clone(), self.points.config(&point));
+        Ok(Box::new(move || {
+            let build =
+                |(kernel, schedule): (&Arc<_>, _)| Executable::build(engine, kernel, schedule, &cache);
+            let executables =
+                outline.roots.iter().zip(&point.schedules).map(|root| build(root).map(Arc::new));
+            let executables = executables.collect::<Result<_, _>>()?;
+            Ok(Built { config, host: point.host, outline, executables })
+        }))
+    }
+
+    fn traits(&self, built: &Built) -> Traits {
+        let roots: Vec<_> = built.executables.iter().map(|executable| executable.identity()).collect();
+        let mut cubins = built.executables.iter().filter_map(|executable| executable.cubin());
+        Traits {
+            identity: Key::of(&[&format!("{roots:?} {:?}", built.host)]).bits(),
+            doubtful: self.policy.configs.is_empty()
+                && cubins.any(|cubin| cubin.spilled_bytes() > TOLERATED_SPILL_BYTES || cubin.is_serialised()),
+        }
+    }
+
+    fn check(&mut self, built: &Built) -> Result<(), S::Error> {
+        self.points.subject.check(built)
+    }
+
+    fn time(&mut self, built: &[&Built], rounds: usize) -> Result<Vec<Vec<f64>>, S::Error> {
+        self.points.subject.time(built, rounds)
+    }
+
+    fn neighbours(&mut self, point: &Point) -> Result<Vec<Point>, S::Error> {
+        self.points.neighbours(point)
+    }
+
+    fn report(&mut self, progress: Progress) -> Result<(), S::Error> {
+        self.points.subject.report(progress)
+    }
+}
+
+/// A few spilled registers are often outside the hot loop, and timing them is cheaper than guessing.
+const TOLERATED_SPILL_BYTES: u64 = 64;
+
+/// Whether extra runs can be undone: not if they print, or write through addresses of their own.
+fn is_repeatable(outline: &Outline) -> bool {
+    outline.roots.iter().all(|kernel| {
+        kernel.walk(kernel.body).into_iter().all(|inst| match &kernel.insts[inst].op {
+            Op::Print(_) => false,
+            Op::Store(access, _) | Op::Atomic { access, .. } => access.base.is_none(),
+            _ => true,
+        })
+    })
+}

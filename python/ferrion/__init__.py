@@ -1,0 +1,23 @@
+"""Ferrion compiles machine-learning kernels, written as PyTorch over tiles, for NVIDIA GPUs and CPUs."""
+
+from . import exc, language
+from ._config import Config
+from ._integers import cdiv, next_power_of_2
+from ._kernel import Kernel, aot_kernel, jit, kernel
+from ._native import VERSION as __version__
+from ._settings import RefMode, Settings
+
+__all__ = [
+    "Config",
+    "Kernel",
+    "RefMode",
+    "Settings",
+    "__version__",
+    "aot_kernel",
+    "cdiv",
+    "exc",
+    "jit",
+    "kernel",
+    "language",
+    "next_power_of_2",
+]

@@ -1,0 +1,163 @@
+"""A kernel's settings. A keyword beats `FERRION_NAME` in the environment, which beats `HELION_NAME`."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from . import exc
+from ._config import Config, ConfigLike
+
+EFFORTS = ("none", "quick", "default", "full")
+
+_PRECISIONS = {
+    "default": "tf32",
+    "high": "tf32x3",
+    "highest": "ieee",
+    "tf32": "tf32",
+    "tf32x3": "tf32x3",
+    "ieee": "ieee",
+}
+_FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+_INDEX_DTYPES = {"int32": torch.int32, "int64": torch.int64, "auto": None}
+
+_HELION_ONLY: dict[str, Any] = {
+    "backend": "triton",
+    "ignore_warnings": (),
+    "allow_warp_specialize": True,
+    "output_origin_lines": True,
+    "persistent_reserved_sms": 0,
+    **dict.fromkeys(
+        """autotune_adaptive_timeout autotune_benchmark_fn autotune_benchmark_subprocess
+        autotune_benchmark_timeout autotune_best_available_max_cache_scan autotune_best_available_max_configs
+        autotune_best_of_k autotune_cache autotune_compile_timeout autotune_config_filter
+        autotune_force_persistent autotune_ignore_errors autotune_initial_population_strategy
+        autotune_log_details autotune_log_search_space autotune_log_search_space_path
+        autotune_log_search_space_verbose autotune_max_generations autotune_precompile
+        autotune_rebenchmark_threshold autotune_search_acf autotune_suspicious_rebenchmark_ratio
+        autotune_with_torch_compile_fusion autotuner_fn debug_dtype_asserts disable_autotuner_heuristics
+        distributed pallas_collective_id pallas_interpret pallas_topk_recall_target print_repro
+        torch_compile_fusion triton_do_not_specialize""".split()  # noqa: SIM905
+    ),
+}
+"""Settings that steer only Helion's own compiler and search. They are accepted, and change nothing."""
+
+
+class RefMode(enum.Enum):
+    OFF = "off"
+    EAGER = "eager"
+    """Run the kernel in the interpreter."""
+
+
+def _log_level(text: str) -> int:
+    return int(text) if text.isdigit() else int(getattr(logging, text.upper()))
+
+
+def _flag(text: str) -> bool:
+    return _FLAGS[text.lower()]
+
+
+_FROM_TEXT: dict[str, Callable[[str], Any]] = {
+    "static_shapes": _flag,
+    "index_dtype": lambda text: _INDEX_DTYPES[text.removeprefix("torch.")],
+    "dot_precision": str.lower,
+    "fast_math": _flag,
+    "print_output_code": _flag,
+    "force_autotune": _flag,
+    "autotune_effort": str.lower,
+    "autotune_budget_seconds": float,
+    "autotune_random_seed": int,
+    "autotune_precompile_jobs": int,
+    "autotune_accuracy_check": _flag,
+    "autotune_config_overrides": Config.from_json,
+    "autotune_progress_bar": _flag,
+    "autotune_log": str,
+    "autotune_log_level": _log_level,
+}
+
+
+@dataclasses.dataclass(init=False)
+class Settings:
+    """See `docs/tuning.md` for each."""
+
+    static_shapes: bool = True
+    index_dtype: torch.dtype | None = None
+    dot_precision: str = "tf32"
+    fast_math: bool = False
+    print_output_code: bool = False
+    ref_mode: RefMode = RefMode.OFF
+    force_autotune: bool = False
+    autotune_effort: str = "default"
+    autotune_budget_seconds: float | None = None
+    autotune_random_seed: int = 0
+    autotune_precompile_jobs: int | None = None
+    autotune_config_overrides: Mapping[str, Any] = Config()
+    autotune_seed_configs: ConfigLike | Sequence[ConfigLike] | None = None
+    autotune_accuracy_check: bool = True
+    autotune_baseline_fn: Callable[..., Any] | None = None
+    autotune_baseline_atol: float | None = None
+    autotune_baseline_rtol: float | None = None
+    autotune_baseline_accuracy_check_fn: Callable[[Any, Any], object] | None = None
+    autotune_progress_bar: bool = True
+    autotune_log: str | os.PathLike[str] | None = None
+    autotune_log_level: int = logging.INFO
+
+    def __init__(self, **settings: Any) -> None:
+        known = [*self.__dataclass_fields__, *_HELION_ONLY]
+        for name in settings.keys() - known:
+            import difflib
+
+            close = difflib.get_close_matches(name, known, n=1)
+            raise TypeError(
+                f"there is no setting {name!r}" + (f". Did you mean {close[0]!r}?" if close else "")
+            )
+        vars(self).update(_HELION_ONLY | _from_environment(skip=settings) | settings)
+        self.check()
+
+    def check(self) -> None:
+        budget, jobs = self.autotune_budget_seconds, self.autotune_precompile_jobs
+        for name, is_valid, wanted in [
+            ("autotune_effort", self.autotune_effort in EFFORTS, f"one of {', '.join(EFFORTS)}"),
+            ("dot_precision", self.dot_precision in list(_PRECISIONS), "tf32, tf32x3 or ieee"),
+            ("index_dtype", self.index_dtype in _INDEX_DTYPES.values(), "torch.int32, torch.int64 or None"),
+            ("autotune_budget_seconds", budget is None or _is_at_least(budget, 0), "a number of seconds"),
+            ("autotune_precompile_jobs", jobs is None or (type(jobs) is int and jobs > 0), "a positive int"),
+            ("autotune_random_seed", isinstance(self.autotune_random_seed, int), "an int"),
+            ("autotune_config_overrides", isinstance(self.autotune_config_overrides, Mapping), "a dict"),
+        ]:
+            if not is_valid:
+                raise exc.InvalidSetting(f"the setting {name} is {getattr(self, name)!r}", f"Give {wanted}.")
+
+    @property
+    def precision(self) -> str:
+        """`dot_precision`, under the name that the compiler knows."""
+        return _PRECISIONS[self.dot_precision]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in (*self.__dataclass_fields__, *_HELION_ONLY)}
+
+
+def _is_at_least(value: object, least: float) -> bool:
+    return isinstance(value, (int, float)) and value >= least
+
+
+def _from_environment(skip: Mapping[str, Any]) -> dict[str, Any]:
+    found = {}
+    for name, convert in _FROM_TEXT.items():
+        variables = [f"FERRION_{name.upper()}", f"HELION_{name.upper()}"]
+        variables += ["TRITON_F32_DEFAULT"] if name == "dot_precision" else []
+        variable = next((each for each in variables if os.environ.get(each, "").strip()), None)
+        if variable and name not in skip:
+            text = os.environ[variable].strip()
+            try:
+                found[name] = convert(text)
+            except (AttributeError, KeyError, ValueError, exc.InvalidConfig):
+                cause = f"{variable} is set to {text!r}, which is no value for the setting {name}"
+                raise exc.InvalidSetting(cause, "Correct it or unset it.") from None
+    return found
