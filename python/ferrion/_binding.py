@@ -146,7 +146,7 @@ class Binding(_native.Binding):
     def _settle(
         self, args: Args, kwargs: dict[str, Any], trace: Trace | None = None
     ) -> tuple[Binding, dict[int, int]]:
-        """Chooses a config and builds every root loop. Gives the binding that took them, and the block sizes."""
+        """Builds every root loop under the best config. Gives the binding that took them, and the sizes."""
         kernel = self._kernel
         try:
             session = Session(kernel, args, kwargs, self.configs, self._host, trace)

@@ -44,7 +44,7 @@ def _warn_of_interpreter(cause: str, remedy: str) -> None:
 
 @functools.cache
 def offer_pytorchs_nvrtc() -> None:
-    """Its wheels depend on one that holds the library. The version that PyTorch was built with comes first."""
+    """Its wheels depend on one that holds NVRTC. The version that it was built with comes first."""
     majors = [str(torch.version.cuda or "").partition(".")[0], "13", "12"]
     homes = dict.fromkeys([Path(torch.__file__).parent.parent, *map(Path, sys.path)])
     libraries = [

@@ -73,8 +73,8 @@ impl Engine {
     }
 
     #[getter]
-    fn identity(&self) -> PyResult<String> {
-        self.0.identity().map_err(raise)
+    fn compiler(&self) -> PyResult<String> {
+        self.0.compiler().map_err(raise)
     }
 }
 

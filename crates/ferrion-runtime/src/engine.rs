@@ -74,13 +74,23 @@ impl Engine {
         }
     }
 
+    /// The name and version of what turns its source into machine code.
+    pub fn compiler(&self) -> Result<String> {
+        Ok(match self {
+            Engine::Cuda(_) => Nvrtc::get().map(|nvrtc| format!("NVRTC {:?}", nvrtc.version))?,
+            Engine::Cpu(_, compiler) => compiler.identity().into(),
+            Engine::Interpreter | Engine::Simulator { .. } => "none".into(),
+        })
+    }
+
     /// Everything about the hardware and its compiler that a tuned config depends on.
     pub fn identity(&self) -> Result<String> {
-        Ok(match self {
-            Engine::Cuda(gpu) => format!("{} {:?} NVRTC {:?}", gpu.name, gpu.target, Nvrtc::get()?.version),
-            Engine::Cpu(target, compiler) => format!("{target:?} {}", compiler.identity()),
-            Engine::Interpreter | Engine::Simulator { .. } => self.name(),
-        })
+        let target = match self {
+            Engine::Cuda(Gpu { target, .. }) | Engine::Simulator { target, .. } => format!("{target:?}"),
+            Engine::Cpu(target, _) => format!("{target:?}"),
+            Engine::Interpreter => String::new(),
+        };
+        Ok(format!("{} {target} {}", self.name(), self.compiler()?))
     }
 
     /// The cost model's ranking, best first and never empty. Sites in `pinned` keep their size.
