@@ -1,0 +1,181 @@
+"""Runs one job at a time inside a worker process."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import os
+import sys
+import time
+import traceback
+import unittest
+from collections.abc import Callable
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any
+
+import loading
+import support
+import torch
+from suites import Job, Outcome
+
+import ferrion
+import ferrion.compat
+from ferrion._host import Program
+from ferrion.compat import _testing
+
+
+def rand(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, device=_testing.DEVICE)
+
+
+def agree(kernel: Callable[..., Any], reference: Callable[..., Any], *args: Any, tolerance: float = 2e-2) -> None:
+    _testing.check_agreement({"kernel": kernel}, reference, args, rtol=tolerance, atol=tolerance)
+
+
+def own_baseline(kernel: ferrion.Kernel, *args: Any) -> None:
+    agree(kernel, kernel.settings.autotune_baseline_fn, *args)
+
+
+def shrunk(function: FunctionType, sizes: dict[int, int]) -> None:
+    """Calls `function` with each of its int literals that is in `sizes` replaced."""
+
+    def replace(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(replace, value))
+        return sizes.get(value, value) if type(value) is int else value
+
+    FunctionType(function.__code__.replace(co_consts=replace(function.__code__.co_consts)), function.__globals__)()
+
+
+def _check_without_timing(
+    kernel_fn: Any, baseline_fn: Any, args: Any, kernel_name: str = "kernel", baseline_name: str = "", **options: Any
+) -> None:
+    if isinstance(baseline_fn, dict):
+        baseline_fn = next(function for name, function in baseline_fn.items() if name != "triton")
+    kernels = kernel_fn if isinstance(kernel_fn, dict) else {kernel_name: kernel_fn}
+    _testing.check_agreement(kernels, baseline_fn, args, **options)
+
+
+class _Result(unittest.TestResult):
+    """Keeps the first exception itself."""
+
+    error: BaseException | None = None
+
+    def addError(self, test: unittest.TestCase, err: Any) -> None:
+        self.error = self.error or err[1]
+
+    addFailure = addError
+
+    def addSubTest(self, test: unittest.TestCase, subtest: unittest.TestCase, err: Any) -> None:
+        if err is not None:
+            self.addError(test, err)
+
+
+class Runner:
+    def __init__(self, checkout: Path) -> None:
+        os.environ["FERRION_AUTOTUNE_EFFORT"] = "none"
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        self._checkout = checkout
+        self._traced: set[str] = set()
+        self._record_traces()
+        self._serve_modules()
+        # References must not need a second compiler.
+        torch.compile = lambda function=None, **_: function or (lambda decorated: decorated)
+
+    def _record_traces(self) -> None:
+        trace = Program.trace
+
+        def recording(program: Program, root: int, inputs: Any) -> Any:
+            code = program.host.__code__
+            if Path(code.co_filename).is_relative_to(self._checkout):
+                self._traced.add(f"{Path(code.co_filename).relative_to(self._checkout)}::{code.co_name}")
+            return trace(program, root, inputs)
+
+        Program.trace = recording  # type: ignore[method-assign]
+
+    def _serve_modules(self) -> None:
+        ferrion.compat.install()
+        sys.meta_path.insert(0, loading.Finder(self._checkout, on_cpu=not support.ON_GPU))
+        vars(sys.modules["helion._testing"]).update(support.testing_members(self._checkout))
+        vars(sys.modules["helion._testing"]).update(run_example=_check_without_timing)
+        vars(sys.modules["helion._compat"]).update(
+            _supports_tensor_descriptor=lambda: True,
+            supports_tensor_descriptor=lambda: True,
+            get_tensor_descriptor_fn_name=str,
+        )
+        for name in ("helion._testing", "helion._compat", "helion.autotuner"):
+            loading.serve_internals(sys.modules[name])
+        for name, members in support.TORCH_HELPERS.items():
+            sys.modules[name] = ModuleType(name)
+            vars(sys.modules[name]).update(members)
+        if not support.ON_GPU:
+            torch.accelerator.synchronize = torch.cuda.synchronize = lambda *_: None
+
+    def device_is_usable(self) -> bool:
+        """A fault on a GPU spoils every later call in the process."""
+        try:
+            if support.ON_GPU:
+                torch.cuda.synchronize()
+                torch.cuda.empty_cache()
+        except RuntimeError:
+            return False
+        return True
+
+    def run(self, job: Job) -> Outcome:
+        self._traced.clear()
+        torch.manual_seed(0)
+        start = time.monotonic()
+        try:
+            module = importlib.import_module(job.module)
+            if job.kind == "list":
+                return Outcome(job, "listed", found=tuple(_tests_of(module)))
+            if job.kind == "test":
+                _run_test(module, job.what)
+            else:
+                vars(module).update(rand=rand, agree=agree, own_baseline=own_baseline, shrunk=shrunk)
+                exec(job.what, vars(module))
+            outcome = Outcome(job, "passed")
+        except unittest.SkipTest as skip:
+            outcome = Outcome(job, "skipped", str(skip))
+        except BaseException as error:
+            text = "".join(traceback.format_exception(error))
+            outcome = Outcome(job, "failed", _cause(error), str(error), traceback=text)
+        return outcome._replace(seconds=time.monotonic() - start, kernels=tuple(sorted(self._traced)))
+
+
+def _tests_of(module: ModuleType) -> list[Job]:
+    jobs = []
+    for name, cls in vars(module).items():
+        if inspect.isclass(cls) and issubclass(cls, unittest.TestCase) and cls.__module__ == module.__name__:
+            for method in unittest.defaultTestLoader.getTestCaseNames(cls):
+                code = inspect.unwrap(getattr(cls, method)).__code__
+                function = f"{module.__name__}:{code.co_firstlineno}"
+                jobs.append(Job("test", module.__name__, f"{name}.{method}", function))
+    return jobs
+
+
+def _run_test(module: ModuleType, name: str) -> None:
+    class_name, _, method = name.partition(".")
+    case = getattr(module, class_name)(method)
+    for mark in getattr(getattr(case, method), "pytestmark", []):
+        if mark.name in ("skipif", "xfail") and (not mark.args or mark.args[0]):
+            raise unittest.SkipTest(mark.kwargs.get("reason", mark.name))
+    result = _Result()
+    unittest.TestSuite([case]).run(result)
+    if result.error is not None:
+        raise result.error
+    if result.skipped:
+        raise unittest.SkipTest(result.skipped[0][1])
+
+
+def _cause(error: BaseException) -> str:
+    text = str(error)
+    inspects = isinstance(error, AttributeError) and type(error.obj).__module__.startswith("ferrion")
+    if isinstance(error, loading.UsesInternals) or inspects:
+        return "looks inside Helion's compiler"
+    if isinstance(error, AssertionError) and "not raised" in text:
+        return "Ferrion accepts what Helion refuses"
+    if isinstance(error, AssertionError):
+        return "wrong values" if "not close" in text or "not equal!" in text else "another assertion fails"
+    return type(error).__name__

@@ -1,0 +1,66 @@
+"""Helion's modules, made of Ferrion's objects."""
+
+from __future__ import annotations
+
+import enum
+import importlib.machinery
+import os
+from types import ModuleType
+from typing import Any
+
+import torch
+
+import ferrion
+
+from .. import autotuner, exc, language
+from ..autotuner import config_fragment
+from . import _testing
+
+
+class RefMode(enum.Enum):
+    OFF = "off"
+    EAGER = "eager"
+
+
+def get_num_sm(device: torch.device, *, reserved_sms: int = 0) -> int:
+    """How many programs `device` runs side by side."""
+    if device.type == "cuda":
+        return max(int(torch.cuda.get_device_properties(device).multi_processor_count) - reserved_sms, 1)
+    return max((os.cpu_count() or 1) - reserved_sms, 1)
+
+
+def _public(module: ModuleType) -> dict[str, Any]:
+    return {name: getattr(module, name) for name in module.__all__}
+
+
+def modules() -> dict[str, ModuleType]:
+    runtime = {name: getattr(ferrion, name) for name in ("BoundKernel", "Config", "Kernel", "Settings", "kernel")}
+    contents: dict[str, ModuleType | dict[str, Any]] = {
+        "helion": {**_public(ferrion), "RefMode": RefMode, "__ferrion__": True},
+        "helion._compat": {"use_tileir_tunables": lambda: False},
+        "helion._testing": _public(_testing),
+        "helion.autotuner": _public(autotuner),
+        "helion.autotuner.benchmarking": {"do_bench": _testing.do_bench, "do_bench_generic": _testing.do_bench},
+        "helion.autotuner.config_fragment": config_fragment,
+        "helion.exc": exc,
+        "helion.experimental": {"aot_kernel": ferrion.aot_kernel},
+        "helion.language": language,
+        "helion.runtime": {**runtime, "get_num_sm": get_num_sm},
+        "helion.runtime.config": {"Config": ferrion.Config},
+        "helion.runtime.kernel": runtime,
+        # Kernels that branch on the back end should take their GPU path.
+        "helion.runtime.settings": {"Settings": ferrion.Settings, "_get_backend": lambda: "triton"},
+    }
+    made: dict[str, ModuleType] = {}
+    for name, content in contents.items():
+        made[name] = content if isinstance(content, ModuleType) else _package(name, content)
+        parent, _, child = name.rpartition(".")
+        if parent:
+            vars(made[parent]).setdefault(child, made[name])
+    return made
+
+
+def _package(name: str, members: dict[str, Any]) -> ModuleType:
+    module = ModuleType(name)
+    vars(module).update(members, __path__=[], __spec__=importlib.machinery.ModuleSpec(name, None, is_package=True))
+    return module
