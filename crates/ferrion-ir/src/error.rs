@@ -20,22 +20,33 @@ pub struct Location {
 named_enum! {
     /// Each kind is spelled as the Python exception class that it becomes.
     ErrorKind {
+        CantCombineTypes = "CantCombineTypesInControlFlow",
         ControlFlowTensorMismatch = "ControlFlowTensorMismatch",
+        DataDependentOutputShape = "DataDependentOutputShapeNotSupported",
         DeviceError = "DeviceError",
         DeviceMismatch = "DeviceMismatch",
+        DotBatchDimensionMismatch = "DotBatchDimensionMismatch",
         /// A broken invariant: our bug, never the user's.
         Internal = "InternalError",
+        InvalidApiUsage = "InvalidAPIUsage",
         InvalidConfig = "InvalidConfig",
         InvalidIndexingType = "InvalidIndexingType",
         /// IR text that does not parse or verify.
         InvalidIr = "InvalidIr",
+        InvalidJaggedTileUsage = "InvalidJaggedTileUsage",
+        InvalidSliceStep = "InvalidSliceStep",
+        InvalidTileRange = "InvalidTileRange",
         LimitExceeded = "LimitExceeded",
         /// A driver, NVRTC or a C compiler is not installed.
         MissingDependency = "MissingDependency",
+        NotAllowedOnDevice = "NotAllowedOnDevice",
         RankMismatch = "RankMismatch",
         ShapeMismatch = "ShapeMismatch",
+        ShapeSpecializingAllocation = "ShapeSpecializingAllocation",
         /// The simulator found a race, a stray access or a deadlock.
         SimulationFault = "SimulationFault",
+        TensorSliceBound = "TensorSliceBound",
+        TorchOpTracing = "TorchOpTracingError",
         TypeInference = "TypeInferenceError",
         Unsupported = "Unsupported",
     }

@@ -4,6 +4,7 @@
 //! rules (broadcasting, promotion, masks) are applied when it is built, so here everything is explicit.
 //! This crate knows no target, no Python and no files.
 
+pub mod builder;
 mod dtype;
 mod error;
 mod interpret;

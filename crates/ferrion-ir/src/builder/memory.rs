@@ -1,0 +1,148 @@
+//! Loads, stores and atomics. An access is masked by every axis of its result.
+
+use super::indexing::Selection;
+use super::masks::{Mask, distinct};
+use super::{Block, Builder, Index, Operand};
+use crate::{Access, AtomicOp, Axis, BinaryOp, DType, Error, ErrorKind, MemoryOrder, Op, Result, Tensor, Type};
+
+/// A host tensor, or a stack of buffers that are laid out like it.
+#[derive(Clone, Copy, Debug)]
+pub struct Memory {
+    pub tensor: Tensor,
+    /// The buffers' addresses. Their axes come first in the result of an access.
+    pub addresses: Option<Block>,
+}
+
+impl From<Tensor> for Memory {
+    fn from(tensor: Tensor) -> Self {
+        Memory { tensor, addresses: None }
+    }
+}
+
+impl Builder {
+    pub fn load(&mut self, memory: Memory, subscript: &[Index], extra_mask: Option<Operand>) -> Result<Block> {
+        let selection = self.selection(memory, subscript)?;
+        let (access, masks) = self.access(memory, &selection, extra_mask)?;
+        let ty = Type::new(self.kernel.tensors[memory.tensor].dtype, selection.axes);
+        let value = self.append(Op::Load(access), vec![ty])[0];
+        self.zeroed.insert(value, masks);
+        Ok(self.padded(value, selection.padding))
+    }
+
+    pub fn store(
+        &mut self,
+        memory: Memory,
+        subscript: &[Index],
+        value: Operand,
+        extra_mask: Option<Operand>,
+    ) -> Result<()> {
+        let mut selection = self.selection(memory, subscript)?;
+        let value = self.stored(memory, value, &mut selection)?;
+        let (access, _) = self.access(memory, &selection, extra_mask)?;
+        self.append(Op::Store(access, value.value), Vec::new());
+        Ok(())
+    }
+
+    /// Gives the old values. Only `CompareExchange` takes `expected`.
+    pub fn atomic(
+        &mut self,
+        op: AtomicOp,
+        memory: Memory,
+        subscript: &[Index],
+        (value, expected): (Operand, Option<Operand>),
+        order: MemoryOrder,
+    ) -> Result<Block> {
+        let mut selection = self.selection(memory, subscript)?;
+        let dtype = self.kernel.tensors[memory.tensor].dtype;
+        if expected.is_some() != (op == AtomicOp::CompareExchange) {
+            return Err(self.misuse("atomic_cas, and no other atomic, takes an expected value"));
+        }
+        if matches!(op, AtomicOp::And | AtomicOp::Or | AtomicOp::Xor) && dtype.is_float() {
+            return Err(self.misuse(format!("atomic_{op} takes an integer tensor, not {dtype}")));
+        }
+        let op = match (op, dtype) {
+            (AtomicOp::Add | AtomicOp::Max, DType::Bool) => AtomicOp::Or,
+            (AtomicOp::Min, DType::Bool) => AtomicOp::And,
+            _ => op,
+        };
+        let value = self.stored(memory, value, &mut selection)?.value;
+        let expected = expected.map(|expected| self.stored(memory, expected, &mut selection)).transpose()?;
+        let expected = expected.map(|block| block.value);
+        let (access, masks) = self.access(memory, &selection, None)?;
+        let ty = Type::new(dtype, selection.axes);
+        let old = self.append(Op::Atomic { op, access, value, expected, order }, vec![ty])[0];
+        self.zeroed.insert(old, masks);
+        Ok(self.padded(old, selection.padding))
+    }
+
+    fn selection(&mut self, memory: Memory, subscript: &[Index]) -> Result<Selection> {
+        let tensor = self.kernel.tensors.get(memory.tensor).ok_or_else(|| Error::internal("no such tensor"))?;
+        let sizes = tensor.sizes.clone();
+        let mut selection = Selection::default();
+        if let Some(addresses) = memory.addresses {
+            if !matches!(self.dtype(addresses), DType::U64 | DType::I64) {
+                let cause = format!("the addresses of a stack tensor must be uint64, not {}", self.dtype(addresses));
+                return Err(self.error(ErrorKind::InvalidApiUsage, cause, ""));
+            }
+            selection.axes = self.axes_of(addresses.value);
+            selection.padding = self.padding(addresses);
+        }
+        self.select_from(&sizes, subscript, &mut selection)?;
+        Ok(selection)
+    }
+
+    /// `value` with the tensor's dtype and the axes of the selection, which takes on its padding.
+    fn stored(&mut self, memory: Memory, value: Operand, selection: &mut Selection) -> Result<Block> {
+        let block = self.to(value, self.kernel.tensors[memory.tensor].dtype);
+        let (axes, rank) = (self.axes_of(block.value), selection.axes.len());
+        let surplus: Vec<usize> = (0..axes.len().saturating_sub(rank)).collect();
+        if (1..rank).contains(&axes.len()) || !surplus.iter().all(|&dim| self.is_unit(axes[dim])) {
+            let (value, target) = (self.describe(&axes), self.describe(&selection.axes));
+            let cause = format!("a block of shape {value} cannot be stored to a subscript of shape {target}");
+            let remedy = "Give it the subscript's rank, as with `[None, :]` or a reduction.";
+            return Err(self.error(ErrorKind::RankMismatch, cause, remedy));
+        }
+        let block = self.drop_dims(block, &surplus);
+        let block = self.fit(block, &selection.axes, "cannot store")?;
+        selection.padding.extend(self.padding(block));
+        Ok(block)
+    }
+
+    /// The access, and the masks in it.
+    fn access(
+        &mut self,
+        memory: Memory,
+        selection: &Selection,
+        extra_mask: Option<Operand>,
+    ) -> Result<(Access, Vec<Mask>)> {
+        let axes = &selection.axes;
+        let mut masks = Vec::new();
+        for dim in 0..axes.len() {
+            masks.extend(match selection.tiles.iter().find(|(at, _)| *at == dim) {
+                Some(&(_, tile)) => self.tiles[tile].mask.map(|mask| self.place_mask(mask, axes, dim)).transpose()?,
+                None => self.dim_mask(axes, dim)?,
+            });
+        }
+        let masks = distinct(masks.into_iter().chain(selection.padding.iter().cloned()));
+        let extra = extra_mask.map(|mask| self.extra_mask(mask, axes)).transpose()?;
+        let conditions = [self.conjunction(&masks, axes), extra.map(|block| block.value)];
+        let mask = conditions.into_iter().flatten().reduce(|a, b| self.binary(BinaryOp::And, a, b));
+
+        let indices = selection.indices.iter().map(|(index, places)| self.spread(*index, places, axes)).collect();
+        let base = memory.addresses.map(|addresses| {
+            let places: Vec<usize> = (0..self.rank(addresses)).collect();
+            let addresses = self.cast(addresses.value, DType::U64);
+            self.spread(addresses, &places, axes)
+        });
+        Ok((Access { tensor: memory.tensor, indices, mask, base }, masks))
+    }
+
+    fn extra_mask(&mut self, mask: Operand, axes: &[Axis]) -> Result<Block> {
+        let mask = self.to(mask, DType::Bool);
+        let own = self.axes_of(mask.value);
+        let surplus = 0..own.len().saturating_sub(axes.len());
+        let surplus: Vec<usize> = surplus.filter(|&dim| self.is_unit(own[dim])).collect();
+        let mask = self.drop_dims(mask, &surplus);
+        self.fit(mask, axes, "extra_mask does not fit the subscript")
+    }
+}

@@ -1,0 +1,260 @@
+//! The meaning of the language: it turns what a user writes into explicit IR.
+//!
+//! A [`Builder`] takes [`Operand`]s, which are constants, run-time scalars or blocks, and applies the rules
+//! of promotion, broadcasting, indexing and masking. A length is an operand too: an integer, or a scalar
+//! whose normal form is a product of block sizes, which is how a block size keeps its axis in a shape.
+//!
+//! | Module | Rules |
+//! |---|---|
+//! | `emit`, `finish` | Instructions, their reuse and placement, and the final clean-up |
+//! | `params`, `polynomial`, `axes` | Parameters, assumptions about them, lengths and axis identity |
+//! | `promote`, `broadcast`, `masks` | The implicit parts of every operation |
+//! | `elementwise`, `functions`, `formulas`, `special`, `lane` | Elementwise functions |
+//! | `shape`, `reshape`, `select` | Creating, viewing, joining and picking from blocks |
+//! | `reduce`, `statistics`, `sort`, `dot`, `einsum` | Operations along an axis |
+//! | `tiles`, `control`, `indexing`, `memory` | Loops, branches and memory |
+//! | `random`, `packed` | Philox, inline PTX and packed formats |
+
+mod axes;
+mod broadcast;
+mod control;
+mod dot;
+mod elementwise;
+mod emit;
+mod finish;
+mod formulas;
+mod functions;
+mod indexing;
+mod lane;
+mod masks;
+mod memory;
+mod params;
+mod polynomial;
+mod promote;
+mod reduce;
+mod reshape;
+mod select;
+mod shape;
+mod statistics;
+mod tiles;
+
+pub use control::Printed;
+pub use functions::Function;
+pub use indexing::Index;
+pub use memory::Memory;
+pub use reduce::{Along, Combiner, Reduction};
+pub use tiles::{Tile, TileProperty};
+
+use crate::{
+    Axis, DType, Error, ErrorKind, Kernel, Loc, Location, Number, Op, Precision, PrimaryMap, Region, Scalar,
+    SecondaryMap, Symbol, Type, Value,
+};
+use masks::{Mask, Padding};
+use std::collections::{BTreeSet, HashMap};
+
+/// How deep loops and branches may nest.
+pub const MAX_NESTING: usize = 48;
+/// How many dimensions a block may have.
+pub const MAX_RANK: usize = 12;
+/// How many instructions one root loop may trace to, after unrolling.
+pub const MAX_INSTRUCTIONS: usize = 500_000;
+/// How many elements a block may have, counting a tuned axis as 1.
+pub const MAX_ELEMENTS: u64 = 1 << 30;
+
+/// A block, with the lanes that are invalid for a reason that its axes do not show.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Block {
+    value: Value,
+    padding: Padding,
+}
+
+impl From<Value> for Block {
+    fn from(value: Value) -> Self {
+        Block { value, padding: Padding::NONE }
+    }
+}
+
+/// A value of the language. All but blocks are weak: in promotion they yield to a block of their category.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Operand {
+    Bool(bool),
+    Int(i128),
+    Float(f64),
+    Scalar(Value),
+    Block(Block),
+}
+
+impl From<Block> for Operand {
+    fn from(block: Block) -> Self {
+        Operand::Block(block)
+    }
+}
+
+impl From<Number> for Operand {
+    fn from(number: Number) -> Self {
+        match number.dtype() {
+            DType::Bool => Operand::Bool(number.as_bool()),
+            dtype if dtype.is_float() => Operand::Float(number.as_float()),
+            _ => Operand::Int(number.as_int()),
+        }
+    }
+}
+
+impl Operand {
+    /// The IR value; `None` for a constant.
+    pub fn value(self) -> Option<Value> {
+        match self {
+            Operand::Scalar(value) | Operand::Block(Block { value, .. }) => Some(value),
+            _ => None,
+        }
+    }
+
+    pub fn block(self) -> Option<Block> {
+        match self {
+            Operand::Block(block) => Some(block),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    /// The dtype of tile indices: `I32` or `I64`.
+    pub index_dtype: DType,
+    pub dot_precision: Precision,
+    pub fast_math: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Options { index_dtype: DType::I32, dot_precision: Precision::Tf32, fast_math: false }
+    }
+}
+
+/// An open region, and the construct that it belongs to.
+struct Scope {
+    region: Region,
+    construct: control::Construct,
+    /// Where the construct begins.
+    loc: Loc,
+}
+
+/// Builds one root loop.
+pub struct Builder {
+    kernel: Kernel,
+    options: Options,
+    /// The open regions, from the kernel's body inwards.
+    scopes: Vec<Scope>,
+    loc: Loc,
+    locs: HashMap<Location, Loc>,
+    /// The first fault met where no `Result` can be returned.
+    fault: Option<Error>,
+
+    /// Where each value is defined: its region, and that region's place in `scopes` while it is open.
+    homes: SecondaryMap<Value, Option<(usize, Region)>>,
+    /// Pure instructions, for reuse.
+    known: HashMap<(Op, Type), Value>,
+    /// Whether blocks, like scalars, go to the outermost region that has their operands.
+    hoisting: bool,
+    /// Loop parameters that turned out never to change, and their initial values.
+    replaced: HashMap<Value, Value>,
+
+    /// The values in the traced call, of the scalars that parameters alone decide.
+    examples: HashMap<Value, Number>,
+    scalar_examples: PrimaryMap<Scalar, Number>,
+    pinned: BTreeSet<Scalar>,
+    equated: Vec<(Scalar, Scalar)>,
+    polynomials: HashMap<Value, polynomial::Polynomial>,
+
+    /// Axes that an assumption has joined to another.
+    joined: HashMap<Symbol, Axis>,
+    /// The true lengths of axes that have spare lanes wherever they appear.
+    bounds: HashMap<Symbol, Operand>,
+    tiles: PrimaryMap<Tile, tiles::TileData>,
+    paddings: Vec<Vec<Mask>>,
+    /// The masks under which a load or a selection gives 0.
+    zeroed: HashMap<Value, Vec<Mask>>,
+}
+
+impl Builder {
+    pub fn new(name: impl Into<String>, options: Options) -> Self {
+        let mut kernel = Kernel::new(name);
+        kernel.fast_math = options.fast_math;
+        let body = Scope { region: kernel.body, construct: control::Construct::Body, loc: Loc::UNKNOWN };
+        Builder {
+            kernel,
+            options,
+            scopes: vec![body],
+            loc: Loc::UNKNOWN,
+            locs: HashMap::new(),
+            fault: None,
+            homes: SecondaryMap::new(),
+            known: HashMap::new(),
+            hoisting: false,
+            replaced: HashMap::new(),
+            examples: HashMap::new(),
+            scalar_examples: PrimaryMap::new(),
+            pinned: BTreeSet::new(),
+            equated: Vec::new(),
+            polynomials: HashMap::new(),
+            joined: HashMap::new(),
+            bounds: HashMap::new(),
+            tiles: PrimaryMap::new(),
+            paddings: vec![Vec::new()],
+            zeroed: HashMap::new(),
+        }
+    }
+
+    pub fn options(&self) -> Options {
+        self.options
+    }
+
+    /// Sets the place of the instructions and errors that follow.
+    pub fn locate(&mut self, location: Location) {
+        let table = &mut self.kernel.locations;
+        self.loc = *self.locs.entry(location).or_insert_with_key(|location| table.push(location.clone()));
+    }
+
+    /// Names a value after the user's variable, unless it has a name.
+    pub fn name(&mut self, operand: Operand, name: &str) {
+        if let Some(value) = operand.value() {
+            self.kernel.values[value].name.get_or_insert_with(|| name.to_owned());
+        }
+    }
+
+    /// Reports a passed limit or a value used outside its region. [`Builder::finish`] does so too.
+    pub fn check(&self) -> crate::Result<()> {
+        self.fault.clone().map_or(Ok(()), Err)
+    }
+
+    pub fn rank(&self, operand: impl Into<Operand>) -> usize {
+        operand.into().value().map_or(0, |value| self.kernel.ty(value).rank())
+    }
+
+    fn error(&self, kind: ErrorKind, cause: impl Into<String>, remedy: &str) -> Error {
+        Error::new(kind, cause).remedy(remedy).at(&self.kernel.locations[self.loc])
+    }
+
+    /// A call that PyTorch would refuse too.
+    fn misuse(&self, cause: impl Into<String>) -> Error {
+        self.error(ErrorKind::TorchOpTracing, cause, "")
+    }
+
+    /// A dimension of a block of this rank, which may count from the end.
+    fn dim(&self, dim: i64, rank: usize) -> crate::Result<usize> {
+        let wrapped = if dim < 0 { dim + rank as i64 } else { dim };
+        usize::try_from(wrapped).ok().filter(|&dim| dim < rank).ok_or_else(|| {
+            let cause = format!("dimension {dim} is out of range for a block of rank {rank}");
+            self.error(ErrorKind::RankMismatch, cause, "")
+        })
+    }
+
+    /// Distinct dimensions, in the order given.
+    fn dims(&self, dims: &[i64], rank: usize) -> crate::Result<Vec<usize>> {
+        let found = dims.iter().map(|&dim| self.dim(dim, rank)).collect::<crate::Result<Vec<_>>>()?;
+        if found.iter().collect::<BTreeSet<_>>().len() < found.len() {
+            return Err(self.misuse(format!("{dims:?} names a dimension twice")));
+        }
+        Ok(found)
+    }
+}

@@ -1,0 +1,440 @@
+//! The builder, as `_native.pyi` declares it. Each method converts its arguments and makes one call.
+
+mod convert;
+
+use crate::{IrKernel, raise};
+use convert::{BlockIn, In, IndexIn, Named, Out, TileRange, Value, blocks, operands, subscript};
+use ferrion_ir::builder::{
+    self, Along, Combiner, Function, Memory, Operand, Options, Printed, Reduction, TileProperty,
+};
+use ferrion_ir::{self as ir, DType, EntityRef, Number};
+use pyo3::prelude::*;
+use std::sync::Arc;
+
+type Object = PyResult<Py<PyAny>>;
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<Builder>()?;
+    module.add_class::<Value>()?;
+    module.add_class::<TileRange>()
+}
+
+#[pyclass(module = "ferrion._native")]
+pub struct Builder {
+    inner: builder::Builder,
+    /// The combine functions that are being traced.
+    combiners: Vec<Combiner>,
+}
+
+#[derive(FromPyObject)]
+enum PrintedIn {
+    Text(String),
+    Value(In),
+}
+
+/// A tensor parameter, and the addresses of a stack tensor.
+#[derive(FromPyObject)]
+struct MemoryIn(usize, Option<BlockIn>);
+
+impl From<MemoryIn> for Memory {
+    fn from(MemoryIn(tensor, addresses): MemoryIn) -> Self {
+        Memory { tensor: ir::Tensor::new(tensor), addresses: addresses.map(|block| block.0) }
+    }
+}
+
+fn dtype(named: Option<Named<DType>>) -> Option<DType> {
+    named.map(|named| named.0)
+}
+
+impl Builder {
+    fn run<T: Out>(&mut self, call: impl FnOnce(&mut builder::Builder) -> ir::Result<T>) -> Object {
+        let result = call(&mut self.inner);
+        let result = self.inner.check().and(result).map_err(raise)?;
+        Python::attach(|py| result.out(&self.inner, py))
+    }
+
+    fn open_combiner(&mut self, combiner: ir::Result<Combiner>) -> Object {
+        let combiner = combiner.map_err(raise)?;
+        let sides = (combiner.left.clone(), combiner.right.clone());
+        self.combiners.push(combiner);
+        self.run(|_| Ok(sides))
+    }
+
+    fn combiner(&mut self) -> PyResult<Combiner> {
+        self.combiners.pop().ok_or_else(|| raise(ir::Error::internal("no combine function is open")))
+    }
+
+    fn sizes(&mut self, sizes: &[In]) -> PyResult<Vec<ir::Size>> {
+        let sizes = sizes.iter().map(|size| self.inner.host_size(size.0)).collect::<Option<_>>();
+        sizes.ok_or_else(|| raise(ir::Error::internal("the host does not know a tensor's size")))
+    }
+}
+
+#[pymethods]
+impl Builder {
+    #[new]
+    #[pyo3(signature = (
+        name, *, index_dtype = Named(DType::I32), dot_precision = Named(ir::Precision::Tf32), fast_math = false
+    ))]
+    fn new(name: &str, index_dtype: Named<DType>, dot_precision: Named<ir::Precision>, fast_math: bool) -> Self {
+        convert::begin_trace();
+        let options = Options { index_dtype: index_dtype.0, dot_precision: dot_precision.0, fast_math };
+        Builder { inner: builder::Builder::new(name, options), combiners: Vec::new() }
+    }
+
+    fn finish(&self) -> PyResult<IrKernel> {
+        Ok(IrKernel(Arc::new(self.inner.finish().map_err(raise)?)))
+    }
+
+    fn locate(&mut self, file: String, line: u32, column: u32, text: String) {
+        self.inner.locate(ir::Location { file, line, column, text });
+    }
+
+    fn name(&mut self, value: In, name: &str) {
+        self.inner.name(value.0, name);
+    }
+
+    #[pyo3(signature = (name, dtype, example, multiple_of = 1))]
+    fn add_scalar(&mut self, name: &str, dtype: Named<DType>, example: In, multiple_of: u32) -> Object {
+        let example = match example.0 {
+            Operand::Bool(value) => Number::from_int(dtype.0, value.into()),
+            Operand::Int(value) => Number::from_int(dtype.0, value),
+            Operand::Float(value) => Number::from_float(dtype.0, value),
+            _ => return Err(raise(ir::Error::internal("a parameter's example is not a number"))),
+        };
+        self.run(|b| Ok(b.add_scalar(name, example, multiple_of)))
+    }
+
+    #[expect(clippy::too_many_arguments, reason = "they are the fields of a tensor parameter")]
+    fn add_tensor(
+        &mut self,
+        name: String,
+        dtype: Named<DType>,
+        sizes: Vec<In>,
+        strides: Vec<In>,
+        alignment: u32,
+        wide: bool,
+        alias_set: u32,
+    ) -> PyResult<usize> {
+        let (dtype, sizes, strides) = (dtype.0, self.sizes(&sizes)?, self.sizes(&strides)?);
+        Ok(self.inner.add_tensor(ir::TensorParam { name, dtype, sizes, strides, alignment, wide, alias_set }).index())
+    }
+
+    fn set_alias_set(&mut self, tensor: usize, alias_set: u32) {
+        if let Some(tensor) = self.inner.tensor_mut(ir::Tensor::new(tensor)) {
+            tensor.alias_set = alias_set;
+        }
+    }
+
+    fn specialize(&mut self, value: In) -> Object {
+        self.run(|b| Ok(b.specialize(value.0)))
+    }
+
+    fn example(&mut self, value: In) -> Object {
+        self.run(|b| Ok(b.example(value.0)))
+    }
+
+    fn pinned(&self) -> Vec<usize> {
+        self.inner.pinned().map(EntityRef::index).collect()
+    }
+
+    fn equated(&self) -> Vec<(usize, usize)> {
+        self.inner.equated().iter().map(|(a, b)| (a.index(), b.index())).collect()
+    }
+
+    fn tuned_block_size(&mut self, site: u32, minimum: u64, maximum: u64, extent: Option<u64>) -> Object {
+        self.run(|b| Ok(b.tuned_block_size(site, minimum, maximum, extent)))
+    }
+
+    fn given_block_size(&mut self, size: In) -> Object {
+        self.run(|b| b.given_block_size(size.0))
+    }
+
+    fn root_tile(&mut self, begin: In, end: In, block_size: In) -> Object {
+        self.run(|b| b.root_tile(begin.0, end.0, block_size.0))
+    }
+
+    fn root_grid(&mut self, begin: In, end: In, step: In) -> Object {
+        self.run(|b| b.root_grid(begin.0, end.0, step.0))
+    }
+
+    fn tile_property(&mut self, tile: &TileRange, name: Named<TileProperty>) -> Object {
+        let tile = tile.tile()?;
+        self.run(|b| Ok(b.tile_property(tile, name.0)))
+    }
+
+    fn begin_tile_loop(&mut self, begin: In, end: In, block_size: In, carried: Vec<In>) -> Object {
+        self.run(|b| b.begin_tile_loop(begin.0, end.0, block_size.0, &operands(&carried)))
+    }
+
+    fn begin_jagged_loop(&mut self, lengths: In, block_size: In, carried: Vec<In>) -> Object {
+        let lengths = self.inner.as_block(lengths.0);
+        self.run(|b| b.begin_jagged_loop(lengths, block_size.0, &operands(&carried)))
+    }
+
+    fn begin_grid_loop(&mut self, begin: In, end: In, step: In, carried: Vec<In>) -> Object {
+        self.run(|b| b.begin_grid_loop(begin.0, end.0, step.0, &operands(&carried)))
+    }
+
+    fn begin_while(&mut self, carried: Vec<In>) -> Object {
+        self.run(|b| b.begin_while(&operands(&carried)))
+    }
+
+    fn begin_while_body(&mut self, condition: In) -> Object {
+        self.run(|b| b.begin_while_body(condition.0))
+    }
+
+    fn end_loop(&mut self, successors: Vec<In>, names: Vec<String>) -> Object {
+        self.run(|b| b.end_loop(&operands(&successors), &names))
+    }
+
+    fn begin_if(&mut self, condition: In) -> Object {
+        self.run(|b| b.begin_if(condition.0))
+    }
+
+    fn begin_else(&mut self) -> Object {
+        self.run(builder::Builder::begin_else)
+    }
+
+    fn end_if(&mut self, then: Vec<In>, otherwise: Vec<In>, names: Vec<String>) -> Object {
+        self.run(|b| b.end_if(&operands(&then), &operands(&otherwise), &names))
+    }
+
+    fn truth(&mut self, value: In) -> Object {
+        self.run(|b| b.truth(value.0))
+    }
+
+    fn print(&mut self, parts: Vec<PrintedIn>) -> Object {
+        let printed = |part| match part {
+            PrintedIn::Text(text) => Printed::Text(text),
+            PrintedIn::Value(value) => Printed::Value(value.0),
+        };
+        self.inner.print(parts.into_iter().map(printed).collect());
+        self.run(|_| Ok(()))
+    }
+
+    fn load(&mut self, memory: MemoryIn, index: Vec<IndexIn>, mask: Option<In>) -> Object {
+        self.run(|b| b.load(memory.into(), &subscript(&index), mask.map(|mask| mask.0)))
+    }
+
+    fn store(&mut self, memory: MemoryIn, index: Vec<IndexIn>, value: In, mask: Option<In>) -> Object {
+        self.run(|b| b.store(memory.into(), &subscript(&index), value.0, mask.map(|mask| mask.0)))
+    }
+
+    fn atomic(
+        &mut self,
+        op: Named<ir::AtomicOp>,
+        memory: MemoryIn,
+        index: Vec<IndexIn>,
+        value: In,
+        expected: Option<In>,
+        order: Named<ir::MemoryOrder>,
+    ) -> Object {
+        let values = (value.0, expected.map(|expected| expected.0));
+        self.run(|b| b.atomic(op.0, memory.into(), &subscript(&index), values, order.0))
+    }
+
+    fn apply(&mut self, function: Named<Function>, values: Vec<In>) -> Object {
+        self.run(|b| b.apply(function.0, &operands(&values)))
+    }
+
+    fn select(&mut self, condition: In, on_true: In, on_false: In) -> Object {
+        self.run(|b| b.select(condition.0, on_true.0, on_false.0))
+    }
+
+    fn result_dtype(&self, values: Vec<In>) -> &'static str {
+        self.inner.result_dtype(&operands(&values)).name()
+    }
+
+    fn to(&mut self, value: In, dtype: Named<DType>) -> Object {
+        self.run(|b| Ok(b.to(value.0, dtype.0)))
+    }
+
+    fn item(&mut self, value: In, like: Named<DType>) -> Object {
+        self.run(|b| b.item(value.0, like.0))
+    }
+
+    fn reinterpret(&mut self, block: BlockIn, dtype: Named<DType>) -> Object {
+        self.run(|b| b.reinterpret(block.0, dtype.0))
+    }
+
+    fn shape(&mut self, value: In) -> Object {
+        self.run(|b| Ok(b.shape(value.0)))
+    }
+
+    fn full(&mut self, shape: Vec<In>, fill: In, of: Option<Named<DType>>) -> Object {
+        self.run(|b| b.full(&operands(&shape), fill.0, dtype(of)))
+    }
+
+    fn full_like(&mut self, like: BlockIn, fill: In, of: Option<Named<DType>>) -> Object {
+        self.run(|b| b.full_like(like.0, fill.0, dtype(of)))
+    }
+
+    fn arange(&mut self, start: In, stop: In, step: In, of: Option<Named<DType>>) -> Object {
+        self.run(|b| b.arange(start.0, stop.0, step.0, dtype(of)))
+    }
+
+    fn broadcast(&mut self, values: Vec<In>) -> Object {
+        let values = blocks(&mut self.inner, &values);
+        self.run(|b| b.broadcast(&values))
+    }
+
+    fn expand(&mut self, block: BlockIn, shape: Vec<In>) -> Object {
+        self.run(|b| b.expand(block.0, &operands(&shape)))
+    }
+
+    fn reshape(&mut self, block: BlockIn, shape: Vec<In>) -> Object {
+        self.run(|b| b.reshape(block.0, &operands(&shape)))
+    }
+
+    fn flatten(&mut self, block: BlockIn, first: i64, last: i64) -> Object {
+        self.run(|b| b.flatten(block.0, first, last))
+    }
+
+    fn permute(&mut self, block: BlockIn, order: Vec<i64>) -> Object {
+        self.run(|b| b.permute(block.0, &order))
+    }
+
+    fn transpose(&mut self, block: BlockIn, first: i64, second: i64) -> Object {
+        self.run(|b| b.transpose(block.0, first, second))
+    }
+
+    fn unsqueeze(&mut self, block: BlockIn, dim: i64) -> Object {
+        self.run(|b| b.unsqueeze(block.0, dim))
+    }
+
+    fn squeeze(&mut self, block: BlockIn, dims: Option<Vec<i64>>) -> Object {
+        self.run(|b| b.squeeze(block.0, dims.as_deref()))
+    }
+
+    fn triangle(&mut self, block: BlockIn, diagonal: In, upper: bool) -> Object {
+        self.run(|b| b.triangle(block.0, diagonal.0, upper))
+    }
+
+    fn subscript(&mut self, block: BlockIn, index: Vec<IndexIn>) -> Object {
+        self.run(|b| b.subscript(block.0, &subscript(&index)))
+    }
+
+    fn gather(&mut self, block: BlockIn, dim: i64, index: BlockIn) -> Object {
+        self.run(|b| b.gather(block.0, dim, index.0))
+    }
+
+    fn flip(&mut self, block: BlockIn, dim: i64) -> Object {
+        self.run(|b| b.flip(block.0, dim))
+    }
+
+    fn roll(&mut self, block: BlockIn, dim: i64, shift: In) -> Object {
+        self.run(|b| b.roll(block.0, dim, shift.0))
+    }
+
+    fn stack(&mut self, values: Vec<In>, dim: i64) -> Object {
+        let values = blocks(&mut self.inner, &values);
+        self.run(|b| b.stack(&values, dim))
+    }
+
+    fn cat(&mut self, values: Vec<In>, dim: i64) -> Object {
+        let values = blocks(&mut self.inner, &values);
+        self.run(|b| b.cat(&values, dim))
+    }
+
+    fn chunk(&mut self, block: BlockIn, chunks: u64, dim: i64) -> Object {
+        self.run(|b| b.chunk(block.0, chunks, dim))
+    }
+
+    fn reduce(
+        &mut self,
+        kind: Named<Reduction>,
+        block: BlockIn,
+        dims: Vec<i64>,
+        keep: bool,
+        of: Option<Named<DType>>,
+    ) -> Object {
+        self.run(|b| b.reduce(kind.0, block.0, Along { dims: &dims, keep }, dtype(of)))
+    }
+
+    fn extreme(&mut self, kind: Named<Reduction>, block: BlockIn, dim: i64, keep: bool) -> Object {
+        self.run(|b| b.extreme(kind.0, block.0, dim, keep))
+    }
+
+    fn mean(&mut self, block: BlockIn, dims: Vec<i64>, keep: bool) -> Object {
+        self.run(|b| b.mean(block.0, Along { dims: &dims, keep }))
+    }
+
+    fn variance(&mut self, block: BlockIn, dims: Vec<i64>, keep: bool, correction: In, root: bool) -> Object {
+        self.run(|b| b.variance(block.0, Along { dims: &dims, keep }, correction.0, root))
+    }
+
+    fn norm(&mut self, block: BlockIn, order: f64, dims: Vec<i64>, keep: bool) -> Object {
+        self.run(|b| b.norm(block.0, order, Along { dims: &dims, keep }))
+    }
+
+    fn log_sum_exp(&mut self, block: BlockIn, dims: Vec<i64>, keep: bool) -> Object {
+        self.run(|b| b.log_sum_exp(block.0, Along { dims: &dims, keep }))
+    }
+
+    fn softmax(&mut self, block: BlockIn, dim: i64, log: bool) -> Object {
+        self.run(|b| b.softmax(block.0, dim, log))
+    }
+
+    fn normalize(
+        &mut self,
+        block: BlockIn,
+        dims: Vec<i64>,
+        centre: bool,
+        eps: In,
+        weight: Option<BlockIn>,
+        bias: Option<BlockIn>,
+    ) -> Object {
+        let affine = [weight, bias].map(|block| block.map(|block| block.0));
+        self.run(|b| b.normalize(block.0, &dims, centre, eps.0, affine))
+    }
+
+    fn scan(
+        &mut self,
+        kind: Named<Reduction>,
+        block: BlockIn,
+        dim: i64,
+        reverse: bool,
+        of: Option<Named<DType>>,
+    ) -> Object {
+        self.run(|b| b.scan(kind.0, block.0, dim, reverse, dtype(of)))
+    }
+
+    fn running_extreme(&mut self, kind: Named<Reduction>, block: BlockIn, dim: i64) -> Object {
+        self.run(|b| b.running_extreme(kind.0, block.0, dim))
+    }
+
+    fn log_cumsum_exp(&mut self, block: BlockIn, dim: i64) -> Object {
+        self.run(|b| b.log_cumsum_exp(block.0, dim))
+    }
+
+    fn begin_reduce(&mut self, inputs: Vec<In>, dim: Option<i64>, others: Vec<In>) -> Object {
+        let inputs = blocks(&mut self.inner, &inputs);
+        let combiner = self.inner.begin_reduce(&inputs, dim, &operands(&others));
+        self.open_combiner(combiner)
+    }
+
+    fn end_reduce(&mut self, results: Vec<In>, dim: Option<i64>) -> Object {
+        let combiner = self.combiner()?;
+        self.run(|b| b.end_reduce(combiner, &operands(&results), dim))
+    }
+
+    fn begin_scan(&mut self, inputs: Vec<In>, dim: i64, reverse: bool) -> Object {
+        let inputs = blocks(&mut self.inner, &inputs);
+        let combiner = self.inner.begin_scan(&inputs, dim, reverse);
+        self.open_combiner(combiner)
+    }
+
+    fn end_scan(&mut self, results: Vec<In>, dim: i64, reverse: bool) -> Object {
+        let combiner = self.combiner()?;
+        self.run(|b| b.end_scan(combiner, &operands(&results), dim, reverse))
+    }
+
+    fn dot(&mut self, lhs: BlockIn, rhs: BlockIn, acc: Option<BlockIn>, of: Option<Named<DType>>) -> Object {
+        self.run(|b| b.dot(lhs.0, rhs.0, acc.map(|acc| acc.0), dtype(of)))
+    }
+
+    fn matmul(&mut self, lhs: BlockIn, rhs: BlockIn, of: Option<Named<DType>>) -> Object {
+        self.run(|b| b.matmul(lhs.0, rhs.0, dtype(of)))
+    }
+}
