@@ -1,5 +1,6 @@
 //! The `ferrion._native` module. It converts values and holds no compiler logic.
 
+mod builder;
 mod dispatch;
 mod machine;
 mod tuning;
@@ -11,6 +12,17 @@ use std::sync::Arc;
 /// One traced root loop.
 #[pyclass(frozen, module = "ferrion._native")]
 pub struct IrKernel(pub Arc<ir::Kernel>);
+
+#[pymethods]
+impl IrKernel {
+    fn sites(&self) -> Vec<(ir::Site, u64, u64, Option<u64>)> {
+        let tuned = |symbol: &ir::SymbolDef| match *symbol {
+            ir::SymbolDef::Tuned { site, min, max, extent } => Some((site, min, max, extent)),
+            _ => None,
+        };
+        self.0.symbols.values().filter_map(tuned).collect()
+    }
+}
 
 /// Raises `error` as the class of `ferrion.exc` that its kind names.
 pub fn raise(error: ir::Error) -> PyErr {
@@ -30,5 +42,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     dispatch::register(module)?;
     machine::register(module)?;
     tuning::register(module)?;
+    builder::register(module)?;
     Ok(())
 }

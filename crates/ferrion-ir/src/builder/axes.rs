@@ -1,7 +1,9 @@
 //! Lengths and axes: which axis a length stands for, and when two axes are one.
 
 use super::{Builder, MAX_ELEMENTS, Operand};
-use crate::{Axis, BinaryOp, Error, ErrorKind, Op, Result, Scalar, Site, Size, Symbol, SymbolDef, Type, Value};
+use crate::{
+    Axis, BinaryOp, Error, ErrorKind, Op, Result, Scalar, Site, Size, Symbol, SymbolDef, Type, Value,
+};
 
 /// `numerator * factors / denominator` in lowest terms. The factors are sorted, and none is a product.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -194,7 +196,8 @@ impl Builder {
             _ => 1,
         };
         let missing = divisor.div_ceil(factors.iter().map(least).fold(1, u64::saturating_mul));
-        if let Some(SymbolDef::Tuned { min, max, .. }) = factors.last().map(|&f| &mut self.kernel.symbols[f]) {
+        if let Some(SymbolDef::Tuned { min, max, .. }) = factors.last().map(|&f| &mut self.kernel.symbols[f])
+        {
             *min = (*min).max(1).saturating_mul(missing);
             *max = (*max).max(*min);
         }
@@ -216,7 +219,8 @@ impl Builder {
         if let Some(axis) = self.find_covering(length) {
             return self.canonical(axis);
         }
-        let symbol = self.kernel.symbols.push(SymbolDef::Covering { length, capacity: example.next_power_of_two() });
+        let symbol =
+            self.kernel.symbols.push(SymbolDef::Covering { length, capacity: example.next_power_of_two() });
         let bound = self.size_operand(Size::Param(length));
         self.bounds.insert(symbol, bound);
         Axis::Symbol(symbol)
@@ -276,7 +280,8 @@ impl Builder {
         {
             return Ok(Some(self.covering_axis(scalar, example)));
         }
-        let bounded = self.bounds.iter().filter(|(_, bound)| **bound == length).map(|(&symbol, _)| symbol).min();
+        let bounded =
+            self.bounds.iter().filter(|(_, bound)| **bound == length).map(|(&symbol, _)| symbol).min();
         if let (Some(symbol), None) = (bounded, example) {
             return Ok(Some(Axis::Symbol(symbol)));
         }
@@ -348,7 +353,8 @@ impl Builder {
     fn describe_monomial(&self, monomial: &Monomial) -> String {
         let constant = (monomial.numerator != 1 || monomial.factors.is_empty()).then_some(monomial.numerator);
         let factors = monomial.factors.iter().map(|&symbol| self.describe_symbol(symbol));
-        let product = constant.map(|c| c.to_string()).into_iter().chain(factors).collect::<Vec<_>>().join("*");
+        let product =
+            constant.map(|c| c.to_string()).into_iter().chain(factors).collect::<Vec<_>>().join("*");
         if monomial.denominator == 1 { product } else { format!("{product}/{}", monomial.denominator) }
     }
 

@@ -82,7 +82,8 @@ impl Builder {
         }
         let places = self.places(&axes, target);
         for (&axis, &place) in axes.iter().zip(&places) {
-            if self.meet(target[place], axis).is_none() || self.is_unit(target[place]) && !self.is_unit(axis) {
+            if self.meet(target[place], axis).is_none() || self.is_unit(target[place]) && !self.is_unit(axis)
+            {
                 return Err(self.mismatch(what, &axes, target));
             }
         }

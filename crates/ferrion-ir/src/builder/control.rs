@@ -52,7 +52,8 @@ impl Builder {
     }
 
     fn carry(&mut self, operands: &[Operand]) -> Vec<Carried> {
-        let carry = |&initial: &Operand| Carried { initial, value: self.convert(initial, self.dtype(initial)) };
+        let carry =
+            |&initial: &Operand| Carried { initial, value: self.convert(initial, self.dtype(initial)) };
         operands.iter().map(carry).collect()
     }
 
@@ -115,7 +116,9 @@ impl Builder {
         let params = self.kernel.regions[self.scopes[self.scopes.len() - 1].region].params.clone();
         let params = &params[params.len() - carried.len()..];
         let changed: Vec<usize> = (0..carried.len())
-            .filter(|&at| successors[at].value() != Some(params[at]) && !identical(successors[at], carried[at].initial))
+            .filter(|&at| {
+                successors[at].value() != Some(params[at]) && !identical(successors[at], carried[at].initial)
+            })
             .collect();
         let mut yields = Vec::new();
         for &at in &changed {
@@ -220,15 +223,24 @@ impl Builder {
     }
 
     /// Merges the values that the two arms left, pair by pair. `names` are theirs, for errors.
-    pub fn end_if(&mut self, then: &[Operand], otherwise: &[Operand], names: &[String]) -> Result<Vec<Operand>> {
+    pub fn end_if(
+        &mut self,
+        then: &[Operand],
+        otherwise: &[Operand],
+        names: &[String],
+    ) -> Result<Vec<Operand>> {
         let scope = self.close(Vec::new())?;
-        let Construct::Else { condition, then: then_region } = scope.construct else { return Err(unbalanced()) };
+        let Construct::Else { condition, then: then_region } = scope.construct else {
+            return Err(unbalanced());
+        };
         if then.len() != otherwise.len() {
             return Err(unbalanced());
         }
         self.loc = scope.loc;
-        let differing: Vec<usize> = (0..then.len()).filter(|&at| !identical(then[at], otherwise[at])).collect();
-        let types: Vec<Type> = differing.iter().map(|&at| self.merged_type(then[at], otherwise[at])).collect();
+        let differing: Vec<usize> =
+            (0..then.len()).filter(|&at| !identical(then[at], otherwise[at])).collect();
+        let types: Vec<Type> =
+            differing.iter().map(|&at| self.merged_type(then[at], otherwise[at])).collect();
 
         let mut yielded = vec![Vec::new(); differing.len()];
         for (region, arm) in [(then_region, then), (scope.region, otherwise)] {
@@ -236,7 +248,8 @@ impl Builder {
             for ((&at, ty), blocks) in differing.iter().zip(&types).zip(&mut yielded) {
                 let agrees = arm[at].block().is_none() || self.dtype(arm[at]) == ty.dtype;
                 let block = self.conform(arm[at], ty).filter(|_| agrees);
-                blocks.push(block.ok_or_else(|| self.arms_differ(then[at], otherwise[at], &label(names, at)))?);
+                blocks
+                    .push(block.ok_or_else(|| self.arms_differ(then[at], otherwise[at], &label(names, at)))?);
             }
             self.close(yielded.iter().filter_map(|blocks| Some(blocks.last()?.value)).collect())?;
         }

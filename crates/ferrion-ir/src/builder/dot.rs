@@ -32,7 +32,8 @@ impl Builder {
         let rhs = if rhs_rank == 1 { self.insert_axis(rhs, 1, Axis::UNIT) } else { rhs };
         let (lhs, rhs, axes) = self.align_matrices(lhs, rhs)?;
         let vectors = [(lhs_rank, axes.len() - 2), (rhs_rank, axes.len() - 1)];
-        let vector_dims: Vec<usize> = vectors.iter().filter(|(rank, _)| *rank == 1).map(|(_, dim)| *dim).collect();
+        let vector_dims: Vec<usize> =
+            vectors.iter().filter(|(rank, _)| *rank == 1).map(|(_, dim)| *dim).collect();
 
         // The accumulator starts the sum, unless that would narrow it.
         let starts = |acc: &Block| widened(self.dtype(*acc)) == sum_dtype && vector_dims.is_empty();
@@ -73,10 +74,15 @@ impl Builder {
         let (left_batch, left_matrix) = left.split_at(left.len() - 2);
         let (right_batch, right_matrix) = right.split_at(right.len() - 2);
         let shapes = format!("{} by {}", self.describe(&left), self.describe(&right));
-        let (batch, places) = self.common_axes(&[left_batch.to_vec(), right_batch.to_vec()]).map_err(|_| {
-            let cause = format!("cannot multiply {shapes}: the batch dimensions differ");
-            self.error(ErrorKind::DotBatchDimensionMismatch, cause, "Index both operands with the same tile.")
-        })?;
+        let (batch, places) =
+            self.common_axes(&[left_batch.to_vec(), right_batch.to_vec()]).map_err(|_| {
+                let cause = format!("cannot multiply {shapes}: the batch dimensions differ");
+                self.error(
+                    ErrorKind::DotBatchDimensionMismatch,
+                    cause,
+                    "Index both operands with the same tile.",
+                )
+            })?;
         let both_unit = self.is_unit(left_matrix[1]) && self.is_unit(right_matrix[0]);
         let inner = self.unify(left_matrix[1], right_matrix[0]).or(both_unit.then_some(Axis::UNIT));
         let inner = inner.ok_or_else(|| {
@@ -124,7 +130,8 @@ impl Builder {
     fn batched_dot(&mut self, lhs: Value, rhs: Value, acc: Value) -> Result<Value> {
         let axes = self.axes_of(acc);
         let batch = &axes[..axes.len() - 2];
-        let units: Vec<usize> = (0..batch.len()).filter(|&dim| self.static_lanes(batch[dim]) == Some(1)).collect();
+        let units: Vec<usize> =
+            (0..batch.len()).filter(|&dim| self.static_lanes(batch[dim]) == Some(1)).collect();
         let places: Vec<usize> = (0..axes.len()).filter(|dim| !units.contains(dim)).collect();
         let kept: Vec<Axis> = places.iter().map(|&dim| axes[dim]).collect();
         let merged = (kept.len() > 3).then(|| self.axis_of_lanes(&self.product(batch))).transpose()?;

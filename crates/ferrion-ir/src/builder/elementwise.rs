@@ -21,7 +21,8 @@ impl Builder {
             let (wanted, given) = (function.arity(), operands.len());
             return Err(self.misuse(format!("{function} takes {wanted} operands, not {given}")));
         }
-        if let (Rule::Comparison, &[a @ Operand::Scalar(_), b @ Operand::Scalar(_)]) = (function.rule(), operands)
+        if let (Rule::Comparison, &[a @ Operand::Scalar(_), b @ Operand::Scalar(_)]) =
+            (function.rule(), operands)
             && let Some(difference) = self.constant_difference(a, b)
         {
             return self.apply(function, &[Operand::Int(difference), Operand::Int(0)]);

@@ -4,9 +4,7 @@
 //! its operands, so a parameter or a length made inside a loop is still good after it.
 
 use super::{Builder, MAX_ELEMENTS, MAX_INSTRUCTIONS, MAX_RANK, Operand};
-use crate::{
-    Axis, BinaryOp, Combine, CompareOp, DType, ErrorKind, Number, Op, Region, Type, UnaryOp, Value,
-};
+use crate::{Axis, BinaryOp, Combine, CompareOp, DType, ErrorKind, Number, Op, Region, Type, UnaryOp, Value};
 
 impl Builder {
     pub(super) fn dtype_of(&self, value: Value) -> DType {
@@ -49,7 +47,11 @@ impl Builder {
     fn check_limits(&mut self, types: &[Type]) {
         if self.kernel.insts.len() >= MAX_INSTRUCTIONS {
             let cause = format!("the loop traces to more than {MAX_INSTRUCTIONS} instructions");
-            self.fail(ErrorKind::LimitExceeded, cause, "Write long unrolled loops with `range` or `hl.tile`.");
+            self.fail(
+                ErrorKind::LimitExceeded,
+                cause,
+                "Write long unrolled loops with `range` or `hl.tile`.",
+            );
         }
         for ty in types {
             let lanes = ty.axes.iter().filter_map(|&axis| self.static_lanes(axis));
@@ -256,7 +258,11 @@ impl Builder {
     }
 
     fn retype(&mut self, op: Op, value: Value, dtype: DType) -> Value {
-        if self.dtype_of(value) == dtype { value } else { self.emit(op, Type::new(dtype, self.axes_of(value))) }
+        if self.dtype_of(value) == dtype {
+            value
+        } else {
+            self.emit(op, Type::new(dtype, self.axes_of(value)))
+        }
     }
 
     /// The same elements over other axes.

@@ -15,7 +15,8 @@ impl Builder {
         self.apply_assumptions(&mut kernel);
         self.replace_unchanged(&mut kernel);
         sweep(&mut kernel);
-        crate::verify(&kernel).map_err(|error| Error { location: error.location, ..Error::internal(error.cause) })?;
+        crate::verify(&kernel)
+            .map_err(|error| Error { location: error.location, ..Error::internal(error.cause) })?;
         Ok(kernel)
     }
 

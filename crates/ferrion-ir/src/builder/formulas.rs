@@ -42,7 +42,9 @@ pub(super) fn copysign<'a>(magnitude: Lane<'a>, sign: Lane<'a>) -> Lane<'a> {
 }
 
 pub(super) fn nan_to_num<'a>(x: Lane<'a>, nan: Lane<'a>, high: Lane<'a>, low: Lane<'a>) -> Lane<'a> {
-    x.unless(x.is_nan(), nan).unless(is_value(x, f64::INFINITY), high).unless(is_value(x, f64::NEG_INFINITY), low)
+    x.unless(x.is_nan(), nan)
+        .unless(is_value(x, f64::INFINITY), high)
+        .unless(is_value(x, f64::NEG_INFINITY), low)
 }
 
 /// Whether truncating division rounds the other way from flooring division.

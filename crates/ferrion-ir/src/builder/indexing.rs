@@ -14,7 +14,11 @@ pub enum Index {
     /// An integer, or a block of them.
     At(Operand),
     Tile(Tile),
-    Slice { start: Option<Operand>, stop: Option<Operand>, step: Option<Operand> },
+    Slice {
+        start: Option<Operand>,
+        stop: Option<Operand>,
+        step: Option<Operand>,
+    },
     /// Python's `None`.
     NewAxis,
     Ellipsis,
@@ -40,7 +44,8 @@ pub(super) struct Selection {
 impl Builder {
     /// The subscript with one item for each of `rank` dimensions, beside its new axes.
     pub(super) fn complete(&self, subscript: &[Index], rank: usize) -> Result<Vec<Index>> {
-        let used = subscript.iter().filter(|index| !matches!(index, Index::NewAxis | Index::Ellipsis)).count();
+        let used =
+            subscript.iter().filter(|index| !matches!(index, Index::NewAxis | Index::Ellipsis)).count();
         let Some(missing) = rank.checked_sub(used) else {
             let cause = format!("{used} indices are too many for {rank} dimensions");
             return Err(self.error(ErrorKind::RankMismatch, cause, "Give at most one index per dimension."));
@@ -48,13 +53,22 @@ impl Builder {
         let mut parts = subscript.split(|index| *index == Index::Ellipsis);
         let (before, after) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
         if parts.next().is_some() {
-            return Err(self.error(ErrorKind::InvalidIndexingType, "a subscript can have only one `...`", ""));
+            return Err(self.error(
+                ErrorKind::InvalidIndexingType,
+                "a subscript can have only one `...`",
+                "",
+            ));
         }
         Ok([before, &vec![Index::ALL; missing], after].concat())
     }
 
     /// Appends what `subscript` selects from a tensor of these sizes.
-    pub(super) fn select_from(&mut self, sizes: &[Size], subscript: &[Index], into: &mut Selection) -> Result<()> {
+    pub(super) fn select_from(
+        &mut self,
+        sizes: &[Size],
+        subscript: &[Index],
+        into: &mut Selection,
+    ) -> Result<()> {
         let mut subscript = self.complete(subscript, sizes.len())?;
         let together = self.broadcast_index_blocks(&mut subscript)?;
         let mut shared: Option<Vec<usize>> = None;
@@ -72,7 +86,9 @@ impl Builder {
                 }
                 Index::Slice { start, stop, step } => self.slice(length, start, stop, step)?,
                 Index::At(operand) => self.index_block(operand, length)?,
-                Index::NewAxis | Index::Ellipsis => return Err(Error::internal("the subscript is incomplete")),
+                Index::NewAxis | Index::Ellipsis => {
+                    return Err(Error::internal("the subscript is incomplete"));
+                }
             };
             let axes = self.axes_of(block.value);
             let joins = together && matches!(index, Index::At(_)) && !axes.is_empty();
@@ -129,7 +145,11 @@ impl Builder {
         }
         if !dtype.is_int() {
             let cause = format!("an index must be an integer, not {dtype}");
-            return Err(self.error(ErrorKind::InvalidIndexingType, cause, "Convert it with `.to(torch.int32)`."));
+            return Err(self.error(
+                ErrorKind::InvalidIndexingType,
+                cause,
+                "Convert it with `.to(torch.int32)`.",
+            ));
         }
         let index = match index {
             Operand::Int(..0) => self.integer(BinaryOp::Add, index, length),
@@ -154,10 +174,18 @@ impl Builder {
         for bound in [start, stop, step].into_iter().flatten() {
             if bound.block().is_some() {
                 let remedy = "Index with `start + hl.arange(length)`.";
-                return Err(self.error(ErrorKind::TensorSliceBound, "a slice's bound cannot be a block", remedy));
+                return Err(self.error(
+                    ErrorKind::TensorSliceBound,
+                    "a slice's bound cannot be a block",
+                    remedy,
+                ));
             }
             if !self.dtype(bound).is_int() {
-                return Err(self.error(ErrorKind::InvalidIndexingType, "a slice's bounds must be integers", ""));
+                return Err(self.error(
+                    ErrorKind::InvalidIndexingType,
+                    "a slice's bounds must be integers",
+                    "",
+                ));
             }
         }
         let step = step.map_or(Some(1), |step| self.specialize_int(step)).filter(|&step| step > 0);

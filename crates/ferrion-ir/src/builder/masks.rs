@@ -38,7 +38,11 @@ impl Padding {
 impl Builder {
     /// The masks that a block carries, without those of loops that have ended.
     pub(super) fn padding(&self, block: Block) -> Vec<Mask> {
-        self.paddings[block.padding.0].iter().filter(|mask| self.depth(mask.value).is_some()).cloned().collect()
+        self.paddings[block.padding.0]
+            .iter()
+            .filter(|mask| self.depth(mask.value).is_some())
+            .cloned()
+            .collect()
     }
 
     pub(super) fn padded(&mut self, value: Value, masks: impl IntoIterator<Item = Mask>) -> Block {
@@ -80,7 +84,8 @@ impl Builder {
         };
         let value = without(self, block.value, &(0..self.rank(block)).collect::<Vec<_>>()).value;
         let masks = self.padding(block);
-        let masks: Vec<_> = self.hoisted(|b| masks.iter().map(|mask| without(b, mask.value, &mask.dims)).collect());
+        let masks: Vec<_> =
+            self.hoisted(|b| masks.iter().map(|mask| without(b, mask.value, &mask.dims)).collect());
         self.padded(value, masks)
     }
 

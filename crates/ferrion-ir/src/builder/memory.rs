@@ -3,7 +3,9 @@
 use super::indexing::Selection;
 use super::masks::{Mask, distinct};
 use super::{Block, Builder, Index, Operand};
-use crate::{Access, AtomicOp, Axis, BinaryOp, DType, Error, ErrorKind, MemoryOrder, Op, Result, Tensor, Type};
+use crate::{
+    Access, AtomicOp, Axis, BinaryOp, DType, Error, ErrorKind, MemoryOrder, Op, Result, Tensor, Type,
+};
 
 /// A host tensor, or a stack of buffers that are laid out like it.
 #[derive(Clone, Copy, Debug)]
@@ -20,7 +22,12 @@ impl From<Tensor> for Memory {
 }
 
 impl Builder {
-    pub fn load(&mut self, memory: Memory, subscript: &[Index], extra_mask: Option<Operand>) -> Result<Block> {
+    pub fn load(
+        &mut self,
+        memory: Memory,
+        subscript: &[Index],
+        extra_mask: Option<Operand>,
+    ) -> Result<Block> {
         let selection = self.selection(memory, subscript)?;
         let (access, masks) = self.access(memory, &selection, extra_mask)?;
         let ty = Type::new(self.kernel.tensors[memory.tensor].dtype, selection.axes);
@@ -76,12 +83,14 @@ impl Builder {
     }
 
     fn selection(&mut self, memory: Memory, subscript: &[Index]) -> Result<Selection> {
-        let tensor = self.kernel.tensors.get(memory.tensor).ok_or_else(|| Error::internal("no such tensor"))?;
+        let tensor =
+            self.kernel.tensors.get(memory.tensor).ok_or_else(|| Error::internal("no such tensor"))?;
         let sizes = tensor.sizes.clone();
         let mut selection = Selection::default();
         if let Some(addresses) = memory.addresses {
             if !matches!(self.dtype(addresses), DType::U64 | DType::I64) {
-                let cause = format!("the addresses of a stack tensor must be uint64, not {}", self.dtype(addresses));
+                let cause =
+                    format!("the addresses of a stack tensor must be uint64, not {}", self.dtype(addresses));
                 return Err(self.error(ErrorKind::InvalidApiUsage, cause, ""));
             }
             selection.axes = self.axes_of(addresses.value);
@@ -119,7 +128,9 @@ impl Builder {
         let mut masks = Vec::new();
         for dim in 0..axes.len() {
             masks.extend(match selection.tiles.iter().find(|(at, _)| *at == dim) {
-                Some(&(_, tile)) => self.tiles[tile].mask.map(|mask| self.place_mask(mask, axes, dim)).transpose()?,
+                Some(&(_, tile)) => {
+                    self.tiles[tile].mask.map(|mask| self.place_mask(mask, axes, dim)).transpose()?
+                }
                 None => self.dim_mask(axes, dim)?,
             });
         }
@@ -128,7 +139,8 @@ impl Builder {
         let conditions = [self.conjunction(&masks, axes), extra.map(|block| block.value)];
         let mask = conditions.into_iter().flatten().reduce(|a, b| self.binary(BinaryOp::And, a, b));
 
-        let indices = selection.indices.iter().map(|(index, places)| self.spread(*index, places, axes)).collect();
+        let indices =
+            selection.indices.iter().map(|(index, places)| self.spread(*index, places, axes)).collect();
         let base = memory.addresses.map(|addresses| {
             let places: Vec<usize> = (0..self.rank(addresses)).collect();
             let addresses = self.cast(addresses.value, DType::U64);

@@ -15,7 +15,8 @@ pub(super) fn promote(a: DType, b: DType) -> DType {
         wide
     } else if a.is_float() {
         if a.bytes() == b.bytes() { DType::F32 } else { wide }
-    } else if a.is_signed_int() == b.is_signed_int() || wide.is_signed_int() && wide.bytes() > narrow.bytes() {
+    } else if a.is_signed_int() == b.is_signed_int() || wide.is_signed_int() && wide.bytes() > narrow.bytes()
+    {
         wide
     } else {
         match wide.bytes() {
@@ -65,7 +66,8 @@ impl Builder {
             let members = operands.iter().filter(|&&operand| tier(operand) == wanted);
             members.map(|&operand| self.default_dtype(operand)).reduce(promote)
         };
-        let higher = |so_far: DType, next: DType| if category(next) > category(so_far) { next } else { so_far };
+        let higher =
+            |so_far: DType, next: DType| if category(next) > category(so_far) { next } else { so_far };
         (0..3).filter_map(of_tier).reduce(higher).unwrap_or(DType::F32)
     }
 

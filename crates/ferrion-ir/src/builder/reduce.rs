@@ -90,7 +90,13 @@ impl Builder {
     }
 
     /// With a dtype, the block is converted to it first, as in PyTorch.
-    pub fn reduce(&mut self, kind: Reduction, block: Block, along: Along, dtype: Option<DType>) -> Result<Block> {
+    pub fn reduce(
+        &mut self,
+        kind: Reduction,
+        block: Block,
+        along: Along,
+        dtype: Option<DType>,
+    ) -> Result<Block> {
         let dims = self.reduced_dims(block, along.dims)?;
         let dtype = dtype.unwrap_or(kind.dtype(self.dtype(block)));
         let block = self.to(block, dtype);
@@ -111,7 +117,8 @@ impl Builder {
         let best = self.fold(op, values, dim);
         let repeated = self.insert_axis(best.into(), dim, axes[dim]).value;
         let masks = self.masks_along(block, &dims)?;
-        let (positions, none) = (self.positions(DType::I32, &axes, dim), self.int(DType::I32, i32::MAX.into()));
+        let (positions, none) =
+            (self.positions(DType::I32, &axes, dim), self.int(DType::I32, i32::MAX.into()));
         let found = self.formula([values, repeated, positions, none], |[x, best, position, none]| {
             if x.is_float() { x.eq(best) | x.is_nan() } else { x.eq(best) }.then(position, none)
         });
@@ -132,7 +139,14 @@ impl Builder {
     }
 
     /// As `torch.cumsum` and `torch.cumprod`, and the values of `cummax` and `cummin`.
-    pub fn scan(&mut self, kind: Reduction, block: Block, dim: i64, reverse: bool, dtype: Option<DType>) -> Result<Block> {
+    pub fn scan(
+        &mut self,
+        kind: Reduction,
+        block: Block,
+        dim: i64,
+        reverse: bool,
+        dtype: Option<DType>,
+    ) -> Result<Block> {
         let dtype = dtype.unwrap_or(kind.dtype(self.dtype(block)));
         let block = self.to(block, dtype);
         let &[dim] = &self.reduced_dims(block, &[dim])?[..] else { return Ok(block) };
@@ -177,7 +191,8 @@ impl Builder {
         let side = inputs.iter().map(|input| input.value).chain(valid);
         let side: Vec<Type> = side.map(|value| Type::scalar(self.dtype_of(value))).collect();
         let params = self.open(Construct::Combine, [&side[..], &side].concat())?;
-        let blocks = |start: usize| params[start..start + inputs.len()].iter().map(|&param| param.into()).collect();
+        let blocks =
+            |start: usize| params[start..start + inputs.len()].iter().map(|&param| param.into()).collect();
         Ok(Combiner { left: blocks(0), right: blocks(side.len()), inputs, valid, params })
     }
 
@@ -219,7 +234,12 @@ impl Builder {
 
     /// Opens the combine function of a reduction along `dim`, or along all dimensions. Invalid lanes are
     /// replaced by `others`, one for each input.
-    pub fn begin_reduce(&mut self, inputs: &[Block], dim: Option<i64>, others: &[Operand]) -> Result<Combiner> {
+    pub fn begin_reduce(
+        &mut self,
+        inputs: &[Block],
+        dim: Option<i64>,
+        others: &[Operand],
+    ) -> Result<Combiner> {
         let mut inputs = self.combine_inputs(inputs)?;
         if others.len() != inputs.len() {
             return Err(self.error(ErrorKind::InvalidApiUsage, "`other` needs one value per input", ""));
@@ -235,7 +255,12 @@ impl Builder {
     }
 
     /// Closes it, given the same `dim`.
-    pub fn end_reduce(&mut self, combiner: Combiner, results: &[Operand], dim: Option<i64>) -> Result<Vec<Block>> {
+    pub fn end_reduce(
+        &mut self,
+        combiner: Combiner,
+        results: &[Operand],
+        dim: Option<i64>,
+    ) -> Result<Vec<Block>> {
         let (region, inputs) = self.end_combine(&combiner, results)?;
         let mut axes = self.axes_of(inputs[0]);
         let dim = self.dim(dim.unwrap_or(0), axes.len())?;
@@ -254,7 +279,13 @@ impl Builder {
     }
 
     /// Closes it, given the same `dim` and `reverse`.
-    pub fn end_scan(&mut self, combiner: Combiner, results: &[Operand], dim: i64, reverse: bool) -> Result<Vec<Block>> {
+    pub fn end_scan(
+        &mut self,
+        combiner: Combiner,
+        results: &[Operand],
+        dim: i64,
+        reverse: bool,
+    ) -> Result<Vec<Block>> {
         let (region, inputs) = self.end_combine(&combiner, results)?;
         let dim = self.dim(dim, self.rank(combiner.inputs[0]))?;
         let types = inputs.iter().map(|&input| self.type_of(input)).collect();

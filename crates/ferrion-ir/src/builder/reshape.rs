@@ -43,8 +43,10 @@ impl Builder {
     fn quotient(&self, whole: &[Axis], part: &[Axis]) -> Option<Monomial> {
         let dynamic: Vec<Axis> = whole.iter().copied().filter(|&axis| self.covered(axis).is_some()).collect();
         let (whole, divisor) = (self.product(whole), self.product(part));
-        let quotient = whole.over(&divisor).or_else(|| self.resolved(&whole).over(&self.resolved(&divisor)))?;
-        let is_apart = |&axis: &Axis| self.monomial(axis) == quotient || quotient.over(&self.monomial(axis)).is_none();
+        let quotient =
+            whole.over(&divisor).or_else(|| self.resolved(&whole).over(&self.resolved(&divisor)))?;
+        let is_apart =
+            |&axis: &Axis| self.monomial(axis) == quotient || quotient.over(&self.monomial(axis)).is_none();
         dynamic.iter().all(is_apart).then_some(quotient)
     }
 
@@ -82,7 +84,8 @@ impl Builder {
         let lanes = |axes: &[Axis]| self.resolved(&self.product(axes));
         let (mut groups, mut start) = (Vec::new(), (0, 0));
         while start != (from.len(), to.len()) {
-            let mut ends = (start.0 + 1..=from.len()).flat_map(|a| (start.1 + 1..=to.len()).map(move |b| (a, b)));
+            let mut ends =
+                (start.0 + 1..=from.len()).flat_map(|a| (start.1 + 1..=to.len()).map(move |b| (a, b)));
             let end = ends.find(|&(a, b)| lanes(&from[start.0..a]) == lanes(&to[start.1..b]))?;
             let group = Group { from: start.0..end.0, to: start.1..end.1 };
             let mut members = from[group.from.clone()].iter().chain(&to[group.to.clone()]);
@@ -99,7 +102,8 @@ impl Builder {
         let from = self.axes_of(block.value);
         let to: Vec<Axis> = to.iter().map(|&axis| self.canonical(axis)).collect();
         let changes = |group: &&Group| from[group.from.clone()] != to[group.to.clone()];
-        let changed: Vec<usize> = groups.iter().filter(changes).flat_map(|group| group.from.clone()).collect();
+        let changed: Vec<usize> =
+            groups.iter().filter(changes).flat_map(|group| group.from.clone()).collect();
         let mut masks = self.masks_along(block, &changed)?;
         masks.extend(self.padding(block).into_iter().filter(|mask| !mask.touches(&changed)));
 
@@ -107,9 +111,11 @@ impl Builder {
             let touched = groups.iter().filter(|group| mask.dims.iter().any(|dim| group.from.contains(dim)));
             let old: Vec<usize> = touched.clone().flat_map(|group| group.from.clone()).collect();
             let dims: Vec<usize> = touched.flat_map(|group| group.to.clone()).collect();
-            let places: Vec<usize> = mask.dims.iter().map(|dim| old.partition_point(|own| own < dim)).collect();
+            let places: Vec<usize> =
+                mask.dims.iter().map(|dim| old.partition_point(|own| own < dim)).collect();
             self.hoisted(|b| {
-                let spread = b.spread(mask.value, &places, &old.iter().map(|&dim| from[dim]).collect::<Vec<_>>());
+                let spread =
+                    b.spread(mask.value, &places, &old.iter().map(|&dim| from[dim]).collect::<Vec<_>>());
                 let value = b.relayout(spread, &dims.iter().map(|&dim| to[dim]).collect::<Vec<_>>());
                 Mask { value, dims }
             })
@@ -170,7 +176,8 @@ impl Builder {
         let (mut words, mut pieces) = (self.int(word, 0), Vec::new());
         for place in 0..count {
             let piece = self.subscript(grouped, &[Index::Ellipsis, Index::At(Operand::Int(place.into()))])?;
-            let shifted = self.formula([piece.value], |[piece]| piece.to(word) << i64::from(place * part.bits()));
+            let shifted =
+                self.formula([piece.value], |[piece]| piece.to(word) << i64::from(place * part.bits()));
             words = self.binary(BinaryOp::Or, words, shifted);
             pieces.push(piece);
         }

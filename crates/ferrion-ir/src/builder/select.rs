@@ -53,8 +53,10 @@ impl Builder {
         let axis = self.axes_of(block.value)[dim];
         let length = self.length(axis);
         if constant && self.example(length).is_none() {
-            let cause = format!("dimension {dim} of this block is {}, whose length varies", self.describe(&[axis]));
-            let remedy = "Subscript it only with `:` and `None`, or load those elements from the host tensor.";
+            let cause =
+                format!("dimension {dim} of this block is {}, whose length varies", self.describe(&[axis]));
+            let remedy =
+                "Subscript it only with `:` and `None`, or load those elements from the host tensor.";
             return Err(self.error(ErrorKind::InvalidIndexingType, cause, remedy));
         }
         Ok(length)
@@ -201,7 +203,8 @@ impl Builder {
         if let Some(other) = shapes.iter().find(|axes| axes.len() != first.len()) {
             return Err(self.mismatch("cannot concatenate", &first, other));
         }
-        let lengths: Vec<Axis> = shapes.iter_mut().map(|axes| std::mem::replace(&mut axes[dim], Axis::UNIT)).collect();
+        let lengths: Vec<Axis> =
+            shapes.iter_mut().map(|axes| std::mem::replace(&mut axes[dim], Axis::UNIT)).collect();
         let (mut axes, _) = self.common_axes(&shapes)?;
         let places: Vec<usize> = (0..axes.len()).collect();
         for (block, &length) in blocks.iter_mut().zip(&lengths) {
@@ -222,7 +225,8 @@ impl Builder {
         let lanes = |axis: Axis| self.resolved(&self.monomial(axis));
         let total = lengths[1..].iter().try_fold(lanes(lengths[0]), |sum, &axis| sum.plus(&lanes(axis)));
         let total: Monomial = total.ok_or_else(|| {
-            let cause = format!("the lengths {} do not add up to a product of block sizes", self.describe(&lengths));
+            let cause =
+                format!("the lengths {} do not add up to a product of block sizes", self.describe(&lengths));
             self.error(ErrorKind::ShapeMismatch, cause, "Store the parts separately.")
         })?;
         let mut axes = self.axes_of(blocks[0].value);
@@ -233,7 +237,9 @@ impl Builder {
         let (mut value, mut valid, mut masked) = (None, self.int(DType::Bool, 1), false);
         for (&block, &length) in blocks.iter().zip(&lengths) {
             let count = self.lane_count(length);
-            let inside = self.formula([iota, offset, count], |[iota, offset, count]| (iota - offset).max(0).min(count - 1));
+            let inside = self.formula([iota, offset, count], |[iota, offset, count]| {
+                (iota - offset).max(0).min(count - 1)
+            });
             let part = self.take(block, dim, inside.into())?;
             let reached = self.compare(CompareOp::Ge, iota, offset);
             let reached = self.spread(reached, &[dim], &axes);
@@ -262,7 +268,8 @@ impl Builder {
             }
             None => {
                 let part = self.monomial(axis).over(&Monomial::whole(chunks));
-                let part = part.ok_or_else(|| self.misuse(format!("cannot cut this block into {chunks} chunks")))?;
+                let part =
+                    part.ok_or_else(|| self.misuse(format!("cannot cut this block into {chunks} chunks")))?;
                 vec![self.axis_of_lanes(&part)?; chunks.min(super::MAX_INSTRUCTIONS as u64) as usize]
             }
         };

@@ -26,7 +26,13 @@ impl Builder {
 
     /// As `torch.arange`. The start may be a run-time value if the length simplifies. Without a dtype,
     /// integers take the index dtype.
-    pub fn arange(&mut self, start: Operand, stop: Operand, step: Operand, dtype: Option<DType>) -> Result<Block> {
+    pub fn arange(
+        &mut self,
+        start: Operand,
+        stop: Operand,
+        step: Operand,
+        dtype: Option<DType>,
+    ) -> Result<Block> {
         let mut bounds = [start, stop, step];
         for bound in &mut bounds {
             *bound = self.item(*bound, self.dtype(*bound))?;
@@ -49,7 +55,8 @@ impl Builder {
         let count = self.integer(BinaryOp::Max, count, Operand::Int(0));
         let axis = self.axis(count)?;
         let iota = self.iota(DType::I32, axis);
-        let values = [self.cast(iota, DType::F64), self.convert(start, DType::F64), self.convert(step, DType::F64)];
+        let values =
+            [self.cast(iota, DType::F64), self.convert(start, DType::F64), self.convert(step, DType::F64)];
         let positions = self.formula(values, |[iota, start, step]| start + iota * step);
         Ok(self.to(Block::from(positions), dtype.unwrap_or(DType::F32)))
     }
@@ -95,7 +102,8 @@ impl Builder {
     /// Drops those of `dims`, or of all dimensions, that have length 1.
     pub fn squeeze(&mut self, block: Block, dims: Option<&[i64]>) -> Result<Block> {
         let axes = self.axes_of(block.value);
-        let mut dims = dims.map_or(Ok((0..axes.len()).collect()), |dims| self.dims(dims, axes.len().max(1)))?;
+        let mut dims =
+            dims.map_or(Ok((0..axes.len()).collect()), |dims| self.dims(dims, axes.len().max(1)))?;
         dims.retain(|&dim| dim < axes.len() && self.is_unit(axes[dim]));
         Ok(self.drop_dims(block, &dims))
     }
@@ -104,7 +112,8 @@ impl Builder {
     pub fn triangle(&mut self, block: Block, diagonal: Operand, upper: bool) -> Result<Block> {
         let axes = self.axes_of(block.value);
         let dtype = self.options.index_dtype;
-        let [rows, columns] = [self.dim(-2, axes.len())?, axes.len() - 1].map(|dim| self.positions(dtype, &axes, dim));
+        let [rows, columns] =
+            [self.dim(-2, axes.len())?, axes.len() - 1].map(|dim| self.positions(dtype, &axes, dim));
         let diagonal = self.loop_bound(diagonal)?;
         let diagonal = self.convert(diagonal, dtype);
         let edge = self.binary(BinaryOp::Add, rows, diagonal);

@@ -35,7 +35,13 @@ impl Builder {
     }
 
     /// The variance, or the standard deviation if `root`, and the mean.
-    pub fn variance(&mut self, block: Block, along: Along, correction: Operand, root: bool) -> Result<[Block; 2]> {
+    pub fn variance(
+        &mut self,
+        block: Block,
+        along: Along,
+        correction: Operand,
+        root: bool,
+    ) -> Result<[Block; 2]> {
         let (wide, dtype) = self.as_wide_float(block);
         let correction = self.item(correction, DType::F64)?;
         let centre = self.mean(wide, Along { keep: true, ..along })?;

@@ -103,7 +103,11 @@ impl Builder {
         let is_tile = |&axis: &Axis| self.running_tile(axis).is_some();
         if axes.is_empty() || !axes.iter().all(is_tile) || !self.dtype(lengths).is_int() {
             let cause = "the lengths of a jagged tile must be an integer block over enclosing tiles";
-            return Err(self.error(ErrorKind::InvalidJaggedTileUsage, cause, "For one length, use `hl.tile`."));
+            return Err(self.error(
+                ErrorKind::InvalidJaggedTileUsage,
+                cause,
+                "For one length, use `hl.tile`.",
+            ));
         }
         let dims: Vec<usize> = (0..axes.len()).collect();
         let dtype = self.options.index_dtype;

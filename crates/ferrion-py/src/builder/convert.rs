@@ -78,7 +78,10 @@ impl<'py> FromPyObject<'_, 'py> for In {
         } else {
             let wide = || object.extract::<u64>().map(i128::from);
             Operand::Int(object.extract::<i64>().map(i128::from).or_else(|_| wide()).map_err(|_| {
-                raise(ir::Error::new(ErrorKind::TypeInference, "a constant must be a number of at most 64 bits"))
+                raise(ir::Error::new(
+                    ErrorKind::TypeInference,
+                    "a constant must be a number of at most 64 bits",
+                ))
             })?)
         }))
     }
@@ -111,7 +114,8 @@ impl<'py> FromPyObject<'_, 'py> for IndexIn {
     type Error = PyErr;
 
     fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        let bound = |name| Ok::<_, PyErr>(object.getattr(name)?.extract::<Option<In>>()?.map(|bound| bound.0));
+        let bound =
+            |name| Ok::<_, PyErr>(object.getattr(name)?.extract::<Option<In>>()?.map(|bound| bound.0));
         Ok(IndexIn(if object.is_none() {
             Index::NewAxis
         } else if object.is_instance_of::<PyEllipsis>() {

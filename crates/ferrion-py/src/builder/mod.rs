@@ -76,7 +76,12 @@ impl Builder {
     #[pyo3(signature = (
         name, *, index_dtype = Named(DType::I32), dot_precision = Named(ir::Precision::Tf32), fast_math = false
     ))]
-    fn new(name: &str, index_dtype: Named<DType>, dot_precision: Named<ir::Precision>, fast_math: bool) -> Self {
+    fn new(
+        name: &str,
+        index_dtype: Named<DType>,
+        dot_precision: Named<ir::Precision>,
+        fast_math: bool,
+    ) -> Self {
         convert::begin_trace();
         let options = Options { index_dtype: index_dtype.0, dot_precision: dot_precision.0, fast_math };
         Builder { inner: builder::Builder::new(name, options), combiners: Vec::new() }
@@ -117,7 +122,10 @@ impl Builder {
         alias_set: u32,
     ) -> PyResult<usize> {
         let (dtype, sizes, strides) = (dtype.0, self.sizes(&sizes)?, self.sizes(&strides)?);
-        Ok(self.inner.add_tensor(ir::TensorParam { name, dtype, sizes, strides, alignment, wide, alias_set }).index())
+        Ok(self
+            .inner
+            .add_tensor(ir::TensorParam { name, dtype, sizes, strides, alignment, wide, alias_set })
+            .index())
     }
 
     fn set_alias_set(&mut self, tensor: usize, alias_set: u32) {

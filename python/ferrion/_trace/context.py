@@ -1,0 +1,81 @@
+"""The trace that is running on this thread, and the user's line within it."""
+
+from __future__ import annotations
+
+import linecache
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from .. import exc
+from .._native import Builder
+from .libraries import is_library_module
+
+
+@dataclass
+class Context:
+    builder: Builder
+    device: torch.device
+    adopt: Callable[[torch.Tensor], Any]
+    """Gives the proxy of a real tensor."""
+    _place: tuple[CodeType, int] | None = None
+    _libraries: dict[object, bool] = field(default_factory=dict)
+    _columns: dict[int, tuple[CodeType, list[int | None]]] = field(default_factory=dict)
+
+    def locate(self, frame: FrameType | None) -> None:
+        """Points the builder at the innermost frame of the user's own code."""
+        while frame and self._is_library(frame.f_globals.get("__name__")):
+            frame = frame.f_back
+        if frame is None:
+            return
+        code = frame.f_code
+        if self._place and self._place[0] is code and self._place[1] == frame.f_lasti:
+            return
+        self._place = code, frame.f_lasti
+        line = frame.f_lineno or 0
+        text = linecache.getline(code.co_filename, line).rstrip("\r\n")
+        offset = self._byte_offset(code, frame.f_lasti) or len(text) - len(text.lstrip())
+        column = len(text.encode()[:offset].decode(errors="ignore"))
+        self.builder.locate(code.co_filename.encode(errors="replace").decode(), line, column, text)
+
+    def _is_library(self, module: object) -> bool:
+        if module not in self._libraries:
+            self._libraries[module] = is_library_module(module)
+        return self._libraries[module]
+
+    def _byte_offset(self, code: CodeType, instruction: int) -> int | None:
+        if not hasattr(code, "co_positions"):
+            return None
+        # Hashing a code object reads all of it, so the key is its identity.
+        if id(code) not in self._columns:
+            self._columns[id(code)] = code, [position[2] for position in code.co_positions()]
+        return self._columns[id(code)][1][instruction // 2]
+
+
+class _Running(threading.local):
+    context: Context | None = None
+
+
+running = _Running()
+
+
+def is_building() -> bool:
+    return running.context is not None
+
+
+def current() -> Context:
+    if running.context is None:
+        raise exc.NotInsideKernel("this works only on the device, inside a loop of a kernel")
+    return running.context
+
+
+def builder() -> Builder:
+    """The current builder, located at the user's line."""
+    context = current()
+    context.locate(sys._getframe(1))
+    return context.builder

@@ -1,0 +1,8 @@
+"""PyTorch's functions on blocks. Importing this package fills the registry.
+
+Parameters keep PyTorch's names, since users pass them by keyword.
+"""
+
+from . import creation, elementwise, products, reductions, shapes
+
+__all__ = ["creation", "elementwise", "products", "reductions", "shapes"]
