@@ -8,13 +8,13 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
 from .. import exc
 from .._integers import cdiv
-from .._native import Operand, Value
+from .._native import Value
 from ..language import loops
 from .ranges import Range, Ranges, grid_ranges, tile_ranges
 from .root import MISSING, Lessons, Root
@@ -22,6 +22,9 @@ from .sites import MAX_BLOCK_SIZE
 from .state import State, check_alike, leaves, rebuild
 from .tile import Tile
 from .values import Block, Memory, Scalar, builder, maximum, minimum, unwrap, wrap
+
+if TYPE_CHECKING:
+    from .._native import Operand
 
 MAX_UNROLLED = 1 << 13
 """Iterations of unrolled loops, over one whole root loop."""
@@ -32,7 +35,7 @@ _SHORT_RANGE = 256
 _PERSISTENT_PROGRAMS = 512
 """The programs that share a root loop's dimension when the host cannot know its length."""
 
-_Opener = Callable[[list[Operand]], tuple[Any, list[Operand]]]
+_Opener = Callable[[list["Operand"]], tuple[Any, list["Operand"]]]
 
 
 def _is_run_time(value: object) -> bool:

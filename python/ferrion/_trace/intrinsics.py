@@ -5,17 +5,20 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .. import exc
-from .._native import MemoryParam, Operand, Value
+from .._native import Value
 from .context import current
 from .functions import creation, reductions, shapes
 from .functions.products import dot
 from .values import Block, Memory, as_block, builder, unwrap
 from .values import subscript as _subscript
+
+if TYPE_CHECKING:
+    from .._native import MemoryParam, Operand
 
 __all__ = [
     "StackTensor",

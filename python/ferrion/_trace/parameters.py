@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
 from .. import exc
 from .._guards import Guard, Path, Trace
-from .._native import Builder, Operand
+from .._native import Builder
 from .root import Lessons, Options, Retrace
 from .values import IR_DTYPES, Memory, unwrap, wrap
+
+if TYPE_CHECKING:
+    from .._native import Operand
 
 _INT32 = range(-(1 << 31), 1 << 31)
 _INT64 = range(-(1 << 63), 1 << 63)

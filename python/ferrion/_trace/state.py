@@ -9,12 +9,14 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import exc
-from .._native import Operand
 from .root import MISSING, Retrace
 from .values import Block, Scalar, unwrap, wrap
+
+if TYPE_CHECKING:
+    from .._native import Operand
 
 _LEAVES = (Block, Scalar, int, float)
 _Route = tuple[object, ...]

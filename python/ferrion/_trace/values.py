@@ -7,16 +7,19 @@ import functools
 import numbers
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from .. import exc
-from .._native import Builder, Index, MemoryParam, Operand, TileRange, Value
+from .._native import Builder, TileRange, Value
 from . import registry
 from .context import Context, builder, current, is_building, running
 from .dtypes import IR_DTYPES, OPAQUE_DTYPES, TORCH_DTYPES
+
+if TYPE_CHECKING:
+    from .._native import Index, MemoryParam, Operand
 
 __all__ = ["IR_DTYPES", "Block", "Memory", "Scalar", "TileLike", "apply", "as_block", "builder", "building"]
 __all__ += ["is_building", "length", "lengths", "maximum", "minimum", "subscript", "unwrap", "wrap"]
