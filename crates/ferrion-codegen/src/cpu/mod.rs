@@ -1,28 +1,125 @@
-//! The back end for CPUs.
+//! The back end for CPUs: from the tile IR to a loop IR to vectorised C.
+//!
+//! [`storage`] decides which blocks exist in memory and [`layout`] along which dimension each is
+//! vectorised; [`lower`] builds the [`loops`], and [`print`] writes them out. [`cost`] estimates the time
+//! from the same analyses, for [`space`] to rank block sizes by.
 
+mod cost;
+mod layout;
+mod loops;
+mod lower;
 mod plan;
+mod print;
+mod space;
+mod storage;
 
 pub use plan::{Isa, Plan, Target};
+pub use space::{candidates, neighbours};
 
-use crate::{BlockSizes, Schedule};
-use ferrion_ir::{Error, ErrorKind, Kernel, Result, SymbolDef};
+use crate::analysis::{Indices, Uses};
+use crate::{Schedule, passes};
+use ferrion_ir::{Error, ErrorKind, Kernel, Op, Result, Tensor, TensorParam};
+use layout::Layout;
+use std::collections::BTreeSet;
+use storage::Storage;
 
-pub fn compile(_kernel: &Kernel, _schedule: &Schedule, _target: &Target) -> Result<Plan> {
-    Err(Error::new(ErrorKind::Unsupported, "this build cannot lower kernels for the CPU"))
+/// The most elements in one block. Offsets inside a block are 32 bits wide.
+const MOST_ELEMENTS: u64 = 1 << 40;
+const MOST_SCRATCH_BYTES: u64 = 1 << 31;
+
+/// A schedule's option: bit `n` makes the `n`th dot compute the transpose of what it would have.
+const FLIPPED_DOTS: &str = "cpu_flipped_dots";
+
+/// What is known of a specialised kernel before it is lowered.
+struct Analysis<'a> {
+    kernel: &'a Kernel,
+    target: &'a Target,
+    uses: Uses,
+    indices: Indices,
+    storage: Storage,
+    layout: Layout,
 }
 
-/// Schedules worth trying, best first. Sites in `pinned` keep their size.
-pub fn candidates(kernel: &Kernel, _target: &Target, pinned: &BlockSizes) -> Vec<Schedule> {
-    let sizes = kernel.symbols.values().filter_map(|symbol| match *symbol {
-        SymbolDef::Tuned { site, min, max, .. } => {
-            Some((site, pinned.get(&site).copied().unwrap_or(32.clamp(min, max))))
+impl<'a> Analysis<'a> {
+    fn of(kernel: &'a Kernel, schedule: &Schedule, target: &'a Target) -> Self {
+        let (uses, indices) = (Uses::of(kernel), Indices::of(kernel));
+        let storage = Storage::of(kernel, &uses);
+        let mut analysis = Analysis { kernel, target, uses, indices, storage, layout: Layout::default() };
+        analysis.choose_layout(schedule.options.get(FLIPPED_DOTS).map_or(0, |&bits| bits as u64));
+        analysis
+    }
+}
+
+pub fn compile(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<Plan> {
+    let prepared = passes::prepare(kernel, schedule)?;
+    let analysis = Analysis::of(&prepared, schedule, target);
+    check_block_sizes(&analysis)?;
+    let (program, scratch_bytes) = lower::lower(&analysis)?;
+    if scratch_bytes > MOST_SCRATCH_BYTES {
+        return Err(too_large(format!(
+            "the blocks need {scratch_bytes} bytes at once, and the limit is {MOST_SCRATCH_BYTES}"
+        ))
+        .at(&kernel.locations[kernel.loc]));
+    }
+    let (source, entry) = print::print(&program, target);
+    Ok(Plan {
+        source,
+        entry,
+        options: compiler_options(target),
+        grid: prepared.grid.clone(),
+        scratch_bytes,
+        program_cycles: cost::program_cycles(&analysis, &cost::Hints::of(kernel)) as u64,
+        outputs: outputs(&analysis),
+    })
+}
+
+fn too_large(cause: String) -> Error {
+    Error::new(ErrorKind::InvalidConfig, cause)
+        .remedy("Choose smaller block sizes, or tile the longest dimension.")
+}
+
+fn check_block_sizes(analysis: &Analysis) -> Result<()> {
+    let kernel = analysis.kernel;
+    for inst in kernel.walk(kernel.body) {
+        for &result in &kernel.insts[inst].results {
+            let (ty, is_stored) = (kernel.ty(result), analysis.storage.is_stored(result));
+            let limit =
+                if is_stored { MOST_SCRATCH_BYTES / u64::from(ty.dtype.bytes()) } else { MOST_ELEMENTS };
+            if ty.elements() > limit || ty.lengths().iter().any(|&length| length > i32::MAX as u64) {
+                return Err(too_large(format!("a block of type {ty} is too large")).at(kernel.location(inst)));
+            }
         }
-        _ => None,
-    });
-    vec![Schedule { block_sizes: sizes.collect(), ..Schedule::default() }]
+    }
+    Ok(())
 }
 
-/// The schedules one step away from `schedule`.
-pub fn neighbours(_kernel: &Kernel, _target: &Target, _schedule: &Schedule) -> Vec<Schedule> {
-    Vec::new()
+/// Multiplications and additions are fused only where the code says so. A block that is computed in two
+/// loops then has the same bits in both.
+fn compiler_options(target: &Target) -> Vec<String> {
+    let mut options = vec!["-std=gnu11", "-O2", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno"];
+    options.extend(["-ffp-contract=off", "-fno-tree-vectorize", "-fno-stack-protector", "-lm"]);
+    match target.isa {
+        Isa::Avx512 => {
+            options.extend(["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"]);
+            options.extend(["-mtune=skylake-avx512", "-mprefer-vector-width=512"]);
+        }
+        Isa::Avx2 => options.extend(["-mavx2", "-mfma", "-mf16c", "-mtune=haswell"]),
+        Isa::Neon if target.bf16_dot => options.push("-march=armv8.2-a+dotprod+bf16"),
+        Isa::Neon if target.int8_dot => options.push("-march=armv8.2-a+dotprod"),
+        Isa::Neon | Isa::Portable => {}
+    }
+    options.into_iter().map(String::from).collect()
+}
+
+fn outputs(analysis: &Analysis) -> Vec<(Tensor, TensorParam)> {
+    let kernel = analysis.kernel;
+    let (mut filled, mut others) = (BTreeSet::new(), BTreeSet::new());
+    for op in kernel.walk(kernel.body).into_iter().map(|inst| &kernel.insts[inst].op) {
+        let Some(access) = op.access() else { continue };
+        let is_regular = |&index| analysis.indices[index].dims.iter().all(|dim| dim.step.is_some());
+        let fills =
+            matches!(op, Op::Store(..)) && access.base.is_none() && access.indices.iter().all(is_regular);
+        if fills { &mut filled } else { &mut others }.insert(access.tensor);
+    }
+    filled.difference(&others).map(|&tensor| (tensor, kernel.tensors[tensor].clone())).collect()
 }

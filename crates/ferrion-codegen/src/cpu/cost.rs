@@ -1,0 +1,265 @@
+//! An estimate of a kernel's time, in cycles. It need only rank schedules: it counts vector instructions,
+//! what it takes to start loops and rows, and what spills from the caches.
+
+use super::Analysis;
+use super::layout::{access_stride, contiguous_dim};
+use super::storage::instructions;
+use ferrion_ir::{
+    Access, Axis, BinaryOp, DType, GridDim, Inst, Kernel, Op, Region, Scalar, SecondaryMap, Size, Step,
+    SymbolDef, Value,
+};
+use std::collections::HashMap;
+
+/// Stands for a size, or the span of a loop, of which nothing is known.
+const USUAL_EXTENT: i64 = 1024;
+
+const INSTRUCTIONS_PER_CYCLE: f64 = 2.5;
+const NEST_CYCLES: f64 = 12.0;
+const ROW_CYCLES: f64 = 3.0;
+/// From a vector of partial results to a scalar.
+const SHUFFLE_CYCLES: f64 = 14.0;
+const SCATTERED_ELEMENT_CYCLES: f64 = 2.0;
+const ATOMIC_CYCLES: f64 = 20.0;
+/// What one core gets from beyond its own caches, once the prefetcher has caught on to a run of addresses.
+const MEMORY_BYTES_PER_CYCLE: f64 = 12.0;
+const RUN_START_CYCLES: f64 = 50.0;
+const L2_BYTES_PER_CYCLE: f64 = 48.0;
+
+/// The values that scalar parameters had when the kernel was traced, as far as its symbols tell.
+pub struct Hints(HashMap<Scalar, i64>);
+
+impl Hints {
+    /// `kernel` is not specialised.
+    pub fn of(kernel: &Kernel) -> Hints {
+        let extent = |axis: Axis| match axis {
+            Axis::Symbol(symbol) => match kernel.symbols[symbol] {
+                SymbolDef::Tuned { extent, .. } => extent.map(|extent| extent as i64),
+                _ => None,
+            },
+            Axis::Fixed(_) => None,
+        };
+        let uncast = |mut value: Value| {
+            while let Some(&Op::Cast(source)) = kernel.op(value) {
+                value = source;
+            }
+            kernel.op(value)
+        };
+        let mut hints = HashMap::new();
+        for symbol in kernel.symbols.values() {
+            if let SymbolDef::Covering { length, capacity } = *symbol {
+                hints.insert(length, capacity as i64);
+            }
+        }
+        for data in kernel.insts.values() {
+            if let Op::For { end, step, .. } = data.op
+                && let (Some(&Op::Param(scalar)), Some(&Op::Length(axis))) = (uncast(end), uncast(step))
+            {
+                hints.extend(extent(axis).map(|extent| (scalar, extent)));
+            }
+        }
+        for dim in &kernel.grid {
+            if let (Size::Param(scalar), Step::Tile(axis)) = (dim.end, dim.step) {
+                hints.extend(extent(axis).map(|extent| (scalar, extent)));
+            }
+        }
+        Hints(hints)
+    }
+
+    fn size(&self, size: Size) -> i64 {
+        match size {
+            Size::Const(value) => value,
+            Size::Param(scalar) => self.0.get(&scalar).copied().unwrap_or(USUAL_EXTENT),
+        }
+    }
+
+    fn programs(&self, dim: &GridDim) -> f64 {
+        let begin = dim.begin.constant().unwrap_or(0);
+        trips(self.size(dim.end) as f64 - begin as f64, dim.step_size().constant().unwrap_or(1) as f64)
+    }
+}
+
+fn trips(span: f64, step: f64) -> f64 {
+    if step == 0.0 { 1.0 } else { (span / step).ceil().max(1.0) }
+}
+
+pub fn program_cycles(analysis: &Analysis, hints: &Hints) -> f64 {
+    Model { analysis, hints, usual: SecondaryMap::new() }.region(analysis.kernel.body)
+}
+
+/// The time of a whole launch on the target's threads.
+pub fn launch_cycles(analysis: &Analysis, hints: &Hints) -> f64 {
+    let programs: f64 = analysis.kernel.grid.iter().map(|dim| hints.programs(dim)).product();
+    let threads = f64::from(analysis.target.threads);
+    // Threads never finish together, so on average part of a program's time is lost at the end.
+    let rounds = (programs / threads).ceil() + if threads > 1.0 { 0.15 } else { 0.0 };
+    rounds * program_cycles(analysis, hints)
+}
+
+struct Model<'a> {
+    analysis: &'a Analysis<'a>,
+    hints: &'a Hints,
+    /// What each integer scalar is in the middle of the grid and of its loops.
+    usual: SecondaryMap<Value, Option<f64>>,
+}
+
+/// What one pass through a region costs, and the bytes that it keeps coming back to.
+#[derive(Default)]
+struct Tally {
+    cycles: f64,
+    resident: f64,
+    /// How many bytes of those it reads or writes in all.
+    traffic: f64,
+}
+
+impl Model<'_> {
+    fn region(&mut self, region: Region) -> f64 {
+        let Analysis { kernel, storage, uses, target, .. } = self.analysis;
+        let mut tally = Tally::default();
+        for &param in &kernel.regions[region].params {
+            tally.resident += self.bytes(param);
+        }
+        for &inst in &kernel.regions[region].insts {
+            let data = &kernel.insts[inst];
+            self.note_scalar(inst);
+            tally.cycles += self.inst(inst, &mut tally);
+            for &result in data.results.iter().filter(|&&result| kernel.ty(result).rank() > 0) {
+                let passes = self.passes(result);
+                if storage.is_stored(result) {
+                    tally.resident += if uses.yields(result).is_empty() { self.bytes(result) } else { 0.0 };
+                    tally.traffic += self.bytes(result) * (passes + 1.0);
+                } else if matches!(data.op, Op::Load(_)) && passes > 1.0 {
+                    tally.resident += self.bytes(result);
+                    tally.traffic += self.bytes(result) * (passes - 1.0);
+                }
+            }
+        }
+        let missed = |cache: u32| (tally.resident / (0.6 * f64::from(cache)) - 1.0).clamp(0.0, 1.0);
+        let per_byte = missed(target.l1_bytes) / L2_BYTES_PER_CYCLE
+            + missed(target.l2_bytes) / MEMORY_BYTES_PER_CYCLE * 2.0;
+        tally.cycles + tally.traffic * per_byte
+    }
+
+    fn bytes(&self, value: Value) -> f64 {
+        let ty = self.analysis.kernel.ty(value);
+        ty.elements() as f64 * f64::from(ty.dtype.bytes())
+    }
+
+    fn passes(&self, value: Value) -> f64 {
+        if self.analysis.storage.is_read_often(value) { 2.0 } else { 1.0 }
+    }
+
+    /// How many rows a block has, and how many vectors in all.
+    fn shape(&self, value: Value) -> (f64, f64) {
+        let ty = self.analysis.kernel.ty(value);
+        let length = self.analysis.vector_dim(value).map_or(1, |dim| ty.lengths()[dim]);
+        let rows = (ty.elements() / length) as f64;
+        (rows, rows * length.div_ceil(self.analysis.target.isa.lanes()) as f64)
+    }
+
+    fn nest(&self, value: Value) -> f64 {
+        let (rows, vectors) = self.shape(value);
+        NEST_CYCLES + rows * ROW_CYCLES + vectors
+    }
+
+    fn inst(&mut self, inst: Inst, tally: &mut Tally) -> f64 {
+        let Analysis { kernel, storage, .. } = self.analysis;
+        let data = &kernel.insts[inst];
+        let carrying: f64 = data.results.iter().map(|&result| self.nest(result)).sum();
+        match data.op {
+            Op::For { begin, end, step, body, .. } => {
+                let (first, step) = (self.usual[begin].unwrap_or(0.0), self.usual[step].unwrap_or(1.0));
+                let known = self.usual[end].zip(self.usual[begin]).map(|(end, begin)| end - begin);
+                let trips = trips(known.unwrap_or(USUAL_EXTENT as f64 / 4.0 * step.signum()), step);
+                self.usual[kernel.regions[body].params[0]] =
+                    Some(first + ((trips - 1.0) / 2.0).floor() * step);
+                carrying + trips * (NEST_CYCLES + self.region(body))
+            }
+            Op::While { condition, body, .. } => {
+                carrying + 16.0 * (self.region(condition) + self.region(body))
+            }
+            Op::If { then, otherwise, .. } => carrying + self.region(then).max(self.region(otherwise)),
+            Op::Reduce { ref inputs, dim, .. } | Op::Scan { ref inputs, dim, .. } => {
+                let (rows, vectors) = self.shape(inputs[0]);
+                let shuffles = if matches!(data.op, Op::Scan { .. }) { vectors / 2.0 } else { rows };
+                let is_along_lanes = self.analysis.vector_dim(inputs[0]) == Some(dim);
+                inputs.len() as f64
+                    * (self.nest(inputs[0]) + if is_along_lanes { shuffles * SHUFFLE_CYCLES } else { 0.0 })
+            }
+            Op::Dot { lhs, rhs, acc, .. } => {
+                let result = data.results[0];
+                let lane_dim = self.analysis.vector_dim(result).unwrap_or(0);
+                let vector = if lane_dim + 1 == kernel.ty(acc).rank() { rhs } else { lhs };
+                let packed = kernel.ty(vector).elements() as f64 * 4.0;
+                tally.resident += if storage.is_stored(vector) { 0.0 } else { packed };
+                // The vector operand is read again for every few rows, though mostly in the multipliers' shadow.
+                tally.traffic += packed * self.shape(result).0.min(1e6) / 256.0;
+                self.analysis.dot_cycles(inst, lane_dim) + 2.0 * carrying
+            }
+            Op::Atomic { value, .. } => kernel.ty(value).elements() as f64 * ATOMIC_CYCLES,
+            Op::Store(ref access, value) => self.nest(value) + self.memory(access, value),
+            Op::Print(_) => 1e4,
+            _ if kernel.ty(data.results[0]).rank() == 0 => 0.3,
+            ref op => {
+                let result = data.results[0];
+                let is_free = storage.addresses(result)
+                    && matches!(kernel.dtype(result), DType::I32 | DType::I64 | DType::Bool);
+                let computing =
+                    self.shape(result).1 * f64::from(instructions(kernel, inst)) / INSTRUCTIONS_PER_CYCLE;
+                let storing = if storage.is_stored(result) { carrying } else { 0.0 };
+                storing
+                    + op.access().map_or(0.0, |access| self.memory(access, result))
+                    + if is_free { 0.0 } else { computing }
+            }
+        }
+    }
+
+    /// Moving a block between a tensor and the core.
+    fn memory(&self, access: &Access, block: Value) -> f64 {
+        let Analysis { kernel, indices, target, .. } = self.analysis;
+        let (lengths, size) = (kernel.ty(block).lengths(), f64::from(kernel.dtype(block).bytes()));
+        let stride = |dim: usize| access_stride(kernel, indices, access, dim);
+        let distinct: f64 =
+            (0..lengths.len()).filter(|&dim| stride(dim) != Some(0)).map(|dim| lengths[dim] as f64).product();
+        let along = contiguous_dim(kernel, indices, access, &lengths);
+        let mut run = along.map_or(1, |dim| lengths[dim]);
+        while let Some(next) =
+            (0..lengths.len()).find(|&dim| lengths[dim] > 1 && stride(dim) == Some(run as i64))
+        {
+            run *= lengths[next];
+        }
+        let gathering = if along.is_none() { distinct * SCATTERED_ELEMENT_CYCLES } else { 0.0 };
+        let tensor = &kernel.tensors[access.tensor];
+        let tensor_bytes: f64 =
+            tensor.sizes.iter().map(|&size| self.hints.size(size) as f64).product::<f64>() * size;
+        if tensor_bytes <= f64::from(target.l2_bytes) / 4.0 {
+            return gathering + distinct * size / L2_BYTES_PER_CYCLE;
+        }
+        gathering + distinct * size / MEMORY_BYTES_PER_CYCLE + distinct / run as f64 * RUN_START_CYCLES
+    }
+
+    fn note_scalar(&mut self, inst: Inst) {
+        let kernel = self.analysis.kernel;
+        let data = &kernel.insts[inst];
+        let Some(&result) =
+            data.results.first().filter(|&&it| kernel.ty(it).rank() == 0 && kernel.dtype(it).is_int())
+        else {
+            return;
+        };
+        self.usual[result] = match data.op {
+            Op::Const(number) => Some(number.as_float()),
+            Op::Param(scalar) => Some(self.hints.size(Size::Param(scalar)) as f64),
+            Op::ProgramId(dim) => Some((self.hints.programs(&kernel.grid[dim]) - 1.0) / 2.0),
+            Op::Cast(source) => self.usual[source],
+            Op::Binary(op, a, b) => self.usual[a].zip(self.usual[b]).and_then(|(a, b)| match op {
+                BinaryOp::Add => Some(a + b),
+                BinaryOp::Sub => Some(a - b),
+                BinaryOp::Mul => Some(a * b),
+                BinaryOp::Div | BinaryOp::FloorDiv if b != 0.0 => Some((a / b).floor()),
+                BinaryOp::Min => Some(a.min(b)),
+                BinaryOp::Max => Some(a.max(b)),
+                _ => None,
+            }),
+            _ => None,
+        };
+    }
+}

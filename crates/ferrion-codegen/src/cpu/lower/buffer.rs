@@ -1,0 +1,399 @@
+//! Blocks in memory: where they lie, and how they are filled.
+
+use super::evaluate::Lanes;
+use super::nest::{Sweep, with_coordinate};
+use super::{Home, Lowering};
+use crate::cpu::layout::{SHORTEST_VECTOR, access_stride, default_dim};
+use crate::cpu::loops::{Callee, Expr, Node, Place, Spread, Stmt, Ty, in_memory};
+use ferrion_ir::{BinaryOp, DType, Op, Value};
+use std::collections::BTreeMap;
+
+pub const CACHE_LINE: u64 = 64;
+
+/// Rows this many bytes apart would crowd into a few sets of the cache, so a line is put between them.
+const CROWDED_PITCH: u64 = 512;
+
+/// One thread's scratch memory, handed out at compile time.
+#[derive(Default)]
+pub struct Arena {
+    /// The start and the end of each piece in use.
+    taken: BTreeMap<u64, u64>,
+    peak: u64,
+}
+
+impl Arena {
+    fn take(&mut self, bytes: u64) -> u64 {
+        let bytes = bytes.max(1).next_multiple_of(CACHE_LINE);
+        let mut start = 0;
+        for (&next, &end) in &self.taken {
+            if start + bytes <= next {
+                break;
+            }
+            start = end;
+        }
+        self.taken.insert(start, start + bytes);
+        self.peak = self.peak.max(start + bytes);
+        start
+    }
+
+    pub fn release(&mut self, buffer: &Buffer) {
+        buffer.allocation.and_then(|start| self.taken.remove(&start));
+    }
+
+    pub fn peak(&self) -> u64 {
+        self.peak
+    }
+}
+
+/// The vector dimension is cut into strips of `width`, which lie `stride` elements apart.
+#[derive(Clone, Copy, Debug)]
+pub struct Panels {
+    pub width: u64,
+    pub stride: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Buffer {
+    pub pointer: Expr,
+    pub dtype: DType,
+    pub lengths: Vec<u64>,
+    pub strides: Vec<i64>,
+    /// The dimension that is best walked by vectors.
+    pub along: Option<usize>,
+    /// Whether that dimension is contiguous and has room for whole vectors.
+    pub padded: bool,
+    pub panels: Option<Panels>,
+    /// Its place in the arena, unless it only looks at memory that something else owns.
+    pub allocation: Option<u64>,
+}
+
+impl Buffer {
+    pub fn borrowed(&self) -> Buffer {
+        Buffer { allocation: None, ..self.clone() }
+    }
+
+    /// The same memory, if that is laid out so, as a block of other lengths and strides.
+    pub fn restrided(&self, lengths: Vec<u64>, strides: Vec<i64>, lanes: u64) -> Buffer {
+        let contiguous =
+            (0..lengths.len()).rfind(|&dim| strides[dim] == 1 && lengths[dim] >= SHORTEST_VECTOR);
+        let padded = contiguous.is_some_and(|dim| lengths[dim].is_multiple_of(lanes));
+        let along = contiguous.or_else(|| default_dim(&lengths));
+        Buffer { lengths, strides, along, padded, ..self.clone() }
+    }
+
+    /// Of a buffer without gaps, in row-major order.
+    pub fn reshaped(&self, lengths: Vec<u64>, lanes: u64) -> Buffer {
+        let strides = (1..=lengths.len()).map(|dim| lengths[dim..].iter().product::<u64>() as i64).collect();
+        self.restrided(lengths, strides, lanes)
+    }
+
+    /// Whether whole vectors can be moved along `dim` without a mask.
+    pub fn has_vectors_along(&self, dim: usize) -> bool {
+        self.padded && self.along == Some(dim)
+    }
+}
+
+/// Something that a buffer can be filled from.
+#[derive(Clone)]
+pub struct Source {
+    pub content: Content,
+    /// The dimension along which it is much the cheapest to read.
+    pub along: Option<usize>,
+}
+
+#[derive(Clone)]
+pub enum Content {
+    /// A block, cast to a dtype.
+    Block(Value, DType),
+    Buffer(Buffer),
+    /// A block, cast to a narrow dtype, with the neighbours along a dimension joined into `U32` words.
+    Words(Value, DType, usize),
+}
+
+impl From<Buffer> for Source {
+    fn from(buffer: Buffer) -> Source {
+        Source { along: buffer.along, content: Content::Buffer(buffer) }
+    }
+}
+
+impl Lowering<'_> {
+    pub(super) fn reserve(&mut self, name: &str, dtype: DType, elements: u64) -> Buffer {
+        let start = self.arena.take(elements * u64::from(dtype.bytes()));
+        let offset = self.code.index(start);
+        let bytes = self.code.pinned(Node::Offset(self.scratch, offset), Ty::Pointer(DType::U8));
+        let pointer = self.code.point_to(bytes, in_memory(dtype));
+        self.code.suggest(pointer, name);
+        let (lengths, strides) = (vec![elements], vec![1]);
+        Buffer {
+            pointer,
+            dtype,
+            lengths,
+            strides,
+            along: None,
+            padded: false,
+            panels: None,
+            allocation: Some(start),
+        }
+    }
+
+    pub(super) fn allocate(
+        &mut self,
+        name: &str,
+        dtype: DType,
+        lengths: &[u64],
+        along: Option<usize>,
+    ) -> Buffer {
+        let mut strides = vec![1; lengths.len()];
+        let mut extent = along.map_or(1, |dim| lengths[dim].next_multiple_of(self.lanes));
+        for dim in (0..lengths.len()).rev().filter(|&dim| Some(dim) != along) {
+            if lengths[dim] > 1 && (extent * u64::from(dtype.bytes())).is_multiple_of(CROWDED_PITCH) {
+                extent += CACHE_LINE / u64::from(dtype.bytes());
+            }
+            strides[dim] = extent as i64;
+            extent *= lengths[dim];
+        }
+        Buffer {
+            lengths: lengths.to_vec(),
+            strides,
+            along,
+            padded: true,
+            ..self.reserve(name, dtype, extent)
+        }
+    }
+
+    pub(super) fn allocate_dense(&mut self, value: Value) -> Buffer {
+        let ty = self.kernel.ty(value);
+        self.reserve(&self.name_of(value, "block"), ty.dtype, ty.elements())
+            .reshaped(ty.lengths(), self.lanes)
+    }
+
+    /// A new buffer for a value, or the one whose place it takes.
+    pub(super) fn buffer_for(&mut self, value: Value) -> Buffer {
+        let ty = self.kernel.ty(value);
+        self.destinations.remove(&value).unwrap_or_else(|| {
+            self.allocate(
+                &self.name_of(value, "block"),
+                ty.dtype,
+                &ty.lengths(),
+                self.facts.vector_dim(value),
+            )
+        })
+    }
+
+    /// The memory that already holds a block at even strides: a buffer, or the inside of a tensor.
+    pub(super) fn in_place(&mut self, value: Value) -> Option<Buffer> {
+        let (kernel, indices) = (self.kernel, &self.facts.indices);
+        let lengths = kernel.ty(value).lengths();
+        match (&self.homes[value], kernel.op(value)) {
+            (Home::Memory(buffer), _) => Some(buffer.borrowed()),
+            (Home::Fused, Some(Op::View { source, dims })) => {
+                let source = self.in_place(*source)?;
+                let strides = dims.iter().map(|dim| dim.map_or(0, |dim| source.strides[dim])).collect();
+                Some(match dims.iter().position(|&dim| dim.is_some() && dim == source.along) {
+                    Some(dim) => Buffer { lengths, strides, along: Some(dim), ..source },
+                    None => source.restrided(lengths, strides, self.lanes),
+                })
+            }
+            (Home::Fused, Some(Op::Load(access))) if access.mask.is_none() && access.base.is_none() => {
+                let tensor = &kernel.tensors[access.tensor];
+                let is_inside = access.indices.iter().zip(&tensor.sizes).all(|(&index, size)| {
+                    let (least, most) = indices[index].range;
+                    least >= 0 && size.constant().is_some_and(|size| most < size.min(1 << 30).into())
+                });
+                let stride =
+                    |dim| access_stride(kernel, indices, access, dim).filter(|stride| stride.abs() < 1 << 20);
+                let strides = (0..lengths.len()).map(stride).collect::<Option<_>>().filter(|_| is_inside)?;
+                let pointer = self.first_element(access, lengths.len());
+                let (dtype, along, padded, panels, allocation) = (tensor.dtype, None, false, None, None);
+                let buffer = Buffer {
+                    pointer,
+                    dtype,
+                    lengths: vec![],
+                    strides: vec![],
+                    along,
+                    padded,
+                    panels,
+                    allocation,
+                };
+                Some(buffer.restrided(lengths, strides, self.lanes))
+            }
+            _ => None,
+        }
+    }
+
+    pub(super) fn buffer_place(&mut self, buffer: &Buffer, at: &[Lanes]) -> Place {
+        let mut index = self.code.index(0);
+        let mut offsets = self.code.int(DType::I32, 0);
+        let (mut step, mut has_room) = (None, true);
+        for (dim, (&coordinate, &stride)) in at.iter().zip(&buffer.strides).enumerate() {
+            let first = match coordinate {
+                _ if stride == 0 => continue,
+                Lanes::Ramp(ramp) => {
+                    step = Some(step.unwrap_or(0) + ramp.step * stride);
+                    has_room &= buffer.has_vectors_along(dim);
+                    self.first_lane(ramp)
+                }
+                Lanes::Plain(vector) if self.code.ty(vector).is_vector() => {
+                    offsets = self.code.add_scaled(offsets, vector, stride);
+                    continue;
+                }
+                Lanes::Plain(scalar) => self.code.convert(scalar, DType::I64),
+            };
+            index = match buffer.panels.filter(|_| buffer.along == Some(dim)) {
+                Some(panels) => {
+                    let [panel, inside] =
+                        [BinaryOp::Div, BinaryOp::Rem].map(|op| self.code.with_int(op, first, panels.width));
+                    let index = self.code.add_scaled(index, panel, panels.stride);
+                    self.code.binary(BinaryOp::Add, index, inside)
+                }
+                None => self.code.add_scaled(index, first, stride),
+            };
+        }
+        let spread = match (step, self.code.ty(offsets).is_vector()) {
+            (None, false) => Spread::One,
+            (Some(1), false) => Spread::Contiguous,
+            _ => {
+                let iota = self.code.iota(DType::I32);
+                Spread::Offsets(self.code.add_scaled(offsets, iota, step.unwrap_or(0)))
+            }
+        };
+        let needs_mask = spread != Spread::One && !(spread == Spread::Contiguous && has_room);
+        Place {
+            pointer: buffer.pointer,
+            index,
+            spread,
+            mask: if needs_mask { self.live_lanes() } else { None },
+        }
+    }
+
+    pub(super) fn address(&mut self, buffer: &Buffer, at: &[Lanes]) -> Expr {
+        let place = self.buffer_place(buffer, at);
+        self.code.offset(place.pointer, place.index)
+    }
+
+    pub(super) fn read_place(&mut self, place: Place, dtype: DType) -> Expr {
+        let loaded = self.code.load(place);
+        if dtype == DType::Bool { self.code.tile_cast(DType::U8, dtype, loaded) } else { loaded }
+    }
+
+    pub(super) fn write_place(&mut self, place: Place, dtype: DType, value: Expr) {
+        let value = if dtype == DType::Bool { self.code.tile_cast(dtype, DType::U8, value) } else { value };
+        self.code.store(place, value);
+    }
+
+    pub(super) fn read_buffer(&mut self, buffer: &Buffer, at: &[Lanes]) -> Expr {
+        let place = self.buffer_place(buffer, at);
+        self.read_place(place, buffer.dtype)
+    }
+
+    pub(super) fn write_buffer(&mut self, buffer: &Buffer, at: &[Lanes], value: Expr) {
+        let place = self.buffer_place(buffer, at);
+        self.write_place(place, buffer.dtype, value);
+    }
+
+    pub(super) fn source(&self, value: Value) -> Source {
+        Source { content: Content::Block(value, self.kernel.dtype(value)), along: self.facts.firm_dim(value) }
+    }
+
+    pub(super) fn read_source(&mut self, source: &Source, at: &[Lanes]) -> Expr {
+        let element = |this: &mut Self, value: Value, dtype: DType, at: &[Lanes]| {
+            let expr = this.value_at(value, at);
+            this.code.tile_cast(this.kernel.dtype(value), dtype, expr)
+        };
+        match source.content {
+            Content::Block(value, dtype) => element(self, value, dtype, at),
+            Content::Buffer(ref buffer) => self.read_buffer(buffer, at),
+            Content::Words(value, dtype, dim) => {
+                let (group, word) = (32 / dtype.bits(), self.plain(at[dim]));
+                let mut joined = self.code.int(DType::I32, 0);
+                for part in 0..group {
+                    let position = self.code.index(part);
+                    let position = Lanes::Plain(self.code.add_scaled(position, word, group));
+                    let bits = element(self, value, dtype, &with_coordinate(at, dim, position));
+                    let bits = self.code.with_int(BinaryOp::And, bits, (1 << dtype.bits()) - 1);
+                    let bits = self.code.with_int(BinaryOp::Shl, bits, part * dtype.bits());
+                    joined = self.code.binary(BinaryOp::Or, joined, bits);
+                }
+                joined
+            }
+        }
+    }
+
+    pub(super) fn fill(&mut self, buffer: &Buffer, source: &Source) {
+        if let Some(dims) = buffer.along.zip(source.along)
+            && buffer.padded
+            && is_worth_transposing(buffer.dtype, &buffer.lengths, dims)
+        {
+            return self.fill_transposed(buffer, source, dims);
+        }
+        self.nest(&buffer.lengths, buffer.along, &mut |this, at| {
+            let value = this.read_source(source, at);
+            this.write_buffer(buffer, at, value);
+        });
+    }
+
+    /// Reads along `from` and writes along `to`, turning squares of one vector's width in registers.
+    fn fill_transposed(&mut self, buffer: &Buffer, source: &Source, (to, from): (usize, usize)) {
+        let (lanes, lengths) = (self.lanes, &buffer.lengths);
+        let lying = match source.content {
+            Content::Block(value, dtype) if dtype == self.kernel.dtype(value) => self.in_place(value),
+            Content::Buffer(ref lying) => Some(lying.clone()),
+            _ => None,
+        };
+        let lying = lying.filter(|it| {
+            it.dtype.bytes() == 4 && it.has_vectors_along(from) && lengths[to].is_multiple_of(lanes)
+        });
+        let strip =
+            lying.is_none().then(|| self.allocate("strip", buffer.dtype, &[lanes, lengths[from]], Some(1)));
+        let left = |this: &mut Self, dim: usize, position: Expr| {
+            let length = this.code.index(lengths[dim]);
+            let left = this.code.binary(BinaryOp::Sub, length, position);
+            this.code.with_int(BinaryOp::Min, left, lanes)
+        };
+        self.rows(lengths, &[to, from], &mut |this, at| {
+            this.count("i", lengths[to], lanes, |this, first_row| {
+                let zero = this.code.index(0);
+                if let Some(strip) = &strip {
+                    let rows = left(this, to, first_row);
+                    this.between("i", [zero, rows], 1, |this, row| {
+                        let at = with_coordinate(
+                            at,
+                            to,
+                            Lanes::Plain(this.code.binary(BinaryOp::Add, first_row, row)),
+                        );
+                        this.sweep(&at, from, Sweep::plain(lengths[from]), &mut |this, at| {
+                            let value = this.read_source(source, at);
+                            this.write_buffer(strip, &[Lanes::Plain(row), at[from]], value);
+                        });
+                    });
+                }
+                this.count("v", lengths[from], lanes, |this, column| {
+                    let corner = with_coordinate(
+                        &with_coordinate(at, to, Lanes::Plain(first_row)),
+                        from,
+                        Lanes::Plain(column),
+                    );
+                    let (read, pitch) = match (&lying, &strip) {
+                        (Some(lying), _) => (this.address(lying, &corner), lying.strides[to]),
+                        (None, Some(strip)) => (this.code.offset(strip.pointer, column), strip.strides[0]),
+                        (None, None) => unreachable!("a strip is allocated if the source lies nowhere"),
+                    };
+                    let (pitch, written) = (this.code.index(pitch), this.address(buffer, &corner));
+                    let arguments = vec![
+                        read,
+                        pitch,
+                        written,
+                        this.code.index(buffer.strides[from]),
+                        left(this, from, column),
+                    ];
+                    this.code.push(Stmt::Call(Callee::Transpose, arguments));
+                });
+            });
+        });
+        strip.iter().for_each(|strip| self.arena.release(strip));
+    }
+}
+
+pub fn is_worth_transposing(dtype: DType, lengths: &[u64], (a, b): (usize, usize)) -> bool {
+    a != b && dtype.bytes() == 4 && lengths[a].min(lengths[b]) >= SHORTEST_VECTOR
+}

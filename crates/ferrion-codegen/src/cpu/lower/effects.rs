@@ -1,0 +1,164 @@
+//! Atomics and printing, which go element by element.
+
+use super::Lowering;
+use super::evaluate::Lanes;
+use crate::cpu::loops::{Callee, Expr, Node, Stmt, Ty, in_register};
+use ferrion_ir::{AtomicOp, BinaryOp, CompareOp, DType, Inst, MemoryOrder, Number, Op, PrintPart, Value};
+
+/// More than any number takes to print, with its separator.
+const NUMBER_BYTES: u64 = 40;
+
+/// The unsigned integer of the same size.
+fn word(dtype: DType) -> DType {
+    match dtype.bytes() {
+        1 => DType::U8,
+        2 => DType::U16,
+        4 => DType::U32,
+        _ => DType::U64,
+    }
+}
+
+impl Lowering<'_> {
+    pub(super) fn atomic(&mut self, inst: Inst) {
+        let data = &self.kernel.insts[inst];
+        let Op::Atomic { op, ref access, value, expected, order } = data.op else { return };
+        let (result, dtype) = (data.results[0], self.kernel.dtype(value));
+        let olds = (self.facts.uses.count(result) > 0).then(|| self.buffer_for(result));
+        self.nest(&self.kernel.ty(value).lengths(), None, &mut |this, at| {
+            let place = this.access_place(access, at);
+            let operands: Vec<_> =
+                [value].into_iter().chain(expected).map(|operand| this.value_at(operand, at)).collect();
+            let zero = this.code.number(Number::zero(dtype));
+            let old = this.code.declare(zero, "old");
+            let then = this.block(|this| {
+                let pointer = this.code.offset(place.pointer, place.index);
+                let pointer = this.code.point_to(pointer, word(dtype));
+                let found = this.update((op, order), dtype, pointer, &operands);
+                let found = this.decode(dtype, found);
+                this.code.assign(old, found);
+            });
+            match place.mask {
+                Some(condition) => this.code.push(Stmt::If { condition, then, otherwise: Vec::new() }),
+                None => then.into_iter().for_each(|stmt| this.code.push(stmt)),
+            }
+            if let Some(olds) = &olds {
+                let old = this.code.read(old);
+                this.write_buffer(olds, at, old);
+            }
+        });
+        olds.into_iter().for_each(|olds| self.settle(result, olds));
+    }
+
+    fn encode(&mut self, dtype: DType, value: Expr) -> Expr {
+        if dtype == DType::Bool {
+            self.code.tile_cast(dtype, DType::U8, value)
+        } else {
+            self.code.tile_bitcast(word(dtype), value)
+        }
+    }
+
+    fn decode(&mut self, dtype: DType, bits: Expr) -> Expr {
+        if dtype == DType::Bool {
+            self.code.tile_cast(DType::U8, dtype, bits)
+        } else {
+            self.code.tile_bitcast(dtype, bits)
+        }
+    }
+
+    /// Applies an atomic to one element, and gives its old bits.
+    fn update(
+        &mut self,
+        (op, order): (AtomicOp, MemoryOrder),
+        dtype: DType,
+        pointer: Expr,
+        operands: &[Expr],
+    ) -> Expr {
+        let ty = Ty::Scalar(in_register(word(dtype)));
+        let arithmetic = match op {
+            AtomicOp::Add if !dtype.is_int() => BinaryOp::Add,
+            AtomicOp::Min => BinaryOp::Min,
+            AtomicOp::Max => BinaryOp::Max,
+            _ => {
+                let bits = operands.iter().map(|&operand| self.encode(dtype, operand));
+                let operands = [pointer].into_iter().chain(bits).collect();
+                return self.code.pinned(Node::Atomic(op, order, operands), ty);
+            }
+        };
+        let wide = match dtype {
+            DType::Bool => DType::I32,
+            _ if dtype.is_narrow_float() => DType::F32,
+            _ => dtype,
+        };
+        let guess = self.code.pinned(Node::Peek(pointer), ty);
+        let seen = self.code.declare(guess, "seen");
+        let retry = self.block(|this| {
+            let guess = this.code.read(seen);
+            let [a, b] =
+                [this.decode(dtype, guess), operands[0]].map(|part| this.code.tile_cast(dtype, wide, part));
+            let wanted = this.code.tile_binary(arithmetic, wide, a, b);
+            let wanted = this.code.tile_cast(wide, dtype, wanted);
+            let operands = vec![pointer, this.encode(dtype, wanted), guess];
+            let found = this.code.pinned(Node::Atomic(AtomicOp::CompareExchange, order, operands), ty);
+            this.code.assign(seen, found);
+            let has_lost = this.code.compare(CompareOp::Ne, found, guess);
+            this.break_unless(has_lost);
+        });
+        self.code.push(Stmt::Forever(retry));
+        self.code.read(seen)
+    }
+
+    /// The line is put together in scratch memory, so that those of two threads do not mix.
+    pub(super) fn print(&mut self, parts: &[PrintPart]) {
+        let bytes = |part: &PrintPart| match part {
+            PrintPart::Text(text) => text.len() as u64,
+            PrintPart::Value(value) => {
+                self.kernel.ty(*value).elements() * (NUMBER_BYTES + 2 * self.kernel.ty(*value).rank() as u64)
+            }
+        };
+        let line = self.reserve("line", DType::U8, parts.iter().map(bytes).sum::<u64>() + 1);
+        let cursor = self.code.declare(line.pointer, "cursor");
+        for part in parts {
+            match part {
+                PrintPart::Text(text) => self.append_text(cursor, text),
+                PrintPart::Value(value) => self.append_block(cursor, *value, &[]),
+            }
+        }
+        self.append_text(cursor, "\n");
+        let end = self.code.read(cursor);
+        self.code.push(Stmt::Call(Callee::Write, vec![line.pointer, end]));
+        self.arena.release(&line);
+    }
+
+    fn append(&mut self, cursor: Expr, item: Expr) {
+        let position = self.code.read(cursor);
+        let end = self.code.pinned(Node::Append(position, item), Ty::Pointer(DType::U8));
+        self.code.assign(cursor, end);
+    }
+
+    fn append_text(&mut self, cursor: Expr, text: &str) {
+        let text = self.code.pure(Node::Text(text.to_owned()), Ty::Pointer(DType::U8));
+        self.append(cursor, text);
+    }
+
+    fn append_block(&mut self, cursor: Expr, value: Value, at: &[Lanes]) {
+        let ty = self.kernel.ty(value);
+        let Some(&length) = ty.lengths().get(at.len()) else {
+            self.body = Default::default();
+            let element = self.value_at(value, at);
+            let element = self.code.tile_cast(
+                ty.dtype,
+                if ty.dtype.is_narrow_float() { DType::F32 } else { ty.dtype },
+                element,
+            );
+            return self.append(cursor, element);
+        };
+        self.append_text(cursor, "[");
+        self.count("i", length, 1, |this, index| {
+            let condition = this.code.compare_int(CompareOp::Gt, index, 0);
+            let then = this.block(|this| this.append_text(cursor, ", "));
+            this.code.push(Stmt::If { condition, then, otherwise: Vec::new() });
+            this.append_block(cursor, value, &[at, &[Lanes::Plain(index)]].concat());
+        });
+        self.append_text(cursor, "]");
+    }
+}

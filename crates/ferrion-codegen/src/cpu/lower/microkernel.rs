@@ -1,0 +1,155 @@
+//! The innermost part of a dot: a few rows of the result stay in registers for the whole of the sum.
+
+use crate::cpu::loops::{Builder, Expr, Function, Node, Place, Product, Spread, Ty, in_memory};
+use crate::cpu::{Isa, Target};
+use ferrion_ir::{BinaryOp, DType};
+
+/// The top bit of each byte. Flipping it adds 128 to a signed byte.
+const BYTE_BIAS: u32 = 0x8080_8080;
+
+/// How the elements of a dot are multiplied.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Arithmetic {
+    /// `None` for integers that have no instruction.
+    pub product: Option<Product>,
+    /// What the operands are cast to.
+    pub element: DType,
+    pub result: DType,
+}
+
+impl Arithmetic {
+    pub fn choose(target: &Target, operands: DType, result: DType, depth: u64) -> Arithmetic {
+        let is_x86 = matches!(target.isa, Isa::Avx512 | Isa::Avx2);
+        let (product, element) = match operands {
+            DType::BF16 if target.bf16_dot && depth.is_multiple_of(2) => (Some(Product::Bf16Pairs), operands),
+            DType::I8 if target.int8_dot && depth.is_multiple_of(4) => {
+                (Some(if is_x86 { Product::U8I8Quads } else { Product::I8Quads }), operands)
+            }
+            DType::I8 if is_x86 && depth.is_multiple_of(2) => (Some(Product::I16Pairs), DType::I16),
+            _ => (result.is_float().then_some(Product::Fused), result),
+        };
+        Arithmetic { product, element, result }
+    }
+
+    /// How many neighbours along the summed dimension share a lane.
+    pub fn group(self) -> u64 {
+        (self.result.bytes() / self.element.bytes()).into()
+    }
+
+    /// What a lane of a packed operand holds.
+    pub fn lane(self) -> DType {
+        if self.group() > 1 { DType::I32 } else { self.element }
+    }
+
+    /// The most rows and vectors of the result that fit the registers, for a result `vectors` wide.
+    pub fn largest_tile(self, isa: Isa, vectors: u64) -> (u64, u64) {
+        let registers = if matches!(isa, Isa::Avx512 | Isa::Neon) { 32 } else { 16 };
+        let registers = registers / u64::from(self.result.bytes().div_ceil(4));
+        let vectors = even_share(vectors, (registers / 8).max(1));
+        let spare = match self.product {
+            Some(Product::U8I8Quads) => vectors + 2,
+            Some(Product::I16Pairs) | None => 2,
+            _ => 1,
+        };
+        // Eight sums cover the latency of two multipliers, and more rows could crowd one set of the cache.
+        (((registers - spare) / vectors - 1).clamp(1, 8), vectors)
+    }
+}
+
+/// The size of the pieces when `total` is cut into as few as possible of at most `most`, all nearly alike.
+pub fn even_share(total: u64, most: u64) -> u64 {
+    total.div_ceil(total.div_ceil(most))
+}
+
+/// `c[row, lane] += Σ a[row, step] * b[step, lane]`. Strides are in elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Microkernel {
+    pub arithmetic: Arithmetic,
+    pub rows: u64,
+    pub vectors: u64,
+    pub steps: u64,
+    pub a_row: i64,
+    pub a_step: i64,
+    pub b_step: i64,
+    pub c_row: i64,
+    /// Whether `c` is taken to be zero.
+    pub overwrites: bool,
+}
+
+fn place(code: &mut Builder, pointer: Expr, offset: i64, spread: Spread) -> Place {
+    Place { pointer, index: code.index(offset), spread, mask: None }
+}
+
+impl Microkernel {
+    /// A function of the pointers `a`, `b` and `c`.
+    pub fn build(&self, lanes: u64) -> Function {
+        let mut builder = Builder::new(lanes);
+        let code = &mut builder;
+        let Arithmetic { product, result, .. } = self.arithmetic;
+        let [a, b] = ["a", "b"].map(|name| code.name(Ty::Pointer(in_memory(self.arithmetic.lane())), name));
+        let c = code.name(Ty::Pointer(in_memory(result)), "c");
+        let columns = || (0..self.vectors).map(|vector| (vector * lanes) as i64);
+        let cells = Vec::from_iter(
+            (0..self.rows as i64).flat_map(|row| columns().map(move |column| row * self.c_row + column)),
+        );
+        let cells =
+            Vec::from_iter(cells.into_iter().map(|offset| place(code, c, offset, Spread::Contiguous)));
+        let zero = code.number(ferrion_ir::Number::zero(result));
+        let zero = code.splat(zero);
+        let sums = Vec::from_iter(cells.iter().map(|&cell| {
+            let start = if self.overwrites { zero } else { code.load(cell) };
+            code.declare(start, "sum")
+        }));
+        // x86 multiplies unsigned bytes by signed ones, so `a` is raised by 128 and the excess summed apart.
+        let bias = (product == Some(Product::U8I8Quads)).then(|| code.int(DType::I32, BYTE_BIAS));
+        let excesses =
+            Vec::from_iter(bias.iter().flat_map(|_| columns()).map(|_| code.declare(zero, "excess")));
+
+        let [begin, end] = [0, self.steps].map(|bound| code.index(bound));
+        let step = code.open_loop("k", begin, end, 1);
+        let [a_now, b_now] = [(a, self.a_step), (b, self.b_step)].map(|(pointer, stride)| {
+            let distance = code.with_int(BinaryOp::Mul, step, stride);
+            code.offset(pointer, distance)
+        });
+        let right = Vec::from_iter(columns().map(|column| {
+            let place = place(code, b_now, column, Spread::Contiguous);
+            code.load(place)
+        }));
+        for (row, sums) in sums.chunks(right.len()).enumerate() {
+            let place = place(code, a_now, row as i64 * self.a_row, Spread::One);
+            let left = code.load(place);
+            let left = code.splat(left);
+            let left = bias.map_or(left, |bias| code.binary(BinaryOp::Xor, left, bias));
+            self.accumulate(code, sums, left, &right);
+        }
+        bias.into_iter().for_each(|bias| self.accumulate(code, &excesses, bias, &right));
+        code.close_loop(step, begin, end, 1);
+
+        for (position, (&cell, &sum)) in cells.iter().zip(&sums).enumerate() {
+            let mut total = code.read(sum);
+            if let Some(&excess) = excesses.get(position % right.len()) {
+                let excess = code.read(excess);
+                total = code.binary(BinaryOp::Sub, total, excess);
+            }
+            code.store(cell, total);
+        }
+        builder.finish(format!("multiply_{}x{}", self.rows, self.vectors * lanes), vec![a, b, c])
+    }
+
+    fn accumulate(&self, code: &mut Builder, sums: &[Expr], left: Expr, right: &[Expr]) {
+        let left = code.splat(left);
+        for (&sum, &right) in sums.iter().zip(right) {
+            let so_far = code.read(sum);
+            let next = match self.arithmetic.product {
+                Some(product) => {
+                    code.pure(Node::MultiplyAdd(product, [left, right, so_far]), code.ty(so_far))
+                }
+                None => {
+                    let term = code.binary(BinaryOp::Mul, left, right);
+                    code.binary(BinaryOp::Add, so_far, term)
+                }
+            };
+            code.assign(sum, next);
+        }
+    }
+}

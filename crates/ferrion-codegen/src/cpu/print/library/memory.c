@@ -1,0 +1,114 @@
+// Loads and stores of vectors. None needs more than an element's alignment, and none touches a masked lane.
+
+//: loose_$T; T = i8 u8 i16 u16 i32 u32 f32 i64 u64 f64
+typedef VECTOR($T) __attribute__((aligned(1))) loose_$T;
+
+//: load_$T; T = i32 u32 f32 i64 u64 f64
+INLINE v$T load_$T(const $T *p) { return *(const loose_$T *)p; }
+
+//: load_$T; T = i8:sxb u8:zxb i16:sxw u16:zxw; on avx512 avx2
+INLINE vi32 load_$T(const $T *p) { vi32 r; __asm__("vpmov$td %1, %0" : "=v"(r) : "m"(*(const loose_$T *)p)); return r; }
+
+//: load_$T; T = i8 u8 i16 u16
+INLINE vi32 load_$T(const $T *p) { return __builtin_convertvector(__builtin_convertvector(*(const loose_$T *)p, VECTOR($T)), vi32); }
+
+//: store_$T; T = i32 u32 f32 i64 u64 f64
+INLINE void store_$T($T *p, v$T x) { *(loose_$T *)p = x; }
+
+//: store_$T; T = i8:b u8:b i16:w u16:w; on avx512
+INLINE void store_$T($T *p, vi32 x) { __asm__("vpmovd$t %1, %0" : "=m"(*(loose_$T *)p) : "v"(x)); }
+
+//: store_$T; T = i8 u8 i16 u16
+INLINE void store_$T($T *p, vi32 x) { *(loose_$T *)p = __builtin_convertvector(__builtin_convertvector(x, VECTOR(i16)), VECTOR($T)); }
+
+//: load_masked_$T; T = i32:ups u32:ups f32:ups; on avx512
+INLINE v$T load_masked_$T(const $T *p, vbool m) {
+  v$T r;
+  __asm__("vmov$t %1, %0%{%2%}%{z%}" : "=v"(r) : "m"(*(const loose_$T *)p), "Yk"(opmask(m)));
+  return r;
+}
+
+//: load_masked_$T; T = i8:sxb u8:zxb i16:sxw u16:zxw; on avx512
+INLINE vi32 load_masked_$T(const $T *p, vbool m) {
+  vi32 r;
+  __asm__("vpmov$td %1, %0%{%2%}%{z%}" : "=v"(r) : "m"(*(const loose_$T *)p), "Yk"(opmask(m)));
+  return r;
+}
+
+//: load_masked_$T; T = i32 u32 f32; on avx2
+INLINE v$T load_masked_$T(const $T *p, vbool m) {
+  v$T r;
+  __asm__("vmaskmovps %1, %2, %0" : "=x"(r) : "m"(*(const loose_$T *)p), "x"(m));
+  return r;
+}
+
+//: load_masked_$T; T = i8 u8 i16 u16 i32 u32 f32 i64 u64 f64
+static OUTLINED v$R load_masked_$T(const $T *p, vbool m) {
+  if (!any_lane(~m)) return load_$T(p);
+  v$R r = {0};
+  EACH_LANE(i) if (m[i]) r[i] = p[i];
+  return r;
+}
+
+//: store_masked_$T; T = i8:pmovdb u8:pmovdb i16:pmovdw u16:pmovdw i32:movups u32:movups f32:movups; on avx512
+INLINE void store_masked_$T($T *p, v$R x, vbool m) {
+  __asm__("v$t %1, %0%{%2%}" : "+m"(*(loose_$T *)p) : "v"(x), "Yk"(opmask(m)));
+}
+
+//: store_masked_$T; T = i8 u8 i16 u16 i32 u32 f32 i64 u64 f64
+static OUTLINED void store_masked_$T($T *p, v$R x, vbool m) {
+  if (!any_lane(~m)) store_$T(p, x);
+  else EACH_LANE(i) if (m[i]) p[i] = x[i];
+}
+
+//: gather_$T; T = i32 u32 f32; on avx512
+INLINE v$T gather_$T(const $T *p, vi32 offsets, vbool m) {
+  v$T r = {0};
+  u16 k = opmask(m);
+  __asm__("vgatherdps (%2,%3,4), %0%{%1%}" : "+&v"(r), "+Yk"(k) : "r"(p), "v"(offsets) : "memory");
+  return r;
+}
+
+//: gather_$T; T = i8 u8 i16 u16 i32 u32 f32 i64 u64 f64
+static OUTLINED v$R gather_$T(const $T *p, vi32 offsets, vbool m) {
+  v$R r = {0};
+  EACH_LANE(i) if (m[i]) r[i] = p[offsets[i]];
+  return r;
+}
+
+//: gather_at_$T; T = i8 u8 i16 u16 i32 u32 f32 i64 u64 f64
+static OUTLINED v$R gather_at_$T(vu64 addresses, vbool m) {
+  v$R r = {0};
+  EACH_LANE(i) if (m[i]) r[i] = *(const $T *)addresses[i];
+  return r;
+}
+
+//: scatter_$T; T = i8 u8 i16 u16 i32 u32 f32 i64 u64 f64
+static OUTLINED void scatter_$T($T *p, vi32 offsets, v$R x, vbool m) { EACH_LANE(i) if (m[i]) p[offsets[i]] = x[i]; }
+
+//: scatter_at_$T; T = i8 u8 i16 u16 i32 u32 f32 i64 u64 f64
+static OUTLINED void scatter_at_$T(vu64 addresses, v$R x, vbool m) { EACH_LANE(i) if (m[i]) *($T *)addresses[i] = x[i]; }
+
+//: UNROLLED
+#define UNROLLED _Pragma("GCC unroll 16")
+
+//: transpose
+// Each round interleaves the first half of the rows with the second.
+static OUTLINED void transpose(const void *from, i64 from_pitch, void *to, i64 to_pitch, i64 rows) {
+  vi32 x[LANES], y[LANES];
+  UNROLLED EACH_LANE(i) x[i] = load_i32((const i32 *)from + i * from_pitch);
+  UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++) {
+    UNROLLED for (int i = 0; i < LANES / 2; i++) {
+      y[2 * i] = SHUFFLE(vi32, x[i], x[i + LANES / 2], $LOW);
+      y[2 * i + 1] = SHUFFLE(vi32, x[i], x[i + LANES / 2], $HIGH);
+    }
+    UNROLLED EACH_LANE(i) x[i] = y[i];
+  }
+  UNROLLED EACH_LANE(i) if (i < rows) store_i32((i32 *)to + i * to_pitch, x[i]);
+}
+
+//: COMPARE_EXCHANGE
+#define COMPARE_EXCHANGE(p, wanted, expected, success, failure) ({ \
+  __typeof__(*(p)) found_ = (expected); \
+  __atomic_compare_exchange_n(p, &found_, wanted, 0, success, failure); \
+  found_; })
