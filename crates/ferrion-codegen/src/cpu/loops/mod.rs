@@ -164,8 +164,6 @@ pub enum Callee {
     Function(usize),
     /// `(from, pitch, to, pitch, rows)`: a square of 32-bit elements, of which only `rows` are written.
     Transpose,
-    /// `(pointer)`, which need not be valid.
-    Prefetch,
     /// `(begin, end)`: characters to standard output.
     Write,
 }

@@ -182,7 +182,6 @@ impl<'a> Printer<'a> {
                 let name = match callee {
                     Callee::Function(index) => self.callees[*index].clone(),
                     Callee::Transpose => self.library.require("transpose"),
-                    Callee::Prefetch => "__builtin_prefetch".into(),
                     Callee::Write => self.library.require("write_line"),
                 };
                 self.call(name, arguments).text + ";"
