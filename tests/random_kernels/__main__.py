@@ -1,0 +1,100 @@
+"""Checks many random kernels, and saves each kind of failure, shrunk, as a file that can be run again."""
+
+import argparse
+import collections
+import faulthandler
+import itertools
+import multiprocessing
+import os
+import sys
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+
+from .check import ENGINES
+from .worker import replay, run_seed, shrink_seed
+
+REPROS_PER_KIND = 3
+"""Wrong results are all of one kind, so each of them is saved."""
+
+
+class Campaign:
+    def __init__(self, options):
+        self.options, self.lock = options, threading.Lock()
+        self.seeds = iter(range(options.seed, options.seed + options.count))
+        self.deadline = time.monotonic() + options.seconds
+        self.checked, self.failures = 0, collections.Counter()
+
+    def work(self):
+        """Kernels run in a child process, so that a crash or a hang loses only the kernel that caused it."""
+        while True:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+                for seed in itertools.takewhile(lambda _: time.monotonic() < self.deadline, self.seeds):
+                    if not self.check(child, seed):
+                        break
+                else:
+                    return
+
+    def check(self, child, seed):
+        """Whether the child can go on."""
+        options = self.options
+        try:
+            failures = child.submit(run_seed, seed, options.engines, options.out).result()
+            with self.lock:
+                self.checked += 1
+            for failure in failures:
+                wanted = (
+                    self.record(seed, failure.engine, failure.kind) <= REPROS_PER_KIND
+                    or failure.kind == "wrong result"
+                )
+                # After a fault on the device, the process cannot use it again.
+                if "DeviceError" in failure.kind or "CUDA error" in failure.message:
+                    return False
+                if wanted and options.shrink:
+                    child.submit(shrink_seed, seed, failure, options.shrink, options.out).result()
+        except BrokenProcessPool:
+            self.record(seed, "any", "crash or hang")
+            return False
+        return True
+
+    def record(self, seed, engine, kind):
+        with self.lock:
+            self.failures[engine, kind] += 1
+            print(f"{seed}-{engine}: {kind}", flush=True)
+            return self.failures[engine, kind]
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m tests.random_kernels", description=__doc__)
+    parser.add_argument("files", nargs="*", type=Path, help="saved failures to run again")
+    parser.add_argument("--seed", type=int, default=0, help="the first seed")
+    parser.add_argument("--count", type=int, default=1000)
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="start no kernel after this long")
+    parser.add_argument(
+        "--engines", type=lambda text: text.split(","), default=ENGINES, help=",".join(ENGINES)
+    )
+    parser.add_argument("--workers", type=int, default=os.cpu_count())
+    parser.add_argument("--shrink", type=float, default=20, help="seconds to spend on shrinking each failure")
+    parser.add_argument(
+        "--out", type=Path, default=Path("target/random-kernels"), help="where failures are saved"
+    )
+    options = parser.parse_args()
+    os.environ.setdefault("FERRION_SKIP_CACHE", "1")
+    faulthandler.enable()
+    if options.files:
+        return not all([replay(file) for file in options.files])
+    options.out.mkdir(parents=True, exist_ok=True)
+    campaign = Campaign(options)
+    with ThreadPoolExecutor(options.workers) as threads:
+        for worker in [threads.submit(campaign.work) for _ in range(options.workers)]:
+            worker.result()
+    print(f"{campaign.checked} kernels on {', '.join(options.engines)}: {campaign.failures.total()} failures")
+    for (engine, kind), count in campaign.failures.most_common():
+        print(f"{count:6} {engine}: {kind}")
+    return bool(campaign.failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

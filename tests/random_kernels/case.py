@@ -1,0 +1,136 @@
+"""One random kernel with its arguments, and its form as a file."""
+
+import json
+import linecache
+import math
+import re
+from dataclasses import asdict, dataclass, field
+
+import torch
+
+GUARD = 16
+"""Elements of storage after each tensor, which must stay as they are."""
+
+REFERENCE_ONLY = re.compile("«(.*?)»")
+"""Text that only the PyTorch reference runs, such as a mask that the language applies by itself."""
+
+
+@dataclass
+class TensorSpec:
+    name: str
+    dtype: str
+    shape: list
+    strides: list
+    offset: int = GUARD
+    low: int = -4
+    high: int = 4
+    tolerance: float = 0.0
+    storage_of: str | None = None
+
+    def storage(self, seed):
+        span = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        generator = torch.Generator().manual_seed(seed + int(re.sub(r"\D", "", self.name)))
+        numbers = torch.randint(
+            self.low, self.high + 1, [self.offset + span + 1 + GUARD], generator=generator
+        )
+        return numbers.to(getattr(torch, self.dtype))
+
+
+def contiguous_strides(shape):
+    return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+
+
+@dataclass
+class Line:
+    text: str
+    body: list = field(default_factory=list)
+    simpler: list = field(default_factory=list)
+    """Other texts that keep the kernel valid, for the shrinker."""
+
+
+def render(lines, depth=1):
+    text = "".join(
+        "    " * depth + line.text + "\n" + (render(line.body, depth + 1) if line.text.endswith(":") else "")
+        for line in lines
+    )
+    return text or "    " * depth + "pass\n"
+
+
+@dataclass
+class Case:
+    seed: int
+    lines: list
+    tensors: list
+    scalars: dict
+    settings: dict
+
+    def used(self):
+        """The tensors and the scalars that the kernel names."""
+        words = set(re.findall(r"\w+", render(self.lines)))
+        return [spec for spec in self.tensors if spec.name in words], {
+            name: value for name, value in self.scalars.items() if name in words
+        }
+
+    def source(self):
+        tensors, scalars = self.used()
+        return (
+            f"def kernel({', '.join([spec.name for spec in tensors] + list(scalars))}):\n{render(self.lines)}"
+        )
+
+    def function(self, namespace, reference):
+        text = REFERENCE_ONLY.sub(r"\1" if reference else "", self.source())
+        file = f"<random kernel {self.seed}{' reference' * reference}>"
+        linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
+        namespace = {"torch": torch, "F": torch.nn.functional, **COMBINERS, **namespace}
+        exec(compile(text, file, "exec"), namespace)
+        return namespace["kernel"]
+
+    def arguments(self, device="cpu"):
+        """The kernel's arguments, and each storage by the name of its first tensor."""
+        tensors, scalars = self.used()
+        specs = {spec.name: spec for spec in self.tensors}
+        owners = [spec.storage_of or spec.name for spec in tensors]
+        storages = {name: specs[name].storage(self.seed).to(device) for name in dict.fromkeys(owners)}
+        views = [
+            storages[owner].as_strided(spec.shape, spec.strides, spec.offset)
+            for spec, owner in zip(tensors, owners, strict=True)
+        ]
+        return [*views, *scalars.values()], storages
+
+    def to_text(self, **header):
+        tensors, scalars = self.used()
+        owners = {spec.storage_of for spec in tensors}
+        specs = [asdict(spec) for spec in self.tensors if spec in tensors or spec.name in owners]
+        header |= {"seed": self.seed, "scalars": scalars, "settings": self.settings}
+        return "".join(f"# {json.dumps(part)}\n" for part in [header, *specs]) + self.source()
+
+    @staticmethod
+    def from_text(text):
+        """The case, and the rest of the header that `to_text` was given."""
+        header, *specs = [json.loads(line[1:]) for line in text.splitlines() if line.startswith("#")]
+        bodies = [[]]
+        for line in text.splitlines():
+            if depth := (len(line) - len(line.lstrip(" "))) // 4:
+                bodies[depth - 1].append(Line(line.strip()))
+                bodies[depth:] = [bodies[depth - 1][-1].body]
+        tensors = [TensorSpec(**spec) for spec in specs]
+        return Case(
+            header.pop("seed"), bodies[0], tensors, header.pop("scalars"), header.pop("settings")
+        ), header
+
+
+def larger(a, b):
+    return torch.maximum(a, b)
+
+
+def sum_plus_one(a, b):
+    """It has no identity that a back end could guess."""
+    return a + b + 1
+
+
+def segment_sum(left, left_starts, right, right_starts):
+    """It does not commute."""
+    return torch.where(right_starts != 0, right, left + right), left_starts | right_starts
+
+
+COMBINERS = {combiner.__name__: combiner for combiner in [larger, sum_plus_one, segment_sum]}

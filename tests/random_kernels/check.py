@@ -1,0 +1,92 @@
+"""Runs a case on an engine and compares all of its memory with the reference's."""
+
+import os
+import random
+import re
+from dataclasses import dataclass
+
+import ferrion
+import ferrion.language as hl
+from ferrion import _debug, exc
+
+DEVICE = os.environ.get("FERRION_TEST_DEVICE", "cpu")
+ENGINES = ["interpreter", "native", "sm_80", "sm_90"] if DEVICE == "cpu" else ["native"]
+MISFITS = (exc.InvalidConfig, exc.LimitExceeded)
+
+
+@dataclass
+class Failure:
+    engine: str
+    config: dict | None
+    message: str
+
+    @property
+    def kind(self):
+        """What failures with one cause have in common."""
+        words = re.sub(r"\[.*?\]|`.*?`|\w*\d[\w.]*", "", self.message.splitlines()[0])
+        return " ".join(words.split()[:12])
+
+
+def kernel_of(case, config=None):
+    function = case.function({"hl": hl}, reference=False)
+    return ferrion.kernel(function, config=config, autotune_effort="none", **case.settings)
+
+
+def random_config(default, rng):
+    sizes = [max(1, size * 2 >> rng.choice([0, 1, 1, 2, 3, 4, 9])) for size in default.get("block_sizes", [])]
+    choices = {
+        "num_warps": [1, 2, 4, 4, 8, 16],
+        "num_stages": [1, 2, 3, 4],
+        "reduction_loops": [[rng.choice([None, 2, 8, 16, 64]) for _ in range(rng.randint(1, 3))]],
+        "pid_type": ["flat", "persistent_blocked", "persistent_interleaved"],
+        "l2_groupings": [[2], [3], [8]],
+    }
+    return {"block_sizes": sizes} | {
+        key: rng.choice(values) for key, values in choices.items() if rng.random() < 0.5
+    }
+
+
+def choose_config(case, engine):
+    """The default, one of the back end's own candidates or their neighbours, or one made up."""
+    rng, kernel, arguments = (
+        random.Random(f"{case.seed} {engine}"),
+        kernel_of(case),
+        case.arguments(DEVICE)[0],
+    )
+    candidates = _debug.candidates(kernel, arguments)
+    way = rng.choice(["default", "candidate", "neighbour", "neighbour", "random", "random", "random"])
+    if way == "default":
+        return None
+    if way == "random":
+        return random_config(candidates[0], rng)
+    config = rng.choice(candidates)
+    for _ in range(rng.randint(1, 3) * (way == "neighbour")):
+        config = rng.choice(_debug.neighbours(kernel, arguments, config) or [config])
+    return dict(config)
+
+
+def mismatch(case, config, expected):
+    arguments, storages = case.arguments(DEVICE)
+    kernel_of(case, config)(*arguments)
+    tolerances = {spec.name: spec.tolerance for spec in case.tensors}
+    for name, storage in storages.items():
+        found, wanted = storage.cpu().double(), expected[name].double()
+        if len(wrong := (~((found - wanted).abs() <= tolerances[name])).nonzero()):
+            at = int(wrong[0])
+            return f"wrong result\n{len(wrong)} in {name}'s storage: [{at}] is {found[at]}, not {wanted[at]}"
+    return None
+
+
+def check(case, engine, expected, config="choose"):
+    """The failure, if there is one. A config that does not fit gives way to the default, which must."""
+    with _debug.engine(engine):
+        try:
+            if config == "choose":
+                config = None
+                config = choose_config(case, engine)
+            message = mismatch(case, config, expected)
+        except Exception as error:
+            if config is not None and isinstance(error, MISFITS):
+                return check(case, engine, expected, None)
+            message = f"{type(error).__name__}: {error}"
+    return message and Failure(engine, config, message)

@@ -1,0 +1,63 @@
+"""What a campaign's child processes do."""
+
+import faulthandler
+from contextlib import contextmanager
+
+import torch
+
+from . import reference
+from .case import Case
+from .check import check
+from .generator import generate
+from .shrink import shrink
+
+HANG_SECONDS = 180
+
+
+@contextmanager
+def watched(seconds):
+    """Ends the process, with a traceback, if it takes longer."""
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(seconds, exit=True)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def failures(case, engines):
+    """A failure of the interpreter hides the others, which most likely share its cause."""
+    expected, found = reference.run(case), []
+    for engine in engines:
+        if failure := check(case, engine, expected):
+            found.append(failure)
+            if engine == "interpreter":
+                break
+    return found
+
+
+def save(case, failure, folder):
+    text = case.to_text(engine=failure.engine, config=failure.config, message=failure.message)
+    (folder / f"{case.seed}-{failure.engine}.txt").write_text(text, encoding="utf-8")
+
+
+def run_seed(seed, engines, folder):
+    torch.set_num_threads(1 + seed % 2)
+    with watched(HANG_SECONDS):
+        found = failures(case := generate(seed), engines)
+    for failure in found:
+        save(case, failure, folder)
+    return found
+
+
+def shrink_seed(seed, failure, seconds, folder):
+    with watched(seconds + HANG_SECONDS):
+        save(*shrink(generate(seed), failure, seconds), folder)
+
+
+def replay(file):
+    """Whether a saved failure now passes."""
+    case, header = Case.from_text(file.read_text(encoding="utf-8-sig"))
+    failure = check(case, header["engine"], reference.run(case), header["config"])
+    print(f"{file}: {failure.message if failure else 'passes'}")
+    return not failure

@@ -1,0 +1,34 @@
+"""A few random kernels on every engine, and the generator's own tools. Longer runs: `docs/testing.md`."""
+
+import pytest
+from random_kernels import check, reference
+from random_kernels.case import Case, Line
+from random_kernels.generator import generate
+from random_kernels.shrink import shrink
+from random_kernels.worker import failures
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_kernel_matches_pytorch(seed):
+    case = generate(seed)
+    assert not failures(case, check.ENGINES), case.source()
+
+
+def test_a_saved_case_reads_back():
+    case = generate(3)
+    copy, header = Case.from_text(case.to_text(engine="native"))
+    assert (copy.to_text(**header), copy.used()) == (case.to_text(engine="native"), case.used())
+
+
+def test_a_wrong_result_is_found_and_shrunk():
+    case = generate(3)
+    target = case.used()[0][0]
+    # Only the reference adds 1.
+    flaw = Line(
+        f"hl.atomic_max({target.name}, [{', '.join('0' * len(target.shape))}], torch.full([], 7« + 1»))"
+    )
+    case.lines[-1].body.append(flaw)
+    failure = check.check(case, "interpreter", reference.run(case))
+    assert failure.kind == "wrong result"
+    small, _ = shrink(case, failure, seconds=60)
+    assert [line.text for line in small.lines[-1].body] == [flaw.text]
