@@ -196,6 +196,7 @@ impl Number {
             Cosh => x.cosh(),
             Tanh => x.tanh(),
             Asinh => libm::asinh(x),
+            Acosh if x < 1.0 => f64::NAN,
             Acosh => libm::acosh(x),
             Atanh => libm::atanh(x),
             Erf => libm::erf(x),
