@@ -1,8 +1,18 @@
 //! The back end for NVIDIA GPUs.
 
+mod choices;
+mod compile;
+mod decide;
+mod layout;
+mod lower;
 mod plan;
+mod print;
 mod simulate;
+mod space;
 pub mod thread;
+mod transform;
 
+pub use compile::compile;
 pub use plan::{Plan, Target, TensorMap};
 pub use simulate::simulate;
+pub use space::{candidates, neighbours};

@@ -64,6 +64,8 @@ impl Plan {
     /// How many blocks to launch. There is nothing to do when it is 0.
     pub fn blocks(&self, scalars: &[u64]) -> u64 {
         let programs = self.grid.iter().map(|dim| dim.count(scalars)).fold(1, u64::saturating_mul);
-        self.resident_blocks.map_or(programs, |resident| programs.min(resident.into()))
+        // Programs are numbered in 32 bits. With more, the count goes out as it is, for the launch to refuse.
+        let resident = self.resident_blocks.filter(|_| i32::try_from(programs).is_ok());
+        resident.map_or(programs, |resident| programs.min(resident.into()))
     }
 }

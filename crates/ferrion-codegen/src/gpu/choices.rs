@@ -1,0 +1,202 @@
+//! A schedule with every gap filled, and with what the kernel or the target cannot do taken out.
+
+use super::Target;
+use super::thread::{WARP, WARPGROUP};
+use crate::Schedule;
+use ferrion_ir::{Error, ErrorKind, Kernel, Op, Result, Scalar, Size};
+
+/// The names of this back end's options, and the values that each takes.
+pub const WGMMA: &str = "gpu_wgmma";
+pub const TMA: &str = "gpu_tma";
+pub const SKEW: &str = "gpu_skew";
+pub const PING_PONG: &str = "gpu_ping_pong";
+pub const CLUSTER: &str = "gpu_cluster";
+pub const STORE_BUFFERS: &str = "gpu_store_buffers";
+pub const BLOCKS: &str = "gpu_blocks_per_sm";
+const OPTIONS: [(&str, &[i64]); 7] = [
+    (WGMMA, &[0, 1]),
+    (TMA, &[0, 1]),
+    (SKEW, &[0, 1]),
+    (PING_PONG, &[0, 1]),
+    (CLUSTER, &[1, 2]),
+    (STORE_BUFFERS, &[0, 1, 2, 4]),
+    (BLOCKS, &[1, 2, 3, 4, 6, 8]),
+];
+
+pub const REGISTER_FILE: u32 = 1 << 16;
+pub const MOST_THREADS: u32 = 1024;
+pub const MOST_STAGES: u32 = 16;
+/// Threads that any GPU from sm_80 on keeps on one multiprocessor.
+const RESIDENT_THREADS: u32 = 1536;
+
+#[derive(Clone, Debug)]
+pub struct Choices {
+    /// The warps that run the kernel; a producer comes on top.
+    pub warps: u32,
+    /// Slots for a load in an innermost loop, and for one further out.
+    pub stages: u32,
+    pub outer_stages: u32,
+    /// Slots from which each warp stores through TMA; 0 for ordinary stores.
+    pub store_buffers: u32,
+    pub blocks_per_multiprocessor: u32,
+    /// How many blocks walk over the programs, if not one each.
+    pub resident_blocks: Option<u32>,
+    pub cluster: u32,
+    /// The grid's dimensions, fastest first.
+    pub order: Vec<usize>,
+    pub grouping: u32,
+    pub wgmma: bool,
+    pub tma: bool,
+    pub skew: bool,
+    pub ping_pong: bool,
+    /// Parameters that are above 0 whenever a program runs.
+    pub positive: Vec<Scalar>,
+}
+
+fn invalid(cause: String, remedy: &str) -> Error {
+    Error::new(ErrorKind::InvalidConfig, cause).remedy(remedy)
+}
+
+fn check(kernel: &Kernel, schedule: &Schedule) -> Result<()> {
+    if let Some(warps) =
+        schedule.num_warps.filter(|warps| !warps.is_power_of_two() || *warps > MOST_THREADS / WARP)
+    {
+        return Err(invalid(format!("num_warps is {warps}"), "Choose 1, 2, 4, 8, 16 or 32."));
+    }
+    let mut order = schedule.loop_order.clone();
+    order.sort_unstable();
+    if !order.is_empty() && !order.into_iter().eq(0..kernel.grid.len()) {
+        return Err(invalid(
+            format!("the loop order {:?} is not one of this loop", schedule.loop_order),
+            "Name each dimension once.",
+        ));
+    }
+    for (name, value) in schedule.options.iter().filter(|(name, _)| name.starts_with("gpu_")) {
+        match OPTIONS.iter().find(|(known, _)| known == name) {
+            Some((_, values)) if values.contains(value) => {}
+            Some((_, values)) => {
+                return Err(invalid(format!("{name} is {value}"), &format!("Choose one of {values:?}.")));
+            }
+            None => {
+                return Err(invalid(
+                    format!("there is no option {name:?}"),
+                    &format!("There are {:?}.", OPTIONS.map(|x| x.0)),
+                ));
+            }
+        }
+    }
+    Ok(())
+}
+
+impl Choices {
+    /// `kernel` is padded.
+    pub fn new(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<Choices> {
+        check(kernel, schedule)?;
+        let insts = kernel.walk(kernel.body);
+        let sums = insts.iter().filter_map(|&inst| match kernel.insts[inst].op {
+            Op::Dot { acc, .. } => Some(kernel.ty(acc).elements()),
+            _ => None,
+        });
+        let sums: u64 = sums.sum();
+        let largest = insts
+            .iter()
+            .flat_map(|&inst| &kernel.insts[inst].results)
+            .map(|&x| kernel.ty(x).elements())
+            .max()
+            .unwrap_or(1);
+        let warps = schedule.num_warps.unwrap_or(match sums {
+            0 if largest > 16384 => 32,
+            0 => (largest / 1024).clamp((largest / 128).clamp(1, 4), 16) as u32,
+            1..16384 => 4,
+            _ => 8,
+        });
+
+        let option =
+            |name: &str, default: u32| schedule.options.get(name).map_or(default, |&value| value as u32);
+        let on_hopper = |name: &str| target.is_hopper() && sums > 0 && option(name, 1) == 1;
+        let (wgmma, tma) =
+            (on_hopper(WGMMA) && warps * WARP >= WARPGROUP, on_hopper(TMA) && warps * WARP < MOST_THREADS);
+        let blocks =
+            option(BLOCKS, 1).min(RESIDENT_THREADS / (warps * WARP + if tma { WARPGROUP } else { 0 })).max(1);
+        let order = match &schedule.loop_order[..] {
+            [] => (0..kernel.grid.len()).rev().collect(),
+            order => order.to_vec(),
+        };
+        let pairs_up = order
+            .first()
+            .and_then(|&dim| kernel.grid[dim].static_count())
+            .is_some_and(|count| count.is_multiple_of(2));
+        let cluster = if tma && pairs_up { option(CLUSTER, 1) } else { 1 };
+        let stages = schedule.num_stages.unwrap_or(if sums > 0 { 4 } else { 1 }).clamp(1, MOST_STAGES);
+        let positive = kernel.grid.iter().filter_map(|dim| match (dim.begin, dim.end, dim.step_size()) {
+            (Size::Const(0..), Size::Param(end), Size::Const(1..)) => Some(end),
+            _ => None,
+        });
+        Ok(Choices {
+            warps,
+            stages,
+            outer_stages: stages.min(2),
+            store_buffers: option(STORE_BUFFERS, 2),
+            blocks_per_multiprocessor: blocks,
+            resident_blocks: (schedule.persistent == Some(true))
+                .then_some((target.multiprocessors * blocks).next_multiple_of(cluster)),
+            cluster,
+            order,
+            grouping: schedule.l2_grouping.unwrap_or(1).clamp(1, 1 << 16),
+            wgmma,
+            tma,
+            skew: wgmma && on_hopper(SKEW),
+            ping_pong: on_hopper(PING_PONG),
+            positive: positive.collect(),
+        })
+    }
+
+    /// The same with less shared memory, if anything is left to give.
+    pub fn leaner(&self) -> Option<Choices> {
+        let mut lean = self.clone();
+        match () {
+            () if self.stages > 4 => lean.stages -= 1,
+            () if self.store_buffers > 2 => lean.store_buffers = 2,
+            () if self.stages > 2 => lean.stages -= 1,
+            () if self.outer_stages > 1 => lean.outer_stages = 1,
+            () if self.store_buffers > 0 => lean.store_buffers -= 1,
+            () if self.stages > 1 => lean.stages = 1,
+            () if self.tma => lean.tma = false,
+            () => return None,
+        }
+        Some(lean)
+    }
+
+    pub fn threads(&self) -> u32 {
+        self.warps * WARP
+    }
+
+    pub fn thread_bits(&self) -> usize {
+        self.threads().ilog2() as usize
+    }
+
+    /// The registers that each of `threads` threads may have. Each quarter of a multiprocessor has its own.
+    fn registers_for(&self, threads: u32) -> u32 {
+        REGISTER_FILE / (threads * self.blocks_per_multiprocessor).next_multiple_of(WARPGROUP) / 8 * 8
+    }
+
+    /// The registers that a thread starts with, at least.
+    pub fn launch_registers(&self) -> u32 {
+        self.registers_for(if self.tma { self.with_producer().0 } else { self.threads() })
+    }
+
+    /// The block's threads with a producer. Where registers are short it is a whole warpgroup that hands most of
+    /// its own to the others; the counts that the producer and the consumers then keep come second.
+    pub fn with_producer(&self) -> (u32, Option<[u32; 2]>) {
+        let (groups, threads) = (self.threads() / WARPGROUP, self.threads() + WARPGROUP);
+        let pool = self.registers_for(threads) * (groups + 1);
+        let each = (pool.saturating_sub(24) / groups.max(1) / 8 * 8).min(240);
+        if !self.wgmma
+            || each <= self.registers_for(self.threads() + WARP)
+            || each <= self.registers_for(threads)
+        {
+            return (self.threads() + WARP, None);
+        }
+        (threads, Some([(pool - each * groups).min(40), each]))
+    }
+}

@@ -1,0 +1,241 @@
+//! Which instructions compute each dot, and how its accumulator and operands are spread over the threads.
+//!
+//! The fragments are those of the PTX manual's "Matrix Fragments for mma.m16n8k16" and its siblings, which
+//! `wgmma` shares. In them a *row* is the accumulator's long side, of 16 or 64; a *column* is the side of 8.
+
+use super::{Context, Residence};
+use crate::gpu::layout::{BitMap, LANE_BITS, Layout, SharedLayout};
+use ferrion_ir::{DType, Inst, Op, Precision, SecondaryMap, Value};
+use std::collections::BTreeMap;
+
+/// Every tensor-core instruction takes this much of the summed dimension at once.
+const STEP_BYTES: u32 = 32;
+const WGMMA_ROW_BITS: usize = 6;
+const COLUMN_BITS: usize = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Engine {
+    /// Ordinary multiply-adds.
+    Scalar,
+    Mma,
+    Wgmma,
+}
+
+/// One side of a product, as a block that views may have transposed.
+#[derive(Clone, Debug)]
+pub struct Operand {
+    pub root: Value,
+    /// From a position in the accumulator to the one in `root` at depth 0.
+    pub from_acc: BitMap,
+    /// The bits of `root` along the dimension that it shares with the accumulator, and along the summed one.
+    pub side: Vec<u32>,
+    pub depth: Vec<u32>,
+    /// Where the instructions find it; `None` for registers.
+    pub shared: Option<SharedLayout>,
+}
+
+#[derive(Clone, Debug)]
+pub struct DotPlan {
+    pub engine: Engine,
+    /// Registers may be copies, where the dot is smaller than one instruction.
+    pub acc: Layout,
+    /// The operand that gives the rows: the left one, unless the transposed product is computed.
+    pub rows: Operand,
+    pub columns: Operand,
+    /// Register bits of `acc` that one instruction writes.
+    pub instruction_bits: usize,
+    /// Bits of the depth that one instruction sums.
+    pub step_bits: usize,
+}
+
+fn nth(bases: &[u32], index: usize) -> u32 {
+    bases.get(index).copied().unwrap_or(0)
+}
+
+impl DotPlan {
+    pub fn steps(&self) -> u32 {
+        1 << (self.rows.depth.len() - self.step_bits)
+    }
+
+    /// The layout in which the instructions take an operand from registers: the registers of one
+    /// instruction, then the instructions of one step, then the steps.
+    pub fn fragments(&self, operand: &Operand, gives_rows: bool) -> Layout {
+        let seen = self.acc.through(&operand.from_acc);
+        let mut registers: Vec<u32> = Vec::new();
+        let mut threads = seen.threads.clone();
+        if self.engine != Engine::Scalar {
+            let (word, rest) = operand.depth.split_at(self.step_bits - 3);
+            registers.extend(word);
+            registers.extend(gives_rows.then(|| nth(&operand.side, 3)));
+            registers.push(rest[2]);
+            let side = |index| nth(&operand.side, index);
+            threads[..LANE_BITS].copy_from_slice(&[rest[0], rest[1], side(0), side(1), side(2)]);
+        }
+        registers.extend(seen.registers[self.instruction_bits..].iter().filter(|&&basis| basis != 0));
+        registers.extend(&operand.depth[self.step_bits..]);
+        Layout { registers, threads }
+    }
+}
+
+pub(super) fn plan(context: &Context<'_>) -> BTreeMap<Inst, DotPlan> {
+    let dots = || context.order.iter().copied().filter(|&inst| matches!(context.op(inst), Op::Dot { .. }));
+    let rows_first = feeds_on_a_dot(context);
+    dots().map(|inst| (inst, plan_dot(context, inst, rows_first))).collect()
+}
+
+/// Whether a dot's result becomes a left operand or is reduced. Warps then split the rows, which keeps it in registers.
+fn feeds_on_a_dot(context: &Context<'_>) -> bool {
+    let mut from_dot: SecondaryMap<Value, bool> = SecondaryMap::new();
+    context.order.iter().any(|&inst| {
+        let op = context.op(inst);
+        let derived = matches!(op, Op::Dot { .. }) || op.operands().iter().any(|&operand| from_dot[operand]);
+        context.kernel.insts[inst].results.iter().for_each(|&result| from_dot[result] = derived);
+        matches!(*op, Op::Dot { lhs, .. } if from_dot[lhs]) || (derived && matches!(op, Op::Reduce { .. }))
+    })
+}
+
+fn operand(context: &Context<'_>, acc: Value, value: Value, is_lhs: bool) -> Operand {
+    let (shape, acc_shape) = (context.shape(value), context.shape(acc));
+    let (last, before) = (shape.rank() - 1, shape.rank() - 2);
+    let (side_dim, depth_dim) = if is_lhs { (before, last) } else { (last, before) };
+    let (mut root, mut map) = context.root_of(value);
+    // A block that repeats within the matrix, or is cut differently from it, is stored as the dot sees it.
+    let root_shape = context.shape(root);
+    let is_whole = |dim: usize| {
+        let bases: Vec<u32> = shape.bases(dim).into_iter().map(|basis| map.apply(basis)).collect();
+        bases.is_empty() || (0..root_shape.rank()).any(|d| root_shape.bases(d) == bases)
+    };
+    if !is_whole(side_dim) || !is_whole(depth_dim) || root_shape.rank() == 0 {
+        (root, map) = (value, BitMap::identity(shape.bits()));
+    }
+    let bases = |dim: usize| shape.bases(dim).into_iter().map(|basis| map.apply(basis)).collect();
+    let from_acc = acc_shape.ignoring(depth_dim, &shape).then(&map);
+    Operand { root, from_acc, side: bases(side_dim), depth: bases(depth_dim), shared: None }
+}
+
+/// Whether `operand` is read from memory that runs across its depth.
+fn arrives_transposed(context: &Context<'_>, operand: &Operand) -> bool {
+    let load = context.kernel.producer(operand.root).filter(|&inst| matches!(context.op(inst), Op::Load(_)));
+    load.map(|load| context.contiguity(load)).is_some_and(|run| run.dense && run.bases == operand.side)
+}
+
+/// Whether `wgmma` can read `operand` from shared memory as it arrives there. It transposes only 16-bit elements.
+fn suits_descriptor(context: &Context<'_>, operand: &Operand) -> bool {
+    let bytes = context.bytes(operand.root);
+    !arrives_transposed(context, operand) || (bytes == 2 && bytes << operand.side.len() >= STEP_BYTES)
+}
+
+fn plan_dot(context: &Context<'_>, inst: Inst, rows_first: bool) -> DotPlan {
+    let Op::Dot { lhs, rhs, acc, precision } = *context.op(inst) else {
+        unreachable!("only dots are planned")
+    };
+    let (shape, dtype) = (context.shape(acc), context.kernel.dtype(lhs));
+    let thread_bits = context.choices.thread_bits();
+    let mut sides = [shape.bases(shape.rank() - 2), shape.bases(shape.rank() - 1)];
+    let mut operands = [operand(context, acc, lhs, true), operand(context, acc, rhs, false)];
+    let batch = if shape.rank() == 3 { shape.bases(0) } else { Vec::new() };
+
+    let step_bits = (STEP_BYTES / dtype.bytes()).ilog2() as usize;
+    let has_instruction = dtype.is_narrow_float()
+        || dtype == DType::I8
+        || (dtype == DType::F32 && precision == Precision::Tf32);
+    if !has_instruction || operands[0].depth.len() < step_bits {
+        let [rows, columns] = operands;
+        let acc = register_tiles(&sides, &batch, thread_bits);
+        return DotPlan { engine: Engine::Scalar, acc, rows, columns, instruction_bits: 0, step_bits: 0 };
+    }
+
+    let suits_wgmma = |row: usize| {
+        let wide = sides[row].len() >= WGMMA_ROW_BITS && sides[1 - row].len() >= COLUMN_BITS;
+        context.choices.wgmma && wide && suits_descriptor(context, &operands[1 - row])
+    };
+    let engine = if suits_wgmma(0) || (suits_wgmma(1) && !rows_first) { Engine::Wgmma } else { Engine::Mma };
+    if engine == Engine::Wgmma && !suits_wgmma(0) {
+        sides.reverse();
+        operands.reverse();
+    }
+    let [rows, columns] = &sides;
+    let mut threads = vec![nth(columns, 1), nth(columns, 2), nth(rows, 0), nth(rows, 1), nth(rows, 2)];
+    let mut spare_rows = rows.get(4..).unwrap_or_default().to_vec();
+    let mut spare_columns = columns.get(COLUMN_BITS..).unwrap_or_default().to_vec();
+    let mut spare_batch = batch;
+    if engine == Engine::Wgmma {
+        threads.extend(spare_rows.drain(..2));
+    }
+    // A descriptor may start only at a whole panel of a transposed operand.
+    let kept_columns =
+        if engine == Engine::Wgmma && arrives_transposed(context, &operands[1]) { 3 } else { 0 };
+    while threads.len() < thread_bits {
+        let prefer_rows =
+            rows_first || engine == Engine::Wgmma || spare_rows.len() + 1 >= spare_columns.len();
+        let can_split_columns = spare_columns.len() > kept_columns;
+        threads.push(match spare_batch.pop() {
+            Some(basis) => basis,
+            None if !spare_rows.is_empty() && (prefer_rows || !can_split_columns) => spare_rows.remove(0),
+            None => spare_columns.pop_if(|_| can_split_columns).unwrap_or(0),
+        });
+    }
+    // One wgmma has at most 256 columns, and its accumulator must fit in the registers that a thread starts with.
+    let most_column_bits = if context.choices.launch_registers() >= 160 { 5 } else { 4 };
+    let instruction_bits =
+        2 + if engine == Engine::Wgmma { spare_columns.len().min(most_column_bits) } else { 0 };
+    let registers =
+        [&[nth(columns, 0), nth(rows, 3)][..], &spare_columns, &spare_rows, &spare_batch].concat();
+    let [rows, columns] = operands;
+    DotPlan { engine, acc: Layout { registers, threads }, rows, columns, instruction_bits, step_bits }
+}
+
+/// Gives each thread a near-square piece of the result, so that it reads little for what it multiplies.
+fn register_tiles([rows, columns]: &[Vec<u32>; 2], batch: &[u32], thread_bits: usize) -> Layout {
+    let spare = (rows.len() + columns.len() + batch.len()).saturating_sub(thread_bits);
+    let vector = columns.len().min(spare.div_ceil(2)).min(2);
+    let (across, down) = (columns.len().min(vector + 4), rows.len().min(thread_bits - 4));
+    let order = [&columns[..across], &rows[..down], batch, &columns[across..], &rows[down..]].concat();
+    Layout::deal(&order, vector, thread_bits, |_| 0)
+}
+
+/// Leaves in registers the operands that are computed in the right threads, and lays out the rest in shared memory.
+pub(super) fn place_operands(
+    context: &Context<'_>,
+    dots: &mut BTreeMap<Inst, DotPlan>,
+    layouts: &SecondaryMap<Value, Option<Layout>>,
+) {
+    for plan in dots.values_mut() {
+        let (rows, root) = (&plan.rows, plan.rows.root);
+        let is_loaded = matches!(context.kernel.op(root), Some(Op::Load(_)));
+        let in_place = context.residence[root] == Residence::Formula
+            || (!is_loaded
+                && layouts[root]
+                    .as_ref()
+                    .is_some_and(|own| own.threads == plan.fragments(rows, true).threads));
+        let read_by_threads = plan.engine == Engine::Wgmma && !suits_descriptor(context, rows);
+        if plan.engine == Engine::Scalar || !(in_place || read_by_threads) {
+            plan.rows.shared = Some(shared_layout(context, plan, rows, layouts));
+        }
+        plan.columns.shared = Some(shared_layout(context, plan, &plan.columns, layouts));
+    }
+}
+
+fn shared_layout(
+    context: &Context<'_>,
+    plan: &DotPlan,
+    operand: &Operand,
+    layouts: &SecondaryMap<Value, Option<Layout>>,
+) -> SharedLayout {
+    let (shape, bytes) = (context.shape(operand.root), context.bytes(operand.root));
+    let transposed = match context.kernel.op(operand.root) {
+        Some(Op::Load(_)) => arrives_transposed(context, operand),
+        // A computed block is written along its registers, if it can then be read across.
+        _ => {
+            let along = layouts[operand.root].as_ref().and_then(|layout| layout.registers.first());
+            let panel_is_split = plan.engine == Engine::Wgmma
+                && plan.acc.through(&operand.from_acc).threads[LANE_BITS + 2..]
+                    .iter()
+                    .any(|basis| operand.side.iter().take(6).any(|b| b == basis));
+            bytes == 2 && operand.side.len() >= 4 && along == operand.side.first() && !panel_is_split
+        }
+    };
+    let [side, depth] = [&operand.side, &operand.depth].map(|bases| shape.dim_of(nth(bases, 0)));
+    let (inner, outer) = if transposed || depth.is_none() { (side, depth) } else { (depth, side) };
+    SharedLayout::new(&shape, bytes, inner.unwrap_or(0), outer)
+}

@@ -1,0 +1,101 @@
+//! Everything that is decided about a kernel before any statement is emitted.
+
+mod access;
+mod dots;
+mod layouts;
+mod precision;
+mod streams;
+mod tensor_box;
+mod values;
+
+pub use access::Contiguity;
+pub use dots::{DotPlan, Engine, Operand};
+pub use streams::{Ring, Stream, Streams};
+pub use tensor_box::TensorBox;
+pub use values::Residence;
+
+use super::Target;
+use super::choices::Choices;
+use super::layout::{Layout, Shape};
+use crate::analysis::{Indices, Uses, written_alias_sets};
+use ferrion_ir::{Access, Inst, Kernel, Op, Region, SecondaryMap, Value};
+use std::collections::{BTreeMap, BTreeSet};
+
+/// A padded kernel with the tables that describe it.
+pub struct Context<'a> {
+    pub kernel: &'a Kernel,
+    pub target: &'a Target,
+    pub choices: &'a Choices,
+    pub indices: Indices,
+    pub uses: Uses,
+    /// Every instruction, in program order.
+    pub order: Vec<Inst>,
+    pub residence: SecondaryMap<Value, Residence>,
+    written: BTreeSet<u32>,
+}
+
+pub struct Decisions {
+    pub dots: BTreeMap<Inst, DotPlan>,
+    pub layouts: SecondaryMap<Value, Option<Layout>>,
+    pub streams: Streams,
+    /// The floats whose last bits can be seen in an output.
+    pub exact: SecondaryMap<Value, bool>,
+}
+
+impl<'a> Context<'a> {
+    pub fn new(kernel: &'a Kernel, target: &'a Target, choices: &'a Choices) -> Self {
+        let (uses, order) = (Uses::of(kernel), kernel.walk(kernel.body));
+        let residence = values::residences(kernel, &uses, &order);
+        let (indices, written) = (Indices::of(kernel), written_alias_sets(kernel));
+        Context { kernel, target, choices, indices, uses, order, residence, written }
+    }
+
+    pub fn decide(&self) -> Decisions {
+        let mut dots = dots::plan(self);
+        let layouts = layouts::assign(self, &dots);
+        dots::place_operands(self, &mut dots, &layouts);
+        let streams = Streams::find(self, &dots);
+        Decisions { dots, layouts, streams, exact: precision::exact_values(self) }
+    }
+
+    pub fn op(&self, inst: Inst) -> &'a Op {
+        &self.kernel.insts[inst].op
+    }
+
+    pub fn result(&self, inst: Inst) -> Value {
+        self.kernel.insts[inst].results[0]
+    }
+
+    pub fn shape(&self, value: Value) -> Shape {
+        Shape::of(self.kernel.ty(value))
+    }
+
+    pub fn bytes(&self, value: Value) -> u32 {
+        self.kernel.dtype(value).bytes()
+    }
+
+    /// Whether nothing can change what `access` reads during the launch.
+    pub fn is_read_only(&self, access: &Access) -> bool {
+        access.base.is_none() && !self.written.contains(&self.kernel.tensors[access.tensor].alias_set)
+    }
+
+    /// The loops around `inst`, innermost first.
+    pub fn loops_around(&self, inst: Inst) -> Vec<Inst> {
+        let owners = std::iter::successors(Some(inst), |&inner| self.uses.owner(self.uses.place(inner).0));
+        owners.skip(1).filter(|&owner| matches!(self.op(owner), Op::For { .. } | Op::While { .. })).collect()
+    }
+
+    /// Whether this loop's turns are programs, between which nothing is ordered.
+    pub fn is_program_loop(&self, inst: Inst) -> bool {
+        self.choices.resident_blocks.is_some() && self.uses.place(inst).0 == self.kernel.body
+    }
+
+    /// A loop's step, if it is a small positive constant. The index is then the loop's own counter.
+    pub fn plain_step(&self, step: Value) -> Option<u32> {
+        self.indices[step].constant().filter(|step| (1..=1 << 20).contains(step)).map(|step| step as u32)
+    }
+
+    pub fn is_inside(&self, region: Region, value: Value) -> bool {
+        self.uses.encloses(region, self.uses.home(self.kernel, value))
+    }
+}

@@ -1,0 +1,49 @@
+//! Where approximate division and exponentials cannot be seen.
+//!
+//! They are within a few units in the last place of `f32`. A result that only ever reaches memory by way of a
+//! 16-bit float loses thirteen bits or more on the way, so it may use them.
+
+use super::Context;
+use ferrion_ir::{DType, Definition, Op, SecondaryMap, UnaryOp, Value};
+
+pub(super) fn exact_values(context: &Context<'_>) -> SecondaryMap<Value, bool> {
+    let kernel = context.kernel;
+    let mut exact = SecondaryMap::new();
+    if kernel.fast_math {
+        return exact;
+    }
+    let mut pending: Vec<Value> = Vec::new();
+    for &inst in &context.order {
+        let op = context.op(inst);
+        let jumps = match op {
+            Op::Unary(op, _) => {
+                matches!(op, UnaryOp::Floor | UnaryOp::Ceil | UnaryOp::Trunc | UnaryOp::Round)
+            }
+            Op::Binary(op, ..) => *op == ferrion_ir::BinaryOp::Rem,
+            Op::Cast(_) => {
+                !matches!(kernel.dtype(context.result(inst)), DType::F16 | DType::BF16 | DType::F32)
+            }
+            Op::Compare(..) | Op::Bitcast(_) | Op::Asm(_) => true,
+            _ => op.has_effect(),
+        };
+        if jumps {
+            pending.extend(op.operands());
+        }
+    }
+    while let Some(value) = pending.pop() {
+        if matches!(kernel.dtype(value), DType::F16 | DType::BF16)
+            || std::mem::replace(&mut exact[value], true)
+        {
+            continue;
+        }
+        let inst = match kernel.values[value].definition {
+            Definition::Result(inst, _) => Some(inst),
+            Definition::Param(region, _) => context.uses.owner(region),
+        };
+        if let Some(op) = inst.map(|inst| context.op(inst)) {
+            pending.extend(op.operands());
+            pending.extend(op.regions().into_iter().flat_map(|region| &kernel.regions[region].yields));
+        }
+    }
+    exact
+}

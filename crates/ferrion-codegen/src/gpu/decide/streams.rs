@@ -1,0 +1,278 @@
+//! Loads that are fetched ahead into shared memory.
+//!
+//! On Hopper a producer warp runs the kernel's scalar skeleton and copies boxes into rings of slots, while the
+//! other warps consume them. Elsewhere, and for gathers, all threads copy a few turns ahead with `cp.async`.
+
+use super::{Context, DotPlan, Engine, Residence, TensorBox};
+use crate::gpu::layout::SharedLayout;
+use ferrion_ir::{Definition, Inst, Op, Region, Value};
+use std::collections::{BTreeMap, BTreeSet};
+
+/// A smaller load is not worth its synchronisation.
+const LEAST_BYTES: u32 = 1024;
+
+#[derive(Clone, Debug)]
+pub struct Stream {
+    pub load: Inst,
+    pub layout: SharedLayout,
+    /// With a producer: the copies, and whether the cluster's blocks share them.
+    pub tensor_box: Option<TensorBox>,
+    pub multicast: bool,
+}
+
+/// Slots that each hold one block of every stream of a turn.
+#[derive(Clone, Debug)]
+pub struct Ring {
+    pub depth: u32,
+    /// Loads that fill a slot together and give it up together. Turns never overlap.
+    pub turns: Vec<Vec<Stream>>,
+}
+
+#[derive(Default)]
+pub struct Streams {
+    pub rings: Vec<Ring>,
+    /// What the producer runs.
+    pub skeleton: BTreeSet<Inst>,
+    /// For each loop, what its threads copy ahead, and the instructions of its body that give the addresses.
+    pub copied: BTreeMap<Inst, (Vec<Stream>, BTreeSet<Inst>)>,
+    /// Instructions that only those addresses need.
+    pub unneeded: BTreeSet<Inst>,
+}
+
+impl Ring {
+    /// Where each stream of a turn lies in a slot, and the slot's size.
+    pub fn slot_offsets(streams: &[Stream]) -> (Vec<u32>, u32) {
+        let mut size = 0;
+        let place = |stream: &Stream| {
+            size += stream.layout.bytes.next_multiple_of(1024);
+            size - stream.layout.bytes.next_multiple_of(1024)
+        };
+        (streams.iter().map(place).collect(), size)
+    }
+}
+
+impl Streams {
+    pub(super) fn find(context: &Context<'_>, dots: &BTreeMap<Inst, DotPlan>) -> Streams {
+        let mut streams = Streams::default();
+        let mut produced = Vec::new();
+        for &load in &context.order {
+            let Some(layout) = shared_layout(context, dots, load) else { continue };
+            let mut stream = Stream { load, layout, tensor_box: None, multicast: false };
+            let around = context.uses.owner(context.uses.place(load).0);
+            let operand_of =
+                |plan: &DotPlan| [plan.rows.root, plan.columns.root].contains(&context.result(load));
+            let has_dots = |around: Inst| dots.keys().any(|&dot| context.loops_around(dot).contains(&around));
+            let in_dot_loop =
+                around.is_some_and(|around| !context.is_program_loop(around) && has_dots(around));
+            let serves_dots = in_dot_loop || dots.values().any(operand_of);
+            if let Some(skeleton) = serves_dots.then(|| produce(context, &mut stream)).flatten() {
+                streams.skeleton.extend(skeleton);
+                produced.push(stream);
+            } else if let Some(around) = around.filter(|_| in_dot_loop || dots.is_empty())
+                && let Some(addresses) = copy_ahead(context, around, &stream)
+            {
+                let (list, all_addresses) = streams.copied.entry(around).or_default();
+                list.push(stream);
+                all_addresses.extend(addresses);
+            }
+        }
+        // A producer that never runs ahead only costs registers.
+        if produced.iter().any(|stream| !context.loops_around(stream.load).is_empty()) {
+            streams.rings = rings(context, produced);
+        } else {
+            streams.skeleton.clear();
+        }
+        streams.find_unneeded(context);
+        streams
+    }
+
+    pub fn is_streamed(&self, inst: Inst) -> bool {
+        self.of(inst).is_some()
+    }
+
+    pub fn of(&self, inst: Inst) -> Option<&Stream> {
+        let produced = self.rings.iter().flat_map(|ring| ring.turns.iter().flatten());
+        produced.chain(self.copied.values().flat_map(|(list, _)| list)).find(|stream| stream.load == inst)
+    }
+
+    fn find_unneeded(&mut self, context: &Context<'_>) {
+        for &inst in context.order.iter().rev() {
+            let (op, region) = (context.op(inst), context.uses.place(inst).0);
+            let is_needed = |&result: &Value| {
+                let reads = |&user: &Inst| {
+                    let copies_ahead = self.copied.values().any(|(list, addresses)| {
+                        addresses.contains(&user) || list.iter().any(|stream| stream.load == user)
+                    });
+                    let skips = self.unneeded.contains(&user) || self.is_streamed(user);
+                    !skips || (copies_ahead && context.uses.place(user).0 != region)
+                };
+                !context.uses.yields(result).is_empty() || context.uses.users(result).iter().any(reads)
+            };
+            if op.regions().is_empty()
+                && !op.has_effect()
+                && !context.kernel.insts[inst].results.iter().any(is_needed)
+            {
+                self.unneeded.insert(inst);
+            }
+        }
+    }
+}
+
+/// How `load` would lie in shared memory, if it can be copied there as it is.
+fn shared_layout(context: &Context<'_>, dots: &BTreeMap<Inst, DotPlan>, load: Inst) -> Option<SharedLayout> {
+    let Op::Load(access) = context.op(load) else { return None };
+    let (value, run) = (context.result(load), context.contiguity(load));
+    let inner = run.dim.filter(|_| run.dense && context.is_read_only(access))?;
+    let operands =
+        dots.values().flat_map(|plan| [&plan.rows, &plan.columns]).filter(|operand| operand.root == value);
+    let layout = operands.filter_map(|operand| operand.shared.clone()).next().unwrap_or_else(|| {
+        let outer = (0..run.shape.rank()).rev().find(|&dim| dim != inner && run.shape.mask(dim) != 0);
+        SharedLayout::new(&run.shape, run.element_bytes, inner, outer.filter(|_| !dots.is_empty()))
+    });
+    let is_operand = dots
+        .values()
+        .any(|plan| plan.engine != Engine::Scalar && [plan.rows.root, plan.columns.root].contains(&value));
+    (layout.inner == inner && (is_operand || layout.bytes >= LEAST_BYTES)).then_some(layout)
+}
+
+/// The instructions that compute `values` from loop indices and whatever lies outside `within`, if `allowed`
+/// takes each, none has an effect, and no carried value is involved.
+fn slice(
+    context: &Context<'_>,
+    within: Region,
+    mut values: Vec<Value>,
+    allowed: impl Fn(Value) -> bool,
+) -> Option<BTreeSet<Inst>> {
+    let mut found = BTreeSet::new();
+    while let Some(value) = values.pop() {
+        match context.kernel.values[value].definition {
+            _ if !context.is_inside(within, value) => {}
+            Definition::Param(region, index) => {
+                (index == 0 && matches!(context.op(context.uses.owner(region)?), Op::For { .. }))
+                    .then_some(())?;
+            }
+            Definition::Result(inst, _) => {
+                let op = context.op(inst);
+                let is_pure = match op {
+                    Op::Load(access) => context.is_read_only(access),
+                    _ => op.regions().is_empty() && !op.has_effect() && !matches!(op, Op::Dot { .. }),
+                };
+                (is_pure && allowed(value)).then_some(())?;
+                if found.insert(inst) {
+                    values.extend(op.operands());
+                }
+            }
+        }
+    }
+    Some(found)
+}
+
+/// The instructions of the loop `around` that the addresses of `stream` need, if they can run turns ahead.
+fn copy_ahead(context: &Context<'_>, around: Inst, stream: &Stream) -> Option<BTreeSet<Inst>> {
+    let Op::For { step, body, .. } = *context.op(around) else { return None };
+    let run = context.contiguity(stream.load);
+    let is_ready = context.choices.stages > 1
+        && context.plain_step(step).is_some()
+        && run.element_bytes << run.vector >= 4;
+    let operands = context.op(stream.load).operands();
+    let moves = operands.iter().any(|&operand| context.is_inside(body, operand));
+    // An address that itself comes from a large block would have to wait for it.
+    let is_light = |value: Value| {
+        context.residence[value] != Residence::Stored
+            || context.kernel.ty(value).elements() * 4 <= u64::from(stream.layout.bytes / run.element_bytes)
+    };
+    (is_ready && moves).then(|| slice(context, body, operands, is_light)).flatten()
+}
+
+/// Hands `stream` to the producer, if it can be, and returns what the producer must run for it.
+fn produce(context: &Context<'_>, stream: &mut Stream) -> Option<BTreeSet<Inst>> {
+    let kernel = context.kernel;
+    let whole =
+        context.choices.tma.then(|| context.tensor_box(stream.load, &stream.layout, usize::MAX)).flatten()?;
+    let mut needed: Vec<Value> = whole.dims.iter().flat_map(|dim| dim.origin.terms.keys().copied()).collect();
+    let mut controls = Vec::new();
+    let mut inner = stream.load;
+    while let Some(owner) = context.uses.owner(context.uses.place(inner).0) {
+        match *context.op(owner) {
+            Op::For { begin, end, step, .. } => needed.extend([begin, end, step]),
+            Op::If { condition, .. } => needed.push(condition),
+            _ => return None,
+        }
+        controls.push(owner);
+        inner = owner;
+    }
+    let mut skeleton = slice(context, kernel.body, needed, |value| kernel.ty(value).elements() == 1)?;
+    let is_the_same_in_cluster = !skeleton.iter().any(|&inst| *context.op(inst) == Op::ProgramId(1));
+    let rows =
+        stream.layout.outer.map_or(0, |outer| context.shape(context.result(stream.load)).bases(outer).len());
+    // Each block of the cluster copies half of the rows for both.
+    let half = (context.choices.cluster == 2 && is_the_same_in_cluster && rows > 0)
+        .then(|| context.tensor_box(stream.load, &stream.layout, rows - 1))
+        .flatten();
+    stream.multicast = half.is_some();
+    stream.tensor_box = half.or(Some(whole));
+    skeleton.extend(controls);
+    skeleton.insert(stream.load);
+    Some(skeleton)
+}
+
+fn rings(context: &Context<'_>, streams: Vec<Stream>) -> Vec<Ring> {
+    let span = |stream: &Stream| {
+        let (region, position) = context.uses.place(stream.load);
+        (region, position, context.last_read(region, context.result(stream.load)))
+    };
+    let mut turns: Vec<Vec<Stream>> = Vec::new();
+    for stream in streams {
+        let (region, _, end) = span(&stream);
+        match turns.last_mut().filter(|turn| (span(&turn[0]).0, span(&turn[0]).2) == (region, end)) {
+            Some(turn) => turn.push(stream),
+            None => turns.push(vec![stream]),
+        }
+    }
+
+    let mut rings: Vec<Ring> = Vec::new();
+    for turn in turns {
+        let loops = context.loops_around(turn[0].load);
+        let is_innermost = |&around: &Inst| {
+            !context.order.iter().any(|&inst| {
+                matches!(context.op(inst), Op::For { .. }) && context.loops_around(inst).contains(&around)
+            })
+        };
+        let depth = match loops.first() {
+            Some(around) if is_innermost(around) => context.choices.stages,
+            Some(_) => context.choices.outer_stages,
+            None => 1,
+        };
+        // The copies of one load that peeling a loop makes take turns in one ring.
+        let alike = |a: &Stream, b: &Stream| {
+            let source = |stream: &Stream| {
+                (context.kernel.insts[stream.load].loc, stream.tensor_box.as_ref().map(|b| b.map.clone()))
+            };
+            a.layout == b.layout && a.multicast == b.multicast && source(a) == source(b)
+        };
+        let is_over = |earlier: &Vec<Stream>| {
+            let (region, _, end) = span(&earlier[0]);
+            let in_one_loop = context.loops_around(earlier[0].load).first() == loops.first()
+                && loops.first().is_some_and(is_innermost);
+            !in_one_loop
+                && context
+                    .uses
+                    .ancestor_in(region, turn[0].load)
+                    .is_none_or(|inst| context.uses.place(inst).1 > end)
+        };
+        let takes = |ring: &&mut Ring| {
+            let first = &ring.turns[0];
+            first.len() == turn.len()
+                && first.iter().zip(&turn).all(|(a, b)| alike(a, b))
+                && ring.turns.iter().all(is_over)
+        };
+        match rings.iter_mut().find(takes) {
+            Some(ring) => {
+                ring.depth = ring.depth.max(depth);
+                ring.turns.push(turn);
+            }
+            None => rings.push(Ring { depth, turns: vec![turn] }),
+        }
+    }
+    rings
+}

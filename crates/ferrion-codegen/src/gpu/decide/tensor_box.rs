@@ -1,0 +1,145 @@
+//! Accesses that the tensor memory accelerator can make: boxes of a tensor, cut off only at its far ends.
+//! The limits are those of `cuTensorMapEncodeTiled`.
+
+use super::Context;
+use crate::analysis::{Affine, size_multiple};
+use crate::gpu::TensorMap;
+use crate::gpu::layout::{SharedLayout, VECTOR_BYTES};
+use ferrion_ir::{BinaryOp, CompareOp, DType, Inst, Op, Size, Value};
+
+const MOST_DIMS: usize = 5;
+const MOST_SIDE_BITS: usize = 8;
+
+/// One dimension of the map.
+#[derive(Clone, Debug)]
+pub struct BoxDim {
+    /// The coordinate of the block's first element.
+    pub origin: Affine,
+    /// The block's dimension that runs along it.
+    pub along: Option<usize>,
+    size: Size,
+    stride: Size,
+}
+
+#[derive(Clone, Debug)]
+pub struct TensorBox {
+    /// Innermost first.
+    pub dims: Vec<BoxDim>,
+    pub map: TensorMap,
+    /// The block's bits that one copy covers.
+    pub covered: u32,
+}
+
+impl Context<'_> {
+    /// The copies that make the access `inst` to or from `layout`, each of at most `row_bits` bits of rows.
+    pub fn tensor_box(&self, inst: Inst, layout: &SharedLayout, row_bits: usize) -> Option<TensorBox> {
+        let access = self.op(inst).access().filter(|access| access.base.is_none())?;
+        let tensor = &self.kernel.tensors[access.tensor];
+        let (shape, element_bytes) = (self.shape(self.accessed(inst)), tensor.dtype.bytes());
+        let is_aligned = |multiple: u64| multiple.saturating_mul(element_bytes.into()) >= VECTOR_BYTES.into();
+        let mut limits = Vec::new();
+        if let Some(mask) = access.mask {
+            self.upper_limits(inst, mask, &mut limits)?;
+        }
+        let mut dims = Vec::new();
+        for ((&index, &size), &stride) in access.indices.iter().zip(&tensor.sizes).zip(&tensor.strides) {
+            let affine = self.indices[index].affine.as_ref()?;
+            let along = affine.steps.iter().position(|&step| step != 0);
+            if affine.steps.iter().map(|step| step.unsigned_abs()).sum::<u64>() > 1
+                || affine.steps.contains(&-1)
+            {
+                return None;
+            }
+            let limit = limits.iter().position(|(limited, _)| limited == affine);
+            let size = limit.map_or(size, |at| limits.swap_remove(at).1);
+            if along == Some(layout.inner) {
+                let starts_well = is_aligned(self.indices[index].dims[layout.inner].start_multiple);
+                (stride == Size::Const(1) && starts_well).then_some(())?;
+                dims.insert(0, BoxDim { origin: affine.origin(), along, size, stride });
+            } else if size != Size::Const(1) || along.is_some() || limit.is_some() {
+                (stride != Size::Const(0) && is_aligned(size_multiple(self.kernel, stride))).then_some(())?;
+                dims.push(BoxDim { origin: affine.origin(), along, size, stride });
+            }
+        }
+        let is_run_once =
+            |d: usize| shape.mask(d) == 0 || dims.iter().filter(|dim| dim.along == Some(d)).count() == 1;
+        let is_countable = |dim: &BoxDim| match dim.size {
+            Size::Const(size) => (1..=i32::MAX.into()).contains(&size),
+            Size::Param(size) => self.kernel.scalars[size].dtype == DType::I32 || !tensor.wide,
+        };
+        let possible = limits.is_empty()
+            && tensor.alignment >= VECTOR_BYTES
+            && layout.width >= VECTOR_BYTES
+            && (1..=MOST_DIMS).contains(&dims.len())
+            && (0..shape.rank()).all(is_run_once)
+            && dims.iter().all(is_countable);
+        possible.then_some(())?;
+
+        let mut covered = 0;
+        let mut side = |dim: &BoxDim| {
+            let most = match dim.along {
+                Some(d) if d == layout.inner => (layout.width / element_bytes).ilog2() as usize,
+                along if along == layout.outer => row_bits.min(MOST_SIDE_BITS),
+                _ => 0,
+            };
+            let bases = dim.along.map(|d| shape.bases(d)).unwrap_or_default();
+            covered |= bases.iter().take(most).sum::<u32>();
+            1 << bases.len().min(most)
+        };
+        let map = TensorMap {
+            tensor: access.tensor,
+            element_bytes,
+            sizes: dims.iter().map(|dim| dim.size).collect(),
+            strides: dims[1..].iter().map(|dim| dim.stride).collect(),
+            box_sizes: dims.iter().map(&mut side).collect(),
+            swizzle_bytes: layout.swizzle_bytes(),
+        };
+        // Each copy must start where the swizzle's pattern does.
+        let starts_well = element_bytes << covered.count_ones() >= 8 * layout.width;
+        starts_well.then_some(TensorBox { dims, map, covered })
+    }
+
+    /// Splits `mask` into conditions `index < limit` with limits that the host knows to be above 0.
+    fn upper_limits(&self, inst: Inst, mask: Value, limits: &mut Vec<(Affine, Size)>) -> Option<()> {
+        let first = limits.len();
+        match self.kernel.op(mask)? {
+            Op::Binary(BinaryOp::And, a, b) => {
+                self.upper_limits(inst, *a, limits)?;
+                self.upper_limits(inst, *b, limits)?;
+            }
+            Op::View { source, dims } => {
+                self.upper_limits(inst, *source, limits)?;
+                for (index, _) in &mut limits[first..] {
+                    index.steps = dims.iter().map(|dim| dim.map_or(0, |dim| index.steps[dim])).collect();
+                }
+            }
+            Op::Compare(CompareOp::Lt, index, limit) => {
+                limits.push((self.indices[*index].affine.clone()?, self.positive_size(inst, *limit)?));
+            }
+            _ => return None,
+        }
+        Some(())
+    }
+
+    /// `limit` as a size, if it is a positive constant, or the end of a loop from 0 that is running at `inst`.
+    fn positive_size(&self, inst: Inst, limit: Value) -> Option<Size> {
+        let affine = self.indices[limit]
+            .affine
+            .as_ref()
+            .filter(|affine| affine.steps.iter().all(|&step| step == 0))?;
+        let Some((&term, &coefficient)) = affine.terms.first_key_value() else {
+            return (affine.constant > 0).then_some(Size::Const(affine.constant));
+        };
+        let &Op::Param(scalar) = self.kernel.op(term)? else { return None };
+        let ends_loop = |&around: &Inst| {
+            matches!(*self.op(around), Op::For { begin, end, step, .. }
+                if self.indices[end].affine.as_ref() == Some(&affine.origin())
+                    && self.indices[begin].range.0 >= 0
+                    && self.indices[step].range.0 > 0)
+        };
+        let is_running =
+            self.choices.positive.contains(&scalar) || self.loops_around(inst).iter().any(ends_loop);
+        (coefficient == 1 && affine.constant == 0 && affine.terms.len() == 1 && is_running)
+            .then_some(Size::Param(scalar))
+    }
+}

@@ -1,0 +1,110 @@
+//! Which values get registers of their own.
+
+use super::Context;
+use crate::analysis::Uses;
+use crate::gpu::layout::BitMap;
+use ferrion_ir::{Inst, Kernel, Op, Region, SecondaryMap, Value};
+
+/// Bounds the expression that is repeated at each use of a formula, or built from fused operations.
+const MOST_OPERATIONS: u32 = 16;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Residence {
+    /// Computed where it stands, into registers.
+    #[default]
+    Stored,
+    /// A cheap function of scalars and coordinates, as indices and masks are. It has no layout: each use
+    /// evaluates it for the elements that it needs.
+    Formula,
+    /// A view or a reshape of a block that has a layout.
+    Alias,
+    /// Computed inside the expression of its one user.
+    Fused,
+}
+
+pub(super) fn residences(kernel: &Kernel, uses: &Uses, order: &[Inst]) -> SecondaryMap<Value, Residence> {
+    let mut residence = SecondaryMap::new();
+    let mut operations: SecondaryMap<Value, u32> = SecondaryMap::new();
+    for &inst in order {
+        let (op, [result]) = (&kernel.insts[inst].op, &kernel.insts[inst].results[..]) else { continue };
+        let operands = op.operands();
+        let is_scalar = |value: Value| kernel.ty(value).elements() == 1;
+        let needs_no_layout = operands.iter().all(|&x| is_scalar(x) || residence[x] == Residence::Formula);
+        let size = operands.iter().map(|&x| operations[x]).sum::<u32>() + u32::from(op.is_elementwise());
+        let is_cheap = op.is_elementwise() && size <= MOST_OPERATIONS && !is_scalar(*result);
+        residence[*result] = match op {
+            Op::Const(_) | Op::Param(_) | Op::Iota => Residence::Formula,
+            Op::View { .. } | Op::Reshape(_) if needs_no_layout => Residence::Formula,
+            Op::View { .. } | Op::Reshape(_) => Residence::Alias,
+            _ if is_cheap && needs_no_layout => Residence::Formula,
+            _ if op.is_elementwise() && size <= MOST_OPERATIONS / 2 && fuses(kernel, uses, inst) => {
+                Residence::Fused
+            }
+            _ => Residence::Stored,
+        };
+        operations[*result] = if residence[*result] == Residence::Stored { 0 } else { size };
+    }
+    residence
+}
+
+/// Whether the one user of `inst` is elementwise, on the same line, and reached with no register changed.
+fn fuses(kernel: &Kernel, uses: &Uses, inst: Inst) -> bool {
+    let Some(user) = uses.only_user(kernel.insts[inst].results[0]) else { return false };
+    let ((region, from), (user_region, to)) = (uses.place(inst), uses.place(user));
+    let is_plain = |between: &Inst| {
+        let op = &kernel.insts[*between].op;
+        op.regions().is_empty() && !matches!(op, Op::Dot { .. })
+    };
+    region == user_region
+        && to - from <= MOST_OPERATIONS as usize
+        && kernel.insts[user].op.is_elementwise()
+        && kernel.insts[user].loc == kernel.insts[inst].loc
+        && kernel.regions[region].insts[from..to].iter().all(is_plain)
+}
+
+impl Context<'_> {
+    /// What a view or a reshape shows, and the map from its positions to that block's.
+    pub fn source_of(&self, value: Value) -> Option<(Value, BitMap)> {
+        let shape = self.shape(value);
+        match self.kernel.op(value)? {
+            Op::View { source, dims } => Some((*source, shape.view_of(&self.shape(*source), dims))),
+            Op::Reshape(source) => Some((*source, BitMap::identity(shape.bits()))),
+            _ => None,
+        }
+    }
+
+    /// The same, through any number of them.
+    pub fn root_of(&self, value: Value) -> (Value, BitMap) {
+        match self.source_of(value) {
+            None => (value, BitMap::identity(self.shape(value).bits())),
+            Some((source, map)) => {
+                let (root, rest) = self.root_of(source);
+                (root, map.then(&rest))
+            }
+        }
+    }
+
+    /// The instructions that read the storage of `value`: its users, seen through aliases and fused operations.
+    /// A yield is `None`.
+    pub fn readers(&self, value: Value) -> Vec<Option<Inst>> {
+        let mut readers = vec![None; self.uses.yields(value).len()];
+        for &user in self.uses.users(value) {
+            match self.kernel.insts[user].results[..] {
+                [result] if self.residence[result] != Residence::Stored => {
+                    readers.extend(self.readers(result))
+                }
+                _ => readers.push(Some(user)),
+            }
+        }
+        readers
+    }
+
+    /// The position in `region` after which nothing in it reads `value`; its length if a yield does.
+    pub fn last_read(&self, region: Region, value: Value) -> usize {
+        let position = |reader: Option<Inst>| match reader {
+            Some(inst) => self.uses.ancestor_in(region, inst).map(|inst| self.uses.place(inst).1),
+            None => Some(self.kernel.regions[region].insts.len()),
+        };
+        self.readers(value).into_iter().filter_map(position).max().unwrap_or(0)
+    }
+}

@@ -1,0 +1,123 @@
+//! The `cp.async` pipeline of a loop: each turn waits for its own slot and starts filling a later one.
+
+use super::Lowering;
+use super::hazards::Touch;
+use super::shared::{Buffer, shared_address};
+use crate::gpu::decide::{Ring, Stream};
+use crate::gpu::layout::Layout;
+use crate::gpu::thread::{Expr, Stmt, Var};
+use ferrion_ir::{Inst, Op};
+use std::ops::Range;
+
+pub struct Copies {
+    around: Inst,
+    range: Range<u32>,
+    /// How many turns ahead the copies run.
+    lead: u32,
+    reading: Var,
+    writing: Var,
+    end: Expr,
+    step: Expr,
+}
+
+impl Lowering<'_> {
+    /// Starts the copies of the first turns. If dots run on into the next turn, their slot is left alone longer.
+    pub(super) fn start_copies(&mut self, around: Inst, overlapped: bool) -> Option<Copies> {
+        let (streams, _) = self.decided.streams.copied.get(&around)?;
+        let Op::For { begin, end, step, .. } = *self.cx.op(around) else { return None };
+        let stages = self.cx.choices.stages;
+        let range = self.arena.allocate(Ring::slot_offsets(streams).1.saturating_mul(stages));
+        self.touch(Touch::Shared { range: range.clone(), writes: true });
+        let lead = stages - 1 - u32::from(overlapped);
+        let [reading, writing] =
+            [("reading", 0), ("writing", lead)].map(|(name, slot)| self.code.variable(name, Expr::int(slot)));
+        let [begin, end, step] = [begin, end, step].map(|bound| self.scalar(bound));
+        let copies = Copies { around, range, lead, reading, writing, end, step };
+        self.code.comment("Start copying the first turns.");
+        self.turn_of_loop(None, |this| {
+            this.unroll(lead, |this, turn| this.copy_turn(&copies, &begin, turn.clone(), turn));
+        });
+        Some(copies)
+    }
+
+    /// Copies into `slot` what the loop reads `turns` turns after the index `from`.
+    fn copy_turn(&mut self, copies: &Copies, from: &Expr, turns: Expr, slot: Expr) {
+        let (streams, addresses) = &self.decided.streams.copied[&copies.around];
+        let body = self.cx.op(copies.around).regions()[0];
+        let region = &self.cx.kernel.regions[body];
+        let (offsets, slot_bytes) = Ring::slot_offsets(streams);
+        let index = from.clone() + turns.cast(from.dtype) * copies.step.clone();
+        let skipping = self.hazards.pending.clone();
+        self.when(index.clone().below(copies.end.clone()), |this| {
+            this.scoped(body, |this| {
+                this.bind_scalar(region.params[0], index);
+                region.insts.iter().filter(|inst| addresses.contains(inst)).for_each(|&inst| this.inst(inst));
+                for (stream, offset) in streams.iter().zip(offsets) {
+                    this.mark_line(stream.load);
+                    let base = shared_address(copies.range.start + offset) + slot.clone() * slot_bytes;
+                    this.copy_block(stream, &base);
+                }
+            });
+        });
+        self.hazards.merge(skipping);
+        self.code.push(Stmt::AsyncCommit);
+    }
+
+    fn copy_block(&mut self, stream: &Stream, base: &Expr) {
+        let run = self.cx.contiguity(stream.load);
+        // Whole vectors, even if some threads are then left with nothing to copy.
+        let mut layout = Layout::deal(&run.order()[run.vector..], 0, self.cx.choices.thread_bits(), |_| 0);
+        layout.registers.splice(..0, run.bases[..run.vector].iter().copied());
+        let places = self.places(stream.load, &run, &layout);
+        let bytes = places.layout.through(&stream.layout.offsets());
+        let place = self.addressing(base, &bytes.threads, &bytes.registers);
+        self.when(self.is_owner(&layout), |this| {
+            this.unroll(layout.register_count() >> run.vector, |this, group| {
+                let register = group * (1 << run.vector);
+                let (global, predicate) =
+                    (this.address(&places, &register), this.mask(&places, &register).as_predicate());
+                this.code.push(Stmt::AsyncCopy {
+                    shared: place(&register),
+                    global,
+                    bytes: run.element_bytes << run.vector,
+                    predicate,
+                });
+            });
+        });
+    }
+
+    pub(super) fn next_copies(&mut self, copies: &Copies, index: &Expr) {
+        self.code.push(Stmt::AsyncWait { pending: copies.lead - 1 });
+        if self.has_wgmma() {
+            self.code.push(Stmt::ProxyFence);
+        }
+        self.barrier();
+        self.copy_turn(copies, index, Expr::int(copies.lead), self.code.read(copies.writing));
+        let (streams, _) = &self.decided.streams.copied[&copies.around];
+        let (offsets, slot_bytes) = Ring::slot_offsets(streams);
+        let slot = self
+            .code
+            .define("slot", shared_address(copies.range.start) + self.code.read(copies.reading) * slot_bytes);
+        self.bind_slot(streams, &offsets, &slot);
+        [copies.reading, copies.writing]
+            .into_iter()
+            .for_each(|slot| self.code.advance(slot, None, self.cx.choices.stages));
+    }
+
+    pub(super) fn bind_slot(&mut self, streams: &[Stream], offsets: &[u32], slot: &Expr) {
+        for (stream, &offset) in streams.iter().zip(offsets) {
+            let value = self.cx.result(stream.load);
+            let dtype = self.cx.kernel.dtype(value);
+            self.scope().buffers.push((
+                value,
+                Buffer { address: slot.clone() + offset, dtype, layout: stream.layout.clone(), range: None },
+            ));
+        }
+    }
+
+    pub(super) fn end_copies(&mut self, copies: Copies) {
+        self.code.push(Stmt::AsyncWait { pending: 0 });
+        self.hazards.leave(Touch::Shared { range: copies.range.clone(), writes: true });
+        self.arena.free(copies.range);
+    }
+}

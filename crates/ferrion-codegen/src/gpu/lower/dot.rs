@@ -1,0 +1,137 @@
+//! Dots on `mma.sync` or on ordinary multiply-adds. Operands are read from shared memory one step at a time.
+
+use super::Lowering;
+use super::registers::Registers;
+use super::shared::Transfer;
+use crate::gpu::decide::{DotPlan, Engine, Operand};
+use crate::gpu::layout::{BitMap, Layout};
+use crate::gpu::thread::{Care, Expr, Mma, Stmt};
+use ferrion_ir::{BinaryOp, DType, Inst, Op, Value};
+
+/// An operand's elements for one step of the sum.
+struct Step {
+    registers: Registers,
+    /// The operand's fragments, and where the step starts among them.
+    layout: Layout,
+    first: Expr,
+}
+
+impl Lowering<'_> {
+    pub(super) fn dot(&mut self, inst: Inst) {
+        let Op::Dot { acc, .. } = *self.cx.op(inst) else { return };
+        let (plan, result) = (&self.decided.dots[&inst], self.cx.result(inst));
+        let sums = match plan.engine {
+            Engine::Wgmma => self.wgmma(inst, plan, acc),
+            Engine::Mma | Engine::Scalar => self.multiply(inst, plan, acc),
+        };
+        let layout = plan.acc.clone().compact();
+        if layout == plan.acc {
+            return self.bind(result, sums);
+        }
+        let compact =
+            self.compute(&self.name(result), sums.dtype, &layout, |this, r| this.read(&sums, &layout, r));
+        self.bind(result, compact);
+    }
+
+    /// The registers of `acc` themselves, if the dot `inst` may add to them.
+    pub(super) fn reusable(&self, inst: Inst, plan: &DotPlan, acc: Value) -> Option<Registers> {
+        let is_last_use = self.cx.uses.count(acc) == 1
+            && self.cx.uses.home(self.cx.kernel, acc) == self.cx.uses.place(inst).0;
+        self.held(acc, &plan.acc).filter(|held| is_last_use && held.layout == plan.acc).cloned()
+    }
+
+    fn multiply(&mut self, inst: Inst, plan: &DotPlan, acc: Value) -> Registers {
+        for operand in [&plan.rows, &plan.columns] {
+            match &operand.shared {
+                Some(layout) => drop(self.stage(operand.root, layout)),
+                None => self.require(operand.root, &plan.fragments(operand, true)),
+            }
+        }
+        self.require(acc, &plan.acc);
+        let name = self.name(self.cx.result(inst));
+        let sums = self.reusable(inst, plan, acc).unwrap_or_else(|| self.fresh_copy(&name, acc, &plan.acc));
+        for operand in [&plan.rows, &plan.columns] {
+            if let Some(buffer) = operand.shared.as_ref().map(|layout| self.stage(operand.root, layout)) {
+                self.before_reading(&buffer);
+            }
+        }
+        if plan.engine == Engine::Mma {
+            self.unroll(plan.steps(), |this, step| this.mma_step(plan, &sums, step));
+        } else {
+            let (index, unrolled) = (self.code.var("k", DType::I32, None), plan.steps().min(4));
+            let body = self.block(|this| {
+                this.unroll(unrolled, |this, step| {
+                    this.scalar_step(plan, &sums, this.code.read(index) + step)
+                });
+            });
+            let [begin, end, step] = [0, plan.steps(), unrolled].map(Expr::int);
+            self.code.push(Stmt::For { index, begin, end, step, body });
+        }
+        sums
+    }
+
+    fn step(&mut self, plan: &DotPlan, operand: &Operand, gives_rows: bool, step: &Expr) -> Step {
+        let all = plan.fragments(operand, gives_rows);
+        let bits = all.registers.len() - plan.steps().ilog2() as usize;
+        let first = step.clone() * (1 << bits);
+        let Some(shared) = &operand.shared else {
+            return Step { registers: self.in_threads(operand.root, &all), layout: all, first };
+        };
+        let (buffer, offsets) = (self.stage(operand.root, shared), shared.offsets());
+        let layout = Layout { registers: all.registers[..bits].to_vec(), threads: all.threads.clone() };
+        let registers = self.declare(if gives_rows { "lhs" } else { "rhs" }, buffer.dtype, &layout, true);
+        self.read_shared(
+            &registers,
+            Expr::int(0),
+            Transfer { bits, first, ..Transfer::whole(&buffer.address, &offsets, &all) },
+        );
+        Step { registers, layout, first: Expr::int(0) }
+    }
+
+    /// From a register of the accumulator to the first register of `step` that its instruction takes.
+    pub(super) fn fragment_for(&self, plan: &DotPlan, operand: &Operand, fragments: &Layout) -> BitMap {
+        let mut map = fragments.registers_of(&plan.acc.through(&operand.from_acc));
+        map.0[..plan.instruction_bits].fill(0);
+        map
+    }
+
+    fn mma_step(&mut self, plan: &DotPlan, sums: &Registers, step: Expr) {
+        let (lhs, rhs) =
+            (self.step(plan, &plan.rows, true, &step), self.step(plan, &plan.columns, false, &step));
+        self.unroll(plan.acc.register_count() / 4, |this, tile| {
+            let first = tile * 4;
+            let word = |operand: &Operand, step: &Step, word: usize| {
+                let start = step.first.clone() + this.fragment_for(plan, operand, &step.layout).of(&first);
+                this.word(
+                    &step.registers,
+                    &step.layout,
+                    start + word as u32 * 4 / step.registers.dtype.bytes(),
+                )
+            };
+            let mma = Mma {
+                acc: sums.var,
+                lhs: std::array::from_fn(|index| word(&plan.rows, &lhs, index)),
+                rhs: std::array::from_fn(|index| word(&plan.columns, &rhs, index)),
+                dtypes: [lhs.registers.dtype, rhs.registers.dtype],
+                first,
+            };
+            this.code.push(Stmt::Mma(Box::new(mma)));
+        });
+    }
+
+    fn scalar_step(&mut self, plan: &DotPlan, sums: &Registers, step: Expr) {
+        let (lhs, rhs) =
+            (self.step(plan, &plan.rows, true, &step), self.step(plan, &plan.columns, false, &step));
+        self.fill(sums, |this, register| {
+            let [a, b] = [(&plan.rows, &lhs), (&plan.columns, &rhs)].map(|(operand, step)| {
+                this.read(&step.registers, &plan.acc.through(&operand.from_acc), register.clone())
+                    .cast(sums.dtype)
+            });
+            this.read(sums, &plan.acc, register).binary(
+                BinaryOp::Add,
+                Care::Full,
+                a.binary(BinaryOp::Mul, Care::Full, b),
+            )
+        });
+    }
+}

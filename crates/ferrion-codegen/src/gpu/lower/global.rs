@@ -1,0 +1,200 @@
+//! Loads, stores and atomics on global memory.
+
+use super::Lowering;
+use super::registers::{Registers, packing};
+use crate::gpu::decide::Contiguity;
+use crate::gpu::layout::{BitMap, Layout};
+use crate::gpu::thread::{Expr, Node, Space, Stmt};
+use ferrion_ir::{Access, DType, Inst, MemoryOrder, Op, Size};
+
+/// The addresses and the mask of one access in one layout.
+pub struct Places<'a> {
+    access: &'a Access,
+    pub layout: Layout,
+    /// Register bits that one instruction covers.
+    pub vector: usize,
+    /// `layout` at coordinate 0 of the registers that are a fixed distance apart, and those distances.
+    anchors: Layout,
+    distances: Vec<(BitMap, Expr)>,
+    /// The anchor's address, if there is only one.
+    start: Option<Expr>,
+}
+
+impl<'a> Lowering<'a> {
+    pub(super) fn size(&self, size: Size, dtype: DType) -> Expr {
+        match size {
+            Size::Const(value) => ferrion_ir::Number::from_int(dtype, value.into()).into(),
+            Size::Param(scalar) => {
+                Expr::new(self.cx.kernel.scalars[scalar].dtype, Node::Param(scalar)).cast(dtype)
+            }
+        }
+    }
+
+    pub(super) fn places(&mut self, inst: Inst, run: &Contiguity, layout: &Layout) -> Places<'a> {
+        let access = self.cx.op(inst).access().expect("the instruction accesses memory");
+        let (layout, vector) = run.arrange(layout);
+        let vector = if run.element_bytes << vector < 4 { 0 } else { vector };
+        access.operands().for_each(|operand| self.require(operand, &layout));
+        let (mut anchors, mut distances) = (layout.clone(), Vec::new());
+        for dim in 0..run.shape.rank() {
+            let Some(terms) = self.cx.distance(access, dim) else { continue };
+            let term = |(step, stride): (i64, Size)| {
+                self.size(stride, DType::I64) * self.size(Size::Const(step), DType::I64)
+            };
+            let elements =
+                terms.into_iter().map(term).fold(Expr::int(0).cast(DType::I64), |sum, term| sum + term);
+            distances.push((
+                BitMap(layout.registers.clone()).then(&run.shape.coordinate(dim)),
+                elements * run.element_bytes,
+            ));
+            anchors.registers.iter_mut().for_each(|basis| *basis &= !run.shape.mask(dim));
+        }
+        let mut places = Places { access, layout, vector, anchors, distances, start: None };
+        if places.anchors.registers.iter().all(|&basis| basis == 0) {
+            let name = format!("{}_at", self.cx.kernel.tensors[access.tensor].name);
+            places.start = Some(self.code.define(&name, self.anchor_address(&places, &Expr::int(0))));
+        }
+        places
+    }
+
+    fn anchor_address(&self, places: &Places<'_>, register: &Expr) -> Expr {
+        let (access, tensor) = (places.access, &self.cx.kernel.tensors[places.access.tensor]);
+        let dtype = if tensor.wide { DType::I64 } else { DType::I32 };
+        let of = |value| self.element(value, &places.anchors, register.clone());
+        let terms = access
+            .indices
+            .iter()
+            .zip(&tensor.strides)
+            .map(|(&index, &stride)| of(index).cast(dtype) * self.size(stride, dtype));
+        let offset = terms.fold(Expr::int(0).cast(dtype), |sum, term| sum + term);
+        let base = access.base.map_or_else(|| Expr::new(DType::U64, Node::Address(access.tensor)), of);
+        base + (offset.cast(DType::I64) * tensor.dtype.bytes()).cast(DType::U64)
+    }
+
+    pub(super) fn address(&self, places: &Places<'_>, register: &Expr) -> Expr {
+        let anchor = places.start.clone().unwrap_or_else(|| self.anchor_address(places, register));
+        let along = |(coordinate, bytes): &(BitMap, Expr)| {
+            (coordinate.of(register).cast(DType::I64) * bytes.clone()).cast(DType::U64)
+        };
+        places.distances.iter().map(along).fold(anchor, |address, distance| address + distance)
+    }
+
+    pub(super) fn mask(&self, places: &Places<'_>, register: &Expr) -> Expr {
+        places
+            .access
+            .mask
+            .map_or(Expr::bool(true), |mask| self.element(mask, &places.layout, register.clone()))
+    }
+
+    /// Gives the result of `inst` a copy in the threads of `wanted`.
+    pub(super) fn load(&mut self, inst: Inst, wanted: &Layout) {
+        let (result, run) = (self.cx.result(inst), self.cx.contiguity(inst));
+        let places = self.places(inst, &run, &run.layout_near(wanted, true));
+        self.touch_global(inst, &places.layout);
+        let space = if self.cx.is_read_only(places.access) { Space::ReadOnly } else { Space::Global };
+        let (name, dtype) = (self.name(result), self.cx.kernel.dtype(result));
+        let loaded = if places.vector == 0 {
+            self.compute(&name, dtype, &places.layout, |this, register| {
+                let (address, predicate) =
+                    (this.address(&places, &register), this.mask(&places, &register).as_predicate());
+                Expr::new(dtype, Node::Load { space, address, predicate })
+            })
+        } else {
+            let target = self.declare(&name, dtype, &places.layout, true);
+            let count = (1 << places.vector) / target.packing;
+            self.unroll(places.layout.register_count() >> places.vector, |this, group| {
+                let register = group.clone() * (1 << places.vector);
+                let (address, predicate) =
+                    (this.address(&places, &register), this.mask(&places, &register).as_predicate());
+                this.code.push(Stmt::Load {
+                    space,
+                    address,
+                    predicate,
+                    into: target.var,
+                    first: group * count,
+                    count,
+                });
+            });
+            target
+        };
+        // Copies of a value that other programs may be changing must agree, or threads would part ways at a branch.
+        let may_differ = space == Space::Global && self.steers(result) && loaded.layout.copy_mask() != 0;
+        let moved = if may_differ || loaded.layout.threads != wanted.threads {
+            self.exchange(&loaded, wanted)
+        } else {
+            loaded
+        };
+        self.bind(result, moved);
+    }
+
+    /// Whether `value` is a scalar in a kernel whose programs communicate through atomics.
+    fn steers(&self, value: ferrion_ir::Value) -> bool {
+        self.cx.kernel.ty(value).elements() == 1
+            && self.cx.order.iter().any(|&inst| matches!(self.cx.op(inst), Op::Atomic { .. }))
+    }
+
+    pub(super) fn store(&mut self, inst: Inst) {
+        let (value, run) = (self.cx.accessed(inst), self.cx.contiguity(inst));
+        let own = self.own_layout(value).unwrap_or_else(|| run.coalesced(self.cx.choices.thread_bits()));
+        if self.tensor_store(inst, &run, &own) {
+            return;
+        }
+        let places = self.places(inst, &run, &run.layout_near(&own, false));
+        let source = self.in_threads(value, &places.layout);
+        self.touch_global(inst, &places.layout);
+        let (owner, parts) = (self.is_owner(&places.layout), packing(source.dtype));
+        self.unroll(places.layout.register_count() >> places.vector, |this, group| {
+            let register = group * (1 << places.vector);
+            let word = |word: u32| this.word(&source, &places.layout, register.clone() + word * parts);
+            let values = match places.vector {
+                0 => vec![this.read(&source, &places.layout, register.clone())],
+                bits => (0..(1 << bits) / parts).map(word).collect(),
+            };
+            let (address, predicate) =
+                (this.address(&places, &register), (owner & this.mask(&places, &register)).as_predicate());
+            this.code.push(Stmt::Store { space: Space::Global, address, predicate, values });
+        });
+    }
+
+    pub(super) fn atomic(&mut self, inst: Inst) {
+        let Op::Atomic { op, value, expected, order, .. } = *self.cx.op(inst) else { return };
+        let (result, run) = (self.cx.result(inst), self.cx.contiguity(inst));
+        let places = self.places(inst, &run, &self.layout_of(result));
+        let layout = &places.layout;
+        [value].into_iter().chain(expected).for_each(|operand| self.require(operand, layout));
+        // One thread releases or acquires for the whole program, so the others meet it at a barrier.
+        if matches!(order, MemoryOrder::Release | MemoryOrder::AcqRel) {
+            self.barrier();
+        }
+        self.touch_global(inst, layout);
+        let dtype = self.cx.kernel.dtype(result);
+        let olds: Option<Registers> =
+            (self.cx.uses.count(result) > 0).then(|| self.declare("old", dtype, layout, false));
+        self.unroll(layout.register_count(), |this, register| {
+            let old =
+                olds.as_ref().map(|_| this.code.variable("old", ferrion_ir::Number::zero(dtype).into()));
+            this.when(this.is_owner(layout) & this.mask(&places, &register), |this| {
+                let of = |operand| this.element(operand, layout, register.clone());
+                let address = this.address(&places, &register);
+                this.code.push(Stmt::Atomic {
+                    op,
+                    order,
+                    address,
+                    value: of(value),
+                    expected: expected.map(of),
+                    old,
+                });
+            });
+            if let Some((olds, old)) = olds.as_ref().zip(old) {
+                this.code.set_element(olds.var, register, this.code.read(old));
+            }
+        });
+        if matches!(order, MemoryOrder::Acquire | MemoryOrder::AcqRel) {
+            self.barrier();
+        }
+        if let Some(olds) = olds {
+            let everywhere = if layout.copy_mask() == 0 { olds } else { self.exchange(&olds, layout) };
+            self.bind(result, everywhere);
+        }
+    }
+}

@@ -1,0 +1,332 @@
+//! Dots on `wgmma`. They run asynchronously, so each is waited for only when its result or its memory is needed.
+
+use super::Lowering;
+use super::hazards::Touch;
+use super::registers::Registers;
+use super::rings::Hold;
+use super::shared::Buffer;
+use crate::gpu::decide::{DotPlan, Engine, Operand, Residence, Stream};
+use crate::gpu::layout::{BitMap, LANE_BITS};
+use crate::gpu::thread::{Expr, Stmt, Var, WARPGROUP, Wgmma, WgmmaLhs};
+use ferrion_ir::{DType, Inst, Number, Op, Region, Value};
+
+/// The first of the two named barriers by which two warpgroups take turns.
+const TURN_BARRIER: u32 = 2;
+
+/// Instructions that were committed together.
+struct Group {
+    vars: Vec<Var>,
+    /// Memory that it reads, and what was given up while it ran.
+    buffers: Vec<Buffer>,
+    holds: Vec<Hold>,
+}
+
+#[derive(Default)]
+pub struct InFlight {
+    groups: Vec<Group>,
+    has_turn: bool,
+}
+
+/// For each ring of a loop whose turns overlap, the slot that the previous turn read, or -1.
+pub struct Delayed(Vec<(usize, Var)>);
+
+impl Lowering<'_> {
+    pub(super) fn has_wgmma(&self) -> bool {
+        self.decided.dots.values().any(|plan| plan.engine == Engine::Wgmma)
+    }
+
+    /// A function from an accumulator register and a step to the operand's matrix descriptor, as the PTX
+    /// manual's "Matrix Descriptor Format" lays it out, and whether the operand is transposed.
+    fn descriptor(
+        &mut self,
+        plan: &DotPlan,
+        operand: &Operand,
+        buffer: &Buffer,
+    ) -> (impl Fn(u32, u32) -> Expr + use<>, bool) {
+        let (plain, width) = (&buffer.layout.plain, buffer.layout.width);
+        let transposed = plain.apply(operand.depth[0]) != buffer.dtype.bytes();
+        let leading = if transposed { width << operand.depth.len() } else { 16 };
+        let mode: u64 = match width {
+            128 => 1,
+            64 => 2,
+            _ => 3,
+        };
+        let fixed = u64::from(leading >> 4) << 16 | u64::from((8 * width) >> 4) << 32 | mode << 62;
+        let bytes = plan.acc.through(&operand.from_acc.then(plain));
+        let own = BitMap([&[0, 0], &bytes.threads[LANE_BITS + 2..]].concat()).of(&self.warp);
+        let start = (((buffer.address.clone() + own) & 0x3ffff) >> 4).cast(DType::U64)
+            | Expr::from(Number::from_bits(DType::U64, fixed));
+        let start = self.code.define("descriptor", start);
+        let (tiles, steps) =
+            (BitMap(bytes.registers), BitMap(operand.depth[plan.step_bits..].to_vec()).then(plain));
+        (move |register, step| start.clone() + ((tiles.apply(register) + steps.apply(step)) >> 4), transposed)
+    }
+
+    pub(super) fn wgmma(&mut self, inst: Inst, plan: &DotPlan, acc: Value) -> Registers {
+        let [rows, columns] =
+            [&plan.rows, &plan.columns].map(|x| x.shared.as_ref().map(|layout| self.stage(x.root, layout)));
+        let columns = columns.expect("columns are in shared memory");
+        let fragments = plan.fragments(&plan.rows, true);
+        let held = rows.is_none().then(|| {
+            let held = self.in_threads(plan.rows.root, &fragments);
+            let is_ready = held.layout == fragments && held.packing == super::registers::packing(held.dtype);
+            if is_ready { held } else { self.fresh_copy("lhs", plan.rows.root, &fragments) }
+        });
+        let (name, dtype) = (self.name(self.cx.result(inst)), self.cx.kernel.dtype(acc));
+        let from_zero = self.cx.kernel.constant(acc).is_some_and(|start| !start.as_bool());
+        let sums = match self.reusable(inst, plan, acc) {
+            Some(sums) => sums,
+            None if from_zero => self.declare(&name, dtype, &plan.acc, true),
+            None => self.fresh_copy(&name, acc, &plan.acc),
+        };
+        let buffers: Vec<Buffer> = rows.iter().chain([&columns]).cloned().collect();
+        buffers.iter().for_each(|buffer| self.before_reading(buffer));
+        let lhs = rows.map(|buffer| self.descriptor(plan, &plan.rows, &buffer));
+        let (rhs, rhs_transposed) = self.descriptor(plan, &plan.columns, &columns);
+
+        let (opens, closes) = self.turn_ends(inst);
+        if opens {
+            self.take_turn();
+        }
+        let vars: Vec<Var> = held.iter().chain([&sums]).map(|registers| registers.var).collect();
+        let is_busy = |var: &Var| self.in_flight.groups.iter().any(|group| group.vars.contains(var));
+        let fresh: Vec<Var> =
+            vars.iter().copied().filter(|var| !is_busy(var) && !(from_zero && *var == sums.var)).collect();
+        fresh.into_iter().for_each(|var| self.code.push(Stmt::Pin(var)));
+        self.code.push(Stmt::WgmmaFence);
+        let from_acc = self.fragment_for(plan, &plan.rows, &fragments);
+        for step in 0..plan.steps() {
+            for first in (0..plan.acc.register_count()).step_by(1 << plan.instruction_bits) {
+                let lhs = match (&lhs, &held) {
+                    (Some((descriptor, transposed)), _) => {
+                        WgmmaLhs::Shared { descriptor: descriptor(first, step), transposed: *transposed }
+                    }
+                    (None, held) => {
+                        let held = held.as_ref().expect("rows are in registers");
+                        let register =
+                            step * fragments.register_count() / plan.steps() + from_acc.apply(first);
+                        WgmmaLhs::Registers { var: held.var, first: register / held.packing }
+                    }
+                };
+                self.code.push(Stmt::Wgmma(Box::new(Wgmma {
+                    acc: sums.var,
+                    first,
+                    n: 2 << plan.instruction_bits,
+                    lhs,
+                    rhs: rhs(first, step),
+                    rhs_transposed,
+                    accumulate: Expr::bool(step > 0 || !from_zero),
+                    dtypes: [&plan.rows, &plan.columns].map(|operand| self.cx.kernel.dtype(operand.root)),
+                })));
+            }
+        }
+        self.code.push(Stmt::WgmmaCommit);
+        if closes {
+            self.pass_turn();
+        }
+        self.in_flight.groups.push(Group { vars, buffers, holds: Vec::new() });
+        sums
+    }
+
+    /// Waits for the oldest `count` groups.
+    fn retire(&mut self, count: usize) {
+        if count == 0 {
+            return;
+        }
+        let done: Vec<Group> = self.in_flight.groups.drain(..count).collect();
+        self.code.push(Stmt::WgmmaWait { pending: self.in_flight.groups.len() as u32 });
+        for group in done {
+            for var in group.vars {
+                if !self.in_flight.groups.iter().any(|later| later.vars.contains(&var)) {
+                    self.code.push(Stmt::Pin(var));
+                }
+            }
+            self.leave_reads(group.buffers);
+            group.holds.into_iter().for_each(|hold| self.give_up(hold));
+        }
+    }
+
+    /// A barrier passed while a group ran did not order its reads.
+    fn leave_reads(&mut self, buffers: Vec<Buffer>) {
+        for range in buffers.into_iter().filter_map(|buffer| buffer.range) {
+            self.hazards.leave(Touch::Shared { range, writes: false });
+        }
+    }
+
+    pub(super) fn retire_all(&mut self) {
+        self.retire(self.in_flight.groups.len());
+    }
+
+    fn retire_through(&mut self, concerns: impl Fn(&Group) -> bool) {
+        self.retire(self.in_flight.groups.iter().rposition(concerns).map_or(0, |last| last + 1));
+    }
+
+    /// Waits until no instruction in flight owns `var`.
+    pub(super) fn settle(&mut self, var: Var) {
+        self.retire_through(|group| group.vars.contains(&var));
+    }
+
+    /// Waits until no instruction in flight holds a slot of `ring`.
+    pub(super) fn settle_ring(&mut self, ring: usize) {
+        self.retire_through(|group| {
+            group.holds.iter().any(|hold| matches!(hold, Hold::Slot { ring: held, .. } if *held == ring))
+        });
+    }
+
+    /// Gives up `hold` now, or when the last group that may read it is done.
+    pub(super) fn give_up_when_done(&mut self, hold: Hold) {
+        match self
+            .in_flight
+            .groups
+            .iter_mut()
+            .rfind(|group| group.buffers.iter().any(|buffer| hold.covers(buffer)))
+        {
+            Some(group) => group.holds.push(hold),
+            None => self.give_up(hold),
+        }
+    }
+
+    /// Whether the loop `inst` can leave one turn's dots running into the next: they only add up in place what
+    /// streams or the outside give them.
+    pub(super) fn overlaps_turns(&self, inst: Inst) -> bool {
+        let (cx, streams) = (self.cx, &self.decided.streams);
+        let Op::For { body, .. } = *cx.op(inst) else { return false };
+        let region = &cx.kernel.regions[body];
+        let is_fed = |operand: &Operand| {
+            let layout = cx
+                .kernel
+                .producer(operand.root)
+                .and_then(|load| streams.of(load))
+                .map(|stream| &stream.layout);
+            operand.shared.is_some()
+                && (layout == operand.shared.as_ref() || !cx.is_inside(body, operand.root))
+        };
+        let mut in_place = 0;
+        for (&param, &yielded) in region.params[1..].iter().zip(&region.yields) {
+            let (mut value, mut length) = (param, 0);
+            while let Some((dot, plan)) =
+                cx.uses.only_user(value).and_then(|user| self.decided.dots.get_key_value(&user))
+            {
+                let adds = matches!(*cx.op(*dot), Op::Dot { acc, .. } if acc == value)
+                    && self.layout_of(param) == plan.acc;
+                if !(adds && plan.engine == Engine::Wgmma && is_fed(&plan.rows) && is_fed(&plan.columns)) {
+                    return false;
+                }
+                (value, length) = (cx.result(*dot), length + 1);
+            }
+            in_place += if value == yielded && cx.uses.count(value) == 1 { length } else { 0 };
+        }
+        let dots = region.insts.iter().filter(|inst| self.decided.dots.contains_key(inst)).count();
+        let least_stages = if streams.copied.contains_key(&inst) { 3 } else { 2 };
+        dots > 0
+            && dots == in_place
+            && cx.choices.stages >= least_stages
+            && region.insts.iter().all(|&inst| cx.op(inst).regions().is_empty())
+    }
+
+    pub(super) fn begin_overlap(&mut self, body: Region, carried: &[Registers]) -> Delayed {
+        let in_body = |turn: &Vec<Stream>| self.cx.uses.place(turn[0].load).0 == body;
+        let rings =
+            self.decided.streams.rings.iter().enumerate().filter(|(_, ring)| ring.turns.iter().any(in_body));
+        let rings: Vec<usize> = rings.map(|(ring, _)| ring).collect();
+        self.pin_arrays(carried);
+        Delayed(rings.into_iter().map(|ring| (ring, self.code.variable("previous", Expr::int(-1)))).collect())
+    }
+
+    fn pin_arrays(&mut self, carried: &[Registers]) {
+        let arrays = carried
+            .iter()
+            .filter(|registers| registers.dtype.bytes() == 4 && !registers.layout.registers.is_empty());
+        arrays.for_each(|registers| self.code.push(Stmt::Pin(registers.var)));
+    }
+
+    /// Waits for the previous turn's groups, and gives up its slots in place of this turn's.
+    pub(super) fn overlap_with_next(&mut self, delayed: &Delayed) {
+        let groups = std::mem::take(&mut self.in_flight.groups);
+        self.code.push(Stmt::WgmmaWait { pending: groups.len() as u32 });
+        self.release_previous(delayed);
+        for group in groups {
+            self.leave_reads(group.buffers);
+            for hold in group.holds {
+                if let Hold::Slot { ring, slot, .. } = hold {
+                    delayed
+                        .0
+                        .iter()
+                        .filter(|(own, _)| *own == ring)
+                        .for_each(|&(_, previous)| self.code.set(previous, slot.clone()));
+                }
+            }
+        }
+    }
+
+    fn release_previous(&mut self, delayed: &Delayed) {
+        for &(ring, previous) in &delayed.0 {
+            let slot = self.code.read(previous);
+            self.when(!slot.clone().below(0), |this| this.release_slot(ring, slot));
+        }
+    }
+
+    pub(super) fn end_overlap(&mut self, delayed: &Delayed, carried: &[Registers]) {
+        self.code.push(Stmt::WgmmaWait { pending: 0 });
+        self.pin_arrays(carried);
+        self.release_previous(delayed);
+    }
+
+    /// Whether `dot` is the first and whether it is the last of two dots that are issued back to back in a loop.
+    /// Two warpgroups take turns at such pairs, so that one's other work runs under the other's dots.
+    fn turn_ends(&self, dot: Inst) -> (bool, bool) {
+        let pairs = self.turn_pairs();
+        (pairs.iter().any(|pair| pair.0 == dot), pairs.iter().any(|pair| pair.1 == dot))
+    }
+
+    fn turn_pairs(&self) -> Vec<(Inst, Inst)> {
+        let cx = self.cx;
+        let is_wgmma =
+            |inst: &Inst| self.decided.dots.get(inst).is_some_and(|plan| plan.engine == Engine::Wgmma);
+        let is_work = |&inst: &Inst| {
+            let is_light = |&value: &Value| {
+                cx.residence[value] != Residence::Stored || cx.kernel.ty(value).elements() == 1
+            };
+            !self.decided.streams.is_streamed(inst) && !cx.kernel.insts[inst].results.iter().all(is_light)
+        };
+        let pair = |&inst: &Inst| {
+            let Op::For { body, .. } = *cx.op(inst) else { return None };
+            let insts = &cx.kernel.regions[body].insts;
+            let work: Vec<Inst> = insts.iter().copied().filter(is_work).collect();
+            let is_flat = insts.iter().all(|&inst| cx.op(inst).regions().is_empty());
+            let at = work.iter().position(is_wgmma).filter(|_| is_flat && !self.overlaps_turns(inst))?;
+            work.get(at + 1).filter(|next| is_wgmma(next)).map(|&next| (work[at], next))
+        };
+        let takes_turns = cx.choices.ping_pong && cx.choices.threads() == 2 * WARPGROUP;
+        cx.order.iter().filter(|_| takes_turns).filter_map(pair).collect()
+    }
+
+    fn turn_barrier(&self, other: bool) -> Expr {
+        ((self.warp.clone() >> 2) ^ u32::from(other)) + TURN_BARRIER
+    }
+
+    fn take_turn(&mut self) {
+        self.code.push(Stmt::Barrier { id: self.turn_barrier(false), threads: 2 * WARPGROUP });
+        self.in_flight.has_turn = true;
+    }
+
+    pub(super) fn pass_turn(&mut self) {
+        if std::mem::take(&mut self.in_flight.has_turn) {
+            self.code.push(Stmt::BarrierArrive { id: self.turn_barrier(true), threads: 2 * WARPGROUP });
+        }
+    }
+
+    /// Emits `fill` with the first turn given to the first warpgroup, and the last one taken back.
+    pub(super) fn taking_turns(&mut self, fill: impl FnOnce(&mut Self)) {
+        let [id, threads] = [TURN_BARRIER, 2 * WARPGROUP];
+        let is_first = self.warp.clone().below(4);
+        let takes_turns = Expr::bool(!self.turn_pairs().is_empty());
+        self.when(takes_turns.clone() & !is_first.clone(), |this| {
+            this.code.push(Stmt::BarrierArrive { id: Expr::int(id), threads })
+        });
+        fill(self);
+        self.when(takes_turns & is_first, |this| {
+            this.code.push(Stmt::Barrier { id: Expr::int(id), threads })
+        });
+    }
+}

@@ -1,0 +1,168 @@
+template <class To, class From> DEVICE To bit_cast(From x) { union { From from; To to; } both; both.from = x; return both.to; }
+
+template <class T> DEVICE T wrap_add(T a, T b) { return (T)((u64)a + (u64)b); }
+
+template <class T> DEVICE T wrap_sub(T a, T b) { return (T)((u64)a - (u64)b); }
+
+template <class T> DEVICE T wrap_mul(T a, T b) { return (T)((u64)a * (u64)b); }
+
+template <class T> DEVICE T wrap_neg(T a) { return (T)(0 - (u64)a); }
+
+template <class T> DEVICE T wrap_abs(T a) { return a > 0 ? a : wrap_neg(a); }
+
+template <class T> DEVICE bool is_negative(T a) { return !(a > 0) && a != 0; }
+
+template <class T> DEVICE T int_div(T a, T b) { return b == 0 ? 0 : is_negative(b) && b == (T)-1 ? wrap_neg(a) : a / b; }
+
+template <class T> DEVICE T int_rem(T a, T b) { return wrap_sub(b == 0 ? b : a, wrap_mul(int_div(a, b), b)); }
+
+template <class T> DEVICE T int_floordiv(T a, T b) { return int_div(a, b) - (int_rem(a, b) != 0 && is_negative((T)(a ^ b))); }
+
+template <class T> DEVICE T int_mod(T a, T b) { T r = int_rem(a, b); return r != 0 && is_negative((T)(a ^ b)) ? r + b : r; }
+
+template <class T> DEVICE T int_shl(T a, T b) { return (u64)b < 8 * sizeof(T) ? (T)((u64)a << b) : 0; }
+
+template <class T> DEVICE T int_shr(T a, T b) { return (u64)b < 8 * sizeof(T) ? a >> b : is_negative(a) ? (T)-1 : 0; }
+
+template <class T> DEVICE T least(T a, T b) { return a < b || a != a ? a : b; }
+
+template <class T> DEVICE T greatest(T a, T b) { return a > b || a != a ? a : b; }
+
+DEVICE float min_nan(float a, float b) { float y; asm("min.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }
+
+DEVICE float max_nan(float a, float b) { float y; asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }
+
+DEVICE float fast_exp2(float x) { float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
+
+DEVICE float fast_exp(float x) { return fast_exp2(x * 1.442695041f); }
+
+DEVICE float fast_sqrt(float x) { float y; asm("sqrt.approx.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
+
+DEVICE float fast_reciprocal(float x) { float y; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
+
+DEVICE float fast_divide(float a, float b) { float y; asm("div.full.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }
+
+template <class T> DEVICE T unpack(u32 word, int i) { return (T)(word >> (8 * sizeof(T) * i)); }
+
+DEVICE u32 pack_halves(u16 a, u16 b) { u32 y; asm("mov.b32 %0, {%1, %2};" : "=r"(y) : "h"(a), "h"(b)); return y; }
+
+DEVICE u32 pack_bytes(u8 a, u8 b, u8 c = 0, u8 d = 0) { return (u32)a | (u32)b << 8 | (u32)c << 16 | (u32)d << 24; }
+
+DEVICE float from_bf16(bf16 x) { return __uint_as_float((u32)x << 16); }
+
+DEVICE float unpack_bf16(u32 word, int i) { return __uint_as_float(i ? word & 0xffff0000 : word << 16); }
+
+DEVICE float from_f16(f16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
+
+DEVICE float from_f8e5m2(f8e5m2 x) { return from_f16(x << 8); }
+
+DEVICE float from_f8e4m3(f8e4m3 x) {
+#if __CUDA_ARCH__ >= 890
+  u32 pair; asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((u16)x)); return from_f16(pair);
+#else
+  return (x & 0x7f) == 0x7f ? __uint_as_float(0x7fc00000) : from_f16((x & 0x80) << 8 | (x & 0x7f) << 7) * 256.0f;
+#endif
+}
+
+DEVICE u32 pack_bf16(float a, float b) { u32 y; asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(y) : "f"(a), "f"(b)); return y; }
+
+DEVICE u32 pack_f16(float a, float b) { u32 y; asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(y) : "f"(a), "f"(b)); return y; }
+
+DEVICE bf16 to_bf16(float x) { return pack_bf16(x, 0.0f); }
+
+DEVICE f16 to_f16(float x) { return pack_f16(x, 0.0f); }
+
+template <int Mantissa, int Bias, u32 Limit> DEVICE u8 to_fp8(float x) {
+  u32 bits = __float_as_uint(fabsf(x)), dropped = 23 - Mantissa;
+  u32 normal = ((bits + (1 << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped) - ((127 - Bias) << Mantissa);
+  u32 subnormal = __float2uint_rn(fabsf(x) * (1 << (Bias - 1 + Mantissa)));
+  return (__float_as_uint(x) >> 24 & 0x80) | (x != x ? 0x7f : bits < (128 - Bias) << 23 ? subnormal : min(normal, Limit));
+}
+
+DEVICE f8e5m2 to_f8e5m2(float x) { return to_fp8<2, 15, 0x7c>(x); }
+
+DEVICE u16 pair_f8e4m3(float a, float b) {
+#if __CUDA_ARCH__ >= 890
+  u16 y; asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(y) : "f"(a), "f"(b)); return y;
+#else
+  return to_fp8<3, 7, 0x7e>(a) | to_fp8<3, 7, 0x7e>(b) << 8;
+#endif
+}
+
+DEVICE f8e4m3 to_f8e4m3(float x) { return pair_f8e4m3(x, 0.0f); }
+
+DEVICE u32 pack_f8e4m3(float a, float b, float c = 0, float d = 0) { return pack_halves(pair_f8e4m3(a, b), pair_f8e4m3(c, d)); }
+
+template <class T> DEVICE T shuffle_xor(T x, int bits) { return __shfl_xor_sync(0xffffffff, x, bits); }
+
+template <class T> DEVICE T shuffle_from(T x, int lane) { return __shfl_sync(0xffffffff, x, lane); }
+
+DEVICE int shared_base() { return (int)__cvta_generic_to_shared(shared_memory); }
+
+DEVICE int cluster_rank() { int y; asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(y)); return y; }
+
+// Replaces the element at `address` with `update` of it, through the whole word that holds it.
+template <class T, class Word, class Update> DEVICE T atomic_update(u64 address, Update update) {
+  volatile Word* word = (Word*)(address & ~(u64)(sizeof(Word) - 1));
+  int shift = 8 * (address & (sizeof(Word) - 1));
+  Word mask = (Word)-1 >> 8 * (sizeof(Word) - sizeof(T)), seen = *word, expected;
+  do {
+    expected = seen;
+    Word changed = bit_cast<Word>((T)update(bit_cast<T>((Word)(expected >> shift)))) & mask;
+    seen = atomicCAS((Word*)word, expected, (expected & ~(mask << shift)) | changed << shift);
+  } while (seen != expected);
+  return bit_cast<T>((Word)(seen >> shift));
+}
+
+DEVICE void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+DEVICE void barrier(int id, int threads) { asm volatile("bar.sync %0, %1;" :: "r"(id), "r"(threads) : "memory"); }
+
+DEVICE void barrier_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" :: "r"(id), "r"(threads) : "memory"); }
+
+DEVICE void cluster_barrier() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+template <int Bytes> DEVICE void copy_async(int to, u64 from, bool wanted = true) {
+  if (Bytes == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"(wanted ? 16 : 0));
+  else asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" :: "r"(to), "l"(from), "n"(Bytes), "r"(wanted ? Bytes : 0));
+}
+
+DEVICE void copy_commit() { asm volatile("cp.async.commit_group;"); }
+
+template <int Pending> DEVICE void copy_wait() { asm volatile("cp.async.wait_group %0;" :: "n"(Pending) : "memory"); }
+
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int Pending> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(Pending) : "memory"); }
+
+DEVICE void mbarrier_init(int at, int count) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(at), "r"(count) : "memory"); }
+
+DEVICE void mbarrier_init_fence() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+DEVICE void mbarrier_arrive(int at) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(at) : "memory"); }
+
+DEVICE void mbarrier_expect(int at, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(at), "r"(bytes) : "memory");
+}
+
+DEVICE void mbarrier_arrive_at_peer(int at, int rank) {
+  asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [there]; }"
+               :: "r"(at), "r"(rank) : "memory");
+}
+
+DEVICE void mbarrier_wait(int at, int parity) {
+  asm volatile("{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }"
+               :: "r"(at), "r"(parity) : "memory");
+}
+
+DEVICE void proxy_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+template <int Pending> DEVICE void bulk_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" :: "n"(Pending) : "memory"); }
+
+template <int Count> DEVICE void raise_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(Count)); }
+
+template <int Count> DEVICE void lower_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(Count)); }

@@ -1,0 +1,120 @@
+//! Prints a thread program as CUDA C++. It makes no decisions, and includes no headers: each hardware
+//! instruction that the program uses gets a small function of inline PTX in front of the kernel.
+
+mod expr;
+mod helpers;
+mod instructions;
+mod stmt;
+
+use super::Target;
+use super::thread::{Program, Var};
+use ferrion_ir::{DType, EntityRef, Scalar, Tensor};
+use std::fmt::Write;
+
+struct Printer<'a> {
+    program: &'a Program,
+    target: &'a Target,
+    /// Functions by name, each after those that it calls.
+    helpers: Vec<(String, String)>,
+    body: String,
+    depth: usize,
+}
+
+/// What the kernel's declaration says beyond its program.
+pub struct Declaration {
+    pub threads: u32,
+    pub cluster: u32,
+    pub tensor_maps: usize,
+}
+
+/// The entry's name and the source.
+pub fn print(program: &Program, target: &Target, declaration: &Declaration) -> (String, String) {
+    let mut printer = Printer { program, target, helpers: Vec::new(), body: String::new(), depth: 1 };
+    printer.statements(&program.body);
+    let entry = format!("{}_kernel", identifier(&program.name));
+    let tensors = program
+        .tensors
+        .iter()
+        .map(|(tensor, x)| format!("{}* {}", type_name(x.dtype), printer.tensor_name(tensor)));
+    let scalars = program
+        .scalars
+        .iter()
+        .map(|(scalar, x)| format!("{} {}", type_name(x.dtype), printer.scalar_name(scalar)));
+    let maps = (0..declaration.tensor_maps).map(|map| format!("const __grid_constant__ TensorMap map{map}"));
+    let parameters: Vec<String> = tensors.chain(scalars).chain(maps).collect();
+
+    let mut source = String::from(helpers::PRELUDE);
+    printer.helpers.iter().for_each(|(_, text)| source.extend([text, "\n"]));
+    let cluster = if declaration.cluster > 1 {
+        format!(" __cluster_dims__({}, 1, 1)", declaration.cluster)
+    } else {
+        String::new()
+    };
+    let bounds = format!("__launch_bounds__({}, {}){cluster}", declaration.threads, program.min_blocks);
+    let _ = write!(
+        source,
+        "\nextern \"C\" __global__ void {bounds} {entry}(\n    {}) {{\n{}}}\n",
+        parameters.join(",\n    "),
+        printer.body
+    );
+    (entry, source)
+}
+
+/// As much of the user's name as C++ takes. A suffix must follow, to keep it apart from keywords and other names.
+fn identifier(name: &str) -> String {
+    let words = name.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
+    let joined: String = words.collect::<Vec<_>>().join("_").chars().take(48).collect();
+    if joined.starts_with(|c: char| c.is_ascii_alphabetic()) { joined } else { format!("v{joined}") }
+}
+
+/// The user's text as one line of a comment that cannot run on.
+fn comment_text(text: &str) -> String {
+    let plain = |c: char| if c == '\\' || !(' '..='~').contains(&c) { ' ' } else { c };
+    text.chars().map(plain).collect::<String>().trim().replace("??", "? ?")
+}
+
+/// The user's text inside a string literal in which `%` is special.
+fn literal_text(text: &str) -> String {
+    let escaped = |byte: u8| match byte {
+        b'%' => "%%".to_string(),
+        b'\n' => "\\n".to_string(),
+        0 => " ".to_string(),
+        b' '..=b'~' if !b"\"\\?".contains(&byte) => char::from(byte).to_string(),
+        _ => format!("\\{byte:03o}"),
+    };
+    text.bytes().map(escaped).collect()
+}
+
+fn type_name(dtype: DType) -> &'static str {
+    match dtype {
+        DType::I32 => "int",
+        DType::F32 => "float",
+        DType::F64 => "double",
+        _ => dtype.name(),
+    }
+}
+
+impl Printer<'_> {
+    fn var_name(&self, var: Var) -> String {
+        format!("{}_{}", identifier(&self.program.vars[var].name), var.index())
+    }
+
+    fn tensor_name(&self, tensor: Tensor) -> String {
+        format!("{}_{tensor}", identifier(&self.program.tensors[tensor].name))
+    }
+
+    fn scalar_name(&self, scalar: Scalar) -> String {
+        format!("{}_{scalar}", identifier(&self.program.scalars[scalar].name))
+    }
+
+    /// Makes sure that the function `name` is defined, by `text` if it is not yet.
+    fn define(&mut self, name: &str, text: impl FnOnce() -> String) {
+        if !self.helpers.iter().any(|(known, _)| known == name) {
+            self.helpers.push((name.into(), text()));
+        }
+    }
+
+    fn line(&mut self, text: &str) {
+        let _ = writeln!(self.body, "{:width$}{text}", "", width = 2 * self.depth);
+    }
+}

@@ -1,0 +1,211 @@
+//! The cost model: how long a profile takes in each way of running it.
+//!
+//! A kernel is bound by the memory bus, by some unit of the multiprocessors, or by latency that too few resident
+//! blocks fail to hide. The rates are an H100's; on other GPUs only the ranking matters.
+
+use super::profile::{DotProfile, Profile};
+use crate::gpu::Target;
+use crate::gpu::choices::{BLOCKS, CLUSTER, REGISTER_FILE};
+use crate::{BlockSizes, Schedule};
+
+const CYCLES_PER_SECOND: f64 = 1.7e9;
+/// Per multiprocessor and cycle.
+const MEMORY_BYTES: f64 = 13.6;
+const CACHE_BYTES: f64 = 42.0;
+const LANE_OPERATIONS: f64 = 110.0;
+const SPECIAL_OPERATIONS: f64 = 16.0;
+const SHARED_BYTES: f64 = 128.0;
+/// Multiply-adds of 16-bit operands.
+const WGMMA_PRODUCTS: f64 = 2048.0;
+const MMA_PRODUCTS: f64 = 1200.0;
+/// In cycles.
+const MEMORY_LATENCY: f64 = 1100.0;
+const REDUCTION_LATENCY: f64 = 150.0;
+const BLOCK_START: f64 = 500.0;
+
+pub struct Estimate {
+    pub schedule: Schedule,
+    pub seconds: f64,
+}
+
+/// One way of running a profile.
+#[derive(Clone, Copy)]
+struct Way {
+    warps: u32,
+    stages: u32,
+    /// Blocks on each multiprocessor, if they are persistent.
+    resident: Option<u32>,
+}
+
+fn registers(profile: &Profile, warps: u32) -> f64 {
+    profile.live_words / f64::from(32 * warps) + 24.0
+}
+
+fn register_limit(warps: u32) -> f64 {
+    f64::from(REGISTER_FILE / (32 * warps)).min(248.0)
+}
+
+pub fn fits(profile: &Profile, warps: u32) -> bool {
+    registers(profile, warps) <= register_limit(warps) * 1.25
+}
+
+pub fn estimate(profile: &Profile, sizes: &BlockSizes, target: &Target) -> Vec<Estimate> {
+    let programs: f64 = profile.grid.iter().product();
+    let room = |blocks: u32| f64::from(target.shared_bytes / blocks) - profile.staged_bytes;
+    let mut ways = Vec::new();
+    for warps in [1, 2, 4, 8, 16, 32]
+        .into_iter()
+        .filter(|&warps| warps == 1 || f64::from(16 * warps) <= profile.largest)
+    {
+        let plain = Way { warps, stages: 1, resident: None };
+        let stages_in =
+            |blocks: u32, turn_bytes: f64, most: f64| (room(blocks) / turn_bytes).clamp(1.0, most) as u32;
+        if !profile.dots.is_empty() {
+            let most =
+                if profile.chains_dots { 3.0 } else { (196_608.0 / profile.streamed_bytes).clamp(3.0, 8.0) };
+            for blocks in [1, 2].into_iter().filter(|_| warps <= 16) {
+                let stages = stages_in(blocks, profile.streamed_bytes, most.min(profile.turns.max(2.0)));
+                let persists = target.is_hopper()
+                    && profile.has_dots()
+                    && programs > f64::from(target.multiprocessors * blocks);
+                ways.push(Way { warps, stages, resident: persists.then_some(blocks) });
+            }
+            continue;
+        }
+        ways.push(plain);
+        if profile.turns >= 4.0 && profile.streamed_bytes >= 2048.0 {
+            ways.push(Way { stages: stages_in(1, profile.streamed_bytes, 3.0), ..plain });
+        } else if profile.turns == 0.0 && profile.loaded_bytes >= 8192.0 && !profile.is_rolled {
+            let blocks = (f64::from(REGISTER_FILE) / (registers(profile, warps) * f64::from(32 * warps)))
+                .clamp(1.0, 4.0) as u32;
+            ways.push(Way {
+                warps,
+                stages: stages_in(blocks, profile.loaded_bytes, 3.0),
+                resident: Some(blocks),
+            });
+        }
+    }
+    let rate = |way: Way| Estimate {
+        schedule: schedule(profile, sizes, target, way),
+        seconds: cycles(profile, target, way) / CYCLES_PER_SECOND,
+    };
+    let mut estimates: Vec<Estimate> = ways.into_iter().map(rate).collect();
+    estimates.dedup_by(|a, b| a.schedule == b.schedule);
+    estimates
+}
+
+fn schedule(profile: &Profile, sizes: &BlockSizes, target: &Target, way: Way) -> Schedule {
+    let mut schedule = Schedule {
+        block_sizes: sizes.clone(),
+        num_warps: Some(way.warps),
+        num_stages: Some(way.stages),
+        ..Schedule::default()
+    };
+    if let Some(blocks) = way.resident {
+        schedule.persistent = Some(true);
+        schedule.options.extend((blocks > 1).then(|| (BLOCKS.into(), blocks.into())));
+    }
+    // The last two dimensions of a product's grid are its rows and columns: walk them in near-square bands.
+    if let [.., rows, columns] = profile.grid[..]
+        && let Some(dot) =
+            profile.dots.first().filter(|_| !profile.chains_dots && rows > 1.0 && columns > 1.0)
+    {
+        let last = profile.grid.len() - 1;
+        schedule.loop_order = [last - 1, last].into_iter().chain((0..last - 1).rev()).collect();
+        schedule.l2_grouping = Some(if dot.columns > dot.rows { 16 } else { 8 });
+        if target.is_hopper() && way.resident.is_some() && rows % 2.0 == 0.0 {
+            schedule.options.insert(CLUSTER.into(), 2);
+        }
+    }
+    schedule
+}
+
+/// The cycles for which a dot keeps a multiprocessor's tensor cores or shared memory busy.
+fn dot_cycles(dot: &DotProfile, target: &Target, warps: f64, splits_rows: bool) -> f64 {
+    let step_bytes = dot.depth * dot.element_bytes;
+    if !dot.on_tensor_cores {
+        let per_thread = (dot.rows * dot.columns / (32.0 * warps)).max(1.0);
+        return dot.count * dot.depth * warps * (per_thread + 4.0 * per_thread.sqrt()) / 4.0;
+    }
+    let (long, short) =
+        if dot.rows >= 64.0 || splits_rows { (dot.rows, dot.columns) } else { (dot.columns, dot.rows) };
+    let (products, traffic) = if target.is_hopper() && warps >= 4.0 && long >= 64.0 && short >= 8.0 {
+        let width = (short / (warps * 16.0 / long).max(1.0)).clamp(8.0, 256.0);
+        let instructions = (long * short / (64.0 * width)).max(warps / 4.0);
+        (instructions * 64.0 * width / WGMMA_PRODUCTS, instructions * (64.0 + width))
+    } else {
+        let area = (dot.rows.max(16.0) * dot.columns.max(8.0) / warps).max(128.0);
+        let rows =
+            if splits_rows { (dot.rows / warps).max(16.0) } else { area.sqrt().min(dot.rows.max(16.0)) };
+        (warps * area / MMA_PRODUCTS, warps * (rows + area / rows))
+    };
+    dot.count
+        * blend(&[
+            products * step_bytes / 2.0,
+            (traffic + dot.rows + dot.columns) * step_bytes / SHARED_BYTES,
+        ])
+}
+
+/// The largest of `costs`, and a little of the others, as nothing overlaps perfectly.
+fn blend(costs: &[f64]) -> f64 {
+    costs.iter().map(|cost| cost.powi(4)).sum::<f64>().powf(0.25)
+}
+
+fn cycles(profile: &Profile, target: &Target, way: Way) -> f64 {
+    let (warps, stages) = (f64::from(way.warps), f64::from(way.stages));
+    let (programs, multiprocessors) =
+        (profile.grid.iter().product::<f64>(), f64::from(target.multiprocessors));
+    let has_producer = target.is_hopper() && profile.has_dots();
+    let registers = registers(profile, way.warps) + if profile.chains_dots { 32.0 } else { 0.0 };
+    let limit = way
+        .resident
+        .map_or(248.0, |blocks| register_limit(way.warps * blocks) - if has_producer { 20.0 } else { 0.0 })
+        .min(register_limit(way.warps));
+    let streams = if profile.turns > 0.0 || !profile.dots.is_empty() {
+        profile.streamed_bytes
+    } else {
+        profile.loaded_bytes
+    };
+    let shared = profile.staged_bytes
+        + if way.stages > 1 || !profile.dots.is_empty() { stages * streams } else { 0.0 };
+    let excess = (registers / limit).max(shared / f64::from(target.shared_bytes)).max(1.0);
+
+    let by_registers = f64::from(REGISTER_FILE)
+        / (registers.min(limit) * 32.0 * (warps + if has_producer { 4.0 } else { 0.0 }));
+    let fitting = by_registers
+        .min(64.0 / warps)
+        .min(32.0)
+        .min(f64::from(target.shared_bytes) / shared)
+        .floor()
+        .max(1.0);
+    let each = (programs / multiprocessors).ceil();
+    let resident = way.resident.map_or(fitting, f64::from).min(each);
+
+    let fixed = profile.scalar_operations + 30.0 + profile.reductions * (10.0 + 4.0 * warps.log2());
+    let issue = (profile.lane_operations + fixed * 32.0 * warps) / LANE_OPERATIONS;
+    // One warp issues an instruction every few cycles at best, so a multiprocessor needs several.
+    let issue = blend(&[issue, profile.special_operations / SPECIAL_OPERATIONS])
+        * (8.0 / (warps * resident)).max(1.0);
+    let tensor: f64 =
+        profile.dots.iter().map(|dot| dot_cycles(dot, target, warps, profile.chains_dots)).sum();
+    let passes = if profile.is_rolled { 1.0 + profile.reductions.min(2.0) / 2.0 } else { 1.0 };
+    let busy =
+        blend(&[issue, tensor, passes * (profile.cache_bytes + profile.scattered_bytes) / CACHE_BYTES]);
+
+    let is_fed = way.resident.is_some() && way.stages > 1;
+    let wait = profile.turns * (MEMORY_LATENCY / (stages - 1.0).max(0.7) + 60.0)
+        + if is_fed { 0.0 } else { BLOCK_START + MEMORY_LATENCY };
+    let own_transfer = (profile.loaded_bytes
+        + if way.stages > 1 { 0.0 } else { profile.turns * profile.streamed_bytes })
+        / (3.0 * MEMORY_BYTES);
+    let serial = profile.reductions * REDUCTION_LATENCY + if is_fed { 0.0 } else { own_transfer };
+    let alone = if way.stages > 1 { blend(&[wait, busy]) } else { wait + busy } + serial;
+    let memory = passes.sqrt()
+        * profile.memory_bytes
+        * (1.0 + 0.25 * profile.scattered_bytes / profile.cache_bytes.max(1.0))
+        / (MEMORY_BYTES * multiprocessors);
+    let rounds = if way.resident.is_some() { (each / resident).ceil() } else { (each / resident).max(1.0) };
+    // The last blocks leave the memory bus half idle for about as long as one of them runs.
+    let tail = if way.resident.is_some() || each <= resident { 0.0 } else { 0.15 * memory / rounds };
+    (blend(&[memory, each * busy, rounds * alone]) + tail) * excess.powi(3) + excess
+}

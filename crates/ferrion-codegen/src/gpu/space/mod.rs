@@ -1,0 +1,147 @@
+//! The schedules that are worth trying, best first.
+
+mod estimate;
+mod profile;
+
+use super::Target;
+use super::choices::{BLOCKS, CLUSTER, MOST_STAGES, PING_PONG, SKEW, STORE_BUFFERS};
+use crate::{BlockSizes, Schedule};
+use estimate::{Estimate, estimate};
+use ferrion_ir::{Kernel, Site, SymbolDef};
+use profile::Profiler;
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+
+/// How many sets of block sizes the model looks around before it stops.
+const EXPANSIONS: usize = 40;
+const MOST_CANDIDATES: usize = 96;
+const LARGEST_BLOCK: u64 = 1 << 15;
+
+/// The block sizes that each site may take.
+fn ranges(kernel: &Kernel, pinned: &BlockSizes) -> BTreeMap<Site, RangeInclusive<u64>> {
+    let range = |symbol: &SymbolDef| {
+        let &SymbolDef::Tuned { site, min, max, extent } = symbol else { return None };
+        let covering = extent.map_or(LARGEST_BLOCK, |extent| extent.min(LARGEST_BLOCK).next_power_of_two());
+        Some((site, pinned.get(&site).map_or(min..=covering.min(max).max(min), |&size| size..=size)))
+    };
+    kernel.symbols.values().filter_map(range).collect()
+}
+
+/// `sizes` with one doubled, one halved, or both.
+fn nearby(sizes: &BlockSizes, ranges: &BTreeMap<Site, RangeInclusive<u64>>) -> Vec<BlockSizes> {
+    let sites = || ranges.keys().map(Some).chain([None]);
+    let moves = sites().flat_map(|up| sites().map(move |down| (up, down))).filter(|(up, down)| up != down);
+    let moved = moves.map(|(up, down)| {
+        let size = |(site, &size): (&Site, &u64)| {
+            (
+                *site,
+                if up == Some(site) {
+                    size * 2
+                } else if down == Some(site) {
+                    size / 2
+                } else {
+                    size
+                },
+            )
+        };
+        sizes.iter().map(size).collect::<BlockSizes>()
+    });
+    moved
+        .filter(|sizes| {
+            ranges.iter().all(|(site, range)| sizes.get(site).is_some_and(|size| range.contains(size)))
+        })
+        .collect()
+}
+
+pub fn candidates(kernel: &Kernel, target: &Target, pinned: &BlockSizes) -> Vec<Schedule> {
+    let (ranges, profiler) = (ranges(kernel, pinned), Profiler::new(kernel));
+    let all_near = |size: u64| {
+        ranges.iter().map(|(&site, range)| (site, size.clamp(*range.start(), *range.end()))).collect()
+    };
+    let mut rated: BTreeMap<BlockSizes, (Vec<Estimate>, bool)> = BTreeMap::new();
+    let mut pending: Vec<BlockSizes> = [1, 16, 64, 1024].map(all_near).into();
+    for _ in 0..EXPANSIONS {
+        for sizes in pending.drain(..) {
+            let rate =
+                |sizes: &BlockSizes| profiler.profile(sizes).map(|profile| estimate(&profile, sizes, target));
+            rated.entry(sizes).or_insert_with_key(|sizes| (rate(sizes).unwrap_or_default(), false));
+        }
+        let best = |estimates: &[Estimate]| estimates.iter().map(|x| x.seconds).fold(f64::INFINITY, f64::min);
+        let open = rated.iter_mut().filter(|(_, (_, expanded))| !expanded);
+        let Some((sizes, (_, expanded))) = open.min_by(|a, b| best(&a.1.0).total_cmp(&best(&b.1.0))) else {
+            break;
+        };
+        *expanded = true;
+        pending = nearby(sizes, &ranges);
+    }
+    let mut estimates: Vec<Estimate> = rated.into_values().flat_map(|(estimates, _)| estimates).collect();
+    estimates.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+    let mut schedules: Vec<Schedule> =
+        estimates.into_iter().take(MOST_CANDIDATES).map(|x| x.schedule).collect();
+    if schedules.is_empty() {
+        schedules.push(Schedule { block_sizes: all_near(16), ..Schedule::default() });
+    }
+    schedules
+}
+
+/// Schedules one step from `schedule`, the likeliest gains first.
+pub fn neighbours(kernel: &Kernel, target: &Target, schedule: &Schedule) -> Vec<Schedule> {
+    let profiler = Profiler::new(kernel);
+    let Some(profile) = profiler.profile(&schedule.block_sizes) else { return Vec::new() };
+    let mut found = Vec::new();
+    let mut vary = |change: &dyn Fn(&mut Schedule)| {
+        found.push(schedule.clone());
+        found.last_mut().into_iter().for_each(change);
+    };
+    let toggle = |name: &'static str, values: [i64; 2]| {
+        move |s: &mut Schedule| {
+            let now = s.options.get(name).copied().unwrap_or(values[0]);
+            s.options.insert(name.into(), values[usize::from(now == values[0])]);
+        }
+    };
+    let (warps, stages) = (schedule.num_warps.unwrap_or(4), schedule.num_stages.unwrap_or(1));
+    if profile.has_dots() && target.is_hopper() {
+        vary(&toggle(CLUSTER, [1, 2]));
+        vary(&|s| s.persistent = Some(s.persistent != Some(true)));
+        vary(&toggle(STORE_BUFFERS, [2, 0]));
+        if profile.chains_dots {
+            vary(&toggle(PING_PONG, [1, 0]));
+            vary(&toggle(SKEW, [1, 0]));
+        }
+    }
+    if profile.has_dots() && kernel.grid.len() > 1 && !profile.chains_dots {
+        let grouping = schedule.l2_grouping.unwrap_or(1);
+        [grouping * 2, grouping / 2]
+            .into_iter()
+            .filter(|&g| g > 0)
+            .for_each(|g| vary(&|s| s.l2_grouping = Some(g)));
+    }
+    [warps * 2, warps / 2]
+        .into_iter()
+        .filter(|w| (1..=32).contains(w))
+        .for_each(|w| vary(&|s| s.num_warps = Some(w)));
+    if profile.streamed_bytes > 0.0 || schedule.persistent == Some(true) {
+        [stages + 1, stages - 1]
+            .into_iter()
+            .filter(|n| (1..=MOST_STAGES).contains(n))
+            .for_each(|n| vary(&|s| s.num_stages = Some(n)));
+    }
+    if schedule.persistent == Some(true) {
+        vary(&toggle(BLOCKS, [1, 2]));
+    }
+    if kernel.grid.len() > 1 {
+        vary(&|s| {
+            s.loop_order = if s.loop_order.is_empty() {
+                (0..kernel.grid.len()).collect()
+            } else {
+                s.loop_order.iter().rev().copied().collect()
+            }
+        });
+    }
+    for sizes in nearby(&schedule.block_sizes, &ranges(kernel, &BlockSizes::new())) {
+        if profiler.profile(&sizes).is_some_and(|profile| estimate::fits(&profile, warps)) {
+            vary(&|s| s.block_sizes = sizes.clone());
+        }
+    }
+    found
+}

@@ -1,0 +1,403 @@
+//! What one program does at given block sizes, counted from the traced kernel without compiling it.
+
+use crate::BlockSizes;
+use crate::analysis::Uses;
+use crate::gpu::compile::RESIDENT_LANES;
+use crate::passes::{remove_dead_code, rollable_axes};
+use ferrion_ir::{
+    Access, Axis, BinaryOp, DType, Inst, Kernel, Number, Op, Precision, PrimaryMap, Region, SecondaryMap,
+    Size, Step, Symbol, SymbolDef, UnaryOp, Value,
+};
+
+/// Assumed of a range that only the data knows.
+const UNKNOWN_EXTENT: f64 = 512.0;
+
+#[derive(Clone, Copy, Debug)]
+pub struct DotProfile {
+    /// Padded lengths; a batch counts as rows.
+    pub rows: f64,
+    pub columns: f64,
+    pub depth: f64,
+    pub element_bytes: f64,
+    pub on_tensor_cores: bool,
+    pub count: f64,
+}
+
+/// Counts are per program, but for the first three.
+#[derive(Clone, Debug, Default)]
+pub struct Profile {
+    /// Programs along each dimension.
+    pub grid: Vec<f64>,
+    /// What must cross the memory bus at least once.
+    pub memory_bytes: f64,
+    pub is_rolled: bool,
+    /// Bytes asked of the cache, in whole sectors, and the share of that in lines used only in part.
+    pub cache_bytes: f64,
+    pub scattered_bytes: f64,
+    pub lane_operations: f64,
+    pub special_operations: f64,
+    /// Instructions that every thread runs whatever the block's size.
+    pub scalar_operations: f64,
+    pub reductions: f64,
+    /// Turns of innermost loops that load, and the bytes that the largest such turn loads.
+    pub turns: f64,
+    pub streamed_bytes: f64,
+    /// Bytes loaded outside those loops.
+    pub loaded_bytes: f64,
+    /// Bytes of dot operands that are not streamed.
+    pub staged_bytes: f64,
+    /// The most 32-bit words that are live at once, and the most lanes in one block.
+    pub live_words: f64,
+    pub largest: f64,
+    pub dots: Vec<DotProfile>,
+    pub chains_dots: bool,
+    /// Whether programs differ in length, as under a causal mask.
+    pub is_uneven: bool,
+}
+
+impl Profile {
+    pub fn has_dots(&self) -> bool {
+        self.dots.iter().any(|dot| dot.on_tensor_cores)
+    }
+}
+
+/// What can be said of the kernel whatever the block sizes.
+pub struct Profiler {
+    kernel: Kernel,
+    uses: Uses,
+    rollable: Vec<Axis>,
+    /// Blocks that take no registers: views, indices, masks, and what goes straight to a dot.
+    is_free: SecondaryMap<Value, bool>,
+    /// The dimensions of each block along which it varies, and whether a dot went into it.
+    varies: SecondaryMap<Value, u32>,
+    from_dot: SecondaryMap<Value, bool>,
+}
+
+impl Profiler {
+    pub fn new(kernel: &Kernel) -> Profiler {
+        let kernel = remove_dead_code(kernel.clone());
+        let uses = Uses::of(&kernel);
+        let (mut is_free, mut varies, mut from_dot) =
+            (SecondaryMap::new(), SecondaryMap::with_default(u32::MAX), SecondaryMap::new());
+        let mut is_formula: SecondaryMap<Value, bool> = SecondaryMap::new();
+        for inst in kernel.walk(kernel.body) {
+            let (op, operands) = (&kernel.insts[inst].op, kernel.insts[inst].op.operands());
+            for &result in &kernel.insts[inst].results {
+                let is_view = matches!(op, Op::View { .. } | Op::Reshape(_));
+                let of_formulas = operands.iter().all(|&x| is_formula[x] || kernel.ty(x).rank() == 0);
+                is_formula[result] = of_formulas && (is_view || op.is_elementwise() || *op == Op::Iota);
+                is_free[result] = is_formula[result]
+                    || is_view
+                    || (matches!(op, Op::Load(_)) && feeds_only_dots(&kernel, &uses, result));
+                from_dot[result] = matches!(op, Op::Dot { .. }) || operands.iter().any(|&x| from_dot[x]);
+                varies[result] = match op {
+                    Op::View { source, dims } => {
+                        let moves = |(d, dim): (usize, &Option<usize>)| {
+                            u32::from(dim.is_some_and(|dim| varies[*source] >> dim & 1 == 1)) << d
+                        };
+                        dims.iter().enumerate().map(moves).sum()
+                    }
+                    _ if op.is_elementwise() => operands.iter().fold(0, |all, &x| all | varies[x]),
+                    _ => u32::MAX,
+                };
+            }
+        }
+        Profiler { rollable: rollable_axes(&kernel), kernel, uses, is_free, varies, from_dot }
+    }
+
+    /// `None` if the sizes give some axis no whole length.
+    pub fn profile(&self, sizes: &BlockSizes) -> Option<Profile> {
+        let lengths = self.kernel.symbol_lengths(&|site| sizes.get(&site).copied()).ok()?;
+        let mut count = Count {
+            of: self,
+            lengths,
+            profile: Profile::default(),
+            requested: vec![0.0; self.kernel.tensors.len()],
+        };
+        count.profile.grid = (0..self.kernel.grid.len()).map(|dim| count.programs(dim)).collect();
+        count.profile.live_words = count.region(self.kernel.body, 1.0, false);
+        let programs: f64 = count.profile.grid.iter().product();
+        for (tensor, requested) in self.kernel.tensors.values().zip(&count.requested) {
+            let elements = tensor
+                .sizes
+                .iter()
+                .map(|size| size.constant().map_or(1e4, |size| size as f64))
+                .product::<f64>();
+            count.profile.memory_bytes +=
+                (requested * programs).min(elements * f64::from(tensor.dtype.bytes()));
+        }
+        Some(count.profile)
+    }
+}
+
+fn feeds_only_dots(kernel: &Kernel, uses: &Uses, value: Value) -> bool {
+    uses.users(value).iter().all(|&user| match kernel.insts[user].op {
+        Op::View { .. } | Op::Reshape(_) => feeds_only_dots(kernel, uses, kernel.insts[user].results[0]),
+        Op::Dot { acc, .. } => acc != value,
+        _ => false,
+    })
+}
+
+struct Count<'a> {
+    of: &'a Profiler,
+    lengths: PrimaryMap<Symbol, u64>,
+    profile: Profile,
+    requested: Vec<f64>,
+}
+
+impl Count<'_> {
+    fn length(&self, axis: Axis) -> u64 {
+        match axis {
+            Axis::Fixed(length) => length,
+            Axis::Symbol(symbol) => self.lengths[symbol],
+        }
+    }
+
+    fn lanes(&self, value: Value) -> f64 {
+        let varying = self
+            .of
+            .kernel
+            .ty(value)
+            .axes
+            .iter()
+            .enumerate()
+            .filter(|(dim, _)| self.of.varies[value] >> dim & 1 == 1);
+        varying.map(|(_, &axis)| self.length(axis).next_power_of_two() as f64).product()
+    }
+
+    /// The lanes of `value` that exist at once: a long row is looped over.
+    fn resident_lanes(&mut self, value: Value) -> f64 {
+        let is_rolled = self.lanes(value) > RESIDENT_LANES as f64
+            && self.of.kernel.ty(value).axes.iter().any(|axis| self.of.rollable.contains(axis));
+        self.profile.is_rolled |= is_rolled;
+        if is_rolled { RESIDENT_LANES as f64 / 4.0 } else { self.lanes(value) }
+    }
+
+    fn extent(&self, axis: Axis) -> f64 {
+        let Axis::Symbol(symbol) = axis else { return UNKNOWN_EXTENT };
+        match self.of.kernel.symbols[symbol] {
+            SymbolDef::Tuned { extent: Some(extent), .. } => extent as f64,
+            _ => UNKNOWN_EXTENT.max(self.lengths[symbol] as f64),
+        }
+    }
+
+    fn programs(&self, dim: usize) -> f64 {
+        let dim = self.of.kernel.grid[dim];
+        let (step, guess) = match dim.step {
+            Step::Tile(axis) => (self.length(axis) as f64, self.extent(axis)),
+            Step::Index(step) => (step.constant().map_or(1.0, |step| step as f64), UNKNOWN_EXTENT),
+        };
+        let span = dim
+            .end
+            .constant()
+            .zip(dim.begin.constant())
+            .map_or(guess, |(end, begin)| end as f64 - begin as f64);
+        (span / step).abs().ceil().max(1.0)
+    }
+
+    /// An integer scalar's value in the program that is `share` of the way along the grid, on a loop's first turn.
+    fn typical(&self, value: Value, share: f64, depth: u32) -> Option<Number> {
+        let (kernel, dtype) = (&self.of.kernel, self.of.kernel.dtype(value));
+        let of = |operand: Value| self.typical(operand, share, depth.checked_sub(1)?);
+        let Some(op) = kernel.op(value) else {
+            let region = self.of.uses.home(kernel, value);
+            let Op::For { begin, .. } = kernel.insts[self.of.uses.owner(region)?].op else { return None };
+            return of(begin).filter(|_| kernel.regions[region].params[0] == value);
+        };
+        Some(match *op {
+            Op::Const(number) => number,
+            Op::Length(axis) => Number::from_int(dtype, self.length(axis).into()),
+            Op::ProgramId(dim) => Number::from_int(dtype, ((self.profile.grid[dim] - 1.0) * share) as i128),
+            Op::Cast(a) => of(a)?.cast(dtype),
+            // A run-time limit mostly cuts off only the last tile.
+            Op::Binary(BinaryOp::Min, a, b) if of(a).is_none() || of(b).is_none() => of(a).or(of(b))?,
+            Op::Binary(op, a, b) => of(a)?.binary(op, of(b)?),
+            _ => return None,
+        })
+    }
+
+    fn turns(&self, [begin, end, step]: [Value; 3], share: f64) -> f64 {
+        let [first, last, pace] =
+            [begin, end, step].map(|bound| self.typical(bound, share, 8).map(Number::as_float));
+        let guess = if let Some(&Op::Length(axis)) = self.of.kernel.op(step) {
+            self.extent(axis)
+        } else {
+            16.0 * pace.unwrap_or(1.0)
+        };
+        (last.zip(first).map_or(guess, |(last, first)| last - first) / pace.unwrap_or(1.0))
+            .abs()
+            .ceil()
+            .clamp(1.0, 1e9)
+    }
+
+    /// Counts `repeats` runs of `region`, and returns the most words that it keeps live.
+    fn region(&mut self, region: Region, repeats: f64, is_innermost_loop: bool) -> f64 {
+        let (kernel, uses) = (&self.of.kernel, &self.of.uses);
+        let data = &kernel.regions[region];
+        let mut dying = vec![0.0; data.insts.len() + 1];
+        let mut born = |count: &mut Self, value: Value| {
+            let words = if count.of.is_free[value] {
+                0.0
+            } else {
+                count.resident_lanes(value) * f64::from(kernel.dtype(value).bytes()) / 4.0
+            };
+            dying[last_use(kernel, uses, region, value)] += words;
+            words
+        };
+        let mut live: f64 = data.params.iter().map(|&param| born(self, param)).sum();
+        let mut changes = Vec::new();
+        let mut loaded = 0.0;
+        for &inst in &data.insts {
+            let (inner, bytes) = self.inst(inst, repeats, is_innermost_loop);
+            loaded += bytes;
+            changes.push((
+                inner,
+                kernel.insts[inst].results.iter().map(|&result| born(self, result)).sum::<f64>(),
+            ));
+        }
+        let mut most = live;
+        for ((inner, new), dead) in changes.into_iter().zip(dying) {
+            most = most.max(live - dead + inner.max(new));
+            live += new - dead;
+        }
+        if is_innermost_loop && loaded > 0.0 {
+            self.profile.turns += repeats;
+            self.profile.streamed_bytes = self.profile.streamed_bytes.max(loaded);
+        } else {
+            self.profile.loaded_bytes += loaded;
+        }
+        most
+    }
+
+    /// Counts an instruction, and returns the words that its regions keep live and the bytes that it loads.
+    fn inst(&mut self, inst: Inst, repeats: f64, in_innermost_loop: bool) -> (f64, f64) {
+        let (kernel, data) = (&self.of.kernel, &self.of.kernel.insts[inst]);
+        let Some(block) = (match data.op {
+            Op::Store(_, value) => Some(value),
+            Op::Reduce { ref inputs, .. } => Some(inputs[0]),
+            _ => data.results.first().copied().or(data.op.operands().first().copied()),
+        }) else {
+            return (0.0, 0.0);
+        };
+        let lanes = self.lanes(block);
+        self.profile.largest = self.profile.largest.max(self.resident_lanes(block));
+        self.profile.scalar_operations += repeats;
+        let (mut plain, mut special) = (if self.of.is_free[block] { 0.0 } else { 1.0 }, 0.0);
+        match data.op {
+            Op::For { begin, end, step, body, .. } => {
+                let [first, last] = [0.0, 1.0].map(|share| self.turns([begin, end, step], share));
+                self.profile.is_uneven |= last > 2.0 * first;
+                let is_innermost =
+                    kernel.walk(body).iter().all(|&inner| !matches!(kernel.insts[inner].op, Op::For { .. }));
+                return (
+                    self.region(
+                        body,
+                        repeats * if self.profile.is_uneven { (first + last) / 2.0 } else { first },
+                        is_innermost,
+                    ),
+                    0.0,
+                );
+            }
+            Op::While { .. } | Op::If { .. } => {
+                return (
+                    data.op
+                        .regions()
+                        .into_iter()
+                        .map(|inner| self.region(inner, repeats, false))
+                        .fold(0.0, f64::max),
+                    0.0,
+                );
+            }
+            Op::Load(ref access) | Op::Store(ref access, _) | Op::Atomic { ref access, .. } => {
+                let bytes = self.access(
+                    access,
+                    block,
+                    repeats * if matches!(data.op, Op::Atomic { .. }) { 8.0 } else { 1.0 },
+                );
+                let is_load = matches!(data.op, Op::Load(_));
+                self.profile.staged_bytes +=
+                    if is_load && self.of.is_free[block] && !in_innermost_loop { bytes } else { 0.0 };
+                return (0.0, if is_load { bytes } else { 0.0 });
+            }
+            Op::Dot { lhs, rhs, precision, .. } => {
+                self.dot([lhs, rhs, block], precision, repeats);
+                plain = 0.0;
+            }
+            Op::Reduce { .. } | Op::Gather { .. } => self.profile.reductions += repeats,
+            Op::Scan { .. } => {
+                (self.profile.reductions, plain) = (self.profile.reductions + 2.0 * repeats, 8.0)
+            }
+            Op::Unary(UnaryOp::Neg | UnaryOp::Abs | UnaryOp::Not, _) => {}
+            Op::Unary(..) | Op::Binary(BinaryOp::Div | BinaryOp::Pow, ..) => {
+                (plain, special) = (3.0 * plain, plain)
+            }
+            _ => {}
+        }
+        self.profile.lane_operations += repeats * lanes * plain;
+        self.profile.special_operations += repeats * lanes * special;
+        (0.0, 0.0)
+    }
+
+    fn dot(&mut self, [lhs, rhs, sum]: [Value; 3], precision: Precision, count: f64) {
+        let (kernel, dtype) = (&self.of.kernel, self.of.kernel.dtype(lhs));
+        let last = |value: Value| {
+            kernel.ty(value).axes.last().map_or(1.0, |&axis| self.length(axis).next_power_of_two() as f64)
+        };
+        let (columns, depth, element_bytes) = (last(sum), last(lhs), f64::from(dtype.bytes()));
+        let on_tensor_cores = dtype != DType::F64
+            && (dtype != DType::F32 || precision == Precision::Tf32)
+            && depth * element_bytes >= 32.0;
+        self.profile.dots.push(DotProfile {
+            rows: self.lanes(sum) / columns,
+            columns,
+            depth,
+            element_bytes,
+            on_tensor_cores,
+            count,
+        });
+        self.profile.chains_dots |= self.of.from_dot[lhs];
+        for operand in [lhs, rhs]
+            .into_iter()
+            .filter(|&operand| !self.of.is_free[operand] && (operand == rhs || !self.of.from_dot[lhs]))
+        {
+            self.profile.staged_bytes += self.lanes(operand) * element_bytes;
+        }
+    }
+
+    /// Counts an access to `block`, and returns the bytes of it that exist at once.
+    fn access(&mut self, access: &Access, block: Value, repeats: f64) -> f64 {
+        let (tensor, axes) = (&self.of.kernel.tensors[access.tensor], &self.of.kernel.ty(block).axes);
+        let element_bytes = f64::from(tensor.dtype.bytes());
+        let bytes = axes.iter().map(|&axis| self.length(axis) as f64).product::<f64>() * element_bytes;
+        // Dimensions extend a run for as long as each one's stride is the run so far.
+        let mut order: Vec<(i64, Value)> = tensor
+            .strides
+            .iter()
+            .zip(&access.indices)
+            .filter_map(|(stride, &index)| Some((Size::constant(*stride)?, index)))
+            .collect();
+        order.sort_unstable();
+        let mut run = 1;
+        for (stride, index) in order {
+            let along = (0..axes.len()).rev().find(|&dim| self.of.varies[index] >> dim & 1 == 1);
+            run *= along.filter(|_| stride == run).map_or(1, |dim| self.length(axes[dim]) as i64);
+        }
+        let run_bytes = run as f64 * element_bytes;
+        self.requested[ferrion_ir::EntityRef::index(access.tensor)] += bytes * repeats;
+        self.profile.cache_bytes += bytes * repeats * (32.0 / run_bytes).max(1.0);
+        self.profile.scattered_bytes += bytes * repeats * (32.0 / run_bytes);
+        self.profile.lane_operations +=
+            repeats * bytes / run_bytes.min(16.0) * if self.of.is_free[block] { 0.0 } else { 3.0 };
+        self.resident_lanes(block) * element_bytes
+    }
+}
+
+/// The position in `region` of the last use of `value` or of a view of it.
+fn last_use(kernel: &Kernel, uses: &Uses, region: Region, value: Value) -> usize {
+    let position = |&user: &Inst| match kernel.insts[user].op {
+        Op::View { .. } | Op::Reshape(_) => last_use(kernel, uses, region, kernel.insts[user].results[0]),
+        _ => uses.ancestor_in(region, user).map_or(0, |inst| uses.place(inst).1),
+    };
+    let at_end = (!uses.yields(value).is_empty()).then_some(kernel.regions[region].insts.len());
+    uses.users(value).iter().map(position).chain(at_end).max().unwrap_or(0)
+}
