@@ -29,7 +29,9 @@ def rand(*shape: int) -> torch.Tensor:
     return torch.randn(shape, device=_testing.DEVICE)
 
 
-def agree(kernel: Callable[..., Any], reference: Callable[..., Any], *args: Any, tolerance: float = 2e-2) -> None:
+def agree(
+    kernel: Callable[..., Any], reference: Callable[..., Any], *args: Any, tolerance: float = 2e-2
+) -> None:
     _testing.check_agreement({"kernel": kernel}, reference, args, rtol=tolerance, atol=tolerance)
 
 
@@ -45,11 +47,18 @@ def shrunk(function: FunctionType, sizes: dict[int, int]) -> None:
             return tuple(map(replace, value))
         return sizes.get(value, value) if type(value) is int else value
 
-    FunctionType(function.__code__.replace(co_consts=replace(function.__code__.co_consts)), function.__globals__)()
+    FunctionType(
+        function.__code__.replace(co_consts=replace(function.__code__.co_consts)), function.__globals__
+    )()
 
 
 def _check_without_timing(
-    kernel_fn: Any, baseline_fn: Any, args: Any, kernel_name: str = "kernel", baseline_name: str = "", **options: Any
+    kernel_fn: Any,
+    baseline_fn: Any,
+    args: Any,
+    kernel_name: str = "kernel",
+    baseline_name: str = "",
+    **options: Any,
 ) -> None:
     if isinstance(baseline_fn, dict):
         baseline_fn = next(function for name, function in baseline_fn.items() if name != "triton")

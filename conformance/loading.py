@@ -61,9 +61,13 @@ class _WithoutTextChecks(ast.NodeTransformer):
         return node
 
     def _reads_text(self, node: ast.AST) -> bool:
-        names = (each for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load))
+        names = (
+            each for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load)
+        )
         called = {id(each.func) for each in ast.walk(node) if isinstance(each, ast.Call)}
-        return any(n.id in self._tainted or (_GENERATED_TEXT.search(n.id) and id(n) not in called) for n in names)
+        return any(
+            n.id in self._tainted or (_GENERATED_TEXT.search(n.id) and id(n) not in called) for n in names
+        )
 
     def visit(self, node: ast.AST) -> Any:
         if not isinstance(node, ast.stmt):
@@ -121,7 +125,9 @@ class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                 spec.submodule_search_locations = [str(place)]
                 return spec
             if (file := place.with_suffix(".py")).is_file():
-                spec = importlib.machinery.ModuleSpec(name, _CheckoutLoader(name, str(file)), origin=str(file))
+                spec = importlib.machinery.ModuleSpec(
+                    name, _CheckoutLoader(name, str(file)), origin=str(file)
+                )
                 spec.has_location = True
                 return spec
         elif package == "helion":

@@ -30,7 +30,10 @@ def _examples(outcomes: list[Outcome], kernels: set[str] | None) -> list[str]:
     wrong = {kernel for each in outcomes if each.status != "passed" for kernel in each.kernels}
     kernels = ran if kernels is None else kernels | ran
     passed = sum(each.status == "passed" for each in outcomes)
-    lines = ["", f"Examples: {len(ran - wrong)} of {len(kernels)} kernels match ({passed} of {len(outcomes)} checks)"]
+    lines = [
+        "",
+        f"Examples: {len(ran - wrong)} of {len(kernels)} kernels match ({passed} of {len(outcomes)} checks)",
+    ]
     lines += [f"  in a check that did not pass: {kernel}" for kernel in sorted(wrong)]
     return lines + [f"  not reached: {kernel}" for kernel in sorted(kernels - ran)]
 

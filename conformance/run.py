@@ -113,7 +113,9 @@ def main() -> int:
         parser.error("--jobs is at least 1")
 
     wanted = re.compile(options.k)
-    jobs = [job for job in suites.example_jobs() if wanted.search(job.name)] if options.suite != "tests" else []
+    jobs = (
+        [job for job in suites.example_jobs() if wanted.search(job.name)] if options.suite != "tests" else []
+    )
     if options.suite != "examples":
         jobs += suites.listing_jobs(options.files.split(",") if options.files else suites.TEST_FILES)
     outcomes = []

@@ -105,7 +105,10 @@ _EXAMPLES = {
     "linear.example_mamba2_ssd": ["test()"],
     "long_sum": ["check(4, 130_000)"],
     "low_mem_dropout": ["check(0.25, 8192)"],
-    "mamba2_chunk_scan": ["test('zzzzzzz', 1, 2, 1, 256, 64, 32, 64)", "test('rrruzzz', 1, 2, 1, 256, 64, 32, 64)"],
+    "mamba2_chunk_scan": [
+        "test('zzzzzzz', 1, 2, 1, 256, 64, 32, 64)",
+        "test('rrruzzz', 1, 2, 1, 256, 64, 32, 64)",
+    ],
     "mamba2_chunk_state": ["test('uuuu', 1, 2, 1, 256, 64, 32, 64)"],
     "matmul": ["check(128, 96, 160)"],
     "matmul_layernorm": ["check(32, 64, 200)"],
@@ -128,10 +131,14 @@ _EXAMPLES = {
 
 _FIRST_SHAPE = "_bench_shapes = _bench_shapes()[:1].copy; correctness_check()"
 _PRETUNED = {
-    "cross_entropy": ["agree(cross_entropy, _cross_entropy_torch, rand(50, 3000), (rand(50).abs() * 99).long())"],
+    "cross_entropy": [
+        "agree(cross_entropy, _cross_entropy_torch, rand(50, 3000), (rand(50).abs() * 99).long())"
+    ],
     "dynamic_per_token_scaled_fp8_quant": [_FIRST_SHAPE],
     "fused_qk_norm_rope": [_FIRST_SHAPE],
-    "layer_norm": ["agree(layer_norm, lambda x, *p: torch.layer_norm(x, [300], *p), rand(70, 300), *rand(2, 300))"],
+    "layer_norm": [
+        "agree(layer_norm, lambda x, *p: torch.layer_norm(x, [300], *p), rand(70, 300), *rand(2, 300))"
+    ],
     "nvfp4_gemv": [
         f"agree(_nvfp4_gemv_{kind}, reference_nvfp4_gemv_{kind}, *_make_{kind}_inputs(64, 2048), tolerance=0.2)"
         for kind in ("fp4in", "bf16in")
@@ -175,8 +182,13 @@ def example_kernels(checkout: Path) -> set[str]:
         for file in checkout.glob(pattern):
             for node in ast.parse(file.read_bytes()).body:
                 if isinstance(node, ast.FunctionDef) and node.decorator_list:
-                    name, decorator = f"{file.relative_to(checkout)}::{node.name}", ast.unparse(node.decorator_list[0])
-                    elsewhere = re.search(r"blackwell|pallas|cute", name) or re.search(r"='(pallas|cute)'", decorator)
+                    name, decorator = (
+                        f"{file.relative_to(checkout)}::{node.name}",
+                        ast.unparse(node.decorator_list[0]),
+                    )
+                    elsewhere = re.search(r"blackwell|pallas|cute", name) or re.search(
+                        r"='(pallas|cute)'", decorator
+                    )
                     if re.match(r"helion\.[\w.]*(kernel|jit)", decorator) and not elsewhere:
                         kernels.add(name)
     return kernels

@@ -42,7 +42,10 @@ class TestCase(unittest.TestCase):
 
     @contextlib.contextmanager
     def capture_output(self) -> Iterator[SimpleNamespace]:
-        with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
+        with (
+            contextlib.redirect_stdout(io.StringIO()) as out,
+            contextlib.redirect_stderr(io.StringIO()) as err,
+        ):
             yield SimpleNamespace(readouterr=lambda: (out.getvalue(), err.getvalue()))
 
 
@@ -74,7 +77,9 @@ def check_example(
     if static_shapes is not None:
         kernel.settings.static_shapes = static_shapes
         kernel.reset()
-    limits = {key: config.pop(key) for key in ("max_mismatch_pct", "max_mismatched_abs_diff") if key in config}
+    limits = {
+        key: config.pop(key) for key in ("max_mismatch_pct", "max_mismatched_abs_diff") if key in config
+    }
     _, result = code_and_output(kernel, args, **config)
     pairs = zip(result, expected, strict=True) if isinstance(result, (tuple, list)) else [(result, expected)]
     for got, want in pairs:
@@ -164,7 +169,9 @@ def instantiate_parametrized_tests(cls: type) -> type:
         if hasattr(test, "choices"):
             delattr(cls, name)
             for index, parts in enumerate(itertools.product(*test.choices)):
-                setattr(cls, f"{name}_{index}", _case(test, {k: v for part in parts for k, v in part.items()}))
+                setattr(
+                    cls, f"{name}_{index}", _case(test, {k: v for part in parts for k, v in part.items()})
+                )
     return cls
 
 

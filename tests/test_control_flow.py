@@ -29,8 +29,16 @@ def test_tile_properties():
                 out[t, column] = value
         return out
 
-    want = [[3, 5, 2, 1, 3, 3], [3, 5, 2, 1, 3, 4], [5, 7, 2, 2, 3, 5], [5, 7, 2, 2, 3, 6], [7, 8, 2, 3, 3, 7]]
-    assert describe(torch.zeros(9, 6, dtype=torch.int32, device=DEVICE)).tolist() == [[0] * 6] * 3 + want + [[0] * 6]
+    want = [
+        [3, 5, 2, 1, 3, 3],
+        [3, 5, 2, 1, 3, 4],
+        [5, 7, 2, 2, 3, 5],
+        [5, 7, 2, 2, 3, 6],
+        [7, 8, 2, 3, 3, 7],
+    ]
+    assert describe(torch.zeros(9, 6, dtype=torch.int32, device=DEVICE)).tolist() == [[0] * 6] * 3 + want + [
+        [0] * 6
+    ]
 
 
 def test_range_and_min_take_run_time_values():

@@ -128,6 +128,8 @@ class DeviceRewriter(ast.NodeTransformer):
         self._depth += 1
         body = self._block(node.body)
         self._depth -= 1
+        if isinstance(node, ast.For):
+            body.insert(0, ast.Expr(method_call(CONTROL, "name", *sorted(bound_by([target])))))
         return [*checks, ast.For(target, items, body, []), ast.Expr(method_call(CONTROL, "end_loop"))]
 
     def _items(self, join: int, iterable: ast.expr) -> ast.expr:

@@ -15,8 +15,9 @@ from typing import Any
 import torch
 
 from .. import exc
-from .._trace import intrinsics
-from .._trace.libraries import draws_random_numbers, is_library
+from .._journal import find
+from .._trace import intrinsics, low_level, random
+from .._trace.libraries import is_library, random_calls
 from .._trace.root import CONSTANT, MISSING, Input, Role, Root
 from ..language import host, loops
 from .device_rewrite import DeviceRewriter
@@ -26,19 +27,22 @@ from .._trace.sites import MAX_LOOP_RANK
 from .source import Source
 from .syntax import PREFIX, at, load, method_call, statements, store
 
+_DEVICE_MODULES = (intrinsics.__name__, low_level.__name__, random.__name__)
 _CALL = PREFIX + "call"
 _WRAPPED = PREFIX + "wrapped"
 
 
-def _fresh_seed() -> int:
-    return int(torch.randint(1 << 62, ()).item())
+def _draw_seeds(count: int, *inputs: object) -> torch.Tensor:
+    """They are drawn on the device, so that each replay of a CUDA graph gets new ones."""
+    device = next((tensor.device for tensor in find(torch.Tensor, inputs)), None)
+    return torch.randint((1 << 63) - 1, [count], device=device)
 
 
 _HELPERS = {
     PREFIX + "constexpr": host.constexpr,
     PREFIX + "missing": MISSING,
     PREFIX + "name_error": NameError,
-    PREFIX + "seed": _fresh_seed,
+    PREFIX + "seeds": _draw_seeds,
     PREFIX + "type": type,
 }
 
@@ -135,7 +139,7 @@ class HostRewriter(ast.NodeTransformer):
             raise exc.LoopFunctionNotInFor(f"`hl.{name}` is called outside a `for` statement", location=where)
         if callee is host.barrier:
             raise exc.BarrierOnlyAllowedAtTopLevel("`hl.barrier` is inside another statement", location=where)
-        if name in intrinsics.__all__ and callee is getattr(intrinsics, name):
+        if getattr(callee, "__module__", None) in _DEVICE_MODULES:
             raise exc.DeviceAPIOnHost(f"`hl.{name}` is called in host code", location=where)
 
     def _body(self) -> list[ast.stmt]:
@@ -193,8 +197,13 @@ class HostRewriter(ast.NodeTransformer):
         inputs += [(each, load(each.name)) for each in self._specialized]
         if any(each.origin.intersection(self._wrappable) for each, _ in inputs):
             inputs.append((Input(_WRAPPED, CONSTANT, Role.WRAPPED), load(_WRAPPED)))
-        if draws_random_numbers(loop, self._source.resolve):
-            inputs.append((Input("seed", CONSTANT, Role.SEED), ast.Call(load(PREFIX + "seed"), [], [])))
+        if count := random_calls(loop, self._source.resolve):
+            draw = ast.Call(
+                load(PREFIX + "seeds"),
+                [ast.Constant(count), *(value for _, value in inputs if isinstance(value, ast.Name))],
+                [],
+            )
+            inputs.append((Input("seeds", CONSTANT, Role.SEEDS), draw))
 
         where = self._source.locate(loop)
         device = DeviceRewriter(self._source, loop, self._site_of, self._maybe_bound & (live_in | live_after))

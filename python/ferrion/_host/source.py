@@ -60,8 +60,10 @@ class Source:
         """The object that a dotted name such as `hl.tile` stands for, however it was imported."""
         if isinstance(node, ast.Name):
             return self.outer_value(node.id)
-        if isinstance(node, ast.Attribute) and isinstance(owner := self.resolve(node.value), ModuleType):
-            return getattr(owner, node.attr, MISSING)
+        if isinstance(node, ast.Attribute) and (owner := self.resolve(node.value)) is not MISSING:
+            # Looking into any other object could run the user's code.
+            if isinstance(owner, ModuleType) or type(owner).__module__ == "torch._ops":
+                return getattr(owner, node.attr, MISSING)
         return MISSING
 
     def calls(self, node: ast.AST, *functions: object) -> bool:

@@ -16,6 +16,7 @@ from .. import exc
 from .._integers import cdiv
 from .._native import Value
 from ..language import loops
+from .dtypes import ir_dtype
 from .ranges import Range, Ranges, grid_ranges, tile_ranges
 from .root import MISSING, Lessons, Root
 from .sites import MAX_BLOCK_SIZE
@@ -59,6 +60,8 @@ class Control:
         self._frames: list[_Frame] = []
         self._unbound_by: dict[str, _Frame] = {}
         self._unrolled = 0
+        self.indices: list[Any] = []
+        """The indices of the open grid loops, and `None` for each open `while`."""
 
     def learn_from(self, error: Exception) -> bool:
         """Whether compiling a condition in, or unrolling a loop, may avoid `error` in another attempt."""
@@ -76,7 +79,9 @@ class Control:
 
     def name(self, *names: str) -> None:
         for name in names:
-            if isinstance(value := self._variables.get(name), (Block, Scalar)):
+            value = self._variables.get(name)
+            value = value.block_size if isinstance(value, Tile) else value
+            if isinstance(value, (Block, Scalar)):
                 builder().name(value.value, name)
 
     def _state(self, join: int, names: Sequence[str]) -> State:
@@ -148,6 +153,7 @@ class Control:
             items = self._open_inner(join, [self._opener(dim.loaded(), size) for dim, size in dims])
         else:
             items = self._open_root(join, dims)
+        self.indices += [] if sizes else items
         return tuple(items) if ranges.is_sequence else items[0]
 
     def _opener(self, dim: Range, size: Value | None, count: Any = None) -> _Opener:
@@ -217,7 +223,9 @@ class Control:
                 operands = builder().end_loop(operands, names)
             state.write(rebuild(before, iter(operands)))
             self._unbind(frame, set(bound).difference(carried))
+            del self.indices[outer_indices:]
 
+        outer_indices = len(self.indices)
         frame = _Frame("loop", join)
         frame.close = close
         self._frames.append(frame)
@@ -228,6 +236,7 @@ class Control:
             return None, builder().begin_while(carried)
 
         self._open_inner(join, [open_loop])
+        self.indices.append(None)
         # The condition and the body are regions of their own, and each has its stand-ins for what is carried.
         state = self._state(join, [name for name in self._root.joins[join].live if name in self._variables])
         test = condition()
@@ -319,12 +328,7 @@ class Control:
         """`int(value)`, `float(value)` or `bool(value)`."""
         if not isinstance(value, (Block, Scalar)):
             return kind(value)
-        if kind is bool:
-            return _truth(value)
-        is_float = "f" in value.value.dtype
-        if kind is float:
-            return value if is_float else value * 1.0
-        return torch.trunc(value).to(torch.int64) if is_float else value + 0
+        return wrap(builder().item(unwrap(value), ir_dtype(kind)))
 
 
 def _step(dim: Range) -> Operand:

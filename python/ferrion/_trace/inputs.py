@@ -49,7 +49,7 @@ class Inputs:
     """`history` lasts across traces, and holds the first value of each global that was compiled in."""
 
     def __init__(self, parameters: Parameters, history: dict[object, object]) -> None:
-        self.seed: Any = None
+        self.seeds: Any = None
         self._parameters = parameters
         self._guard = parameters.guard
         self._history = history
@@ -68,8 +68,8 @@ class Inputs:
             place = Place((("item", index),), given.name, given.origin, given.role is Role.BOUND)
             if given.role is Role.WRAPPED:
                 self._wrapped = (place.path, value)
-            elif given.role is Role.SEED:
-                self.seed = self._parameters.scalar(place.path, given.name, value)
+            elif given.role is Role.SEEDS:
+                self.seeds = self.stand_in(place, value)
             elif given.role is Role.SPECIALIZED:
                 self._specialize(place, value, given.location)
             else:

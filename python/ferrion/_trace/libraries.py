@@ -32,15 +32,14 @@ def is_library(value: object) -> bool:
     return isinstance(value, type) and is_library_module(value.__module__)
 
 
-def draws_random_numbers(loop: ast.For, resolve: Callable[[ast.expr], object]) -> bool:
-    """Whether `loop`, or a function that it names, may call one of PyTorch's random functions."""
+def random_calls(loop: ast.For, resolve: Callable[[ast.expr], object]) -> int:
+    """How many calls in `loop` may be to PyTorch's random functions, directly or through a function."""
+    count = 0
     for node in ast.walk(loop):
         if isinstance(node, ast.Call):
             callee = resolve(node.func)
-            if is_library(callee):
-                name, module = getattr(callee, "__name__", ""), getattr(callee, "__module__", None) or ""
-                if name in _RANDOM and module.startswith("torch"):
-                    return True
-            elif isinstance(callee, FunctionType) and _RANDOM.intersection(callee.__code__.co_names):
-                return True
-    return False
+            if isinstance(callee, FunctionType) and not is_library(callee):
+                count += bool(_RANDOM.intersection(callee.__code__.co_names))
+            elif (getattr(callee, "__module__", None) or "").startswith("torch"):
+                count += getattr(callee, "__name__", "").partition(".")[0] in _RANDOM
+    return count

@@ -37,8 +37,8 @@ class Role(Enum):
     """An argument of `hl.specialize`."""
     WRAPPED = auto()
     """The names of the parameters that arrived as `hl.constexpr(v)`."""
-    SEED = auto()
-    """A fresh number from PyTorch's generator."""
+    SEEDS = auto()
+    """A tensor of fresh numbers from PyTorch's generator."""
 
 
 class Input(NamedTuple):

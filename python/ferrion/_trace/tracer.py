@@ -10,11 +10,13 @@ import torch
 from .. import exc
 from .._guards import Trace
 from .._native import Builder
+from .context import current
 from .control import Control
 from .device_builtins import BUILTINS
 from .errors import explain
 from .inputs import Inputs
 from .parameters import Parameters
+from .random import Seeds
 from .root import CONTROL, Lessons, Options, Retrace, Root
 from .values import building
 
@@ -47,7 +49,9 @@ def _attempt(
     try:
         with building(builder, device, _refuse_tensor):
             with torch._C.DisableTorchFunction():
-                variables.update(Inputs(parameters, history).variables(root, values))
+                inputs = Inputs(parameters, history)
+                variables.update(inputs.variables(root, values))
+            current().seeds = None if inputs.seeds is None else Seeds(inputs.seeds, control.indices)
             exec(root.code, variables)
         return parameters.finish()
     except Exception as error:

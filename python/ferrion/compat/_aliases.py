@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import importlib.machinery
 import os
 from types import ModuleType
@@ -13,13 +12,9 @@ import torch
 import ferrion
 
 from .. import autotuner, exc, language
+from .._bound import BoundKernel
 from ..autotuner import config_fragment
 from . import _testing
-
-
-class RefMode(enum.Enum):
-    OFF = "off"
-    EAGER = "eager"
 
 
 def get_num_sm(device: torch.device, *, reserved_sms: int = 0) -> int:
@@ -34,13 +29,19 @@ def _public(module: ModuleType) -> dict[str, Any]:
 
 
 def modules() -> dict[str, ModuleType]:
-    runtime = {name: getattr(ferrion, name) for name in ("BoundKernel", "Config", "Kernel", "Settings", "kernel")}
+    runtime: dict[str, Any] = {
+        name: getattr(ferrion, name) for name in ("Config", "Kernel", "Settings", "kernel")
+    }
+    runtime["BoundKernel"] = BoundKernel
     contents: dict[str, ModuleType | dict[str, Any]] = {
-        "helion": {**_public(ferrion), "RefMode": RefMode, "__ferrion__": True},
+        "helion": {**_public(ferrion), "__ferrion__": True},
         "helion._compat": {"use_tileir_tunables": lambda: False},
         "helion._testing": _public(_testing),
         "helion.autotuner": _public(autotuner),
-        "helion.autotuner.benchmarking": {"do_bench": _testing.do_bench, "do_bench_generic": _testing.do_bench},
+        "helion.autotuner.benchmarking": {
+            "do_bench": _testing.do_bench,
+            "do_bench_generic": _testing.do_bench,
+        },
         "helion.autotuner.config_fragment": config_fragment,
         "helion.exc": exc,
         "helion.experimental": {"aot_kernel": ferrion.aot_kernel},
@@ -62,5 +63,7 @@ def modules() -> dict[str, ModuleType]:
 
 def _package(name: str, members: dict[str, Any]) -> ModuleType:
     module = ModuleType(name)
-    vars(module).update(members, __path__=[], __spec__=importlib.machinery.ModuleSpec(name, None, is_package=True))
+    vars(module).update(
+        members, __path__=[], __spec__=importlib.machinery.ModuleSpec(name, None, is_package=True)
+    )
     return module

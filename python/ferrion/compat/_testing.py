@@ -140,7 +140,10 @@ def check_agreement(
             if max_mismatch_pct is None or got is None or want is None:
                 torch.testing.assert_close(got, want, rtol=rtol, atol=atol, msg=f"{name}: {{}}".format)
             else:
-                limits = {"max_mismatch_pct": max_mismatch_pct, "max_mismatched_abs_diff": max_mismatched_abs_diff}
+                limits = {
+                    "max_mismatch_pct": max_mismatch_pct,
+                    "max_mismatched_abs_diff": max_mismatched_abs_diff,
+                }
                 assert_close_with_mismatch_tolerance(got, want, rtol=rtol, atol=atol, **limits)  # type: ignore[arg-type]
 
 

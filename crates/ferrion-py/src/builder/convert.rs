@@ -160,6 +160,8 @@ named!(
     ir::Precision = "a dot precision",
     ir::AtomicOp = "an atomic operation",
     ir::MemoryOrder = "a memory order",
+    builder::Distribution = "a distribution",
+    builder::ScaledFormat = "a format of a scaled product",
     builder::Function = "an elementwise function",
     builder::Reduction = "a reduction",
     builder::TileProperty = "a property of a tile"

@@ -1,6 +1,7 @@
 //! The builder, as `_native.pyi` declares it. Each method converts its arguments and makes one call.
 
 mod convert;
+mod low_level;
 
 use crate::{IrKernel, raise};
 use convert::{BlockIn, In, IndexIn, Named, Out, TileRange, Value, blocks, operands, subscript};
@@ -14,6 +15,7 @@ use std::sync::Arc;
 type Object = PyResult<Py<PyAny>>;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    low_level::register(module)?;
     module.add_class::<Builder>()?;
     module.add_class::<Value>()?;
     module.add_class::<TileRange>()

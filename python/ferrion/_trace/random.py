@@ -1,0 +1,125 @@
+"""Random numbers: `hl.rand` and its like take a seed, and PyTorch's functions draw one at each call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .. import _native, exc
+from .context import current
+from .registry import implements
+from .values import Block, builder, lengths, unwrap
+
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15 - (1 << 64)
+"""An odd step, so that its multiples are distinct seeds."""
+
+
+def _sample(distribution: str, seed: Any, offsets: Any) -> list[Any]:
+    return [Block(value) for value in _native.random(builder(), distribution, unwrap(seed), unwrap(offsets))]
+
+
+def _offsets(shape: Any) -> Block:
+    return Block(_native.random_offsets(builder(), lengths(shape)))
+
+
+def rand(shape: Sequence[Any], seed: Any, device: object = None, offsets: Any = None) -> Any:
+    """Uniform float32 numbers in `[0, 1)`, decided by `seed` and by each element's position in the loops'
+    whole range. `offsets` gives the positions, and the shape, instead.
+    """
+    return _sample("uniform", seed, _offsets(shape) if offsets is None else offsets)[0]
+
+
+def rand4x(seed: Any, offsets: Any, device: object = None) -> tuple[Any, ...]:
+    """Four independent blocks for the price of one. The first is that of `hl.rand`."""
+    return tuple(_sample("uniform4", seed, offsets))
+
+
+def randint(shape: Sequence[Any], low: Any, high: Any, seed: Any, device: object = None) -> Any:
+    """As `hl.rand`, for int32 numbers in `[low, high)`."""
+    if isinstance(low, int) and isinstance(high, int) and low >= high:
+        raise exc.InvalidAPIUsage(f"there is no integer in [{low}, {high})", "Make `low` less than `high`.")
+    return (low + _sample("magnitude", seed, _offsets(shape))[0] % (high - low)).to(torch.int32)
+
+
+class Seeds:
+    """Hands out the seeds that host code drew, one for each call of a random function.
+
+    `loop_indices` follows the loops that are open: the index of each grid loop, and `None` for a `while`.
+    """
+
+    def __init__(self, drawn: Any, loop_indices: Sequence[Any]) -> None:
+        self._drawn, self._loop_indices = drawn, loop_indices
+        self._calls = 0
+
+    def next(self) -> Any:
+        if any(index is None for index in self._loop_indices):
+            remedy = "Count the turns, and pass the count to `hl.rand` in its seed or its offsets."
+            raise exc.NotAllowedOnDevice("PyTorch's random functions would repeat in a `while` loop", remedy)
+        count = int(self._drawn.size(0))
+        seed = self._drawn[self._calls % count]
+        # The offsets tell tiles apart, but not the turns of an unrolled loop or of a loop over indices.
+        for turn in (self._calls // count, *self._loop_indices):
+            seed = seed if isinstance(turn, int) and turn == 0 else (seed + turn) * _GOLDEN_RATIO
+        self._calls += 1
+        return seed
+
+
+def _fresh_seed() -> Any:
+    seeds = current().seeds
+    if seeds is None:
+        remedy = "Call it in the kernel or in a global function that the kernel names, or use `hl.rand`."
+        raise exc.NotAllowedOnDevice(
+            "this random function was not seen in time to draw a seed for it", remedy
+        )
+    return seeds.next()
+
+
+def _floats(distribution: str, shape: Any, dtype: Any) -> Any:
+    dtype = dtype or torch.float32
+    if not dtype.is_floating_point:
+        raise exc.TypeInferenceError(f"random floats cannot have the dtype {dtype}", "Use `torch.randint`.")
+    numbers = _sample(distribution, _fresh_seed(), _offsets(shape))[0]
+    if distribution == "uniform" and dtype.itemsize < 4:
+        numbers = numbers.clamp(max=1 - torch.finfo(dtype).eps / 2)  # Or it could round up to 1.
+    return numbers.to(dtype)
+
+
+@implements("rand")
+def _rand(*shape: Any, size: Any = (), dtype: Any = None) -> Any:
+    return _floats("uniform", [shape, size], dtype)
+
+
+@implements("randn")
+def _randn(*shape: Any, size: Any = (), dtype: Any = None) -> Any:
+    return _floats("normal", [shape, size], dtype)
+
+
+@implements("rand_like")
+def _rand_like(input: Any, dtype: Any = None) -> Any:
+    return _floats("uniform", input.shape, dtype or input.dtype)
+
+
+@implements("randn_like")
+def _randn_like(input: Any, dtype: Any = None) -> Any:
+    return _floats("normal", input.shape, dtype or input.dtype)
+
+
+@implements("randint")
+def _randint(*arguments: Any, dtype: Any = None, **named: Any) -> Any:
+    given = [*arguments, *(named[name] for name in ("low", "high", "size") if name in named)]
+    low, high, shape = given if len(given) == 3 else [0, *given]
+    return randint(shape, low, high, _fresh_seed()).to(dtype or torch.int64)
+
+
+@implements("randint_like")
+def _randint_like(input: Any, *bounds: Any, dtype: Any = None, **named: Any) -> Any:
+    return _randint(*bounds, size=input.shape, dtype=dtype or input.dtype, **named)
+
+
+@implements(torch.nn.functional.dropout)
+def _dropout(input: Any, p: Any = 0.5, training: Any = True) -> Any:
+    if not training:
+        return input
+    return torch.where(_rand(input.shape) >= p, input.float() / (1 - p), 0.0).to(input.dtype)
