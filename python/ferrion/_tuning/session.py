@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import linecache
 import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -148,6 +149,11 @@ class Session:
             cause = f"no config of `{self._kernel.name}` agrees with autotune_baseline_fn: {error}"
             remedy = "Correct one of the two, or widen autotune_baseline_atol and autotune_baseline_rtol."
             raise exc.AutotuneError(cause, remedy) from None
+        except exc.InvalidConfig as error:
+            code = self._kernel.fn.__code__
+            place = (code.co_filename, code.co_firstlineno)
+            error.location = error.location or exc.Location(*place, 0, linecache.getline(*place))
+            raise
         finally:
             self.close()
         if seconds is not None:
