@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import ferrion
 from ferrion import exc
 from ferrion._cli import main
 from ferrion._engine import engine_for
@@ -48,7 +49,7 @@ def block_size_used(source, device, shape):
 def test_tune_writes_a_table_that_the_kernel_uses(source, device, capsys):
     arguments = ["--args", "float32[4, 16] 2.0", "--args", "float32[4,16], 0.5", "--effort", "quick"]
     assert main(["tune", f"{source}:scale", "--device", device, *arguments]) == 0
-    tuned = eval(capsys.readouterr().err.splitlines()[-1].partition("config=")[2])
+    tuned = eval(capsys.readouterr().err.splitlines()[-1].partition("config=")[2], {"ferrion": ferrion})
     assert source.with_suffix(".ferrion.json").read_text().count("float32[4, 16]") == 1
     assert block_size_used(source, device, (4, 16)) == tuned.block_sizes[0]
     assert "tuned" not in capsys.readouterr().err

@@ -16,6 +16,7 @@ from ._engine import gpu_of
 from ._guards import Trace
 from ._host import Site
 from ._journal import is_capturing
+from ._trace.root import Generality
 from ._tuning.report import say
 from ._tuning.session import HostValues, NoLoopReached, Session
 from .autotuner import ConfigSpecFragment
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
     from ._kernel import Kernel
 
 Args = tuple[Any, ...]
+
+_EXACT_VARIANTS = 3
+_VECTORISED_VARIANTS = 9
 
 
 class _Turns:
@@ -71,9 +75,11 @@ class Binding(_native.Binding):
             if binding.has_variant(root, inputs):
                 return binding
             program = self._kernel._started()
-            trace = program.trace(root, inputs)
-            key = (root, _native.fingerprint(trace.kernel))
-            if key not in binding.executables:
+            for generality in range(binding._generality() + 1):
+                trace = program.trace(root, inputs, Generality(generality))
+                if (key := (root, _native.fingerprint(trace.kernel))) in binding.executables:
+                    break
+            else:
                 is_whole = program.roots == 1 and not program.needs_config
                 binding, sizes = binding._settle(args, kwargs, trace if is_whole else None)
                 if key not in binding.executables:
@@ -130,6 +136,15 @@ class Binding(_native.Binding):
         for root, (trace, executable) in enumerate(zip(traces, built.executables, strict=True)):
             self.executables.setdefault((root, _native.fingerprint(trace.kernel)), executable)
 
+    def _generality(self) -> Generality:
+        """The first few variants fit their arguments exactly. Once shapes have shown that they keep changing,
+        new variants are made to serve more of them.
+        """
+        if self._kernel.settings.static_shapes:
+            return Generality.EXACT
+        variants = sum(root == 0 for root, _ in self.executables)
+        return Generality((variants >= _EXACT_VARIANTS) + (variants >= _VECTORISED_VARIANTS))
+
     def _current(self) -> Binding:
         """A capture goes on with what it took untuned, and leaves this binding free to tune later."""
         other = self._in_capture
@@ -149,7 +164,7 @@ class Binding(_native.Binding):
         """Builds every root loop under the best config. Gives the binding that took them, and the sizes."""
         kernel = self._kernel
         try:
-            session = Session(kernel, args, kwargs, self.configs, self._host, trace)
+            session = Session(kernel, args, kwargs, self.configs, self._host, trace, self._generality())
             built, origin = session.choose()
         except NoLoopReached:
             return self, dict(self._host.sizes)

@@ -38,7 +38,7 @@ MemoryParam: TypeAlias = tuple[int, Value | None]
 
 class Builder:
     def __init__(
-        self, name: str, *, index_dtype: str = "i32", dot_precision: str = "tf32", fast_math: bool = False
+        self, name: str, *, index_dtype: str = "i32", dot_precision: str = "tf32", fast_math: bool = False, few_capacities: bool = False
     ) -> None: ...
     def finish(self) -> IrKernel: ...
     def locate(self, file: str, line: int, column: int, text: str) -> None:

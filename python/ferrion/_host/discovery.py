@@ -10,6 +10,7 @@ from .. import exc
 from .._guards import Trace
 from .._integers import next_power_of_2
 from .._journal import Journal
+from .._trace.root import Generality
 from .._trace.sites import Site
 from ..autotuner import ConfigSpecFragment
 
@@ -65,6 +66,7 @@ def discover(
     kwargs: Mapping[str, Any],
     block_sizes: Mapping[int, int],
     tunables: Mapping[str, Any],
+    generality: Generality,
 ) -> Discovery | None:
     call = _Rehearsal(program.roots, block_sizes, tunables)
     journal = Journal([args, kwargs])
@@ -75,7 +77,7 @@ def discover(
         journal.restore()
     if not call.inputs:
         return None
-    traces = [program.trace(root, inputs) for root, inputs in enumerate(call.inputs)]
+    traces = [program.trace(root, inputs, generality) for root, inputs in enumerate(call.inputs)]
     sites = call.sites
     for each in traces:
         for site_id, low, high, extent in each.kernel.sites():

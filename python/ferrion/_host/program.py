@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .._guards import Trace
-from .._trace.root import Options
+from .._trace.root import Generality, Options
 from .._trace.tracer import trace
 from .discovery import Discovery, discover
 from .host_rewrite import HostRewriter
@@ -39,8 +39,9 @@ class Program:
         self._options = Options(function.__name__, static_shapes, index_dtype, dot_precision, fast_math)
         self._histories: list[dict[object, object]] = [{} for _ in self._roots]
 
-    def trace(self, root: int, inputs: Sequence[Any]) -> Trace:
-        return trace(self._roots[root], inputs, self._options, self._histories[root])
+    def trace(self, root: int, inputs: Sequence[Any], generality: Generality = Generality.EXACT) -> Trace:
+        options = self._options._replace(generality=generality)
+        return trace(self._roots[root], inputs, options, self._histories[root])
 
     def discover(
         self,
@@ -48,6 +49,7 @@ class Program:
         kwargs: Mapping[str, Any],
         block_sizes: Mapping[int, int] | None = None,
         tunables: Mapping[str, Any] | None = None,
+        generality: Generality = Generality.EXACT,
     ) -> Discovery | None:
         """Traces every root and launches none. Gives `None` if host code returns before the first."""
-        return discover(self, args, kwargs, block_sizes or {}, tunables or {})
+        return discover(self, args, kwargs, block_sizes or {}, tunables or {}, generality)

@@ -21,7 +21,7 @@ from .._guards import Path, Step
 from ..language.host import constexpr
 from .device_builtins import BUILTINS, StandIn
 from .libraries import is_library
-from .parameters import HostTensor, Parameters
+from .parameters import HostTensor, Parameters, vector_multiples
 from .root import CONSTANT, DATA, MISSING, OUTER, SIZE, Origin, Role, Root
 from .sites import BlockSize
 from .values import wrap
@@ -58,11 +58,16 @@ class Inputs:
         self._wrapped_is_guarded = False
         self._functions: dict[int, FunctionType] = {}
         self._count = 0
+        self._multiples: dict[int, tuple[int, ...]] = {}
+        """For a host int that equals a tensor's size, the divisors that are worth knowing."""
 
     def variables(self, root: Root, values: Sequence[Any]) -> dict[str, Any]:
-        self._shapes = tuple(
-            each.shape for each in values if isinstance(each, torch.Tensor) and not each.is_nested
-        )
+        tensors = [each for each in values if isinstance(each, torch.Tensor) and not each.is_nested]
+        self._shapes = tuple(each.shape for each in tensors)
+        for tensor in (each for each in tensors if each.layout == torch.strided):
+            for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+                multiples = vector_multiples(tensor.dtype) if stride == 1 else ()
+                self._multiples[size] = max(self._multiples.get(size, ()), multiples)
         found = []
         for index, (given, value) in enumerate(zip(root.inputs, values, strict=True)):
             place = Place((("item", index),), given.name, given.origin, given.role is Role.BOUND)
@@ -129,9 +134,8 @@ class Inputs:
             and not isinstance(value, bool)
             and (place.is_bound or SIZE in place.origin)
         ):
-            return self._parameters.index(
-                place.path, place.name, value, (16, 4) if SIZE in place.origin else ()
-            )
+            multiples = self._multiples.get(value, (16, 4)) if SIZE in place.origin else ()
+            return self._parameters.index(place.path, place.name, value, multiples)
         return self._parameters.scalar(place.path, place.name, value)
 
     def _is_compiled_in(self, place: Place, value: int | float) -> bool:

@@ -21,6 +21,13 @@ _INT64 = range(-(1 << 63), 1 << 63)
 _VECTOR_BYTES = 16
 
 
+def vector_multiples(dtype: torch.dtype) -> tuple[int, ...]:
+    """The divisors of a stride or a contiguous length that allow wider accesses. Of any other size they
+    would only make for more variants.
+    """
+    return 16, _VECTOR_BYTES // dtype.itemsize
+
+
 class Parameters:
     def __init__(self, builder: Builder, options: Options, lessons: Lessons) -> None:
         self.builder = builder
@@ -49,6 +56,7 @@ class Parameters:
         """A run-time size, stride or bound. The first of `multiples` that divides it becomes a fact."""
         if int(value) not in _INT32:
             self.need_wide_indices(name)
+        multiples = [multiples, multiples[-1:], ()][self.options.generality]
         multiple = next((each for each in multiples if value % each == 0), 1)
         return self._add_scalar(path, name, "i64" if self._lessons.wide else "i32", value, multiple)
 
@@ -167,7 +175,8 @@ class HostTensor(Memory):
             value, parameters = self._actual[kind][dim], self._parameters
             constant = value == 1 or (value == 0 and kind == "stride") or value in parameters.specialized
             if not constant and not parameters.options.static_shapes:
-                multiples = (16, _VECTOR_BYTES // self._dtype.itemsize)
+                matters = kind == "stride" or self._actual["stride"][dim] == 1
+                multiples = vector_multiples(self._dtype) if matters else ()
                 value = parameters.index((*self.path, key), f"{self.name}_{kind}{key[1]}", value, multiples)
             self._dims[key] = value
         return self._dims[key]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -72,12 +72,23 @@ class Root(NamedTuple):
     """The libraries and their functions that the body names."""
 
 
+class Generality(IntEnum):
+    """How little a trace assumes of run-time sizes, and so how many shapes it serves."""
+
+    EXACT = 0
+    ROUNDED = 1
+    """Slice axes have one of a few capacities, and a size is a multiple only of the vector width."""
+    LOOSE = 2
+    """As `ROUNDED`, and no size is a multiple of anything."""
+
+
 class Options(NamedTuple):
     name: str
     static_shapes: bool
     index_dtype: torch.dtype | None
     dot_precision: str
     fast_math: bool
+    generality: Generality = Generality.EXACT
 
 
 class Lessons:

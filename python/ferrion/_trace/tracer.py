@@ -17,7 +17,7 @@ from .errors import explain
 from .inputs import Inputs
 from .parameters import Parameters
 from .random import Seeds
-from .root import CONTROL, Lessons, Options, Retrace, Root
+from .root import CONTROL, Generality, Lessons, Options, Retrace, Root
 from .values import building
 
 
@@ -40,6 +40,7 @@ def _attempt(
         index_dtype=index_dtype,
         dot_precision=options.dot_precision,
         fast_math=options.fast_math,
+        few_capacities=options.generality > Generality.EXACT,
     )
     builder.locate(*root.location)
     parameters = Parameters(builder, options, lessons)

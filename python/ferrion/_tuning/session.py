@@ -18,6 +18,7 @@ from .._guards import Trace
 from .._host import Site
 from .._journal import find, is_capturing
 from .._settings import RefMode
+from .._trace.root import Generality
 from ..autotuner import ConfigSpecFragment
 from .bench import Bench, Run
 from .compare import Mismatch
@@ -87,10 +88,12 @@ class Session:
         configs: Sequence[Config] = (),
         pinned: HostValues | None = None,
         trace: Trace | None = None,
+        generality: Generality = Generality.EXACT,
     ) -> None:
         """`trace` stands for the whole function, and saves a rehearsal of its host code."""
         self._kernel, self._settings, self._args, self._kwargs = kernel, kernel.settings, args, kwargs
         self._configs, self._pinned = configs, pinned or HostValues({}, {})
+        self._generality = generality
         self._outlines = [Outline([trace])] if trace else []
         self._runs: dict[str, Run] = {}
         self._report = Report(kernel.name, kernel.settings)
@@ -199,7 +202,9 @@ class Session:
         for index, outline in enumerate(self._outlines):
             if outline.is_same_under(given):
                 return index
-        found = self._kernel._started().discover(self._args, self._kwargs, given.sizes, given.tunables)
+        found = self._kernel._started().discover(
+            self._args, self._kwargs, given.sizes, given.tunables, self._generality
+        )
         if found is None:
             raise NoLoopReached(f"`{self._kernel.name}` returns before its first loop with these arguments")
         registered = [site for site in found.sites if site.registered]

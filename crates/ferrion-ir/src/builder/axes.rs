@@ -219,8 +219,14 @@ impl Builder {
         if let Some(axis) = self.find_covering(length) {
             return self.canonical(axis);
         }
-        let symbol =
-            self.kernel.symbols.push(SymbolDef::Covering { length, capacity: example.next_power_of_two() });
+        let exact = example.next_power_of_two();
+        let capacity = match exact {
+            _ if !self.options().few_capacities => exact,
+            ..=16 => 16,
+            // The next power of four.
+            _ => (exact << (exact.ilog2() % 2)).max(256),
+        };
+        let symbol = self.kernel.symbols.push(SymbolDef::Covering { length, capacity });
         let bound = self.size_operand(Size::Param(length));
         self.bounds.insert(symbol, bound);
         Axis::Symbol(symbol)

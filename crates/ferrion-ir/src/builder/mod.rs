@@ -127,11 +127,18 @@ pub struct Options {
     pub index_dtype: DType,
     pub dot_precision: Precision,
     pub fast_math: bool,
+    /// Whether a dynamic slice axis has one of a few capacities, so that one kernel serves more lengths.
+    pub few_capacities: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Options { index_dtype: DType::I32, dot_precision: Precision::Tf32, fast_math: false }
+        Options {
+            index_dtype: DType::I32,
+            dot_precision: Precision::Tf32,
+            fast_math: false,
+            few_capacities: false,
+        }
     }
 }
 

@@ -76,16 +76,19 @@ impl Builder {
 impl Builder {
     #[new]
     #[pyo3(signature = (
-        name, *, index_dtype = Named(DType::I32), dot_precision = Named(ir::Precision::Tf32), fast_math = false
+        name, *, index_dtype = Named(DType::I32), dot_precision = Named(ir::Precision::Tf32), fast_math = false,
+        few_capacities = false
     ))]
     fn new(
         name: &str,
         index_dtype: Named<DType>,
         dot_precision: Named<ir::Precision>,
         fast_math: bool,
+        few_capacities: bool,
     ) -> Self {
         convert::begin_trace();
-        let options = Options { index_dtype: index_dtype.0, dot_precision: dot_precision.0, fast_math };
+        let options =
+            Options { index_dtype: index_dtype.0, dot_precision: dot_precision.0, fast_math, few_capacities };
         Builder { inner: builder::Builder::new(name, options), combiners: Vec::new() }
     }
 
