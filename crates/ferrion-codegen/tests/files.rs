@@ -12,10 +12,10 @@
 //! | `//! check PASS ...` | the number of loops after the passes |
 //! | `//! show PASS ...` | the kernel's body after the passes |
 //!
-//! The passes are `prepare`, `pad` and `roll=CHUNK`. Their result must verify, survive the text form, and
-//! leave in memory what the original does. Every tuned block size is 4.
+//! The passes are `prepare`, `pad`, `roll=CHUNK` and `roll_dots=CHUNK`. Their result must verify, survive the
+//! text form, and leave in memory what the original does. Every tuned block size is 4.
 
-use ferrion_codegen::passes::{pad, roll_all, rollable_axes, simplify};
+use ferrion_codegen::passes::{pad, roll, roll_all, rollable_axes, rollable_dot_axes, simplify};
 use ferrion_ir::testing::{Buffers, Random};
 use ferrion_ir::{Kernel, Op, interpret, parse, verify};
 use std::path::PathBuf;
@@ -48,6 +48,9 @@ fn transform(original: &Kernel, passes: &str, scalars: &[u64]) -> Kernel {
             None if pass == "prepare" => simplify(&specialised(&kernel)),
             None if pass == "pad" => pad(&specialised(&kernel)),
             Some(("roll", chunk)) => roll_all(&kernel, &[chunk.parse().ok(); 4]),
+            Some(("roll_dots", chunk)) => rollable_dot_axes(&kernel)
+                .into_iter()
+                .fold(kernel, |kernel, axis| roll(&kernel, axis, chunk.parse().unwrap()).unwrap_or(kernel)),
             _ => panic!("there is no pass `{pass}`"),
         };
         verify(&kernel).unwrap_or_else(|error| panic!("after {pass}: {error}\n{kernel}"));

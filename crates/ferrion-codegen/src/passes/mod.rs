@@ -10,7 +10,7 @@ mod simplify;
 pub use dead_code::remove_dead_code;
 pub use pad::pad;
 pub use rewrite::{Pass, Rewriter};
-pub use roll::{roll, roll_all, rollable_axes, slice_length};
+pub use roll::{roll, roll_all, rollable_axes, rollable_dot_axes, slice_length};
 pub use simplify::simplify;
 
 use crate::Schedule;

@@ -63,8 +63,11 @@ impl Cut<'_> {
         rw.binary(BinaryOp::Max, length, one)
     }
 
-    /// What a reduction or a scan along the axis carries into its first chunk.
+    /// What an operation along the axis carries into its first chunk.
     fn starts(&self, rw: &mut Rewriter<'_>, op: &Op) -> Vec<Value> {
+        if let Op::Dot { acc, .. } = op {
+            return vec![rw.get(*acc)];
+        }
         let (Op::Reduce { inputs, dim, combine } | Op::Scan { inputs, dim, combine, .. }) = op else {
             unreachable!("only these cross chunks")
         };
@@ -105,11 +108,15 @@ impl Cut<'_> {
         let mut finals = rw.emit_all(Op::For { begin, end, step, inits, body }, types).into_iter();
         for &inst in crossing {
             let data = &old.insts[inst];
-            let inputs = finals.by_ref().take(data.results.len()).collect();
-            if let Op::Reduce { dim, combine, .. } = data.op {
-                rw.loc = data.loc;
-                let combine = copy_combiner(rw, combine);
-                rw.replace(&Verbatim, inst, Op::Reduce { inputs, dim, combine });
+            let inputs: Vec<Value> = finals.by_ref().take(data.results.len()).collect();
+            match data.op {
+                Op::Reduce { dim, combine, .. } => {
+                    rw.loc = data.loc;
+                    let combine = copy_combiner(rw, combine);
+                    rw.replace(&Verbatim, inst, Op::Reduce { inputs, dim, combine });
+                }
+                Op::Dot { .. } => rw.bind_all(&data.results, &inputs),
+                _ => {}
             }
         }
     }
@@ -134,7 +141,7 @@ struct Chunk<'a> {
     cut: Cut<'a>,
     start: Value,
     is_first: Value,
-    /// Each reduction or scan takes its own from the front and puts their successors at the back.
+    /// Each operation along the axis takes its own from the front and puts their successors at the back.
     carried: VecDeque<Value>,
 }
 
@@ -156,6 +163,11 @@ impl Pass for Chunk<'_> {
             Op::Scan { inputs, dim, reverse, combine } if plan.crosses_chunks(&data.op) => {
                 let results = self.scan(rw, inputs, dim, reverse, combine);
                 rw.bind_all(&data.results, &results);
+            }
+            Op::Dot { lhs, rhs, precision, .. } if plan.crosses_chunks(&data.op) => {
+                let [lhs, rhs] = [lhs, rhs].map(|operand| self.filled(rw, operand, BinaryOp::Add));
+                let acc = self.carried.pop_front().expect("`starts` gave it one");
+                self.carried.push_back(rw.emit(Op::Dot { lhs, rhs, acc, precision }, rw.ty(acc)));
             }
             mut op @ (Op::Load(_) | Op::Store(..) | Op::Atomic { .. }) => {
                 let block = data.results.first().or(data.op.operands().last()).map(|&block| rw.old.ty(block));
@@ -189,6 +201,14 @@ impl Chunk<'_> {
         Some(below(rw, coordinates, length, axes, dim))
     }
 
+    /// `value`, with the identity of `op` in the lanes past the old axis. A masked load has its zeros already.
+    fn filled(&self, rw: &mut Rewriter<'_>, value: Value, op: BinaryOp) -> Value {
+        let Type { dtype, axes } = rw.ty(value);
+        let is_filled = op == BinaryOp::Add && matches!(rw.new.op(value), Some(Op::Load(_)));
+        let valid = if is_filled { None } else { self.valid(rw, &axes) };
+        valid.map_or(value, |valid| fill(rw, value, valid, identity(op, dtype)))
+    }
+
     /// Joins what came before with this chunk's `parts`, lane by lane.
     fn join(&self, rw: &mut Rewriter<'_>, combine: Combine, before: &[Value], parts: &[Value]) -> Vec<Value> {
         match combine {
@@ -204,19 +224,16 @@ impl Chunk<'_> {
 
     fn reduce(&mut self, rw: &mut Rewriter<'_>, inputs: &[Value], combine: Combine) {
         let before = Vec::from_iter(self.carried.drain(..inputs.len()));
-        let partials = match (self.valid(rw, &rw.ty(inputs[0]).axes), combine) {
-            (None, _) => self.join(rw, combine, &before, inputs),
-            (Some(valid), Combine::Binary(op)) => {
-                let input = fill(rw, inputs[0], valid, identity(op, rw.new.dtype(inputs[0])));
-                self.join(rw, combine, &before, &[input])
-            }
-            (Some(valid), Combine::Region(_)) => {
-                let joined = self.join(rw, combine, &before, inputs);
-                joined
-                    .into_iter()
-                    .zip(before)
-                    .map(|(joined, before)| rw.select(valid, joined, before))
-                    .collect()
+        let partials = if let Combine::Binary(op) = combine {
+            let input = self.filled(rw, inputs[0], op);
+            self.join(rw, combine, &before, &[input])
+        } else {
+            let joined = self.join(rw, combine, &before, inputs);
+            match self.valid(rw, &rw.ty(inputs[0]).axes) {
+                Some(valid) => {
+                    joined.into_iter().zip(before).map(|(new, old)| rw.select(valid, new, old)).collect()
+                }
+                None => joined,
             }
         };
         self.carried.extend(partials);

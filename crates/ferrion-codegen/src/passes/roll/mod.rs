@@ -1,15 +1,15 @@
 //! Cuts a slice axis into a loop over chunks, so that no block holds a whole row.
 //!
 //! A value is *wide* if it has the axis. Wide values are never kept: each loop computes the ones that it
-//! needs again, a chunk at a time. The loops exist for the *sinks*, which are the reductions along the axis
-//! and the writes of wide values. A softmax becomes three loops: the maximum, the sum and the store.
+//! needs again, a chunk at a time. The loops exist for the *sinks*, which are the reductions and dots along
+//! the axis and the writes of wide values. A softmax becomes three loops: the maximum, the sum and the store.
 
 mod emit;
 mod order;
 mod plan;
 
 use super::remove_dead_code;
-use ferrion_ir::{Axis, Kernel, SymbolDef};
+use ferrion_ir::{Axis, Kernel, Op, SymbolDef};
 use plan::Plan;
 
 /// How many lanes a slice axis has; `None` for any other axis.
@@ -23,18 +23,31 @@ pub fn slice_length(kernel: &Kernel, axis: Axis) -> Option<u64> {
     }
 }
 
-/// The slice axes of an unspecialised kernel that [`roll`] can cut, in order of first use.
+/// The slice axes of an unspecialised kernel that [`roll`] can cut, in order of first use. As in a config's
+/// `reduction_loops`, those of a dot are left out.
 pub fn rollable_axes(kernel: &Kernel) -> Vec<Axis> {
+    cuttable_axes(kernel, false)
+}
+
+/// The slice axes of dots that [`roll`] can cut, for operands that would not fit otherwise.
+pub fn rollable_dot_axes(kernel: &Kernel) -> Vec<Axis> {
+    cuttable_axes(kernel, true)
+}
+
+fn cuttable_axes(kernel: &Kernel, of_dots: bool) -> Vec<Axis> {
     let kernel = remove_dead_code(kernel.clone());
-    let mut axes = Vec::new();
-    for &result in kernel.walk(kernel.body).into_iter().flat_map(|inst| &kernel.insts[inst].results) {
-        for &axis in &kernel.ty(result).axes {
+    let (mut axes, mut dot_axes) = (Vec::new(), Vec::new());
+    for data in kernel.walk(kernel.body).into_iter().map(|inst| &kernel.insts[inst]) {
+        if let Op::Dot { lhs, rhs, .. } = data.op {
+            dot_axes.extend([lhs, rhs].iter().flat_map(|&operand| kernel.ty(operand).axes.clone()));
+        }
+        for &axis in data.results.iter().flat_map(|&result| &kernel.ty(result).axes) {
             if slice_length(&kernel, axis).is_some() && !axes.contains(&axis) {
                 axes.push(axis);
             }
         }
     }
-    axes.retain(|&axis| Plan::of(&kernel, axis).is_some());
+    axes.retain(|&axis| dot_axes.contains(&axis) == of_dots && Plan::of(&kernel, axis).is_some());
     axes
 }
 

@@ -82,12 +82,13 @@ impl<'a> Plan<'a> {
         self.kernel.ty(value).axes.iter().position(|&axis| axis == self.axis)
     }
 
-    /// Whether `op` is a reduction or a scan along the axis.
+    /// Whether `op` is a reduction, a scan or a dot along the axis.
     pub fn crosses_chunks(&self, op: &Op) -> bool {
         match op {
             Op::Reduce { inputs, dim, .. } | Op::Scan { inputs, dim, .. } => {
                 self.dim(inputs[0]) == Some(*dim)
             }
+            Op::Dot { lhs, .. } => self.kernel.ty(*lhs).axes.last() == Some(&self.axis),
             _ => false,
         }
     }
@@ -108,7 +109,7 @@ impl<'a> Plan<'a> {
             Op::Reshape(source) => self.reshape_keeps_axis(kernel.ty(*source), kernel.ty(data.results[0])),
             Op::Gather { source, dim, .. } => self.dim(*source) != Some(*dim),
             Op::Asm(asm) => asm.pure && asm.pack == 1,
-            Op::Dot { .. } | Op::Print(_) => false,
+            Op::Print(_) => false,
             // The combiner is applied to whole chunks, lane by lane.
             op if self.crosses_chunks(op) => inner().all(|op| op.regions().is_empty()),
             Op::For { .. } | Op::While { .. } | Op::If { .. } => {
