@@ -91,6 +91,40 @@ impl Builder {
         Ok((Operand::Scalar(index.ok_or_else(unbalanced)?), inside))
     }
 
+    /// Runs `body` `count` times, on the turn and on values that it replaces. All get the widest one's axes.
+    pub(super) fn repeat<const N: usize>(
+        &mut self,
+        count: Value,
+        state: [Value; N],
+        body: impl FnOnce(&mut Self, Value, [Value; N]) -> [Value; N],
+    ) -> [Value; N] {
+        let (turn, inside) = self.begin_repeat(count, state);
+        let successors = body(self, turn, inside);
+        self.end_repeat(successors)
+    }
+
+    /// Such a loop is no part of the user's nesting, and its types hold by construction.
+    pub(super) fn begin_repeat<const N: usize>(&mut self, count: Value, state: [Value; N]) -> (Value, [Value; N]) {
+        let (state, _) = self.alike(state);
+        let dtype = self.dtype_of(count);
+        let range = [self.int(dtype, 0), count, self.int(dtype, 1)];
+        let types = std::iter::once(count).chain(state).map(|value| self.type_of(value)).collect();
+        let (region, params) = self.new_region(types);
+        let carried = state.map(|value| Carried { initial: Block::from(value).into(), value }).to_vec();
+        self.scopes.push(Scope { region, construct: Construct::For { range, carried }, loc: self.loc });
+        (params[0], std::array::from_fn(|at| params[at + 1]))
+    }
+
+    pub(super) fn end_repeat<const N: usize>(&mut self, successors: [Value; N]) -> [Value; N] {
+        match self.end_loop(&successors.map(|value| Block::from(value).into()), &[]) {
+            Ok(results) => std::array::from_fn(|at| results[at].value().unwrap_or(successors[at])),
+            Err(error) => {
+                self.fault.get_or_insert(error);
+                successors
+            }
+        }
+    }
+
     /// Opens the condition of a `while` loop, and gives the carried values in it.
     pub fn begin_while(&mut self, carried: &[Operand]) -> Result<Vec<Operand>> {
         let carried = self.carry(carried);

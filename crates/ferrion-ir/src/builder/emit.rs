@@ -204,7 +204,7 @@ impl Builder {
         if self.kernel.ty(value).rank() == 0 { self.spread(value, &[], axes) } else { value }
     }
 
-    fn alike<const N: usize>(&mut self, values: [Value; N]) -> ([Value; N], Vec<Axis>) {
+    pub(super) fn alike<const N: usize>(&mut self, values: [Value; N]) -> ([Value; N], Vec<Axis>) {
         let axes = values.iter().map(|&value| self.axes_of(value)).max_by_key(Vec::len).unwrap_or_default();
         (values.map(|value| self.splat(value, &axes)), axes)
     }

@@ -2,6 +2,7 @@
 
 use super::formulas::*;
 use super::lane::Lane;
+use super::special::*;
 use crate::{BinaryOp as B, UnaryOp as U};
 use std::f64::consts::{FRAC_1_SQRT_2, LN_2, PI};
 
@@ -115,6 +116,21 @@ functions! {
         Erfc "erfc" |x| x.erfc();
         Lgamma "lgamma" |x| x.unary(U::Lgamma);
         Ndtr "ndtr" |x| 0.5 * (x * -FRAC_1_SQRT_2).erfc();
+        Erfinv "erfinv" |x| erfinv(x);
+        Erfcx "erfcx" |x| in_f64([x], erfcx);
+        Ndtri "ndtri" |x| ndtri(x);
+        LogNdtr "log_ndtr" |x| in_f64([x], log_ndtr);
+        Digamma "digamma" |x| in_f64([x], digamma);
+        Zeta "zeta" |s, q| in_f64([s, q], zeta);
+        Igamma "igamma" |a, x| incomplete_gamma(a, x, false);
+        Igammac "igammac" |a, x| incomplete_gamma(a, x, true);
+        I0 "i0" |x| bessel_i(x, 0.0, false);
+        I0e "i0e" |x| bessel_i(x, 0.0, true);
+        I1 "i1" |x| bessel_i(x, 1.0, false);
+        I1e "i1e" |x| bessel_i(x, 1.0, true);
+        Mantissa "mantissa" |x| in_f64([x], mantissa);
+        Exponent "exponent" |x| in_f64([x], binary_exponent);
+        Angle "angle" |x| (x.lt(0).to(x.dtype()) * PI).unless(x.is_nan(), x);
         Sinc "sinc" |x| ((x * PI).sin() / (x * PI)).unless(x.eq(0), 1);
         Deg2rad "deg2rad" |x| x * (PI / 180.0);
         Rad2deg "rad2deg" |x| x * (180.0 / PI);
@@ -149,6 +165,8 @@ functions! {
         BitwiseAnd "bitwise_and" |a, b| a & b;
         BitwiseOr "bitwise_or" |a, b| a | b;
         BitwiseXor "bitwise_xor" |a, b| a ^ b;
+        Gcd "gcd" |a, b| gcd(as_integer(a), as_integer(b));
+        Lcm "lcm" |a, b| lcm(as_integer(a), as_integer(b));
         LeftShift "bitwise_left_shift" |a, b| as_integer(a) << as_integer(b);
         RightShift "bitwise_right_shift" |a, b| as_integer(a) >> as_integer(b);
     }

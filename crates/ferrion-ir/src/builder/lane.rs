@@ -102,6 +102,12 @@ impl<'a> Lane<'a> {
         constant.beside(self)
     }
 
+    /// Zeros with this lane's dtype and axes.
+    pub fn zeros(self) -> Self {
+        let zero = self.like(0);
+        self.build(|b| b.splat(zero.value, &b.axes_of(self.value)))
+    }
+
     pub fn to(self, dtype: DType) -> Self {
         self.build(|b| b.cast(self.value, dtype))
     }
@@ -133,6 +139,22 @@ impl<'a> Lane<'a> {
     /// This lane, but `other` where `condition` holds.
     pub fn unless(self, condition: Self, other: impl Term<'a>) -> Self {
         condition.then(other.beside(self), self)
+    }
+
+    /// Runs `body` `count` times in a real loop, on the `I32` turn and the state.
+    pub fn iterate<const N: usize>(
+        self,
+        count: i64,
+        state: [Self; N],
+        body: impl FnOnce(Self, [Self; N]) -> [Self; N],
+    ) -> [Self; N] {
+        let lane = |value| Lane { value, ..self };
+        let (turn, inside) = self.ask(|b| {
+            let count = b.int(DType::I32, count.into());
+            b.begin_repeat(count, state.map(|lane| lane.value))
+        });
+        let successors = body(lane(turn), inside.map(lane)).map(|lane| lane.value);
+        self.ask(|b| b.end_repeat(successors)).map(lane)
     }
 
     pub fn is_nan(self) -> Self {

@@ -11,7 +11,7 @@
 //! | `promote`, `broadcast`, `masks` | The implicit parts of every operation |
 //! | `elementwise`, `functions`, `formulas`, `special`, `lane` | Elementwise functions |
 //! | `shape`, `reshape`, `select` | Creating, viewing, joining and picking from blocks |
-//! | `reduce`, `statistics`, `sort`, `dot`, `einsum` | Operations along an axis |
+//! | `reduce`, `statistics`, `sort`, `dot` | Operations along an axis |
 //! | `tiles`, `control`, `indexing`, `memory` | Loops, branches and memory |
 //! | `random`, `packed` | Philox, inline PTX and packed formats |
 
@@ -37,6 +37,8 @@ mod reduce;
 mod reshape;
 mod select;
 mod shape;
+mod sort;
+mod special;
 mod statistics;
 mod tiles;
 

@@ -255,6 +255,10 @@ impl Builder {
         self.run(|b| b.select(condition.0, on_true.0, on_false.0))
     }
 
+    fn next_after(&mut self, value: In, towards: In) -> Object {
+        self.run(|b| b.next_after(value.0, towards.0))
+    }
+
     fn result_dtype(&self, values: Vec<In>) -> &'static str {
         self.inner.result_dtype(&operands(&values)).name()
     }
@@ -367,6 +371,14 @@ impl Builder {
 
     fn extreme(&mut self, kind: Named<Reduction>, block: BlockIn, dim: i64, keep: bool) -> Object {
         self.run(|b| b.extreme(kind.0, block.0, dim, keep))
+    }
+
+    fn sort(&mut self, block: BlockIn, dim: i64, descending: bool) -> Object {
+        self.run(|b| b.sort(block.0, dim, descending))
+    }
+
+    fn top(&mut self, block: BlockIn, count: In, dim: i64, largest: bool) -> Object {
+        self.run(|b| b.top(block.0, count.0, dim, largest))
     }
 
     fn mean(&mut self, block: BlockIn, dims: Vec<i64>, keep: bool) -> Object {

@@ -3,6 +3,6 @@
 Parameters keep PyTorch's names, since users pass them by keyword.
 """
 
-from . import creation, elementwise, products, reductions, shapes
+from . import creation, elementwise, losses, ordering, products, reductions, shapes
 
-__all__ = ["creation", "elementwise", "products", "reductions", "shapes"]
+__all__ = ["creation", "elementwise", "losses", "ordering", "products", "reductions", "shapes"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -18,13 +19,14 @@ _UNARY = """
     ceil cos cosh deg2rad entr erf erfc exp exp2 expm1 floor frac hardsigmoid hardswish isfinite isinf isnan
     isneginf isposinf lgamma,gammaln log log10 log1p log2 logical_not logsigmoid mish ndtr neg,negative
     rad2deg reciprocal relu rsqrt sigmoid,expit sign,sgn signbit silu sin sinc sinh softsign sqrt tan tanh
-    tanhshrink trunc,fix
+    tanhshrink trunc,fix angle digamma,psi erfcx erfinv i0,modified_bessel_i0 i0e i1,modified_bessel_i1 i1e
+    log_ndtr ndtri
 """
 _BINARY = """
     atan2,arctan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor copysign eq
     floor_divide fmax fmin fmod ge,greater_equal gt,greater hypot ldexp le,less_equal logaddexp logaddexp2
     logical_and logical_or logical_xor lt,less maximum minimum mul,multiply ne,not_equal remainder xlog1py
-    xlogy
+    xlogy gcd igamma,gammainc igammac,gammaincc lcm zeta
 """
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
@@ -119,6 +121,38 @@ def round(input: Any, decimals: int = 0) -> Any:
     if decimals == 0:
         return apply("round", input)
     return apply("round_scaled", input, 10.0 ** max(decimals, 0), 10.0 ** max(-decimals, 0))
+
+
+@implements("nextafter")
+def nextafter(input: Any, other: Any) -> Block:
+    return Block(builder().next_after(unwrap(input), unwrap(other)))
+
+
+@implements("frexp")
+def frexp(input: Any) -> Any:
+    parts: Any = apply("mantissa", input), apply("exponent", input.double()).int()
+    return torch.return_types.frexp(parts)
+
+
+def in_dtype_of(input: Any, result: Any) -> Any:
+    """Rounds a result that was computed in a wider float."""
+    return result.to(input.dtype if input.dtype.is_floating_point else torch.float32)
+
+
+@implements(torch.polygamma, torch.special.polygamma)
+def polygamma(n: int, input: Any) -> Any:
+    if n == 0:
+        return apply("digamma", input)
+    return in_dtype_of(input, apply("zeta", n + 1, input.double()) * ((-1.0) ** (n + 1) * math.factorial(n)))
+
+
+implements(torch.Tensor.polygamma)(lambda input, n: polygamma(n, input))
+
+
+@implements("mvlgamma", "multigammaln")
+def mvlgamma(input: Any, p: int) -> Any:
+    terms = (apply("lgamma", input.double() - step / 2) for step in range(p))
+    return in_dtype_of(input, sum(terms, p * (p - 1) / 4 * math.log(math.pi)))
 
 
 @implements("logit")

@@ -13,7 +13,7 @@ from ..dtypes import optional_dtype
 from ..registry import implements
 from ..values import Block, Proxy, apply, as_block, builder, unwrap
 from .creation import same, to
-from .elementwise import choose, where
+from .elementwise import choose, isclose, where
 from .shapes import diagonal, dims_of, flatten, reshape
 
 
@@ -66,6 +66,16 @@ for _kind in ("max", "min"):
 def aminmax(input: Any, *, dim: Any = None, keepdim: bool = False) -> Any:
     results = [reduce(kind, input, dim, keepdim) for kind in ("amin", "amax")]
     return torch.return_types.aminmax(results)  # type: ignore[arg-type]
+
+
+@implements("equal")
+def equal(input: Any, other: Any) -> Any:
+    return reduce("all", input == other).item()
+
+
+@implements("allclose")
+def allclose(*args: Any, **kwargs: Any) -> Any:
+    return reduce("all", isclose(*args, **kwargs)).item()
 
 
 @implements("count_nonzero")
