@@ -35,7 +35,9 @@ _PYTHON_TYPES: dict[object, str] = {bool: "bool", int: "i64", float: "f64"}
 def ir_dtype(dtype: object) -> str:
     name = IR_DTYPES.get(dtype) if isinstance(dtype, torch.dtype) else _PYTHON_TYPES.get(dtype)
     if name is None or dtype in OPAQUE_DTYPES:
-        raise exc.TypeInferenceError(f"blocks cannot compute in {dtype}", "Use a real dtype, such as float32.")
+        raise exc.TypeInferenceError(
+            f"blocks cannot compute in {dtype}", "Use a real dtype, such as float32."
+        )
     return name
 
 

@@ -47,7 +47,9 @@ __all__ = [
 ]
 
 
-def full(shape: Sequence[Any], value: Any, dtype: torch.dtype = torch.float32, device: object = None) -> Block:
+def full(
+    shape: Sequence[Any], value: Any, dtype: torch.dtype = torch.float32, device: object = None
+) -> Block:
     """A block of one value. `shape` holds tiles, block sizes and constants."""
     return creation.full(shape, value, dtype)
 
@@ -70,7 +72,9 @@ def subscript(tensor: Block, index: Sequence[Any]) -> Block:
 def split(tensor: Block) -> tuple[Block, ...]:
     """The two halves of a block whose last dimension has length 2, without that dimension."""
     if not tensor.ndim or builder().specialize(unwrap(tensor.size(-1))) != 2:
-        raise exc.ShapeMismatch("`hl.split` needs a last dimension of length 2", "Reshape to `[..., 2]` first.")
+        raise exc.ShapeMismatch(
+            "`hl.split` needs a last dimension of length 2", "Reshape to `[..., 2]` first."
+        )
     return shapes.unbind(tensor, -1)
 
 
@@ -88,7 +92,9 @@ class StackTensor(Memory):
     def __init__(self, tensor_like: Any, dev_ptrs: Block) -> None:
         if not isinstance(tensor_like, Memory) or not isinstance(dev_ptrs, Block):
             remedy = "Write `hl.stacktensor_like(example, pointers[:])`."
-            raise exc.InvalidAPIUsage("a stack tensor is made of a host tensor and a block of addresses", remedy)
+            raise exc.InvalidAPIUsage(
+                "a stack tensor is made of a host tensor and a block of addresses", remedy
+            )
         self.tensor_like: Any = tensor_like
         self.dev_ptrs = dev_ptrs
         self.dtype = tensor_like.dtype
@@ -122,7 +128,9 @@ def _memory(tensor: object, error: type[exc.Base] = exc.InvalidAPIUsage) -> Memo
     return tensor
 
 
-def load(tensor: Any, index: Sequence[Any], extra_mask: Any = None, eviction_policy: str | None = None) -> Block:
+def load(
+    tensor: Any, index: Sequence[Any], extra_mask: Any = None, eviction_policy: str | None = None
+) -> Block:
     """`tensor[index]`, with 0 where `extra_mask` is false. `eviction_policy` is accepted and unused."""
     return _memory(tensor)._load(index, extra_mask)
 
@@ -132,7 +140,9 @@ def store(tensor: Any, index: Sequence[Any], value: Any, extra_mask: Any = None)
     _memory(tensor, exc.DeviceTensorSubscriptAssignmentNotAllowed)._store(index, value, extra_mask)
 
 
-def _atomic(op: str, target: Any, index: Sequence[Any], value: Any, expected: Operand | None, sem: str) -> Block:
+def _atomic(
+    op: str, target: Any, index: Sequence[Any], value: Any, expected: Operand | None, sem: str
+) -> Block:
     memory = _memory(target, exc.AtomicOnDeviceTensor)._memory()
     return Block(builder().atomic(op, memory, _subscript(index), unwrap(value), expected, sem))
 
@@ -182,7 +192,9 @@ def _like(inputs: Any, results: list[Block]) -> Any:
     return tuple(results) if isinstance(inputs, (tuple, list)) else results[0]
 
 
-def reduce(combine_fn: Any, input_tensor: Any, dim: int | None = None, other: Any = 0, keep_dims: bool = False) -> Any:
+def reduce(
+    combine_fn: Any, input_tensor: Any, dim: int | None = None, other: Any = 0, keep_dims: bool = False
+) -> Any:
     """Reduces a block, or a tuple of blocks, with an associative and commutative function of two elements.
     Invalid lanes take part as `other`.
     """

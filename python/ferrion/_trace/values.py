@@ -157,7 +157,9 @@ class Block(_Computed):
             if implementation := registry.method(name):
                 return lambda *args, **kwargs: _call(implementation, (self, *args), kwargs)
             if name.endswith("_") and (implementation := registry.by_name(name[:-1])):
-                return lambda *args, **kwargs: _call(implementation, (self, *args), kwargs | {"inplace": True})
+                return lambda *args, **kwargs: _call(
+                    implementation, (self, *args), kwargs | {"inplace": True}
+                )
         raise AttributeError(f"a block has no `{name}`")
 
     def update(self, result: Any) -> Block:
@@ -320,7 +322,9 @@ def subscript(index: object) -> list[Index]:
     items = index if isinstance(index, (tuple, list)) else (index,)
     for item in items:
         if isinstance(item, (tuple, list)) and not all(isinstance(each, TileLike) for each in item):
-            raise exc.InvalidIndexingType("a list is not an index", "Index with a block, such as `hl.arange(n)`.")
+            raise exc.InvalidIndexingType(
+                "a list is not an index", "Index with a block, such as `hl.arange(n)`."
+            )
     return [_index(item) for item in _flattened(items)]
 
 
@@ -330,7 +334,9 @@ def _index(item: object) -> Index:
     if isinstance(item, TileLike):
         return item._tile_range()
     if isinstance(item, slice):
-        return slice(*(None if bound is None else unwrap(bound) for bound in (item.start, item.stop, item.step)))
+        return slice(
+            *(None if bound is None else unwrap(bound) for bound in (item.start, item.stop, item.step))
+        )
     if not isinstance(item, (Proxy, numbers.Real, torch.Tensor)):
         remedy = "Index with a tile, an int, a slice, `None` or an integer block."
         raise exc.InvalidIndexingType(f"a {type(item).__name__} is not an index", remedy)
@@ -348,7 +354,9 @@ maximum = functools.partial(apply, "maximum")
 
 def _call(implementation: registry.Implementation, args: Any, kwargs: dict[str, Any]) -> Any:
     """Handles the keywords that all of PyTorch's functions share."""
-    kwargs = {_NUMPY_KEYWORDS.get(key, key): each for key, each in kwargs.items() if key not in _IGNORED_KEYWORDS}
+    kwargs = {
+        _NUMPY_KEYWORDS.get(key, key): each for key, each in kwargs.items() if key not in _IGNORED_KEYWORDS
+    }
     out, inplace = kwargs.pop("out", None), kwargs.pop("inplace", False)
     target = (args[0] if args else kwargs["input"]) if inplace else out
     result = implementation(*args, **kwargs)
@@ -387,7 +395,9 @@ class _Mode(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def building(builder: Builder, device: torch.device, adopt: Callable[[torch.Tensor], Memory]) -> Iterator[None]:
+def building(
+    builder: Builder, device: torch.device, adopt: Callable[[torch.Tensor], Memory]
+) -> Iterator[None]:
     """Sends torch functions to `builder`. `adopt` is given each real tensor that device code uses."""
     before, running.context = running.context, Context(builder, device, adopt)
     try:

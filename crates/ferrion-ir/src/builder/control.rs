@@ -104,7 +104,11 @@ impl Builder {
     }
 
     /// Such a loop is no part of the user's nesting, and its types hold by construction.
-    pub(super) fn begin_repeat<const N: usize>(&mut self, count: Value, state: [Value; N]) -> (Value, [Value; N]) {
+    pub(super) fn begin_repeat<const N: usize>(
+        &mut self,
+        count: Value,
+        state: [Value; N],
+    ) -> (Value, [Value; N]) {
         let (state, _) = self.alike(state);
         let dtype = self.dtype_of(count);
         let range = [self.int(dtype, 0), count, self.int(dtype, 1)];

@@ -98,13 +98,15 @@ impl Builder {
 
     /// As `torch.nextafter`, which steps in the dtype of its result, however narrow.
     pub fn next_after(&mut self, from: Operand, towards: Operand) -> Result<Block> {
-        let dtype = Some(self.result_dtype(&[from, towards])).filter(|dtype| dtype.is_float()).unwrap_or(DType::F32);
+        let dtype =
+            Some(self.result_dtype(&[from, towards])).filter(|dtype| dtype.is_float()).unwrap_or(DType::F32);
         let blocks = [from, towards].map(|operand| {
             let rounded = self.to(operand, dtype);
             self.to(rounded, widened(dtype))
         });
         let blocks = self.broadcast(&blocks)?;
-        let value = self.formula([blocks[0].value, blocks[1].value], |[x, y]| next_after(x, y, dtype).to(dtype));
+        let value =
+            self.formula([blocks[0].value, blocks[1].value], |[x, y]| next_after(x, y, dtype).to(dtype));
         Ok(self.derived(value, &blocks))
     }
 

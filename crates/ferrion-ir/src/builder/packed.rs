@@ -49,7 +49,8 @@ impl Builder {
 
     /// Applies `asm` to `arguments`, which broadcast, and gives one block for each of `results`.
     pub fn inline_asm(&mut self, mut asm: Asm, arguments: &[Block], results: &[DType]) -> Result<Vec<Block>> {
-        let registers = |dtype: DType| (asm.pack as usize * dtype.bytes() as usize).div_ceil(4).min(asm.pack as usize);
+        let registers =
+            |dtype: DType| (asm.pack as usize * dtype.bytes() as usize).div_ceil(4).min(asm.pack as usize);
         let outputs: usize = results.iter().copied().map(registers).sum();
         let inputs: usize = arguments.iter().map(|&argument| registers(self.dtype(argument))).sum();
         let constraints = asm.constraints.split(',').filter(|each| !each.trim().starts_with('~'));
@@ -79,7 +80,12 @@ impl Builder {
 
     /// Reads `tensor` in row-major order as groups of 16 numbers, which are `BF16` or else pairs of fp4 in
     /// bytes. Gives 16 `F16` blocks with the axes of `groups`, which says which groups to read.
-    pub fn load_groups(&mut self, tensor: Tensor, groups: Block, mask: Option<Operand>) -> Result<Vec<Block>> {
+    pub fn load_groups(
+        &mut self,
+        tensor: Tensor,
+        groups: Block,
+        mask: Option<Operand>,
+    ) -> Result<Vec<Block>> {
         let is_packed = self.kernel.tensors[tensor].dtype != DType::BF16;
         if !self.dtype(groups).is_int() {
             return Err(self.bad_call("the offsets of the groups must be integers"));
@@ -117,12 +123,19 @@ impl Builder {
     }
 
     /// `acc + lhs @ rhs`, after each run of the contracted dimension is multiplied by its scale.
-    pub fn dot_scaled(&mut self, lhs: Scaled, rhs: Scaled, acc: Option<Block>, dtype: Option<DType>) -> Result<Block> {
+    pub fn dot_scaled(
+        &mut self,
+        lhs: Scaled,
+        rhs: Scaled,
+        acc: Option<Block>,
+        dtype: Option<DType>,
+    ) -> Result<Block> {
         if [lhs.data, lhs.scale, rhs.data, rhs.scale].iter().any(|&block| self.rank(block) != 2) {
             return Err(self.error(ErrorKind::RankMismatch, "a scaled product takes blocks of rank 2", ""));
         }
         // `BF16` holds every scaled fp4, fp8 or `BF16` number exactly, and TF32 every scaled `F16` number.
-        let wide = if [lhs.format, rhs.format].contains(&ScaledFormat::Fp16) { DType::F32 } else { DType::BF16 };
+        let wide =
+            if [lhs.format, rhs.format].contains(&ScaledFormat::Fp16) { DType::F32 } else { DType::BF16 };
         let columns = Scaled { data: self.transpose(rhs.data, 0, 1)?, ..rhs };
         let (rows, columns) = (self.dequantise(lhs, wide)?, self.dequantise(columns, wide)?);
         let columns = self.transpose(columns, 0, 1)?;

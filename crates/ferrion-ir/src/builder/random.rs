@@ -37,7 +37,8 @@ fn philox<'a>(seed: Lane<'a>, offset: Lane<'a>) -> [Lane<'a>; 4] {
     let (mut key, [low, high]) = (halves(seed), halves(offset));
     let mut words = [low, high, low.like(0), low.like(0)];
     for _ in 0..ROUNDS {
-        let [[low0, high0], [low2, high2]] = [0, 1].map(|at| halves(words[2 * at].to(DType::U64) * MULTIPLIERS[at]));
+        let [[low0, high0], [low2, high2]] =
+            [0, 1].map(|at| halves(words[2 * at].to(DType::U64) * MULTIPLIERS[at]));
         words = [high2 ^ words[1] ^ key[0], low2, high0 ^ words[3] ^ key[1], low0];
         key = [key[0] + KEY_STEPS[0], key[1] + KEY_STEPS[1]];
     }
@@ -63,7 +64,12 @@ fn sample(distribution: Distribution, words: [Lane<'_>; 4]) -> Vec<Lane<'_>> {
 
 impl Builder {
     /// One random number for each of `offsets`; `seed` broadcasts with them.
-    pub fn random(&mut self, distribution: Distribution, seed: Operand, offsets: Operand) -> Result<Vec<Block>> {
+    pub fn random(
+        &mut self,
+        distribution: Distribution,
+        seed: Operand,
+        offsets: Operand,
+    ) -> Result<Vec<Block>> {
         if !self.dtype(seed).is_int() || !self.dtype(offsets).is_int() {
             let cause = "the seed and the offsets of random numbers must be integers";
             return Err(self.error(ErrorKind::InvalidApiUsage, cause, ""));
@@ -88,7 +94,8 @@ impl Builder {
         for dim in 0..axes.len() {
             let (index, extent) = self.coordinate(axes[dim])?;
             let (index, extent) = (self.cast(index, DType::I64), self.convert(extent, DType::I64));
-            let (index, outer) = (self.spread(index, &[dim], &axes), self.binary(BinaryOp::Mul, offsets, extent));
+            let (index, outer) =
+                (self.spread(index, &[dim], &axes), self.binary(BinaryOp::Mul, offsets, extent));
             offsets = self.binary(BinaryOp::Add, outer, index);
         }
         Ok(offsets.into())

@@ -124,7 +124,9 @@ impl Builder {
         for _ in 0..count {
             let best = self.fold(BinaryOp::Min, keys, own);
             let best = self.insert_axis(best.into(), own, axes[own]).value;
-            let tied = self.formula([keys, best, positions, nowhere], |[key, best, at, none]| key.eq(best).then(at, none));
+            let tied = self.formula([keys, best, positions, nowhere], |[key, best, at, none]| {
+                key.eq(best).then(at, none)
+            });
             let winner = self.fold(BinaryOp::Min, tied, own);
             winners.push(Block::from(winner));
             let winner = self.insert_axis(winner.into(), own, axes[own]).value;

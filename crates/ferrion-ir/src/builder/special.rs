@@ -6,7 +6,8 @@ use crate::{BinaryOp, DType, UnaryOp};
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, PI, SQRT_2};
 
 /// The Bernoulli numbers B2, B4, ...
-const BERNOULLI: [f64; 7] = [1.0 / 6.0, -1.0 / 30.0, 1.0 / 42.0, -1.0 / 30.0, 5.0 / 66.0, -691.0 / 2730.0, 7.0 / 6.0];
+const BERNOULLI: [f64; 7] =
+    [1.0 / 6.0, -1.0 / 30.0, 1.0 / 42.0, -1.0 / 30.0, 5.0 / 66.0, -691.0 / 2730.0, 7.0 / 6.0];
 /// How far an argument is moved up before an asymptotic series in Bernoulli numbers takes over.
 const SHIFT: i64 = 12;
 
@@ -125,7 +126,10 @@ pub(super) fn incomplete_gamma<'a>(a: Lane<'a>, x: Lane<'a>, upper: bool) -> Lan
         let (none, all) = if upper { (1, 0) } else { (0, 1) };
         let value = x.lt(a + 1).then(below, above).unless(a.gt(LARGE), gamma_for_large(a, x, upper));
         let (is_none, is_all) = (x.eq(0) | a.eq(f64::INFINITY), a.eq(0) | x.eq(f64::INFINITY));
-        value.unless(is_none, none).unless(is_all, all).unless(is_none & is_all | !(a.ge(0) & x.ge(0)), f64::NAN)
+        value
+            .unless(is_none, none)
+            .unless(is_all, all)
+            .unless(is_none & is_all | !(a.ge(0) & x.ge(0)), f64::NAN)
     })
 }
 
@@ -169,5 +173,7 @@ pub(super) fn next_after<'a>(x: Lane<'a>, towards: Lane<'a>, stored: DType) -> L
     let size = x.abs().to(stored).bitcast(bits);
     let outwards = x.eq(0) | x.lt(towards) ^ x.lt(0);
     let size = outwards.then(size + 1, size - 1).bitcast(stored).to(x.dtype());
-    copysign(size, x.unless(x.eq(0), towards)).unless(x.eq(towards), towards).unless(x.is_nan() | towards.is_nan(), f64::NAN)
+    copysign(size, x.unless(x.eq(0), towards))
+        .unless(x.eq(towards), towards)
+        .unless(x.is_nan() | towards.is_nan(), f64::NAN)
 }

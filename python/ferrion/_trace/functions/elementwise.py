@@ -62,7 +62,11 @@ def choose(keyword: str, given: object, options: dict[Any, Any]) -> Any:
 
 @implements("add")
 def add(input: Any, other: Any, *, alpha: Any = 1) -> Any:
-    return apply("add", input, other) if is_constant(alpha, 1) else apply("add_scaled", input, other, alpha)
+    if is_constant(alpha, 1):
+        return apply("add", input, other)
+    return apply(
+        "add_scaled", input, other, bool(alpha) if result_dtype(input, other) == torch.bool else alpha
+    )
 
 
 @implements("sub", "subtract")
@@ -204,7 +208,8 @@ def masked_fill(input: Any, mask: Any, value: Any) -> Any:
 
 @implements("isclose")
 def isclose(input: Any, other: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
-    error = abs(input - other)
+    wide = torch.promote_types(result_dtype(input, other), torch.float32)
+    error = abs(input.to(wide) - other.to(wide))
     close = (input == other) | (apply("isfinite", error) & (error <= atol + abs(rtol * other)))
     return close | (apply("isnan", input) & apply("isnan", other)) if equal_nan else close
 

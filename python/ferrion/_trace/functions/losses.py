@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from ..registry import Implementation, implements
-from ..values import Block, Memory, apply
+from ..values import Block, apply
 from .creation import index_range
 from .elementwise import choose, where
 
@@ -23,13 +23,17 @@ def _loss(function: object) -> Callable[[Implementation], Implementation]:
         def loss(input: Any, *others: Any, reduction: str = "mean", **keywords: Any) -> Any:
             for deprecated in ("size_average", "reduce"):
                 choose(deprecated, keywords.pop(deprecated, None), {None: None})
-            result = elementwise(input.to(torch.promote_types(input.dtype, torch.float32)), *others, **keywords)
+            result = elementwise(
+                input.to(torch.promote_types(input.dtype, torch.float32)), *others, **keywords
+            )
             losses, weights = (result, None) if isinstance(result, Block) else result
             reductions = {
                 "none": lambda: losses,
                 "sum": losses.sum,
                 "mean": losses.mean if weights is None else lambda: losses.sum() / weights.sum(),
-                "batchmean": lambda: losses.sum(list(range(1, losses.ndim))).mean() if losses.ndim > 1 else losses.mean(),
+                "batchmean": lambda: (
+                    losses.sum(list(range(1, losses.ndim))).mean() if losses.ndim > 1 else losses.mean()
+                ),
             }
             blocks = (each for each in (input, *others) if isinstance(each, Block))
             dtype = functools.reduce(torch.promote_types, (each.dtype for each in blocks))
@@ -79,7 +83,9 @@ def binary_cross_entropy(input: Any, target: Any, weight: Any = None) -> Any:
 
 
 @_loss(F.binary_cross_entropy_with_logits)
-def binary_cross_entropy_with_logits(input: Any, target: Any, weight: Any = None, pos_weight: Any = None) -> Any:
+def binary_cross_entropy_with_logits(
+    input: Any, target: Any, weight: Any = None, pos_weight: Any = None
+) -> Any:
     log_sigmoid = apply("logsigmoid", input)
     if pos_weight is not None:
         log_sigmoid = log_sigmoid + log_sigmoid * target * (pos_weight - 1)
@@ -129,10 +135,3 @@ def cross_entropy(
     if label_smoothing:
         losses = losses * (1 - label_smoothing) - where(counted, weighted.mean(dim), 0) * label_smoothing
     return losses, weights
-
-
-@implements(F.embedding)
-def embedding(input: Any, weight: Block | Memory, max_norm: Any = None, **_: Any) -> Block:
-    """The other keywords only steer gradients."""
-    choose("max_norm", max_norm, {None: None})
-    return weight[input]

@@ -61,10 +61,18 @@ def _median(name: str, input: Any, dim: int | None = None, keepdim: bool = False
 
 
 def _quantile(
-    skip_nan: bool, input: Any, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
+    skip_nan: bool,
+    input: Any,
+    q: Any,
+    dim: int | None = None,
+    keepdim: bool = False,
+    *,
+    interpolation: str = "linear",
 ) -> Any:
     if isinstance(q, Block) and q.ndim:
-        return torch.stack([_quantile(skip_nan, input, each, dim, keepdim, interpolation=interpolation) for each in q])
+        return torch.stack(
+            [_quantile(skip_nan, input, each, dim, keepdim, interpolation=interpolation) for each in q]
+        )
     if dim is None:
         result = _quantile(skip_nan, flatten(input), q, 0, interpolation=interpolation)
         return result.reshape([1] * input.ndim * keepdim)
@@ -133,19 +141,29 @@ def _hits(input: Any, dim: int, index: Any, src: Any) -> tuple[Any, Any]:
 
 
 @implements("scatter")
-def scatter(input: Any, dim: int, index: Any, src: Any = None, *, value: Any = None, reduce: Any = None) -> Any:
+def scatter(
+    input: Any, dim: int, index: Any, src: Any = None, *, value: Any = None, reduce: Any = None
+) -> Any:
     src = value if src is None else src
     if reduce is not None:
-        return scatter_reduce(input, dim, index, src, choose("reduce", reduce, {"add": "sum", "multiply": "prod"}))
+        return scatter_reduce(
+            input, dim, index, src, choose("reduce", reduce, {"add": "sum", "multiply": "prod"})
+        )
     hits, values = _hits(input, wrap_dim(dim, input.ndim), index, src)
     last = where(hits, index_range(hits.size(-1))[(None,) * input.ndim], -1).amax(-1, keepdim=True)
     return where(last[..., 0] >= 0, gather(values, -1, last.clamp(min=0))[..., 0], input)
 
 
 @implements("scatter_reduce")
-def scatter_reduce(input: Any, dim: int, index: Any, src: Any, reduce: str, *, include_self: bool = True) -> Any:
+def scatter_reduce(
+    input: Any, dim: int, index: Any, src: Any, reduce: str, *, include_self: bool = True
+) -> Any:
     floating = input.dtype.is_floating_point
-    limits = (-float("inf"), float("inf")) if floating else (torch.iinfo(input.dtype).min, torch.iinfo(input.dtype).max)
+    limits = (
+        (-float("inf"), float("inf"))
+        if floating
+        else (torch.iinfo(input.dtype).min, torch.iinfo(input.dtype).max)
+    )
     kinds = {"sum": ("sum", "add", 0), "mean": ("sum", "add", 0), "prod": ("prod", "mul", 1)}
     kinds |= {"amax": ("amax", "maximum", limits[0]), "amin": ("amin", "minimum", limits[1])}  # type: ignore[dict-item]
     kind, pairwise, identity = choose("reduce", reduce, kinds)
@@ -153,7 +171,9 @@ def scatter_reduce(input: Any, dim: int, index: Any, src: Any, reduce: str, *, i
     total = getattr(where(hits, values, identity), kind)(-1).to(input.dtype)
     total = apply(pairwise, input, total) if include_self else total
     if reduce == "mean":
-        total = apply("div" if floating else "floor_divide", total, hits.sum(-1) + include_self).to(input.dtype)
+        total = apply("div" if floating else "floor_divide", total, hits.sum(-1) + include_self).to(
+            input.dtype
+        )
     return where(hits.any(-1), total, input)
 
 
@@ -173,7 +193,9 @@ def index_add(input: Any, dim: int, index: Any, source: Any, *, alpha: Any = 1) 
 
 
 @implements("index_reduce")
-def index_reduce(input: Any, dim: int, index: Any, source: Any, reduce: str, *, include_self: bool = True) -> Any:
+def index_reduce(
+    input: Any, dim: int, index: Any, source: Any, reduce: str, *, include_self: bool = True
+) -> Any:
     index = _along_dim(input, dim, index).expand_as(source)
     return scatter_reduce(input, dim, index, source, reduce, include_self=include_self)
 

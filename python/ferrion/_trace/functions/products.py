@@ -28,7 +28,9 @@ def dot(mat1: Any, mat2: Any, acc: Any = None, out_dtype: Any = None) -> Block:
 
 
 @implements("matmul", "mm", "bmm", "mv", torch.linalg.matmul)
-def matmul(input: Any, other: Any = None, out_dtype: Any = None, *, mat2: Any = None, vec: Any = None) -> Block:
+def matmul(
+    input: Any, other: Any = None, out_dtype: Any = None, *, mat2: Any = None, vec: Any = None
+) -> Block:
     right = next((each for each in (other, mat2, vec) if each is not None), None)
     return Block(builder().matmul(as_block(input), as_block(right), optional_dtype(out_dtype)))
 
@@ -163,11 +165,17 @@ def einsum(equation: str, *operands: Any) -> Block:
     covered = [block.ndim - len(term.replace("...", "")) for term, block in zip(terms, blocks, strict=True)]
     labels = list(map(_labels, terms, covered))
     if not arrow:
-        output = "..." + "".join(sorted(each for each in inputs if each.isalpha() and inputs.count(each) == 1))
+        output = "..." + "".join(
+            sorted(each for each in inputs if each.isalpha() and inputs.count(each) == 1)
+        )
     result = _labels(output, max(covered) * ("..." in output))
     if len(set(result).intersection(itertools.chain(*labels))) != len(result):
-        raise exc.TorchOpTracingError(f"each label of the result {output!r} must come once, and from an operand")
-    return _contract_all([(Block(as_block(each)), own) for each, own in zip(blocks, labels, strict=True)], result)
+        raise exc.TorchOpTracingError(
+            f"each label of the result {output!r} must come once, and from an operand"
+        )
+    return _contract_all(
+        [(Block(as_block(each)), own) for each, own in zip(blocks, labels, strict=True)], result
+    )
 
 
 @implements("tensordot")
@@ -176,7 +184,9 @@ def tensordot(a: Any, b: Any, dims: Any = 2) -> Block:
     left, right = [f"a{dim}" for dim in range(a.ndim)], [f"b{dim}" for dim in range(b.ndim)]
     for first, second in zip(*map(dims_of, pairs), strict=True):
         right[wrap_dim(second, b.ndim)] = left[wrap_dim(first, a.ndim)]
-    return _contract_all([(a, left), (b, right)], [each for each in left + right if (left + right).count(each) == 1])
+    return _contract_all(
+        [(a, left), (b, right)], [each for each in left + right if (left + right).count(each) == 1]
+    )
 
 
 @implements("inner")

@@ -110,7 +110,9 @@ def _spread_and_mean(
     if isinstance(dim, bool):
         dim, unbiased = None, dim
     correction = int(unbiased is not False) if correction is None else correction
-    return tuple(map(Block, builder().variance(as_block(input), dims_of(dim), keepdim, unwrap(correction), root)))
+    return tuple(
+        map(Block, builder().variance(as_block(input), dims_of(dim), keepdim, unwrap(correction), root))
+    )
 
 
 def _spread(root: bool, *args: Any, **kwargs: Any) -> Block:
@@ -133,7 +135,9 @@ def logcumsumexp(input: Any, dim: int) -> Block:
 
 
 @implements("softmax")
-def softmax(input: Any, dim: int | None = None, dtype: Any = None, _stacklevel: int = 0, log: bool = False) -> Block:
+def softmax(
+    input: Any, dim: int | None = None, dtype: Any = None, _stacklevel: int = 0, log: bool = False
+) -> Block:
     dim = int(input.ndim not in (0, 1, 3)) if dim is None else dim
     return Block(builder().softmax(as_block(to(input, dtype)), dim, log))
 
@@ -158,7 +162,9 @@ def vector_norm(x: Any, ord: Any = 2, dim: Any = None, keepdim: bool = False, *,
 
 
 @implements(torch.linalg.norm)
-def linalg_norm(input: Any, ord: Any = None, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Block:
+def linalg_norm(
+    input: Any, ord: Any = None, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Block:
     if (len(dims_of(dim)) or input.ndim) > 1:
         choose("ord", ord, {None: None, "fro": None})
     return norm(input, ord, dim, keepdim, dtype)

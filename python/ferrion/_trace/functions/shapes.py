@@ -12,7 +12,7 @@ import torch
 from ... import exc
 from ..dtypes import OPAQUE_DTYPES, ir_dtype
 from ..registry import implements
-from ..values import Block, as_block, builder, lengths, unwrap
+from ..values import Block, Memory, as_block, builder, lengths, unwrap
 from .creation import full, index_range, same
 from .elementwise import choose, is_constant, where
 
@@ -155,7 +155,9 @@ def _repeat_dim(input: Block, dim: int, count: Any, *, inside: bool) -> Block:
 
 @implements("repeat", "tile")
 def repeat(input: Any, *counts: Any, dims: Any = (), repeats: Any = ()) -> Block:
-    each = [*itertools.chain(*(c if isinstance(c, (tuple, list)) else (c,) for c in (*counts, dims, repeats)))]
+    each = [
+        *itertools.chain(*(c if isinstance(c, (tuple, list)) else (c,) for c in (*counts, dims, repeats)))
+    ]
     block = _at_least(len(each), input)
     for dim, count in enumerate(each, block.ndim - len(each)):
         block = _repeat_dim(block, dim, count, inside=False)
@@ -204,14 +206,18 @@ def narrow(input: Any, dim: int, start: Any, length: Any) -> Block:
 
 
 @implements("split", "split_with_sizes")
-def split(input: Any, split_size_or_sections: Any = None, dim: int = 0, split_size: Any = None) -> tuple[Block, ...]:
+def split(
+    input: Any, split_size_or_sections: Any = None, dim: int = 0, split_size: Any = None
+) -> tuple[Block, ...]:
     sizes = split_size if split_size_or_sections is None else split_size_or_sections
     total = input.size(dim)
     if not isinstance(sizes, (tuple, list)):
         sizes = [min(sizes, int(total) - start) for start in range(0, total, sizes)]
     *starts, end = itertools.accumulate(sizes, initial=0)
     if end != total:
-        raise exc.ShapeMismatch(f"the sizes {sizes} of `split` do not add up to the length of dimension {dim}")
+        raise exc.ShapeMismatch(
+            f"the sizes {sizes} of `split` do not add up to the length of dimension {dim}"
+        )
     return tuple(narrow(input, dim, start, size) for start, size in zip(starts, sizes, strict=True))
 
 
@@ -232,6 +238,13 @@ def unbind(input: Any, dim: int = 0) -> tuple[Block, ...]:
 @implements("select", "index_select")
 def select(input: Any, dim: int, index: Any) -> Block:
     return along(same(input), dim, index)
+
+
+@implements(torch.nn.functional.embedding)
+def embedding(input: Any, weight: Block | Memory, max_norm: Any = None, **_: Any) -> Block:
+    """The other keywords only steer gradients."""
+    choose("max_norm", max_norm, {None: None})
+    return weight[input]
 
 
 @implements("gather")
@@ -264,7 +277,9 @@ implements("fliplr")(lambda input: flip(input, 1))
 def roll(input: Any, shifts: Any, dims: Any = None) -> Block:
     if not dims_of(dims):
         return reshape(roll(flatten(input), shifts, 0), input.shape)
-    for shift, dim in zip(shifts if isinstance(shifts, (tuple, list)) else [shifts], dims_of(dims), strict=True):
+    for shift, dim in zip(
+        shifts if isinstance(shifts, (tuple, list)) else [shifts], dims_of(dims), strict=True
+    ):
         input = _viewed(input, "roll", dim, unwrap(shift))
     return same(input)
 
@@ -310,7 +325,13 @@ def pad(input: Any, pad: Sequence[int], value: Any = None, mode: str = "constant
         if before < 0 or after < 0:
             input = along(input, dim, slice(max(-before, 0), after if after < 0 else None))
         left, right = (
-            [full([size if each == dim else 1 for each in range(input.ndim)], 0 if value is None else value, input.dtype)]
+            [
+                full(
+                    [size if each == dim else 1 for each in range(input.ndim)],
+                    0 if value is None else value,
+                    input.dtype,
+                )
+            ]
             if size > 0
             else []
             for size in (before, after)
@@ -331,5 +352,6 @@ def diff(input: Any, n: int = 1, dim: int = -1, prepend: Any = None, append: Any
 @implements("nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount")
 def data_dependent(*_: Any, **__: Any) -> Block:
     raise exc.DataDependentOutputShapeNotSupported(
-        "the shape of this function's result depends on data", "Keep the block's shape, and use `torch.where`."
+        "the shape of this function's result depends on data",
+        "Keep the block's shape, and use `torch.where`.",
     )
