@@ -133,7 +133,11 @@ impl Model<'_> {
                 }
             }
         }
-        let missed = |cache: u32| (tally.resident / (0.6 * f64::from(cache)) - 1.0).clamp(0.0, 1.0);
+        // It keeps growing past each cache, since the next level fills up too.
+        let missed = |cache: u32| {
+            let excess = (tally.resident / (0.6 * f64::from(cache))).max(1.0);
+            1.0 - excess.powi(-2) + excess.ln() / 16.0
+        };
         let per_byte = missed(target.l1_bytes) / L2_BYTES_PER_CYCLE
             + missed(target.l2_bytes) / MEMORY_BYTES_PER_CYCLE * 2.0;
         tally.cycles + tally.traffic * per_byte

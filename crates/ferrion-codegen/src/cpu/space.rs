@@ -57,7 +57,7 @@ pub fn candidates(kernel: &Kernel, target: &Target, pinned: &BlockSizes) -> Vec<
     let mut best: BlockSizes =
         ranges.iter().map(|(&site, &(least, most))| (site, FIRST_GUESS.min(most).max(least))).collect();
     let mut estimates = BTreeMap::from([(best.clone(), estimate(&best))]);
-    for factor in [8, 2] {
+    for factor in [16, 4, 2] {
         loop {
             let start = best.clone();
             for sizes in steps(&ranges, &start, factor) {

@@ -56,7 +56,7 @@ pub fn instructions(kernel: &Kernel, inst: Inst) -> u32 {
         Op::Binary(Div | Rem | FloorDiv | Mod, _, b) if dtype.is_int() && kernel.constant(b).is_some() => 5,
         Op::Binary(Div | Rem | FloorDiv | Mod, ..) => 200,
         Op::Cast(_) if dtype.is_narrow_float() => 5,
-        Op::Gather { .. } => 40,
+        Op::Gather { index, .. } if kernel.constant(index).is_none() => 20,
         _ => 1,
     };
     count * dtype.bytes().div_ceil(4)
@@ -145,8 +145,9 @@ impl Storage {
         for region in op.regions() {
             kernel.regions[region].params.iter().for_each(|&param| self.facts[param].stored = true);
         }
-        if let Op::Gather { source, .. } = *op {
-            self.facts[source].stored = true;
+        // Only memory can be read at a different place in each lane.
+        if let Op::Gather { source, index, .. } = *op {
+            self.facts[source].stored |= kernel.constant(index).is_none();
         }
         let (mut cost, mut chain) = (instructions(kernel, inst), 1);
         for operand in op.operands() {

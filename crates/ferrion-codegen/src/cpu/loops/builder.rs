@@ -80,6 +80,10 @@ impl Builder {
         self.exprs[expr].name.get_or_insert_with(|| name.to_owned());
     }
 
+    pub fn rename(&mut self, expr: Expr, name: &str) {
+        self.exprs[expr].name = Some(name.to_owned());
+    }
+
     /// The number in every lane, if it is a constant.
     pub fn constant(&self, expr: Expr) -> Option<Number> {
         match self.exprs[expr].node {

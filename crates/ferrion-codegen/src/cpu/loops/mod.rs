@@ -46,6 +46,9 @@ pub enum Spread {
     /// There is one, and the access is scalar.
     One,
     Contiguous,
+    /// Every other element, and the elements in descending order. Neither takes a mask.
+    Alternate,
+    Backward,
     /// An `I32` vector of distances in elements.
     Offsets(Expr),
     /// A `U64` vector of addresses. The pointer gives only the type.
@@ -112,10 +115,22 @@ pub enum Node {
     Append(Expr, Expr),
 }
 
+impl Spread {
+    /// For lanes that lie `step` elements apart, if there is a better way than one by one.
+    pub fn of_step(step: i128, is_masked: bool) -> Option<Spread> {
+        match step {
+            1 => Some(Spread::Contiguous),
+            2 if !is_masked => Some(Spread::Alternate),
+            -1 if !is_masked => Some(Spread::Backward),
+            _ => None,
+        }
+    }
+}
+
 impl Place {
     pub fn operands(&self) -> Vec<Expr> {
         let lanes = match self.spread {
-            Spread::One | Spread::Contiguous => None,
+            Spread::One | Spread::Contiguous | Spread::Alternate | Spread::Backward => None,
             Spread::Offsets(lanes) | Spread::Addresses(lanes) => Some(lanes),
         };
         [self.pointer, self.index].into_iter().chain(lanes).chain(self.mask).collect()
@@ -164,6 +179,8 @@ pub enum Callee {
     Function(usize),
     /// `(from, pitch, to, pitch, rows)`: a square of 32-bit elements, of which only `rows` are written.
     Transpose,
+    /// `(pointer)`, which need not be valid.
+    Prefetch,
     /// `(begin, end)`: characters to standard output.
     Write,
 }

@@ -57,7 +57,7 @@ impl Lowering<'_> {
         all
     }
 
-    fn spans_inside(&mut self, [least, most]: [Expr; 2], size: Expr) -> bool {
+    pub(super) fn spans_inside(&mut self, [least, most]: [Expr; 2], size: Expr) -> bool {
         let conditions =
             [self.code.compare_int(CompareOp::Ge, least, 0), self.code.compare(CompareOp::Lt, most, size)];
         conditions.into_iter().all(|condition| self.holds(condition))
@@ -111,14 +111,21 @@ impl Lowering<'_> {
         let scattered_base = base.filter(|&base| self.code.ty(base).is_vector());
         let pointer = self.pointer(access, base.filter(|_| scattered_base.is_none()));
         let mut index = addresses.start;
-        let is_contiguous = self.code.as_int(addresses.step) == Some(1) && addresses.scattered.is_empty();
+
         // Whether every lane's distance from the first fits 32 bits, even if the first is masked.
         let is_near = match self.code.as_int(addresses.step) {
             Some(step) if addresses.scattered.is_empty() => step.abs() < 1 << 24,
             step => step == Some(0) && !tensor.wide,
         };
-        let spread = if is_contiguous && scattered_base.is_none() {
-            Spread::Contiguous
+        addresses.conditions.retain(|&condition| !self.holds(condition));
+        addresses.conditions.extend(self.live_lanes());
+        let mask = self.all_of(std::mem::take(&mut addresses.conditions)).map(|mask| self.code.splat(mask));
+        let even_step = self
+            .code
+            .as_int(addresses.step)
+            .filter(|_| addresses.scattered.is_empty() && scattered_base.is_none());
+        let spread = if let Some(spread) = even_step.and_then(|step| Spread::of_step(step, mask.is_some())) {
+            spread
         } else if is_near && scattered_base.is_none() {
             Spread::Offsets(self.lane_offsets(&addresses, DType::I32))
         } else {
@@ -130,9 +137,6 @@ impl Lowering<'_> {
             index = self.code.index(0);
             Spread::Addresses(self.code.add_scaled(base, offsets, tensor.dtype.bytes()))
         };
-        addresses.conditions.retain(|&condition| !self.holds(condition));
-        addresses.conditions.extend(self.live_lanes());
-        let mask = self.all_of(addresses.conditions).map(|mask| self.code.splat(mask));
         Place { pointer, index, spread, mask }
     }
 
@@ -159,7 +163,7 @@ impl Lowering<'_> {
         self.code.offset(place.pointer, place.index)
     }
 
-    pub(super) fn load(&mut self, access: &Access, at: &[Lanes]) -> Expr {
+    pub(super) fn load(&mut self, block: Value, access: &Access, at: &[Lanes]) -> Expr {
         let dtype = self.kernel.tensors[access.tensor].dtype;
         let mut addresses = self.addresses(access, at);
         let is_uniform = self.code.as_int(addresses.step) == Some(0) && addresses.scattered.is_empty();
@@ -173,6 +177,9 @@ impl Lowering<'_> {
             return self.read_place(place, dtype);
         }
         let place = self.access_place(access, at);
+        if place.spread == Spread::Contiguous && place.mask.is_none() {
+            self.prefetch_in_second_pass(block, place.pointer, place.index);
+        }
         self.read_place(place, dtype)
     }
 

@@ -230,7 +230,7 @@ impl Lowering<'_> {
                 _ if stride == 0 => continue,
                 Lanes::Ramp(ramp) => {
                     step = Some(step.unwrap_or(0) + ramp.step * stride);
-                    has_room &= buffer.has_vectors_along(dim);
+                    has_room &= buffer.has_vectors_along(dim) && self.is_position(ramp);
                     self.first_lane(ramp)
                 }
                 Lanes::Plain(vector) if self.code.ty(vector).is_vector() => {
@@ -249,21 +249,19 @@ impl Lowering<'_> {
                 None => self.code.add_scaled(index, first, stride),
             };
         }
-        let spread = match (step, self.code.ty(offsets).is_vector()) {
-            (None, false) => Spread::One,
-            (Some(1), false) => Spread::Contiguous,
-            _ => {
-                let iota = self.code.iota(DType::I32);
-                Spread::Offsets(self.code.add_scaled(offsets, iota, step.unwrap_or(0)))
-            }
-        };
-        let needs_mask = spread != Spread::One && !(spread == Spread::Contiguous && has_room);
-        Place {
-            pointer: buffer.pointer,
-            index,
-            spread,
-            mask: if needs_mask { self.live_lanes() } else { None },
+        let is_scattered = self.code.ty(offsets).is_vector();
+        if step.is_none() && !is_scattered {
+            return Place { pointer: buffer.pointer, index, spread: Spread::One, mask: None };
         }
+        let step = step.unwrap_or(0);
+        let mask = if step == 1 && has_room && !is_scattered { None } else { self.live_lanes() };
+        let spread =
+            Spread::of_step(step.into(), mask.is_some()).filter(|_| !is_scattered).unwrap_or_else(|| {
+                let iota = self.code.iota(DType::I32);
+                let offsets = self.code.add_scaled(offsets, iota, step);
+                Spread::Offsets(self.code.splat(offsets))
+            });
+        Place { pointer: buffer.pointer, index, spread, mask }
     }
 
     pub(super) fn address(&mut self, buffer: &Buffer, at: &[Lanes]) -> Expr {

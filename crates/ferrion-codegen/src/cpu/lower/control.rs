@@ -14,15 +14,18 @@ enum Slot {
 }
 
 impl Lowering<'_> {
-    fn slots(&mut self, results: &[Value]) -> Vec<Slot> {
-        let slot = |&result: &Value| {
+    fn slots(&mut self, results: &[Value], yields: &[Value]) -> Vec<Slot> {
+        let slot = |(&result, &yielded): (&Value, &Value)| {
+            let name = self.name_of(result, &self.name_of(yielded, "carried"));
             if self.kernel.ty(result).rank() > 0 {
-                return Slot::Buffer(self.buffer_for(result));
+                let buffer = self.buffer_for(result);
+                self.code.rename(buffer.pointer, &name);
+                return Slot::Buffer(buffer);
             }
             let zero = self.code.number(Number::zero(self.kernel.dtype(result)));
-            Slot::Variable(self.code.declare(zero, &self.name_of(result, "carried")))
+            Slot::Variable(self.code.declare(zero, &name))
         };
-        results.iter().map(slot).collect()
+        results.iter().zip(yields).map(slot).collect()
     }
 
     fn put(&mut self, slots: &[Slot], values: &[Value]) {
@@ -47,7 +50,8 @@ impl Lowering<'_> {
     }
 
     pub(super) fn branch(&mut self, condition: Value, arms: [Region; 2], results: &[Value]) {
-        let (condition, slots) = (self.scalar(condition), self.slots(results));
+        let (condition, slots) =
+            (self.scalar(condition), self.slots(results, &self.kernel.regions[arms[0]].yields));
         let [then, otherwise] = arms.map(|arm| {
             self.block(|this| this.region(arm, |this| this.put(&slots, &this.kernel.regions[arm].yields)))
         });
@@ -58,7 +62,8 @@ impl Lowering<'_> {
     pub(super) fn repeat(&mut self, inst: Inst) {
         let kernel = self.kernel;
         let data = &kernel.insts[inst];
-        let slots = self.slots(&data.results);
+        let (Op::For { body, .. } | Op::While { body, .. }) = data.op else { return };
+        let slots = self.slots(&data.results, &kernel.regions[body].yields);
         let packed = self.pack_invariants(inst);
         match data.op {
             Op::For { begin, end, step, ref inits, body } => {

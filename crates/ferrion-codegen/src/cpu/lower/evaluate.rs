@@ -1,5 +1,6 @@
 //! Computes a block at given coordinates, from the stored blocks and the tensors that it depends on.
 
+use super::nest::with_coordinate;
 use super::{Home, Lowering};
 use crate::cpu::loops::Expr;
 use ferrion_ir::{BinaryOp, CompareOp, DType, Number, Op, Value};
@@ -91,16 +92,8 @@ impl Lowering<'_> {
                 return self.evaluate(source, &only);
             }
             Op::Gather { source, dim, index } => {
-                let index = self.value_at(index, at);
-                let index = self.code.convert(index, DType::I32);
-                let index = self.code.with_int(BinaryOp::Max, index, 0);
-                let mut inner = at.to_vec();
-                inner[dim] = Lanes::Plain(self.code.with_int(
-                    BinaryOp::Min,
-                    index,
-                    kernel.ty(source).lengths()[dim] - 1,
-                ));
-                return self.evaluate(source, &inner);
+                let coordinate = self.gathered(index, kernel.ty(source).lengths()[dim], at);
+                return self.evaluate(source, &with_coordinate(at, dim, coordinate));
             }
             Op::Unary(op, a) => {
                 let a = self.value_at(a, at);
@@ -134,13 +127,33 @@ impl Lowering<'_> {
                 let a = self.value_at(a, at);
                 self.code.tile_bitcast(dtype, a)
             }
-            Op::Load(ref access) => self.load(access, at),
+            Op::Load(ref access) => self.load(value, access, at),
             ref op => unreachable!("the result of `{op}` is stored"),
         };
         if let Some(name) = &kernel.values[value].name {
             self.code.suggest(expr, name);
         }
         Lanes::Plain(expr)
+    }
+
+    /// The coordinate that a gather reads along a dimension of `length`. It is never outside.
+    fn gathered(&mut self, index: Value, length: u64, at: &[Lanes]) -> Lanes {
+        if let Some(number) = self.kernel.constant(index) { return Lanes::Plain(self.code.index(number.as_int().clamp(0, (length - 1).into()))); }
+let (lanes, (least, most)) = (self.evaluate(index, at), self.facts.indices[index].range);
+        if let Lanes::Ramp(ramp) = lanes
+            && (least >= 0 && most < length.into()
+                || self.extremes(ramp).is_some_and(|extremes| {
+                    let length = self.code.index(length);
+                    self.spans_inside(extremes, length)
+                }))
+        {
+            return Lanes::Ramp(Ramp { base: self.code.convert(ramp.base, DType::I64), ..ramp });
+        }
+        let index = self.plain(lanes);
+        let index =
+            self.code.convert(index, if self.code.ty(index).is_vector() { DType::I32 } else { DType::I64 });
+        let index = self.code.with_int(BinaryOp::Max, index, 0);
+        Lanes::Plain(self.code.with_int(BinaryOp::Min, index, length - 1))
     }
 
     /// A scalar as a ramp that does not rise.

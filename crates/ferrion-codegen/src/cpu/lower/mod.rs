@@ -9,6 +9,7 @@ mod effects;
 mod evaluate;
 mod microkernel;
 mod nest;
+mod prefetch;
 mod reduce;
 
 use super::Analysis;
@@ -50,6 +51,9 @@ struct Lowering<'a> {
     /// The operands of dots that were packed ahead of a loop.
     packed: HashMap<(Inst, dot::Role), Buffer>,
     body: nest::Body,
+    /// How many sweeps have been begun, and for each load those that read it.
+    sweeps: u32,
+    passes: HashMap<Value, Vec<u32>>,
     /// The source line of the latest comment.
     quoted: Loc,
 }
@@ -94,6 +98,8 @@ pub fn lower(facts: &Analysis) -> Result<(Program, u64)> {
         destinations: HashMap::new(),
         packed: HashMap::new(),
         body: nest::Body::default(),
+        sweeps: 0,
+        passes: HashMap::new(),
         quoted: Loc::UNKNOWN,
     };
     this.unpack_arguments(tensors, scalars);

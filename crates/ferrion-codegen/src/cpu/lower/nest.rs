@@ -106,6 +106,7 @@ impl Lowering<'_> {
     /// Walks along `dim` from the row `at`, inside [`Self::rows`].
     pub(super) fn sweep(&mut self, at: &[Lanes], dim: usize, sweep: Sweep, visit: Visit<Self>) {
         let stride = sweep.copies * self.lanes;
+        self.sweeps += 1;
         self.count("v", sweep.length, stride, |this, index| {
             let last = this.code.index((sweep.length - 1) / stride * stride);
             let base = if sweep.reverse { this.code.binary(BinaryOp::Sub, last, index) } else { index };
@@ -189,6 +190,11 @@ impl Lowering<'_> {
         let length = self.code.index(length);
         let left = self.code.binary(BinaryOp::Sub, length, base);
         Some(self.code.convert(left, DType::I32))
+    }
+
+    /// Whether `ramp` is the coordinate of the loop itself, and so starts at a multiple of the lane count.
+    pub(super) fn is_position(&self, ramp: Ramp) -> bool {
+        self.body.position.is_some_and(|(base, _)| ramp == Ramp { base, step: 1 })
     }
 
     /// The lanes that lie inside the block, unless all do.

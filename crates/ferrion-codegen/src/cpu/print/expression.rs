@@ -184,13 +184,17 @@ impl Printer<'_> {
         let (stem, mut arguments) = match place.spread {
             Spread::Offsets(offsets) => (scattered.to_owned(), vec![start, self.whole(offsets)]),
             Spread::Addresses(addresses) => (format!("{scattered}_at"), vec![self.whole(addresses)]),
+            Spread::Alternate => (format!("{plain}_alternate"), vec![start]),
+            Spread::Backward => (format!("{plain}_backward"), vec![start]),
             _ if place.mask.is_some() => (format!("{plain}_masked"), vec![start]),
             _ => (plain.to_owned(), vec![start]),
         };
         arguments.extend(value.map(|value| self.whole(value)));
         match place.mask {
             Some(mask) => arguments.push(self.whole(mask)),
-            None if place.spread != Spread::Contiguous => arguments.push(self.library.require("EVERY_LANE")),
+            None if matches!(place.spread, Spread::Offsets(_) | Spread::Addresses(_)) => {
+                arguments.push(self.library.require("EVERY_LANE"))
+            }
             None => {}
         }
         let name = self.library.require(&format!("{stem}_{}", self.ty(place.pointer).dtype()));

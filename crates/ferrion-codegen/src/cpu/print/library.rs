@@ -118,7 +118,7 @@ impl Library {
         name.to_owned()
     }
 
-    /// Spells out `$IOTA`, and `$LOW` and `$HIGH`, which interleave one half of two vectors.
+    /// Spells out the orders of lanes. `$LOW` and `$HIGH` interleave one half of two vectors.
     fn with_lane_lists(&self, text: String) -> String {
         let lanes = self.isa.lanes();
         let list =
@@ -127,6 +127,8 @@ impl Library {
             return text;
         }
         (text.replace("$IOTA", &list(&|lane| lane)))
+            .replace("$BACKWARD", &list(&|lane| lanes - 1 - lane))
+            .replace("$ALTERNATE", &list(&|lane| 2 * lane + u64::from(2 * lane >= lanes)))
             .replace("$LOW", &list(&|lane| lane / 2 + lane % 2 * lanes))
             .replace("$HIGH", &list(&|lane| (lanes + lane) / 2 + lane % 2 * lanes))
     }

@@ -182,6 +182,7 @@ impl<'a> Printer<'a> {
                 let name = match callee {
                     Callee::Function(index) => self.callees[*index].clone(),
                     Callee::Transpose => self.library.require("transpose"),
+                    Callee::Prefetch => self.library.require("prefetch"),
                     Callee::Write => self.library.require("write_line"),
                 };
                 self.call(name, arguments).text + ";"

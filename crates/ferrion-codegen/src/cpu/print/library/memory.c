@@ -61,6 +61,28 @@ static OUTLINED void store_masked_$T($T *p, v$R x, vbool m) {
   else EACH_LANE(i) if (m[i]) p[i] = x[i];
 }
 
+//: load_backward_$T; T = i8 u8 i16 u16 i32 u32 f32 i64 u64 f64
+INLINE v$R load_backward_$T(const $T *p) { return shuffle_$R(load_$T(p - (LANES - 1)), $BACKWARD); }
+
+//: store_backward_$T; T = i8 u8 i16 u16 i32 u32 f32 i64 u64 f64
+INLINE void store_backward_$T($T *p, v$R x) { store_$T(p - (LANES - 1), shuffle_$R(x, $BACKWARD)); }
+
+//: load_alternate_$T; T = i8 u8 i16 u16 i32 u32 f32 i64 u64 f64
+// The two loads overlap by one element, so that neither goes past the last lane.
+INLINE v$R load_alternate_$T(const $T *p) { return SHUFFLE(v$U, load_$T(p), load_$T(p + LANES - 1), $ALTERNATE); }
+
+//: store_alternate_$T; T = i8 u8 i16 u16 i32 u32 f32 i64 u64 f64; on avx512
+INLINE void store_alternate_$T($T *p, v$R x) {
+  store_masked_$T(p, SHUFFLE(v$U, x, x, $LOW), (iota_i32 & 1) == 0);
+  store_masked_$T(p + LANES, SHUFFLE(v$U, x, x, $HIGH), (iota_i32 & 1) == 0);
+}
+
+//: store_alternate_$T; T = i8 u8 i16 u16 i32 u32 f32 i64 u64 f64
+INLINE void store_alternate_$T($T *p, v$R x) { UNROLLED EACH_LANE(i) p[2 * i] = x[i]; }
+
+//: prefetch
+INLINE void prefetch(const void *p) { __builtin_prefetch(p, 0, 2); }
+
 //: gather_$T; T = i32 u32 f32; on avx512
 INLINE v$T gather_$T(const $T *p, vi32 offsets, vbool m) {
   v$T r = {0};
