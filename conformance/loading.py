@@ -80,9 +80,9 @@ class _WithoutTextChecks(ast.NodeTransformer):
             return ast.copy_location(ast.Pass(), node)
         if simple:
             self._tainted -= bound
-        if isinstance(node, ast.Assign) and isinstance(node.value, ast.Call):
-            if ast.unparse(node.value.func).endswith(_TEXT_SOURCES):
-                self._tainted |= bound
+        call = node.value if isinstance(node, ast.Assign) else None
+        if isinstance(call, ast.Call) and ast.unparse(call.func).endswith(_TEXT_SOURCES):
+            self._tainted |= bound
         return super().visit(node)
 
 

@@ -27,14 +27,12 @@ def summary(outcomes: list[Outcome], kernels: set[str] | None) -> str:
 def _examples(outcomes: list[Outcome], kernels: set[str] | None) -> list[str]:
     """A kernel matches if a check ran it and every check that ran it passed."""
     ran = {kernel for each in outcomes for kernel in each.kernels}
-    wrong = {kernel for each in outcomes if each.status != "passed" for kernel in each.kernels}
+    wrong = {kernel: each.cause for each in outcomes if each.status != "passed" for kernel in each.kernels}
     kernels = ran if kernels is None else kernels | ran
     passed = sum(each.status == "passed" for each in outcomes)
-    lines = [
-        "",
-        f"Examples: {len(ran - wrong)} of {len(kernels)} kernels match ({passed} of {len(outcomes)} checks)",
-    ]
-    lines += [f"  in a check that did not pass: {kernel}" for kernel in sorted(wrong)]
+    checks = f"{passed} of {len(outcomes)} checks"
+    lines = ["", f"Examples: {len(ran - set(wrong))} of {len(kernels)} kernels match ({checks})"]
+    lines += [f"  {cause}: {kernel}" for kernel, cause in sorted(wrong.items())]
     return lines + [f"  not reached: {kernel}" for kernel in sorted(kernels - ran)]
 
 

@@ -34,15 +34,51 @@ class Outcome(NamedTuple):
     found: tuple[Job, ...] = ()
 
 
-TEST_FILES = """
-    examples indexing loops dot misc pretuned_kernels random atomic_ops errors rng reductions unroll_tuples
-    associative_scan specialize generate_ast views matmul broadcasting reduce control_flow constexpr grid print
-    int64_indexing jagged_tile masking inline_asm_elementwise barrier stack_tensor quantized_ops closures
-    register_tunable loop_dependencies zero_size
-""".split()
+TEST_FILES = [
+    "examples",
+    "indexing",
+    "loops",
+    "dot",
+    "misc",
+    "pretuned_kernels",
+    "random",
+    "atomic_ops",
+    "errors",
+    "rng",
+    "reductions",
+    "unroll_tuples",
+    "associative_scan",
+    "specialize",
+    "generate_ast",
+    "views",
+    "matmul",
+    "broadcasting",
+    "reduce",
+    "control_flow",
+    "constexpr",
+    "grid",
+    "print",
+    "int64_indexing",
+    "jagged_tile",
+    "masking",
+    "inline_asm_elementwise",
+    "barrier",
+    "stack_tensor",
+    "quantized_ops",
+    "closures",
+    "register_tunable",
+    "loop_dependencies",
+    "zero_size",
+]
 
 # In these statements `rand`, `agree`, `own_baseline` and `shrunk` are those of `harness.py`, and every other
 # name is the example's.
+_ROPE = (
+    "q, k, cos, sin = rand(1, 4, 50, 64), rand(1, 2, 50, 64), *rand(2, 1, 50, 64)\n"
+    "agree(rope_fwd, rope_pytorch, q, k, cos, sin)\n"
+    "backward = torch.func.vjp(lambda q, k: rope_pytorch(q, k, cos, sin), q, k)[1]\n"
+    "agree(rope_bwd, lambda dq, dk, *_: backward((dq, dk)), q, k, cos, sin)"
+)
 _EXAMPLES = {
     "add": ["check(300, 200)"],
     "aot_compile_example": ["agree(add_2d, torch.add, rand(70, 50), rand(70, 50))"],
@@ -78,8 +114,17 @@ _EXAMPLES = {
     "flex_attention": ["shrunk(main, {32: 2, 1024: 256})"],
     "fp8_attention": ["check(1, 2, 128, 64)"],
     "fp8_gemm": ["check(128, 256, 128, True)", "check(128, 256, 128, False)"],
-    "fp8_matmul": ["check(64, 256, 128)"],
-    "fused_linear_jsd": ["check(64, 128, 1000)"],
+    "fp8_matmul": [
+        "x, y = (rand(2, 64, 256) * 0.4).to(torch.float8_e4m3fn); rows, columns = rand(64, 1), rand(64)\n"
+        "reference = lambda x, y, a, b: x.float() @ y.float() * a * b\n"
+        "agree(fp8_matmul, reference, x, y.T, rows.expand(64, 64), columns)"
+    ],
+    "fused_linear_jsd": [
+        "check(64, 128, 1000)",
+        "a, b = rand(2, 40, 300); eye = torch.eye(300, device=DEVICE)\n"
+        "reference = lambda: fused_linear_jsd_pytorch(0.5, -100, 1.0, eye, eye, a, b)\n"
+        "agree(lambda: fused_linear_jsd_kernel(0.5, -100, 1.0, a, b), reference)",
+    ],
     "gather_gemv": ["check(8, 200, 2)"],
     "gdn_fwd_h": ["test(1, 2, 256, 64, 32, 64)"],
     "geglu": ["check_geglu_kernel((2, 50, 300))"],
@@ -96,10 +141,18 @@ _EXAMPLES = {
     "jagged_sum": ["main()"],
     "jsd": ["check_jsd_kernel(2, 20, 4096, 0.5, -100, False)"],
     "kl_div": ["check_kl_div_kernel(2, 20, 4096, 'batchmean', False, 1e-10)"],
-    "layer_norm": ["shrunk(main, {4096: 100, 10240: 1000})"],
+    # On the CPU, PyTorch sums this gradient in half precision.
+    "layer_norm": ["HALF_DTYPE = torch.float32; shrunk(main, {4096: 100, 10240: 1000})"],
     **{
         f"linear.example_{variant}": ["HARNESS.test()"]
-        for variant in "delta_rule full_gla gated_delta_rule retention simple_gla vanilla_linear_attn".split()
+        for variant in [
+            "delta_rule",
+            "full_gla",
+            "gated_delta_rule",
+            "retention",
+            "simple_gla",
+            "vanilla_linear_attn",
+        ]
     },
     "linear.example_kda": ["HARNESS.test()", "HARNESS.test_fused_preamble()", "HARNESS.test_varlen()"],
     "linear.example_mamba2_ssd": ["test()"],
@@ -117,14 +170,18 @@ _EXAMPLES = {
     "nvfp4_gemm": ["check_w4a16(64, 128, 64)", "check_w4a4(64, 128, 64)"],
     "nvfp4_gemv": ["check_bf16in(64, 128, 'triton')", "check_fp4in(64, 128, 'triton')"],
     "rms_norm": ["check(100, 1000)"],
-    "rope": ["main()"],
+    "rope": ["main()", _ROPE],
     "se_block": ["check(128, 128)"],
     "segment_reduction": ["main()"],
     "softmax": ["check(100, 300)", "agree(softmax_decomposed, lambda x: x.softmax(1), rand(70, 300))"],
     "split_k_barrier": ["main()"],
     "squeeze_and_excitation_net": ["check(128, 128, 128)"],
     "sum": ["check(100, 3000)"],
-    "swiglu": ["check_swiglu_kernel((2, 50, 300))"],
+    "swiglu": [
+        "check_swiglu_kernel((2, 50, 300))",
+        "reference = lambda g, *x: torch.func.vjp(lambda a, b: a * a.sigmoid() * b, *x)[1](g)\n"
+        "agree(swiglu_bwd, reference, *rand(3, 5000))",
+    ],
     "welford": ["check(100, 1536)"],
     "xsa": ["check(1, 2, 200, 64, HALF_DTYPE)"],
 }
@@ -140,23 +197,19 @@ _PRETUNED = {
         "agree(layer_norm, lambda x, *p: torch.layer_norm(x, [300], *p), rand(70, 300), *rand(2, 300))"
     ],
     "nvfp4_gemv": [
-        f"agree(_nvfp4_gemv_{kind}, reference_nvfp4_gemv_{kind}, *_make_{kind}_inputs(64, 2048), tolerance=0.2)"
+        f"agree(_nvfp4_gemv_{kind}, reference_nvfp4_gemv_{kind}, *_make_{kind}_inputs(64, 2048), tol=0.2)"
         for kind in ("fp4in", "bf16in")
     ],
     "per_token_group_fp8_quant": [_FIRST_SHAPE],
     "rms_norm": ["agree(rms_norm, lambda x, w: torch.rms_norm(x, [300], w, 1e-5), rand(70, 300), rand(300))"],
     "rms_norm_dynamic_per_token_quant": [_FIRST_SHAPE],
     "rms_norm_per_block_quant": [_FIRST_SHAPE],
-    "rope": [
-        "q, k, cos, sin = rand(1, 4, 50, 64), rand(1, 2, 50, 64), *rand(2, 1, 50, 64)\n"
-        "agree(rope_fwd, rope_pytorch, q, k, cos, sin)\n"
-        "backward = torch.func.vjp(lambda q, k: rope_pytorch(q, k, cos, sin), q, k)[1]\n"
-        "agree(rope_bwd, lambda dq, dk, *_: backward((dq, dk)), q, k, cos, sin)"
-    ],
+    "rope": [_ROPE],
     "scaled_mm": [
-        "a, b = rand(2, 64, 256).to(torch.float8_e4m3fn); scale = rand(1, 1); out = rand(64, 64).bfloat16()\n"
+        "a, b = rand(2, 64, 256).to(torch.float8_e4m3fn); scale = rand(1, 1)\n"
+        "out = rand(64, 64).bfloat16()\n"
         "scaled_mm(out, a, b.T, scale, scale, bias := rand(64).bfloat16())\n"
-        "agree(lambda: out, lambda: a.float() @ b.float().T * scale * scale + bias, tolerance=5e-2)"
+        "agree(lambda: out, lambda: a.float() @ b.float().T * scale * scale + bias, tol=5e-2)"
     ],
     "silu_and_mul_per_block_quant": [_FIRST_SHAPE],
     "silu_mul_fp8": [_FIRST_SHAPE],

@@ -12,9 +12,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import torch
-
 import ferrion
+import torch
 from ferrion.compat import _testing
 
 ON_GPU = _testing.DEVICE.type == "cuda"
@@ -27,6 +26,8 @@ class CosSimilarity(NamedTuple):
 
 
 class TestCase(unittest.TestCase):
+    _in_ref_eager_mode = False
+
     def assertExpectedJournal(self, _text: str) -> None:
         """It compares Triton's text with a stored copy."""
 
@@ -112,23 +113,32 @@ def _other_back_end(*_args: object) -> _Decorator:
     return unittest.skip("for another back end or mode of Helion")
 
 
-def _needs_capability(capability: tuple[int, int], **_: object) -> _Decorator:
-    if ON_GPU and torch.cuda.get_device_capability() < capability:
-        return unittest.skip("needs a newer GPU")
-    return _needs_gpu() if capability >= (10, 0) else _always_runs()
-
-
 def testing_members(checkout: Path) -> dict[str, Any]:
-    unconditional = """
-        skipIfA10G skipIfCute skipIfMTIA skipIfMetal skipIfNotTriton skipIfPallas skipIfPallasInterpret
-        skipIfPyTorchBaseVerLessThan skipIfRefEager skipIfRocm skipIfSharedMemoryLessThan skipIfTileIR skipIfXPU
-        skipUnlessTensorDescriptor xfailIfCute xfailIfPallas xfailIfPallasInterpret xfailIfPallasTpu
-    """.split()
+    unconditional = [
+        "skipIfA10G",
+        "skipIfCute",
+        "skipIfMTIA",
+        "skipIfMetal",
+        "skipIfNotTriton",
+        "skipIfPallas",
+        "skipIfPallasInterpret",
+        "skipIfPyTorchBaseVerLessThan",
+        "skipIfRefEager",
+        "skipIfRocm",
+        "skipIfSharedMemoryLessThan",
+        "skipIfTileIR",
+        "skipIfXPU",
+        "skipIfNotCUDA",
+        "skipIfCudaCapabilityLessThan",
+        "skipUnlessTensorDescriptor",
+        "xfailIfCute",
+        "xfailIfPallas",
+        "xfailIfPallasInterpret",
+        "xfailIfPallasTpu",
+    ]
     return {
         **dict.fromkeys(unconditional, _always_runs),
-        "skipIfNotCUDA": _needs_gpu,
         "skipIfLowVRAM": _needs_gpu,
-        "skipIfCudaCapabilityLessThan": _needs_capability,
         "skipIfNormalMode": _other_back_end,
         "skipUnlessCuteAvailable": _other_back_end,
         "skipIfFn": lambda condition, reason: unittest.skipIf(condition(), reason),

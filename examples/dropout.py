@@ -1,9 +1,8 @@
-"""Dropout that stores no mask: the seed alone gives the same random numbers again, whatever the tile sizes."""
-
-import torch
+"""Dropout that stores no mask: the seed alone gives the same numbers again, whatever the tile sizes."""
 
 import ferrion
 import ferrion.language as hl
+import torch
 
 
 @ferrion.kernel

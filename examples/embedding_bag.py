@@ -1,9 +1,8 @@
 """The mean embedding of each bag of ids. `hl.jagged_tile` gives every row of a tile its own length."""
 
-import torch
-
 import ferrion
 import ferrion.language as hl
+import torch
 
 
 @ferrion.kernel(static_shapes=False)

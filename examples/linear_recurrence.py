@@ -1,9 +1,8 @@
 """`h[t] = decay[t] * h[t - 1] + x[t]` along each row, as a parallel scan with a function of our own."""
 
-import torch
-
 import ferrion
 import ferrion.language as hl
+import torch
 
 
 def compose(first, second):

@@ -1,9 +1,8 @@
 """RMS normalisation with its gradient. A registered block size gives each program a row of partial sums."""
 
-import torch
-
 import ferrion
 import ferrion.language as hl
+import torch
 
 
 @ferrion.kernel

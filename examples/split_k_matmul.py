@@ -1,9 +1,8 @@
-"""A product with a small result and a long sum. Programs split the sum, a tunable says how, and atomics join it."""
-
-import torch
+"""A product with a long sum. Programs split the sum, a tunable says how, and atomics join it."""
 
 import ferrion
 import ferrion.language as hl
+import torch
 from ferrion.autotuner import PowerOfTwoFragment
 
 

@@ -3,11 +3,10 @@
 import dataclasses
 import os
 
-import pytest
-import torch
-
 import ferrion
 import ferrion.language as hl
+import pytest
+import torch
 
 DEVICE = os.environ.get("FERRION_TEST_DEVICE", "cpu")
 kernel = ferrion.kernel(autotune_effort="none")

@@ -6,12 +6,12 @@ import functools
 import linecache
 import os
 import sys
-
-import pytest
-import torch
+from types import SimpleNamespace
 
 import ferrion
 import ferrion.language as hl
+import pytest
+import torch
 from ferrion._host import Program
 from ferrion.autotuner import PowerOfTwoFragment
 from ferrion.language import tile as each_tile
@@ -307,3 +307,38 @@ def test_file_with_bom_and_crlf_that_is_edited_before_the_first_call(tmp_path):
     file.write_text(SOURCE.replace("*= 2", "*= 30"), encoding="utf-8")
     linecache.checkcache()
     assert module["double"](torch.ones(3, device=DEVICE)).tolist() == [2, 2, 2]
+
+
+def test_identity_types_and_absent_attributes_are_the_hosts():
+    def double(value):
+        return 2 * value
+
+    @kernel
+    def choose(x, flag, function, options):
+        out = torch.empty_like(x)
+        for t in hl.tile(x.size(0)):
+            code = (flag is True) + 2 * (function is double) + 4 * (type(flag) is int)
+            out[t] = x[t] + code + getattr(options, "extra", 0)
+        return out
+
+    x = randn(9)
+    check(choose(x, True, double, SimpleNamespace()), x + 3)
+    check(choose(x, False, double, SimpleNamespace()), x + 2)
+    check(choose(x, False, double, SimpleNamespace(extra=8)), x + 10)
+    check(choose(x, 1, torch.relu, SimpleNamespace()), x + 4)
+
+
+def test_global_function_may_be_defined_late_and_rebound(monkeypatch):
+    @kernel
+    def activate(x):
+        out = torch.empty_like(x)
+        for t in hl.tile(x.size(0)):
+            out[t] = ACTIVATION(x[t])  # noqa: F821
+        return out
+
+    x = randn(9)
+    with pytest.raises(ferrion.exc.UndefinedVariable):
+        activate(x)
+    for function in (torch.relu, torch.tanh):
+        monkeypatch.setitem(globals(), "ACTIVATION", function)
+        check(activate(x), function(x))

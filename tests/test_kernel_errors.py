@@ -2,11 +2,10 @@
 
 import os
 
-import pytest
-import torch
-
 import ferrion
 import ferrion.language as hl
+import pytest
+import torch
 from ferrion import exc
 
 DEVICE = os.environ.get("FERRION_TEST_DEVICE", "cpu")

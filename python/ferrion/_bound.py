@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
-from . import _native
+from . import _native, exc
 from ._binding import Binding
 from ._config import Config, ConfigLike
 from ._settings import Settings
@@ -51,6 +51,11 @@ class BoundKernel(Generic[_R]):
         config = self.config if config is None else config
         built = self._build(self.configs[:1] if config is None else [Config.from_dict(config)])
         return "\n".join(executable.source for executable in built.executables)
+
+    def to_triton_code(self, *_args: Any, **_options: Any) -> NoReturn:
+        raise exc.Unsupported(
+            "Ferrion generates no Triton", "`to_code` gives the CUDA or C that it generates."
+        )
 
     def compile_config(self, config: ConfigLike | None = None, **_options: Any) -> Callable[..., _R]:
         """A function that runs the kernel under `config`, and leaves the kernel's own choice alone."""

@@ -83,7 +83,8 @@ class Kernel(_native.Dispatcher, Generic[_R]):
     def bind(self, args: Sequence[Any]) -> BoundKernel[_R]:
         """The kernel for arguments like these."""
         args = tuple(args)
-        return self._bound.setdefault(self._slot(args, {})[0], BoundKernel(self, args))
+        key = self._slot(args, {})[0], self._started().specialized(args)
+        return self._bound.setdefault(key, BoundKernel(self, args))
 
     def autotune(self, args: Sequence[Any], *, force: bool = True, **_options: Any) -> Config:
         """Finds the best config for arguments like these, which later calls then use. With `force` it

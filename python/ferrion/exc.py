@@ -90,10 +90,6 @@ class NoTensorArgs(BaseError):
     remedy = "Pass at least one tensor, so that the kernel knows its device."
 
 
-class NamingConflict(BaseError):
-    remedy = "Rename the variable."
-
-
 class SourceUnavailable(BaseError):
     remedy = "Define the kernel with `def`, in a file or a notebook cell."
 
@@ -199,7 +195,11 @@ class TunableNameConflict(BaseError):
 # Shapes and types
 
 
-class RankMismatch(BaseError):
+class TypeInferenceError(BaseError):
+    pass
+
+
+class RankMismatch(TypeInferenceError):
     pass
 
 
@@ -207,7 +207,7 @@ class ShapeMismatch(BaseError):
     pass
 
 
-class InvalidIndexingType(BaseError):
+class InvalidIndexingType(TypeInferenceError):
     pass
 
 
@@ -228,10 +228,6 @@ class ShapeSpecializingAllocation(BaseError):
 
 
 class DataDependentOutputShapeNotSupported(BaseError):
-    pass
-
-
-class TypeInferenceError(BaseError):
     pass
 
 
@@ -266,7 +262,7 @@ class NotAllowedOnDevice(BaseError):
     pass
 
 
-class DeviceLoopElseBlock(BaseError):
+class DeviceLoopElseBlock(StatementNotSupported):
     remedy = "Put the statements after the loop."
 
 
@@ -321,11 +317,47 @@ class InternalError(BaseError):
     remedy = "This is a bug in Ferrion; please report it."
 
 
-# Warnings that kernels name in `ignore_warnings`
+# Ferrion accepts what Helion reports with these. They exist for `except` clauses and `ignore_warnings`.
+
+
+class BackendUnsupported(BaseError):
+    pass
+
+
+class BarrierRequiresPersistent(BaseError):
+    pass
+
+
+class ClosuresNotSupported(BaseError):
+    pass
+
+
+class EmptyDeviceLoopAfterDCE(BaseError):
+    pass
+
+
+class LoopDependencyError(BaseError):
+    pass
+
+
+class UnsupportedSplitOperation(BaseError):
+    pass
 
 
 class TensorOperationInWrapper(BaseWarning):
-    """Never issued: host code is ordinary PyTorch."""
+    pass
+
+
+class TensorOperationsInHostCall(BaseWarning):
+    pass
+
+
+class TiledKMatmulAccumulationWarning(BaseWarning):
+    pass
+
+
+class WrongDevice(BaseWarning):
+    pass
 
 
 class SlowFallback(BaseWarning):

@@ -8,9 +8,9 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__, exc
-from . import cache, demo, doctor, tune
+from . import cache, demo, doctor, run, tune
 
-COMMANDS = {"demo": demo, "doctor": doctor, "tune": tune, "cache": cache}
+COMMANDS = {"demo": demo, "doctor": doctor, "run": run, "tune": tune, "cache": cache}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -26,6 +26,7 @@ from .syntax import PREFIX, at, load, method_call, store, thunk
 
 MAX_NESTING = 16
 
+_TORCH_SCAN = "._higher_order_ops.associative_scan"
 _REFUSED: dict[type[ast.stmt], tuple[type[exc.Base], str, str]] = {
     ast.Return: (exc.NotAllowedOnDevice, "return", "Put the rest of the body under an `if`."),
     ast.With: (exc.StatementNotSupported, "with", "Move it to host code."),
@@ -108,7 +109,10 @@ class DeviceRewriter(ast.NodeTransformer):
         live = bound & self._liveness.at_join[node]
         if isinstance(node, ast.For):
             live -= bound_by([node.target])
-        self.joins.append(Join(tuple(sorted(bound)), tuple(sorted(live)), self._site_of.get(node, 0)))
+        unpacks = isinstance(node, ast.For) and not isinstance(node.target, ast.Name)
+        self.joins.append(
+            Join(tuple(sorted(bound)), tuple(sorted(live)), self._site_of.get(node, 0), unpacks)
+        )
         return len(self.joins) - 1
 
     def _loop(self, node: ast.For | ast.While) -> list[ast.stmt]:
@@ -166,7 +170,11 @@ class DeviceRewriter(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         if len(node.ops) == 1:
-            return self.generic_visit(node)
+            return (
+                self._identity(node)
+                if isinstance(node.ops[0], (ast.Is, ast.IsNot))
+                else self.generic_visit(node)
+            )
         links: list[ast.expr] = []
         for operator, operand in zip(node.ops, node.comparators, strict=True):
             left, right = PREFIX + "left", PREFIX + "right"
@@ -175,11 +183,18 @@ class DeviceRewriter(ast.NodeTransformer):
             links.append(ast.Tuple([compare, thunk(self.visit(operand))], ast.Load()))
         return at(method_call(CONTROL, "chain", self.visit(node.left), *links), node)
 
+    def _identity(self, node: ast.Compare) -> ast.expr:
+        test = method_call(CONTROL, "identical", self.visit(node.left), self.visit(node.comparators[0]))
+        return at(test if isinstance(node.ops[0], ast.Is) else ast.UnaryOp(ast.Not(), test), node)
+
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
         # These names are also types, so they cannot simply be shadowed as `min` and `print` are.
-        if self._source.calls(node, int, float, bool) and len(node.args) == 1 and not node.keywords:
+        if self._source.calls(node, int, float, bool, type) and len(node.args) == 1 and not node.keywords:
             return at(method_call(CONTROL, "convert", node.func, *node.args), node)
+        # Unlike PyTorch's other functions, this one cannot be overridden for a proxy.
+        if isinstance(node.func, ast.Attribute) and ast.unparse(node.func).endswith(_TORCH_SCAN):
+            node.func = at(method_call(CONTROL, "torch_scan").func, node)
         return node
 
     def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:

@@ -39,6 +39,14 @@ class _Rehearsal:
         self.sites: dict[int, Site] = {}
         self.tunables: dict[str, ConfigSpecFragment] = {}
 
+    def run(self, program: Program, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        journal = Journal([args, kwargs])
+        try:
+            with journal.watching(), contextlib.suppress(_Finished):
+                program.host(self, *args, **kwargs)
+        finally:
+            journal.restore()
+
     def launch(self, root: int, inputs: tuple[Any, ...]) -> None:
         self.inputs.append(inputs)
         if root == self._roots - 1:
@@ -69,12 +77,7 @@ def discover(
     generality: Generality,
 ) -> Discovery | None:
     call = _Rehearsal(program.roots, block_sizes, tunables)
-    journal = Journal([args, kwargs])
-    try:
-        with journal.watching(), contextlib.suppress(_Finished):
-            program.host(call, *args, **kwargs)
-    finally:
-        journal.restore()
+    call.run(program, args, kwargs)
     if not call.inputs:
         return None
     traces = [program.trace(root, inputs, generality) for root, inputs in enumerate(call.inputs)]
@@ -84,3 +87,10 @@ def discover(
             known = sites.get(site_id, Site(site_id, low, high, extent))
             sites[site_id] = known._replace(min=max(low, known.min), max=min(high, known.max))
     return Discovery(traces, call.inputs, sorted(sites.values()), call.tunables)
+
+
+def first_inputs(program: Program, args: Sequence[Any]) -> tuple[Any, ...]:
+    """What host code would pass to its first root loop; nothing if it returns before."""
+    call = _Rehearsal(1, {}, {})
+    call.run(program, args, {})
+    return call.inputs[0] if call.inputs else ()

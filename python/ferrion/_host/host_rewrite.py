@@ -9,7 +9,7 @@ import __future__
 
 import ast
 from collections.abc import Callable
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -19,11 +19,11 @@ from .._journal import find
 from .._trace import intrinsics, low_level, random
 from .._trace.libraries import is_library, random_calls
 from .._trace.root import CONSTANT, MISSING, Input, Role, Root
+from .._trace.sites import MAX_LOOP_RANK
 from ..language import host, loops
 from .device_rewrite import DeviceRewriter
 from .names import Liveness, Names, bound_by, parameters, read_by, surely_bound_by
 from .origins import Origins
-from .._trace.sites import MAX_LOOP_RANK
 from .source import Source
 from .syntax import PREFIX, at, load, method_call, statements, store
 
@@ -92,10 +92,10 @@ class HostRewriter(ast.NodeTransformer):
             each.arg for each in self._parameters if each.annotation and self._is_tensor(each.annotation)
         }
         for node in ast.walk(self._definition):
-            if isinstance(node, ast.Attribute) and node.attr in ("size", "shape", "dtype", "device"):
-                tensors.add(getattr(node.value, "id", ""))
-            elif isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Tuple):
-                tensors.add(getattr(node.value, "id", ""))
+            if isinstance(node, (ast.Attribute, ast.Subscript)) and isinstance(node.value, ast.Name):
+                has_metadata = isinstance(node, ast.Attribute) and node.attr in ("size", "shape", "device")
+                if has_metadata or (isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Tuple)):
+                    tensors.add(node.value.id)
         return [each.arg for each in self._parameters if each.arg not in tensors]
 
     def _is_tensor(self, annotation: ast.expr) -> bool:
@@ -151,12 +151,11 @@ class HostRewriter(ast.NodeTransformer):
             for index, statement in enumerate(original)
             if self._is_root(statement)
         }
-        on_host = bound_by(statement for statement in original if statement not in live_after)
         last_root = list(live_after)[-1]
         self._check_host_reads(original, original.index(last_root), live_after[last_root])
         for statement in original:
             if isinstance(statement, ast.For) and statement in live_after:
-                body += self._launch(statement, live_after[statement], on_host)
+                body += self._launch(statement, live_after[statement])
             elif not self._is_barrier(statement):
                 self._origins.follow([statement])
                 self._maybe_bound |= bound_by([statement])
@@ -185,7 +184,7 @@ class HostRewriter(ast.NodeTransformer):
 
     # Root loops
 
-    def _launch(self, loop: ast.For, live_after: Names, on_host: Names) -> list[ast.stmt]:
+    def _launch(self, loop: ast.For, live_after: Names) -> list[ast.stmt]:
         assert isinstance(loop.iter, ast.Call)
         inputs: list[tuple[Input, ast.expr]] = []
         loop.iter.args = [self._argument(each, inputs) for each in loop.iter.args]
@@ -193,7 +192,7 @@ class HostRewriter(ast.NodeTransformer):
             keyword.value = self._argument(keyword.value, inputs)
 
         live_in = Liveness([loop]).at_entry
-        fixed, before = self._live_ins(loop, live_in, on_host, inputs)
+        fixed, before = self._live_ins(loop, live_in, inputs)
         inputs += [(each, load(each.name)) for each in self._specialized]
         if any(each.origin.intersection(self._wrappable) for each, _ in inputs):
             inputs.append((Input(_WRAPPED, CONSTANT, Role.WRAPPED), load(_WRAPPED)))
@@ -229,21 +228,20 @@ class HostRewriter(ast.NodeTransformer):
         return at(load(name), node)
 
     def _live_ins(
-        self, loop: ast.For, live_in: Names, on_host: Names, inputs: list[tuple[Input, ast.expr]]
+        self, loop: ast.For, live_in: Names, inputs: list[tuple[Input, ast.expr]]
     ) -> tuple[dict[str, Any], list[ast.stmt]]:
-        """Adds the body's variables to `inputs`. Gives those that never change, and statements to run first."""
+        """Adds the body's variables to `inputs`. Gives its libraries, and statements to run first."""
         fixed: dict[str, Any] = {}
         before: list[ast.stmt] = []
-        function = self._source.function
-        outer = set(function.__code__.co_freevars).union(function.__globals__)
+        bounds = read_by(node.iter for node in ast.walk(loop) if isinstance(node, ast.For))
         for name in sorted(read_by([loop])):
             value = self._source.outer_value(name)
             if name in self._maybe_bound:
                 if name not in live_in:
                     continue
-            elif name not in outer or name in on_host or name in bound_by([loop]):
+            elif name.startswith(PREFIX) or not self._source.is_outer(name):
                 continue
-            elif is_library(value):
+            elif isinstance(value, ModuleType) and is_library(value):
                 fixed[name] = value
                 continue
             source = name
@@ -251,7 +249,7 @@ class HostRewriter(ast.NodeTransformer):
                 source = f"{PREFIX}maybe_{name}"
                 text = f"try: {source} = {name}\nexcept {PREFIX}name_error: {source} = {PREFIX}missing"
                 before += statements(text, loop)
-            role = Role.BOUND if name in read_by([loop.iter]) else Role.VARIABLE
+            role = Role.BOUND if name in bounds else Role.VARIABLE
             inputs.append((Input(name, self._origins.of(load(name)), role), load(source)))
         return fixed, before
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from .._guards import Trace
-from .._trace.root import Generality, Options
+from .._trace.root import Generality, Options, Role
 from .._trace.tracer import trace
-from .discovery import Discovery, discover
+from .discovery import Discovery, discover, first_inputs
 from .host_rewrite import HostRewriter
 from .source import Source, remember_source
 
@@ -42,6 +43,11 @@ class Program:
     def trace(self, root: int, inputs: Sequence[Any], generality: Generality = Generality.EXACT) -> Trace:
         options = self._options._replace(generality=generality)
         return trace(self._roots[root], inputs, options, self._histories[root])
+
+    def specialized(self, args: Sequence[Any]) -> tuple[str, ...]:
+        """What host code gives to `hl.specialize` for these arguments."""
+        marked = [given.role is Role.SPECIALIZED for given in self._roots[0].inputs]
+        return tuple(map(repr, itertools.compress(first_inputs(self, args), marked))) if any(marked) else ()
 
     def discover(
         self,

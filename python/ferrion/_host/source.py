@@ -44,6 +44,13 @@ class Source:
     def locate(self, node: ast.stmt | ast.expr) -> exc.Location:
         return location(self.file, node.lineno, node.col_offset, self.lines[node.lineno - 1])
 
+    def is_outer(self, name: str) -> bool:
+        """Whether `name` is captured or global, or may yet become a global."""
+        code = self.function.__code__
+        if name in code.co_varnames or name in code.co_cellvars:
+            return False
+        return name in code.co_freevars or name in self.function.__globals__ or not hasattr(builtins, name)
+
     def outer_value(self, name: str) -> Any:
         """What a name that is not local means now: a captured variable, a global or a builtin."""
         code = self.function.__code__
@@ -60,11 +67,12 @@ class Source:
         """The object that a dotted name such as `hl.tile` stands for, however it was imported."""
         if isinstance(node, ast.Name):
             return self.outer_value(node.id)
-        if isinstance(node, ast.Attribute) and (owner := self.resolve(node.value)) is not MISSING:
-            # Looking into any other object could run the user's code.
-            if isinstance(owner, ModuleType) or type(owner).__module__ == "torch._ops":
-                return getattr(owner, node.attr, MISSING)
-        return MISSING
+        if not isinstance(node, ast.Attribute):
+            return MISSING
+        owner = self.resolve(node.value)
+        # Looking into any other object could run the user's code.
+        is_namespace = isinstance(owner, ModuleType) or type(owner).__module__ == "torch._ops"
+        return getattr(owner, node.attr, MISSING) if is_namespace else MISSING
 
     def calls(self, node: ast.AST, *functions: object) -> bool:
         """Whether `node` is a call of one of `functions`."""

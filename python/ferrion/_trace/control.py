@@ -6,23 +6,20 @@ What constants decide is left to Python. Anything else opens a region in the bui
 from __future__ import annotations
 
 import copy
-import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
-
-import torch
 
 from .. import exc
 from .._integers import cdiv
 from .._native import Value
 from ..language import loops
-from .dtypes import ir_dtype
+from .expressions import Expressions, is_run_time
 from .ranges import Range, Ranges, grid_ranges, tile_ranges
 from .root import MISSING, Lessons, Root
 from .sites import MAX_BLOCK_SIZE
 from .state import State, check_alike, leaves, rebuild
 from .tile import Tile
-from .values import Block, Memory, Scalar, builder, maximum, minimum, unwrap, wrap
+from .values import Block, Scalar, builder, maximum, minimum, unwrap, wrap
 
 if TYPE_CHECKING:
     from .._native import Operand
@@ -39,10 +36,6 @@ _PERSISTENT_PROGRAMS = 512
 _Opener = Callable[[list["Operand"]], tuple[Any, list["Operand"]]]
 
 
-def _is_run_time(value: object) -> bool:
-    return isinstance(value, (Block, Scalar, Memory))
-
-
 class _Frame:
     """An open loop or branch."""
 
@@ -52,7 +45,7 @@ class _Frame:
         self.switch: Callable[[], bool] = lambda: False
 
 
-class Control:
+class Control(Expressions):
     def __init__(self, root: Root, variables: dict[str, Any], lessons: Lessons) -> None:
         self._root = root
         self._variables = variables
@@ -108,13 +101,13 @@ class Control:
             return self.unroll(function(*args, **kwargs))
         if join in self._lessons.settled:
             return self.unroll(range(*args))
-        is_short = not any(map(_is_run_time, args)) and len(range(*args)) <= _SHORT_RANGE
+        is_short = not any(map(is_run_time, args)) and len(range(*args)) <= _SHORT_RANGE
         index = self._open(join, grid_ranges(*args, **kwargs), None)
         self._frames[-1].can_settle = is_short
         return [index]
 
     def unroll(self, items: Any) -> Iterator[Any]:
-        if _is_run_time(items) or isinstance(items, (Tile, dict, set)) or not isinstance(items, Iterable):
+        if is_run_time(items) or isinstance(items, (Tile, dict, set)) or not isinstance(items, Iterable):
             raise exc.InvalidDeviceForLoop(f"device code cannot loop over a {type(items).__name__}")
         self._frames.append(_Frame("unrolled"))
         for item in items:
@@ -147,6 +140,8 @@ class Control:
 
     def _open(self, join: int, ranges: Ranges, sizes: list[Value] | None) -> Any:
         """Opens a tile loop, or without `sizes` a grid loop, and gives what it yields."""
+        if self._root.joins[join].unpacks and not ranges.is_sequence:
+            raise exc.FailedToUnpackTile("the loop has one dimension, but several names to unpack it into")
         block_sizes: Sequence[Value | None] = sizes or [None] * len(ranges.dims)
         dims = list(zip(ranges.dims, block_sizes, strict=True))
         if self._frames:
@@ -205,7 +200,7 @@ class Control:
         return self._opener(Range(begin, minimum(begin + stretch, dim.end), dim.step), size, count)
 
     def _open_inner(self, join: int, openers: list[_Opener]) -> list[Any]:
-        bound, live, _ = self._root.joins[join]
+        bound, live, *_ = self._root.joins[join]
         carried = [name for name in live if name in self._variables]
         state = self._state(join, carried)
         before = state.read()
@@ -240,17 +235,17 @@ class Control:
         # The condition and the body are regions of their own, and each has its stand-ins for what is carried.
         state = self._state(join, [name for name in self._root.joins[join].live if name in self._variables])
         test = condition()
-        if not _is_run_time(test) and test:
+        if not is_run_time(test) and test:
             raise exc.StatementNotSupported("this `while` never ends", "Test a value that the body changes.")
-        operands = builder().begin_while_body(unwrap(test) if _is_run_time(test) else False)
+        operands = builder().begin_while_body(unwrap(test) if is_run_time(test) else False)
         state.write(rebuild(state.read(), iter(operands)))
-        return [None] if _is_run_time(test) else []
+        return [None] if is_run_time(test) else []
 
     # Branches
 
     def _decide(self, join: int, condition: Any) -> bool | None:
         """The truth of `condition`, or `None` if it is left to run time."""
-        if _is_run_time(condition) and not (join in self._lessons.settled and _known_to_host(condition)):
+        if is_run_time(condition) and not (join in self._lessons.settled and _known_to_host(condition)):
             return None
         return bool(condition)
 
@@ -259,7 +254,7 @@ class Control:
             self._frames.append(_Frame("constant"))
             self._frames[-1].switch = lambda: not taken
             return taken
-        bound, live, _ = self._root.joins[join]
+        bound, live, *_ = self._root.joins[join]
         state = self._state(join, bound)
         before, then = state.read(), []
 
@@ -305,31 +300,6 @@ class Control:
         self._frames.pop()
         return chosen
 
-    # Expressions
-
-    def all_of(self, *operands: Callable[[], Any]) -> Any:
-        return _logical(operands, stop_at=False)
-
-    def any_of(self, *operands: Callable[[], Any]) -> Any:
-        return _logical(operands, stop_at=True)
-
-    def negate(self, value: Any) -> Any:
-        return _truth(value) ^ True if _is_run_time(value) else not value
-
-    def chain(self, left: Any, *links: tuple[Callable[[Any, Any], Any], Callable[[], Any]]) -> Any:
-        def link(compare: Callable[[Any, Any], Any], operand: Callable[[], Any]) -> Any:
-            nonlocal left
-            previous, left = left, operand()
-            return compare(previous, left)
-
-        return _logical([functools.partial(link, *each) for each in links], stop_at=False)
-
-    def convert(self, kind: type, value: Any) -> Any:
-        """`int(value)`, `float(value)` or `bool(value)`."""
-        if not isinstance(value, (Block, Scalar)):
-            return kind(value)
-        return wrap(builder().item(unwrap(value), ir_dtype(kind)))
-
 
 def _step(dim: Range) -> Operand:
     return 1 if dim.step is None else unwrap(dim.step)
@@ -341,24 +311,3 @@ def _known_to_host(condition: Any) -> bool:
 
 def _merge(then: Any, otherwise: Any, names: Sequence[str]) -> Any:
     return rebuild(then, iter(builder().end_if(leaves(then), leaves(otherwise), names)))
-
-
-def _truth(value: Any) -> Any:
-    if isinstance(value, Block) and value.value.rank:
-        return value != 0
-    return wrap(builder().truth(unwrap(value)))
-
-
-def _logical(operands: Sequence[Callable[[], Any]], stop_at: bool) -> Any:
-    """`or` if `stop_at` is true, else `and`. Only a constant cuts the evaluation short."""
-    first = operands[0]()
-    if len(operands) == 1:
-        return first
-    if not _is_run_time(first):
-        return first if bool(first) == stop_at else _logical(operands[1:], stop_at)
-    rest = _logical(operands[1:], stop_at)
-    if not _is_run_time(rest) and not isinstance(rest, (int, float)):
-        rest = bool(rest)
-    if all(isinstance(each, bool) or getattr(unwrap(each), "dtype", "") == "bool" for each in (first, rest)):
-        return first | rest if stop_at else first & rest
-    return torch.where(_truth(first), *((first, rest) if stop_at else (rest, first)))

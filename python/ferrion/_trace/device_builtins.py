@@ -44,15 +44,18 @@ def device_print(*items: object, sep: str = " ") -> None:
     builder().print(parts)
 
 
-def _isinstance(value: object, classes: Any) -> bool:
-    if isinstance(value, classes):
-        return True
+def host_type(value: object) -> type:
+    """The type of what `value` stands for."""
     if isinstance(value, Scalar):
         dtype = value.value.dtype
-        return issubclass(bool if dtype == "bool" else float if "f" in dtype else int, classes)
+        return bool if dtype == "bool" else float if "f" in dtype else int
     if isinstance(value, StandIn):
-        return issubclass(value._stands_for(), classes)
-    return isinstance(value, (Block, Memory)) and issubclass(torch.Tensor, classes)
+        return value._stands_for()
+    return torch.Tensor if isinstance(value, (Block, Memory)) else type(value)
+
+
+def _isinstance(value: object, classes: Any) -> bool:
+    return isinstance(value, classes) or issubclass(host_type(value), classes)
 
 
 BUILTINS = {

@@ -111,6 +111,9 @@ class Inputs:
         if isinstance(value, (*_COMPARED, numbers.Number)):
             self._guard(place.path, "equals", value)
             return int(value) if isinstance(value, numbers.Integral) else value
+        if isinstance(value, set):
+            self._guard(place.path, "equals", set(value))
+            return set(value)
         if isinstance(value, constexpr):
             self._guard(place.path, "type", constexpr)
             return self.stand_in(place.step(("item", 0), name=place.name, origin=CONSTANT), value.value)
@@ -189,7 +192,7 @@ class Inputs:
             )
             return functools.partial(function, *args, **keywords)
         if type(value).__module__.startswith("ferrion.") and hasattr(value, "fn"):
-            return _refuse_kernel_call
+            return _OtherKernel(self.attribute(place, value, "fn"))
         if isinstance(value, type):
             for name, member in vars(value).items():
                 if isinstance(member, (int, float, str)) and not name.startswith("__"):
@@ -202,21 +205,35 @@ class Inputs:
     def attribute(self, place: Place, owner: object, name: str) -> Any:
         # Reading a tensor's metadata must not be mistaken for an operation of device code.
         with torch._C.DisableTorchFunction():
-            return self.stand_in(place.step(("attr", name)), getattr(owner, name))
+            try:
+                value = getattr(owner, name)
+            except AttributeError:
+                self._guard_absence(place, owner)
+                raise
+            return self.stand_in(place.step(("attr", name)), value)
+
+    def _guard_absence(self, place: Place, owner: object) -> None:
+        """`hasattr` and `getattr` with a default go on, so a later object must lack the attribute too."""
+        tables = ("_parameters", "_buffers", "_modules") if isinstance(owner, torch.nn.Module) else ()
+        for table in ("__dict__", *tables):
+            if hasattr(owner, table):
+                self._guard((*place.path, ("attr", table)), "keys", tuple(getattr(owner, table)))
 
     def _function(self, place: Place, function: FunctionType) -> FunctionType:
-        """A copy whose globals, cells and defaults are stand-ins. A new lambda with the same code is a hit."""
+        """A copy whose globals, cells and defaults are stand-ins, so a new lambda can be a hit."""
         code = function.__code__
         self._guard((*place.path, ("attr", "__code__")), "is", code)
         if id(function) in self._functions:
-            return self._functions[id(function)]  # It calls itself.
+            return self._functions[id(function)]
         scope: dict[str, Any] = {"__builtins__": BUILTINS, "__name__": function.__globals__.get("__name__")}
         cells = tuple(CellType() for _ in code.co_freevars)
         copy = self._functions[id(function)] = FunctionType(code, scope, function.__name__, None, cells)
         for name in _globals_read(code):
             if (value := function.__globals__.get(name, MISSING)) is not MISSING:
                 at = place.step(("attr", "__globals__"), ("item", name), name=name, origin=frozenset([OUTER]))
-                scope[name] = value if is_library(value) else self.stand_in(at, value)
+                scope[name] = (
+                    value if isinstance(value, ModuleType) and is_library(value) else self.stand_in(at, value)
+                )
         for index, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or (), strict=True)):
             steps: Path = (("attr", "__closure__"), ("item", index), ("attr", "cell_contents"))
             at = place.step(*steps, name=name, origin=frozenset([DATA]))
@@ -228,12 +245,20 @@ class Inputs:
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):
                 setattr(copy, name, self.attribute(place._replace(origin=frozenset([OUTER])), function, name))
-        del self._functions[id(function)]
+        # Another path may lead to other captured values in a later call. Without any, `is` keeps working.
+        if cells or function.__defaults__ or function.__kwdefaults__:
+            del self._functions[id(function)]
         return copy
 
 
-def _refuse_kernel_call(*_args: object, **_kwargs: object) -> None:
-    raise exc.NestedKernelCallsNotSupported("device code calls another kernel")
+class _OtherKernel:
+    """It cannot be called, but its function can combine the elements of a scan or a reduction."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self.fn = function
+
+    def __call__(self, *_args: object, **_kwargs: object) -> None:
+        raise exc.NestedKernelCallsNotSupported("device code calls another kernel")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -274,6 +299,14 @@ class HostObject(StandIn):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         method = "forward" if isinstance(self.__value, torch.nn.Module) else "__call__"
         return self.__getattr__(method)(*args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        if self is other or other is None:
+            return self is other
+        cause = f"device code compares a {type(self.__value).__name__}"
+        raise exc.UnsupportedPythonType(cause, "Compare it before the loop.")
+
+    __hash__ = object.__hash__
 
     def __bool__(self) -> bool:
         if hasattr(self.__value, "__bool__") or hasattr(self.__value, "__len__"):

@@ -25,6 +25,8 @@ def inline_asm_elementwise(
     With a sequence of dtypes it gives a tuple of blocks. It runs only on a GPU.
     """
     several = isinstance(dtype, (tuple, list))
+    if not all(isinstance(each, torch.dtype) for each in (dtype if several else [dtype])):
+        raise exc.InvalidAPIUsage(f"the result of inline assembly has a dtype, or several, not {dtype!r}")
     dtypes = [ir_dtype(each) for each in (dtype if several else [dtype])]
     values = _native.inline_asm(builder(), asm, constraints, list(map(_bits, args)), dtypes, is_pure, pack)
     return tuple(map(Block, values)) if several else Block(values[0])

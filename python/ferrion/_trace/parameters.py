@@ -155,7 +155,9 @@ class HostTensor(Memory):
         """Guards what was read of it, where the kernel's signature does not say so already."""
         guard = self._parameters.guard
         if self._param is not None:
-            self._read = {name: value for name, value in self._read.items() if name == "device"}
+            # The signature knows a packed dtype only as bytes.
+            implied = ("ndim",) if IR_DTYPES[self._dtype] == "u8" else ("ndim", "dtype")
+            self._read = {name: value for name, value in self._read.items() if name not in implied}
         else:
             guard(self.path, "type", self._type)
             for (kind, dim), value in self._dims.items():

@@ -32,7 +32,7 @@ CONSTANT: Origin = frozenset()
 class Role(Enum):
     VARIABLE = auto()
     BOUND = auto()
-    """A variable that the loop's own arguments read."""
+    """A variable that the arguments of a loop read."""
     SPECIALIZED = auto()
     """An argument of `hl.specialize`."""
     WRAPPED = auto()
@@ -59,6 +59,8 @@ class Join(NamedTuple):
     """Those of them that are read after its paths meet."""
     site: int
     """The site of a loop's first dimension."""
+    unpacks: bool = False
+    """Whether a loop has several targets."""
 
 
 class Root(NamedTuple):
@@ -69,7 +71,7 @@ class Root(NamedTuple):
     """The errors of the statements that may not be reached."""
     inputs: tuple[Input, ...]
     fixed: dict[str, Any]
-    """The libraries and their functions that the body names."""
+    """The libraries that the body names."""
 
 
 class Generality(IntEnum):
@@ -98,7 +100,7 @@ class Lessons:
         self.wide = wide
         """Whether indices need 64 bits."""
         self.settled: set[int] = set()
-        """The `range` loops to unroll and the conditions to compile in, because nothing else can be traced."""
+        """The `range` loops to unroll and the conditions to compile in, since nothing else traces."""
         self.mutated: dict[int, set[tuple[object, ...]]] = {}
         """The places in containers, and the blocks, that each loop or branch updates in place."""
 

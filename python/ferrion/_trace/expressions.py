@@ -1,0 +1,83 @@
+"""Python's operators and conversions that cannot be overloaded, as rewritten device code calls them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .. import exc
+from .device_builtins import StandIn, host_type
+from .dtypes import ir_dtype
+from .intrinsics import associative_scan
+from .values import Block, Memory, Scalar, builder, unwrap, wrap
+
+
+def is_run_time(value: object) -> bool:
+    return isinstance(value, (Block, Scalar, Memory))
+
+
+class Expressions:
+    def all_of(self, *operands: Callable[[], Any]) -> Any:
+        return _logical(operands, stop_at=False)
+
+    def any_of(self, *operands: Callable[[], Any]) -> Any:
+        return _logical(operands, stop_at=True)
+
+    def negate(self, value: Any) -> Any:
+        return _truth(value) ^ True if is_run_time(value) else not value
+
+    def chain(self, left: Any, *links: tuple[Callable[[Any, Any], Any], Callable[[], Any]]) -> Any:
+        def link(compare: Callable[[Any, Any], Any], operand: Callable[[], Any]) -> Any:
+            nonlocal left
+            previous, left = left, operand()
+            return compare(previous, left)
+
+        return _logical([functools.partial(link, *each) for each in links], stop_at=False)
+
+    def convert(self, kind: type, value: Any) -> Any:
+        """`int(value)`, `float(value)`, `bool(value)` or `type(value)`."""
+        if kind is type:
+            return host_type(value)
+        if not isinstance(value, (Block, Scalar)):
+            return kind(value)
+        return wrap(builder().item(unwrap(value), ir_dtype(kind)))
+
+    def identical(self, one: Any, other: Any) -> bool:
+        """`one is other`, as it would be for the host's own objects."""
+        if one is other or one is None or other is None:
+            return one is other
+        if host_type(one) is host_type(other) is bool:
+            return bool(one) == bool(other)
+        if all(isinstance(each, (Memory, StandIn)) for each in (one, other)):
+            cause = "device code cannot tell whether two objects of the host are the same"
+            raise exc.NotAllowedOnDevice(cause, "Compare them before the loop.")
+        return False
+
+    def torch_scan(
+        self, combine_fn: Any, xs: Any, dim: int, reverse: bool = False, combine_mode: str = ""
+    ) -> Any:
+        return associative_scan(combine_fn, xs, dim, reverse)
+
+
+def _truth(value: Any) -> Any:
+    if isinstance(value, Block) and value.value.rank:
+        return value != 0
+    return wrap(builder().truth(unwrap(value)))
+
+
+def _logical(operands: Sequence[Callable[[], Any]], stop_at: bool) -> Any:
+    """`or` if `stop_at` is true, else `and`. Only a constant cuts the evaluation short."""
+    first = operands[0]()
+    if len(operands) == 1:
+        return first
+    if not is_run_time(first):
+        return first if bool(first) == stop_at else _logical(operands[1:], stop_at)
+    rest = _logical(operands[1:], stop_at)
+    if not is_run_time(rest) and not isinstance(rest, (int, float)):
+        rest = bool(rest)
+    if all(isinstance(each, bool) or getattr(unwrap(each), "dtype", "") == "bool" for each in (first, rest)):
+        return first | rest if stop_at else first & rest
+    return torch.where(_truth(first), *((first, rest) if stop_at else (rest, first)))

@@ -1,0 +1,74 @@
+"""Programs that import Helion get Ferrion. Each runs in its own process, since the alias is for good."""
+
+import subprocess
+import sys
+from types import ModuleType
+
+import ferrion.compat
+import pytest
+from ferrion import _cli, exc
+
+PROGRAM = """
+import sys
+
+import torch
+
+import helion
+import helion.experimental
+import helion.language as hl
+from helion._testing import DEVICE, run_example
+from helion.autotuner import PowerOfTwoFragment
+from helion.runtime.settings import _get_backend
+from sibling import FACTOR
+
+
+@helion.kernel(config=helion.Config(block_size=16, indexing="block_ptr", pid_type="flat"),
+               ignore_warnings=[helion.exc.TensorOperationInWrapper])
+def scale(x):
+    out = torch.empty_like(x)
+    for t in hl.tile(x.size(0)):
+        out[t] = x[t] * FACTOR
+    return out
+
+
+@helion.kernel
+def snippet(x):
+    for t in hl.tile(x.size(0)):
+        x[t] = hl.inline_triton("{0} + 1", [x[t]], x[t])
+
+
+def refusal(error, function, *args):
+    try:
+        function(*args)
+    except error as raised:
+        return str(raised)
+
+
+if __name__ == "__main__":
+    x = torch.randn(100, device=DEVICE)
+    run_example(scale, lambda x: x * 3, (x,))
+    assert "not close" in refusal(AssertionError, run_example, scale, lambda x: x * 4, (x,))
+    assert "inline_asm_elementwise" in refusal(helion.exc.Unsupported, snippet, x)
+    assert "to_code" in refusal(helion.exc.Unsupported, scale.bind((x,)).to_triton_code)
+    print(type(scale).__module__.partition(".")[0], *sys.argv[1:])
+    sys.exit(7)
+"""
+
+
+def test_run_serves_helion(tmp_path):
+    (tmp_path / "sibling.py").write_text("FACTOR = 3")
+    (tmp_path / "program.py").write_text(PROGRAM)
+    command = [sys.executable, "-m", "ferrion", "run", str(tmp_path / "program.py"), "--help", "two words"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (7, "ferrion --help two words\n"), result.stderr
+
+
+def test_run_needs_a_file(tmp_path, capsys):
+    assert _cli.main(["run", str(tmp_path / "absent.py")]) == 1
+    assert "absent.py" in capsys.readouterr().err
+
+
+def test_install_refuses_to_replace_a_loaded_helion(monkeypatch):
+    monkeypatch.setitem(sys.modules, "helion", ModuleType("helion"))
+    with pytest.raises(exc.InvalidAPIUsage, match="already imported"):
+        ferrion.compat.install()
