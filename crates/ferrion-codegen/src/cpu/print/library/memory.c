@@ -87,7 +87,8 @@ INLINE void prefetch(const void *p) { __builtin_prefetch(p, 0, 2); }
 INLINE v$T gather_$T(const $T *p, vi32 offsets, vbool m) {
   v$T r = {0};
   u16 k = opmask(m);
-  __asm__("vgatherdps (%2,%3,4), %0%{%1%}" : "+&v"(r), "+Yk"(k) : "r"(p), "v"(offsets) : "memory");
+  // Without `volatile`, GCC moves it out of loops that write what it reads.
+  __asm__ volatile("vgatherdps (%2,%3,4), %0%{%1%}" : "+&v"(r), "+Yk"(k) : "r"(p), "v"(offsets) : "memory");
   return r;
 }
 
