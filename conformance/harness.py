@@ -101,11 +101,11 @@ class Runner:
     def _record_traces(self) -> None:
         trace = Program.trace
 
-        def recording(program: Program, root: int, inputs: Any) -> Any:
+        def recording(program: Program, *arguments: Any, **options: Any) -> Any:
             code = program.host.__code__
             if Path(code.co_filename).is_relative_to(self._checkout):
                 self._traced.add(f"{Path(code.co_filename).relative_to(self._checkout)}::{code.co_name}")
-            return trace(program, root, inputs)
+            return trace(program, *arguments, **options)
 
         Program.trace = recording  # type: ignore[method-assign]
 
@@ -121,6 +121,7 @@ class Runner:
         )
         for name in ("helion._testing", "helion._compat", "helion.autotuner"):
             loading.serve_internals(sys.modules[name])
+        importlib.import_module("helion.runtime.ref_mode").is_ref_mode_enabled = lambda _: False
         for name, members in support.TORCH_HELPERS.items():
             sys.modules[name] = ModuleType(name)
             vars(sys.modules[name]).update(members)
