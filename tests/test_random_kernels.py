@@ -1,9 +1,8 @@
 """A few random kernels on every engine, and the generator's own tools. Longer runs: `docs/testing.md`."""
 
 import pytest
-from random_kernels import check, reference
+from random_kernels import check, generate, reference
 from random_kernels.case import Case, Line
-from random_kernels.generator import generate
 from random_kernels.shrink import shrink
 from random_kernels.worker import failures
 

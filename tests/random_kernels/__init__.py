@@ -1,1 +1,14 @@
 """Random kernels, checked against plain PyTorch on every engine. `docs/testing.md` says how to run them."""
+
+from .case import Case
+from .generator import Generator
+from .products import Products
+
+
+def generate(seed):
+    generator = (Products if seed % 3 == 2 else Generator)(seed)
+    lines = generator.kernel()
+    settings = {"static_shapes": generator.chance(0.75)}
+    if generator.chance(0.2):
+        settings["dot_precision"] = generator.choice(["ieee", "tf32x3"])
+    return Case(seed, lines, generator.tensors, generator.scalars, settings)

@@ -32,14 +32,22 @@ def kernel_of(case, config=None):
     return ferrion.kernel(function, config=config, autotune_effort="none", **case.settings)
 
 
-def random_config(default, rng):
+def random_config(default, rng, has_dot):
     sizes = [max(1, size * 2 >> rng.choice([0, 1, 1, 2, 3, 4, 9])) for size in default.get("block_sizes", [])]
+    if has_dot and len(sizes) <= 3 and rng.random() < 0.7:
+        sizes = [rng.choice([16, 32, 64, 64, 64, 128, 128]) for _ in sizes]
     choices = {
-        "num_warps": [1, 2, 4, 4, 8, 16],
+        "num_warps": [1, 2, 4, 4, 4, 8, 8, 16],
         "num_stages": [1, 2, 3, 4],
         "reduction_loops": [[rng.choice([None, 2, 8, 16, 64]) for _ in range(rng.randint(1, 3))]],
         "pid_type": ["flat", "persistent_blocked", "persistent_interleaved"],
         "l2_groupings": [[2], [3], [8]],
+        "gpu_cluster": [1, 2],
+        "gpu_skew": [0, 1],
+        "gpu_ping_pong": [0, 1],
+        "gpu_store_buffers": [0, 1, 2, 4],
+        "gpu_wgmma": [0, 1, 1, 1],
+        "gpu_tma": [0, 1, 1, 1],
     }
     return {"block_sizes": sizes} | {
         key: rng.choice(values) for key, values in choices.items() if rng.random() < 0.5
@@ -58,7 +66,7 @@ def choose_config(case, engine):
     if way == "default":
         return None
     if way == "random":
-        return random_config(candidates[0], rng)
+        return random_config(candidates[0], rng, "hl.dot" in case.source())
     config = rng.choice(candidates)
     for _ in range(rng.randint(1, 3) * (way == "neighbour")):
         config = rng.choice(_debug.neighbours(kernel, arguments, config) or [config])
@@ -77,9 +85,14 @@ def mismatch(case, config, expected):
     return None
 
 
+def mode_of(engine, seed):
+    """Most simulated GPUs are small, so that the cost model picks large tiles and a block gets several."""
+    return engine + ["", "/2", "/3", "/4"][seed % 4] if engine.startswith("sm_") else engine
+
+
 def check(case, engine, expected, config="choose"):
     """The failure, if there is one. A config that does not fit gives way to the default, which must."""
-    with _debug.engine(engine):
+    with _debug.engine(mode_of(engine, case.seed)):
         try:
             if config == "choose":
                 config = None

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from torch import bfloat16, float16, float32, int32
 
 from .accesses import reduced
-from .case import Case, Line, render
+from .case import Line, render
 from .expressions import DOT_DTYPES, Expressions, sum_dtype
 from .scope import LIMIT, MAX_ELEMENTS, WIDE, Axis, Skip, Var, elements, require, shape_text, union
 
@@ -164,13 +164,13 @@ class Generator(Expressions):
                 self.store()
         self.vars += [accumulator.var for accumulator in accumulators]
 
-    def accumulate(self, accumulator=None):
+    def accumulate(self, accumulator=None, dtype=None):
         accumulator = accumulator or self.pick(self.accumulators)
         var, fold, loops = accumulator.var, accumulator.fold, self.loops[accumulator.depth :]
         inner, repeats = self.tiles(loops), elements(loops) // elements(self.tiles(loops))
         if fold == "dot":
             require(len(inner) == 1)
-            dtype = self.pick(dtype for dtype in DOT_DTYPES if sum_dtype(dtype) == var.dtype)
+            dtype = dtype or self.pick(dtype for dtype in DOT_DTYPES if sum_dtype(dtype) == var.dtype)
             text, bound = self.product(var.axes, inner[0], dtype, var.text)
         else:
             axes = self.shuffled(union(var.axes, inner))
@@ -310,9 +310,19 @@ class Generator(Expressions):
         error = 0.04 if dtype == bfloat16 else 0.01
         self.define(Var(f"{acc} / {total}[:, None]", (rows, width), float32, 4.1, error))
 
+    def root_kind(self):
+        """The kinds of the outermost loops, and how many dimensions a plain tile loop has."""
+        return self.choice(["tile"] * 7 + ["grid", "grid, tile", "tile, tile"]), self.choice(
+            [1, 1, 1, 2, 2, 2, 3]
+        )
+
+    def root_extent(self):
+        room = MAX_ELEMENTS // elements(self.roots) // 8
+        return self.extent(min(max(room, 2), self.choice([70, 160, 2048])))
+
     def root_headers(self):
         """Chooses the root's axes, and gives the headers of the loops over them."""
-        kind = self.choice(["tile"] * 7 + ["grid", "grid, tile", "tile, tile"])
+        kind, rank = self.root_kind()
         if kind.startswith("grid"):
             self.roots = [
                 Axis(self.name("g"), "scalar", self.randint(1, 4), "") for _ in range(self.choice([1, 1, 2]))
@@ -321,15 +331,11 @@ class Generator(Expressions):
             headers = [f"for {', '.join(axis.name for axis in self.roots)} in hl.grid({listed(sizes)}):"]
             if kind == "grid":
                 return headers
-        tiles, most = [], MAX_ELEMENTS // elements(self.roots)
-        for _ in range(self.choice([1, 1, 1, 2, 2, 2, 3]) if kind == "tile" else 1):
-            tiles.append(self.new_tile(self.extent(min(max(most // 8, 2), self.choice([70, 160, 2048])))))
-            most //= tiles[-1].extent
-        self.roots = [*self.roots, *tiles]
-        names, bounds = (
-            ", ".join(axis.name for axis in tiles),
-            listed([self.size(axis.extent) for axis in tiles]),
-        )
+        for _ in range(rank if kind == "tile" else 1):
+            self.roots.append(self.new_tile(self.root_extent()))
+        tiles = self.tiles()
+        names = ", ".join(axis.name for axis in tiles)
+        bounds = listed([self.size(axis.extent) for axis in tiles])
         if self.chance(0.1):
             bounds = f"{listed([str(self.randrange(min(axis.extent, 4))) for axis in tiles])}, {bounds}"
         if kind == "tile, tile":
@@ -339,30 +345,25 @@ class Generator(Expressions):
         )
         return [header] if kind == "tile" else [*headers, header]
 
+    def add_slices(self, extents):
+        self.slices += [Axis(self.name("slice"), "slice", extent, self.size(extent)) for extent in extents]
+
+    def body(self):
+        longest = 2048 if elements(self.roots) <= 16 else 130
+        self.add_slices([max(2, self.extent(most)) for most in (longest, 130, 16)])
+        while not self.attempt(lambda: self.load(self.some_axes(self.tiles()[:2]), self.choice(WIDE))):
+            pass
+        self.statements(self.choice([1, 2, 3, 4, 6, 9]))
+
     def kernel(self):
         top = self.lines
         for header in self.root_headers():
             self.emit(header)
             self.lines = self.lines[-1].body
-        longest = 2048 if elements(self.roots) <= 16 else 130
-        for most in (longest, 130, 16):
-            extent = max(2, self.extent(most))
-            self.slices.append(Axis(self.name("slice"), "slice", extent, self.size(extent)))
-        while not self.attempt(lambda: self.load(self.some_axes(self.tiles()[:2]), self.choice(WIDE))):
-            pass
-        self.statements(self.choice([1, 2, 3, 4, 6, 9]))
+        self.body()
         self.store_unused(self.vars)
         return self.host_lines + top
 
 
 def listed(texts):
     return texts[0] if len(texts) == 1 else f"[{', '.join(texts)}]"
-
-
-def generate(seed):
-    generator = Generator(seed)
-    lines = generator.kernel()
-    settings = {"static_shapes": generator.chance(0.75)}
-    if generator.chance(0.2):
-        settings["dot_precision"] = generator.choice(["ieee", "tf32x3"])
-    return Case(seed, lines, generator.tensors, generator.scalars, settings)

@@ -5,10 +5,9 @@ from contextlib import contextmanager
 
 import torch
 
-from . import reference
+from . import generate, reference
 from .case import Case
 from .check import check
-from .generator import generate
 from .shrink import shrink
 
 HANG_SECONDS = 180

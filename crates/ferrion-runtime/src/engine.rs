@@ -24,7 +24,14 @@ impl Mode {
         }
     }
 
+    /// `sm_90/4` is that GPU with 4 multiprocessors, on which a persistent block gets several small tiles.
     pub fn from_name(name: &str) -> Result<Mode> {
+        if let Some((gpu, count)) = name.split_once('/')
+            && let (Mode::Simulate(target), Ok(multiprocessors @ 1..=1024)) =
+                (Mode::from_name(gpu)?, count.parse())
+        {
+            return Ok(Mode::Simulate(gpu::Target { multiprocessors, ..target }));
+        }
         match name {
             "native" => Ok(Mode::Native),
             "interpreter" => Ok(Mode::Interpret),

@@ -48,7 +48,9 @@ fn eight_processes_lose_nothing() {
     assert!(children.into_iter().all(|mut child| child.wait().unwrap().success()));
     let cache = Cache::new(directory.path(), ROOMY);
     assert_eq!(files(&cache).len(), ENTRIES);
-    assert!((0..ENTRIES).all(|number| cache.load(Kind::Binary, key(number)) == Some(payload(number, 40_000))));
+    assert!(
+        (0..ENTRIES).all(|number| cache.load(Kind::Binary, key(number)) == Some(payload(number, 40_000)))
+    );
 }
 
 #[test]

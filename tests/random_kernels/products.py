@@ -1,0 +1,58 @@
+"""Kernels that are built around dots large enough for the pipelined paths: wgmma, TMA, clusters, skewing."""
+
+from torch import bfloat16, float16
+
+from .expressions import DOT_DTYPES, sum_dtype
+from .generator import Accumulator, Generator
+from .scope import MAX_ELEMENTS, Var, elements, shape_text, union
+
+
+class Products(Generator):
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.aligned = self.chance(0.85)
+        self.weights |= {self.product_loop: 6, self.elementwise: 30, self.masked: 5, self.touch_scratch: 1}
+
+    def length(self, most):
+        lengths = [16, 40, 64, 64, 96, 128, 128, 144, 192, 200, 256, 272, 384, 520]
+        length = self.choice([length for length in lengths if length <= most] or [most])
+        return max(1, length - (0 if self.aligned else self.randrange(4)))
+
+    def root_kind(self):
+        return self.choice(["tile"] * 4 + ["grid, tile"]), self.choice([1, 2, 2])
+
+    def root_extent(self):
+        return self.length(min(300, MAX_ELEMENTS // elements(self.tiles())))
+
+    def some_axes(self, including=()):
+        return union(including, super().some_axes())[: max(2, len(including))]
+
+    def product_loop(self):
+        """One or two accumulators. With one tile for the result, a first dot may make their left operand."""
+        rows = self.pick(self.tiles(self.roots))
+        columns = self.pick([axis for axis in self.tiles(self.roots) if axis != rows] or self.slices)
+        inner, dtype = self.new_tile(self.length(520)), self.choice([float16, bfloat16, *DOT_DTYPES])
+        axes, sums = union([rows, columns]), sum_dtype(dtype)
+        start = Var(f"hl.zeros({shape_text(axes)}, dtype={sums})", axes, sums, 0)
+        accumulators = [
+            Accumulator(self.define(start, visible=False), "dot", len(self.loops), None)
+            for _ in range(self.choice([1, 1, 1, 2]))
+        ]
+        size = self.size(inner.extent)
+        bounds = self.choice(
+            [size] * 6 + [f"{min(16, inner.extent)}, {size}", self.loaded_count(inner.extent)]
+        )
+        with self.block(f"for {inner.name} in hl.tile({bounds}):", inner):
+            if columns.kind == "slice" and self.chance(0.7):
+                text, bound = self.product((rows, inner), self.choice(self.slices), dtype)
+                self.define(Var(text, (rows, inner), sums, bound))
+            self.statements(self.choice([0, 0, 0, 1, 2]))
+            for accumulator in accumulators:
+                self.accumulate(accumulator, dtype)
+        self.vars += [accumulator.var for accumulator in accumulators]
+
+    def body(self):
+        self.add_slices(self.choices([16, 32, 64, 64, 64, 80, 128, 128], k=2))
+        while not self.attempt(self.choice([self.product_loop] * 3 + [self.attention, self.dot])):
+            pass
+        self.statements(self.choice([0, 0, 1, 2, 3]))
