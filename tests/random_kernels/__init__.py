@@ -11,4 +11,6 @@ def generate(seed):
     settings = {"static_shapes": generator.chance(0.75)}
     if generator.chance(0.2):
         settings["dot_precision"] = generator.choice(["ieee", "tf32x3"])
+    if generator.chance(0.1):
+        settings["index_dtype"] = "int64"
     return Case(seed, lines, generator.tensors, generator.scalars, settings)

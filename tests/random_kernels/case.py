@@ -4,7 +4,7 @@ import json
 import linecache
 import math
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 import torch
 
@@ -70,6 +70,11 @@ class Case:
         return [spec for spec in self.tensors if spec.name in words], {
             name: value for name, value in self.scalars.items() if name in words
         }
+
+    def shifted(self):
+        """The same kernel with other scalars, and with tensors that are aligned otherwise."""
+        tensors = [replace(spec, offset=spec.offset + 1) for spec in self.tensors]
+        return replace(self, tensors=tensors, scalars={name: (n + 1) % 5 for name, n in self.scalars.items()})
 
     def source(self):
         tensors, scalars = self.used()

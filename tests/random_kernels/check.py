@@ -7,7 +7,10 @@ from dataclasses import dataclass
 
 import ferrion
 import ferrion.language as hl
+import torch
 from ferrion import _debug, exc
+
+from . import reference
 
 DEVICE = os.environ.get("FERRION_TEST_DEVICE", "cpu")
 ENGINES = ["interpreter", "native", "sm_80", "sm_90"] if DEVICE == "cpu" else ["native"]
@@ -29,7 +32,10 @@ class Failure:
 
 def kernel_of(case, config=None):
     function = case.function({"hl": hl}, reference=False)
-    return ferrion.kernel(function, config=config, autotune_effort="none", **case.settings)
+    settings = {
+        key: getattr(torch, value) if key == "index_dtype" else value for key, value in case.settings.items()
+    }
+    return ferrion.kernel(function, config=config, autotune_effort="none", **settings)
 
 
 def random_config(default, rng, has_dot):
@@ -73,9 +79,9 @@ def choose_config(case, engine):
     return dict(config)
 
 
-def mismatch(case, config, expected):
+def mismatch(case, kernel, expected):
     arguments, storages = case.arguments(DEVICE)
-    kernel_of(case, config)(*arguments)
+    kernel(*arguments)
     tolerances = {spec.name: spec.tolerance for spec in case.tensors}
     for name, storage in storages.items():
         found, wanted = storage.cpu().double(), expected[name].double()
@@ -97,7 +103,10 @@ def check(case, engine, expected, config="choose"):
             if config == "choose":
                 config = None
                 config = choose_config(case, engine)
-            message = mismatch(case, config, expected)
+            message = mismatch(case, kernel := kernel_of(case, config), expected)
+            if not message and case.seed % 7 == 0:
+                # The second call must not take code that relies on facts of the first.
+                message = mismatch(case.shifted(), kernel, reference.run(case.shifted()))
         except Exception as error:
             if config is not None and isinstance(error, MISFITS):
                 return check(case, engine, expected, None)

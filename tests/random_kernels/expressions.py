@@ -189,6 +189,30 @@ class Expressions(Accesses):
             value.but(f"{value.text}.var({dim}, correction=0)", axes=rest, bound=256, error=64 * error),
         ]))  # fmt: skip
 
+    def non_finite(self):
+        """Puts NaNs or infinities through one operation, and then turns them back into numbers."""
+        value = self.recent().within(4).to(self.choice([float32, float32, float64, float16, bfloat16]))
+        odd = self.choice(["nan", "nan", "inf", "-inf"])
+        a, b = f"torch.where({value.text} > 2, float('{odd}'), {value.text})", value.text
+        forms = [
+            f"torch.maximum({b}, {a})",
+            f"torch.minimum({a}, {b})",
+            f"{a}.clamp(-1, 1)",
+            f"torch.relu({a})",
+        ]
+        forms += [f"{a} * ({b} - 3)", f"({a} {self.choice(['<', '>=', '!='])} 1).to({value.dtype})"]
+        forms += [f"{a}.to({self.choice([float16, bfloat16, float32])}).to({value.dtype})"]
+        result = value.but(self.choice(forms), bound=32)
+        if has_slice(value) and self.chance(0.6):
+            value, axis, dim = self.row(value)
+            fold = self.choice(["amax", "amin", "sum"])
+            result = reduced(value.but(a), axis, fold)
+            if fold != "sum" and self.chance(0.3):
+                return self.define(result.but(f"{a}.arg{fold[1:]}({dim})", dtype=int64, bound=axis.extent))
+        self.define(
+            result.but(f"torch.nan_to_num({result.text}, 9.0, 10.0, 11.0)", bound=max(result.bound, 11))
+        )
+
     def scan(self):
         value, axis, dim = self.row(self.recent(has_slice).within(64).to(self.choice(WIDE)))
         place, starts = f"dim={dim}, reverse={self.chance(0.4)}", f"({value.text} > 2).to(torch.int32)"

@@ -48,6 +48,7 @@ class Generator(Expressions):
             self.fill: 0.5,
             self.reduction: 6,
             self.normalise: 2,
+            self.non_finite: 1.5,
             self.scan: 2,
             self.reshape: 2,
             self.stack: 1,
