@@ -10,7 +10,7 @@ from .scope import MAX_ELEMENTS, Var, elements, shape_text, union
 class Products(Generator):
     def __init__(self, seed):
         super().__init__(seed)
-        self.aligned = self.chance(0.85)
+        self.aligned, self.pitched = self.chance(0.65), self.chance(0.7)
         self.weights |= {self.product_loop: 6, self.elementwise: 30, self.masked: 5, self.touch_scratch: 1}
 
     def length(self, most):

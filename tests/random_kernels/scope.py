@@ -135,6 +135,8 @@ class Scope(random.Random):
         self.numbers = itertools.count()
         self.aligned = self.chance(0.4)
         """Whether sizes and layouts suit the fast paths."""
+        self.pitched = self.chance(0.4)
+        """Whether rows start at multiples of 16 elements, however long they are."""
         self.host_lines, self.lines = [], []
         self.tensors, self.scalars = [], {}
         self.roots, self.loops, self.slices = [], [], []
@@ -202,21 +204,22 @@ class Scope(random.Random):
 
     def strides(self, shape, read_only):
         order = self.shuffled(range(len(shape))) if self.chance(0.3) else range(len(shape))
-        strides, stride = (
-            [0] * len(shape),
-            self.choice([2, 3]) if not self.aligned and self.chance(0.1) else 1,
-        )
+        strides = [0] * len(shape)
+        stride = self.choice([2, 3]) if not (self.aligned or self.pitched) and self.chance(0.15) else 1
         for dim in reversed(order):
             if not (read_only and self.chance(0.03)):
                 strides[dim] = stride
                 stride *= shape[dim] + (self.chance(0.2) and (16 if self.aligned else self.choice([1, 3, 4])))
+                stride += -stride % 16 * self.pitched
         return strides
 
     def tensor(self, dtype, shape, read_only=False, **facts):
         facts = (
             {"low": 0, "high": 1 if dtype == torch.bool else 4} if dtype in (torch.bool, uint8) else {}
         ) | facts
-        offset = GUARD + (0 if self.aligned or self.chance(0.7) else self.choice([1, 2, 3, 4]))
+        offset = GUARD + (
+            0 if self.aligned or self.pitched or self.chance(0.6) else self.choice([1, 2, 3, 4])
+        )
         name = str(dtype).removeprefix("torch.")
         self.tensors.append(
             TensorSpec(self.name("x"), name, list(shape), self.strides(shape, read_only), offset, **facts)

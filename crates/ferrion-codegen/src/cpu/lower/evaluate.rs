@@ -138,8 +138,10 @@ impl Lowering<'_> {
 
     /// The coordinate that a gather reads along a dimension of `length`. It is never outside.
     fn gathered(&mut self, index: Value, length: u64, at: &[Lanes]) -> Lanes {
-        if let Some(number) = self.kernel.constant(index) { return Lanes::Plain(self.code.index(number.as_int().clamp(0, (length - 1).into()))); }
-let (lanes, (least, most)) = (self.evaluate(index, at), self.facts.indices[index].range);
+        if let Some(number) = self.kernel.constant(index) {
+            return Lanes::Plain(self.code.index(number.as_int().clamp(0, (length - 1).into())));
+        }
+        let (lanes, (least, most)) = (self.evaluate(index, at), self.facts.indices[index].range);
         if let Lanes::Ramp(ramp) = lanes
             && (least >= 0 && most < length.into()
                 || self.extremes(ramp).is_some_and(|extremes| {

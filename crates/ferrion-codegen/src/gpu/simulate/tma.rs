@@ -52,7 +52,7 @@ struct Piece {
 }
 
 impl Piece {
-    /// The accesses to global memory that it takes: the place, the size and the shift within the piece.
+    /// The reads of global memory that a load takes: the place, the size and the shift within the piece.
     fn parts(&self, element_bytes: u32) -> impl Iterator<Item = (Pointer, u32, u32)> {
         let bytes = if self.inside == 16 { 16 } else { element_bytes };
         let at = |offset: u32| Pointer { address: self.global.address + u64::from(offset), ..self.global };
@@ -176,7 +176,7 @@ impl<'a> Machine<'a> {
 
     pub(super) fn tensor_store(&mut self, warp: &mut Warp, map: usize, arguments: &[Reg]) -> Outcome {
         for lane in lanes_of(warp.active) {
-            let (map, origin, pieces) = self.pieces(warp, lane, map, arguments)?;
+            let (_, origin, pieces) = self.pieces(warp, lane, map, arguments)?;
             require!(
                 origin.iter().all(|&coordinate| coordinate >= 0),
                 "out of bounds: a TMA store starts at {origin:?}"
@@ -190,10 +190,13 @@ impl<'a> Machine<'a> {
             // The thread IR waits only for the reads, so nothing is ever known of the writes.
             let write = Access::by(warp, lane, Kind::Write, self.loc).through(Unit::Tma, agent, PENDING);
             for piece in pieces.iter().filter(|piece| piece.inside > 0) {
+                // Unlike a load, a store is cut off only between pieces (Triton's issue 11583).
+                require!(
+                    piece.inside == 16,
+                    "out of bounds: a TMA store fills the 16 bytes in which a row ends"
+                );
                 let data = self.shared(warp.block, piece.shared, 16, read, 0)?;
-                for (at, bytes, shift) in piece.parts(map.element_bytes) {
-                    self.global(warp.block, at, bytes, write, data >> shift)?;
-                }
+                self.global(warp.block, piece.global, 16, write, data)?;
             }
         }
         Ok(())

@@ -150,6 +150,7 @@ fn product(flaw: &'static str) -> Result<Vec<Vec<f64>>> {
     let tensors = [(DType::BF16, 100 * i64::from(K)), (DType::BF16, 32 * i64::from(K)), (DType::F16, 3200)];
     let mut rig = Rig::new(flaw, 256, 2, EMPTY + 16, &tensors);
     rig.plan.tensor_maps = vec![map(0, [K, 100], 64, 128), map(1, [32, K], 32, 64), map(2, [32, 100], 32, 0)];
+    rig.plan.tensor_maps[2].sizes[0] = Size::Const(rig.pick("ragged rows", 30, 32));
     (rig.plan.cluster, rig.plan.program.min_blocks) = (2, 2);
     let init = |offset: u32, count| Stmt::MbarrierInit { address: shared(thread() * 8 + offset), count };
     let body = vec![
@@ -181,6 +182,7 @@ fn faults_of_a_pipeline_are_reported() {
             ("early release", &["race: a TMA copy (line 1) writes", "a wgmma (line 2) reads"]),
             ("too many bytes", &["deadlock", "0 arrivals and 16 bytes"]),
             ("odd column", &["misaligned"]),
+            ("ragged rows", &["out of bounds: a TMA store"]),
             ("greedy producer", &["deadlock", "setmaxnreg is oversubscribed"]),
             ("no wgmma fence", &["missing wgmma.fence"]),
             ("accumulator read", &["read while a wgmma in flight"]),
