@@ -167,7 +167,8 @@ class Runner:
             text = "".join(traceback.format_exception(error))
             outcome = Outcome(job, "failed", _cause(error), str(error), traceback=text)
             if not support.ON_GPU and re.search(
-                "inline PTX does not run|no NVIDIA driver|not compiled with CUDA", text
+                "inline PTX does not run|no NVIDIA driver|not compiled with CUDA|from the 'CPU' backend|only supports per-tensor scaling",
+                text,
             ):
                 outcome = Outcome(job, "skipped", "needs a GPU")
         return outcome._replace(seconds=time.monotonic() - start, kernels=tuple(sorted(self._traced)))
@@ -198,13 +199,16 @@ def _run_test(module: ModuleType, name: str) -> None:
         raise unittest.SkipTest(result.skipped[0][1])
 
 
+_CAUSES = {
+    "not raised|DID NOT RAISE": "Ferrion accepts what Helion refuses",
+    r"WARNING\[": "expects a warning that Ferrion does not give",
+    "Tensor-likes are not|Scalars are not": "wrong values",
+}
+
+
 def _cause(error: BaseException) -> str:
-    text = str(error)
     inspects = isinstance(error, AttributeError) and type(error.obj).__module__.startswith("ferrion")
     if isinstance(error, loading.UsesInternals) or inspects:
         return "looks inside Helion's compiler"
-    if re.search("not raised|DID NOT RAISE", text):
-        return "Ferrion accepts what Helion refuses"
-    if isinstance(error, AssertionError):
-        return "wrong values" if "not close" in text or "not equal!" in text else "another assertion fails"
-    return type(error).__name__
+    causes = (cause for pattern, cause in _CAUSES.items() if re.search(pattern, str(error)))
+    return next(causes, type(error).__name__)

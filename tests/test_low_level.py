@@ -67,23 +67,41 @@ def test_four_words_at_wide_offsets(engine):
     assert torch.equal(draw(torch.tensor(offsets, device=DEVICE)), uniform(signed_words(11, offsets)))
 
 
+def half_dropped(values):
+    return torch.nn.functional.dropout(values, 0.5)
+
+
+def test_function_passed_in_may_draw():
+    @kernel
+    def apply(x, function):
+        out = torch.empty_like(x)
+        for t in hl.tile(x.size(0)):
+            out[t] = function(x[t])
+        return out
+
+    x = torch.ones(1000, device=DEVICE)
+    assert torch.equal(apply(x, torch.neg), -x)
+    assert apply(x, half_dropped).unique().tolist() == [0, 2]
+    assert not torch.equal(apply(x, half_dropped), apply(x, half_dropped))
+
+
 def test_pytorchs_functions_draw_afresh():
     @kernel
-    def draw(x):
+    def draw(x, drop):
         out = torch.empty([5, x.size(0)], device=x.device)
         for t in hl.tile(x.size(0)):
             for row in range(2):
                 out[row, t] = torch.randn_like(x[t])
             for row in hl.static_range(2, 4):
                 out[row, t] = torch.randn([t])
-            out[4, t] = (torch.nn.functional.dropout(x[t], 0.5) - 1) * (torch.randint(1, [t]) + 1)
+            out[4, t] = (drop(x[t]) - 1) * (torch.randint(1, [t]) + 1)
         return out
 
     x = torch.ones(10_000, device=DEVICE)
     torch.manual_seed(1)
-    first, second = draw(x), draw(x)
+    first, second = draw(x, half_dropped), draw(x, half_dropped)
     torch.manual_seed(1)
-    assert torch.equal(draw(x), first)
+    assert torch.equal(draw(x, half_dropped), first)
     rows = torch.cat([first, second])
     torch.testing.assert_close(rows.cov(), torch.eye(10, device=DEVICE), rtol=0, atol=0.06)
     assert rows.mean(1).abs().max() < 0.05

@@ -15,12 +15,12 @@ from typing import Any
 import torch
 
 from .. import exc
-from .._journal import find
 from .._trace import intrinsics, low_level, random
-from .._trace.libraries import is_library, random_calls
+from .._trace.libraries import is_library
 from .._trace.root import CONSTANT, MISSING, Input, Role, Root
 from .._trace.sites import MAX_LOOP_RANK
 from ..language import host, loops
+from . import seeds
 from .device_rewrite import DeviceRewriter
 from .names import Liveness, Names, bound_by, parameters, read_by, surely_bound_by
 from .origins import Origins
@@ -32,18 +32,12 @@ _CALL = PREFIX + "call"
 _WRAPPED = PREFIX + "wrapped"
 
 
-def _draw_seeds(count: int, *inputs: object) -> torch.Tensor:
-    """They are drawn on the device, so that each replay of a CUDA graph gets new ones."""
-    device = next((tensor.device for tensor in find(torch.Tensor, inputs)), None)
-    return torch.randint((1 << 63) - 1, [count], device=device)
-
-
 _HELPERS = {
     PREFIX + "constexpr": host.constexpr,
     PREFIX + "missing": MISSING,
     PREFIX + "name_error": NameError,
-    PREFIX + "seeds": _draw_seeds,
     PREFIX + "type": type,
+    **seeds.HELPERS,
 }
 
 
@@ -196,12 +190,8 @@ class HostRewriter(ast.NodeTransformer):
         inputs += [(each, load(each.name)) for each in self._specialized]
         if any(each.origin.intersection(self._wrappable) for each, _ in inputs):
             inputs.append((Input(_WRAPPED, CONSTANT, Role.WRAPPED), load(_WRAPPED)))
-        if count := random_calls(loop, self._source.resolve):
-            draw = ast.Call(
-                load(PREFIX + "seeds"),
-                [ast.Constant(count), *(value for _, value in inputs if isinstance(value, ast.Name))],
-                [],
-            )
+        names = [value.id for _, value in inputs if isinstance(value, ast.Name)]
+        if (draw := seeds.expression(loop, self._source, names)) is not None:
             inputs.append((Input("seeds", CONSTANT, Role.SEEDS), draw))
 
         where = self._source.locate(loop)

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import ast
 import sys
-from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, ModuleType
 
 _PACKAGES = sys.stdlib_module_names | {"ferrion", "helion", "numpy", "torch", "triton"}
-_RANDOM = frozenset({"rand", "randn", "randint", "rand_like", "randn_like", "randint_like", "dropout"})
 
 
 def is_library_module(name: object) -> bool:
@@ -30,16 +27,3 @@ def is_library(value: object) -> bool:
     if isinstance(value, BuiltinFunctionType):
         return value.__self__ is None or isinstance(value.__self__, (ModuleType, type))
     return isinstance(value, type) and is_library_module(value.__module__)
-
-
-def random_calls(loop: ast.For, resolve: Callable[[ast.expr], object]) -> int:
-    """How many calls in `loop` may be to PyTorch's random functions, directly or through a function."""
-    count = 0
-    for node in ast.walk(loop):
-        if isinstance(node, ast.Call):
-            callee = resolve(node.func)
-            if isinstance(callee, FunctionType) and not is_library(callee):
-                count += bool(_RANDOM.intersection(callee.__code__.co_names))
-            elif (getattr(callee, "__module__", None) or "").startswith("torch"):
-                count += getattr(callee, "__name__", "").partition(".")[0] in _RANDOM
-    return count

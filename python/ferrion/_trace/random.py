@@ -69,7 +69,7 @@ class Seeds:
 def _fresh_seed() -> Any:
     seeds = current().seeds
     if seeds is None:
-        remedy = "Call it in the kernel or in a global function that the kernel names, or use `hl.rand`."
+        remedy = "Call it in the kernel, or in a function that the kernel itself calls; or use `hl.rand`."
         raise exc.NotAllowedOnDevice(
             "this random function was not seen in time to draw a seed for it", remedy
         )
