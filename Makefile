@@ -9,14 +9,14 @@ NATIVE_SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find crates -type
 export PYO3_PYTHON := $(abspath $(BIN)/python)
 export VIRTUAL_ENV := $(abspath $(VENV))
 
-.PHONY: setup demo test lint test-rust test-python format clean
+.PHONY: setup demo test lint test-rust test-python test-engines format clean
 
 setup: $(VENV)/.built
 
 demo: setup
 	$(BIN)/ferrion demo
 
-test: lint test-rust test-python
+test: lint test-rust test-python test-engines
 
 lint: setup
 	cargo fmt --all --check
@@ -30,6 +30,12 @@ test-rust: $(VENV)/.tools
 
 test-python: setup
 	$(BIN)/pytest -q -n auto --maxprocesses 8
+
+# The field cases again, in the interpreter and through both GPU lowerings, whose CUDA must also compile.
+test-engines: setup
+	FERRION_INTERPRET=1 $(BIN)/pytest -q tests/test_field_cases.py
+	FERRION_SIMULATE=sm_80 FERRION_SIMULATE_NVRTC=1 $(BIN)/pytest -q tests/test_field_cases.py
+	FERRION_SIMULATE=sm_90 FERRION_SIMULATE_NVRTC=1 $(BIN)/pytest -q tests/test_field_cases.py
 
 format: $(VENV)/.tools
 	cargo fmt --all
@@ -48,4 +54,5 @@ $(VENV)/.tools: requirements-dev.txt
 
 $(VENV)/.built: $(VENV)/.tools $(NATIVE_SOURCES)
 	$(BIN)/maturin develop --release --locked
+	$(BIN)/python -m compileall -q python
 	touch $@

@@ -109,19 +109,16 @@ def start_up(options, scratch: Path) -> None:
         "--only",
         ",".join(options.names),
     ]
-    environment = os.environ | {"FERRION_CACHE_DIR": str(scratch / "start-up")}
+    environment = os.environ | {"FERRION_CACHE_DIR": str(scratch / "start-up"), "PYTHONDONTWRITEBYTECODE": ""}
     for cache in ("an empty", "a warm"):
         output = subprocess.run(
             command, env=environment, check=True, stdout=subprocess.PIPE, text=True
         ).stdout
         imported, seconds = json.loads(output)
         print("  " + ", ".join(f"{name} {each * 1e3:.0f}" for name, each in seconds.items()))
-        first, median, worst = (
-            f(list(seconds.values())) * 1e3 for f in (lambda s: s[0], statistics.median, max)
-        )
-        print(
-            f"3. first call with {cache} cache: median {median:.1f} ms, worst {worst:.1f}, the process's first {first:.1f}"
-        )
+        ms = [each * 1e3 for each in seconds.values()]
+        spread = f"median {statistics.median(ms):.1f} ms, worst {max(ms):.1f}, the first of all {ms[0]:.1f}"
+        print(f"3. first call with {cache} cache: {spread}")
     print(f"3. import after torch: {imported * 1e3:.0f} ms")
 
 

@@ -6,15 +6,15 @@ import multiprocessing
 import pickle
 import sys
 import threading
+import types
 import weakref
-
-import pytest
-import torch
-from torch.testing import assert_close
 
 import ferrion
 import ferrion.language as hl
+import pytest
+import torch
 from ferrion import _debug, exc
+from torch.testing import assert_close
 
 both_shape_modes = pytest.mark.parametrize("static_shapes", [True, False])
 
@@ -83,6 +83,21 @@ def test_a_lazily_negated_tensor_is_never_read_as_it_is_stored(device):
     assert_close(double(z.imag), z.imag * 2)
     with pytest.raises(exc.UnsupportedPythonType, match="resolve_neg"):
         double(z.conj().imag)
+
+
+def test_bytes_are_not_mistaken_for_a_packed_format(device):
+    @ferrion.kernel(autotune_effort="none")
+    def widen(holder):
+        x = holder.tensor
+        out = torch.empty(x.shape, device=x.device)
+        for t in hl.tile(x.size(0)):
+            out[t] = x[t].float()
+        return out
+
+    raw = torch.tensor([127, 129], dtype=torch.uint8, device=device)
+    assert widen(types.SimpleNamespace(tensor=raw)).tolist() == [127, 129]
+    with pytest.raises(exc.TypeInferenceError, match="float8_e8m0fnu"):
+        widen(types.SimpleNamespace(tensor=raw.view(torch.float8_e8m0fnu)))
 
 
 def test_tensors_without_memory_are_refused():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
@@ -59,7 +60,8 @@ class Kernel(_native.Dispatcher, Generic[_R]):
         self._table: Table | None = None
         self._program: Program | None = None
         self._bindings: dict[Hashable, Binding] = {}
-        self._bound: dict[Hashable, BoundKernel[_R]] = {}
+        # Each holds its example tensors, which the kernel must not keep alive.
+        self._bound: weakref.WeakValueDictionary[Hashable, BoundKernel[_R]] = weakref.WeakValueDictionary()
 
     def __repr__(self) -> str:
         return f"<ferrion.Kernel {self.name}>"
@@ -99,7 +101,8 @@ class Kernel(_native.Dispatcher, Generic[_R]):
     def reset(self) -> None:
         """Forgets all that was compiled, and reads the settings again at the next call."""
         self._uninstall()
-        self._program, self._bindings, self._bound = None, {}, {}
+        self._program, self._bindings = None, {}
+        self._bound.clear()
         if self._table:
             self._table.forget()
 

@@ -3,8 +3,8 @@
 use crate::cuda::Gpu;
 use crate::cuda::nvrtc::Nvrtc;
 use crate::environment::{flag, variable};
-use crate::{Device, cpu, gpu, without_panic};
-use ferrion_codegen::{self as codegen, BlockSizes, Schedule};
+use crate::{Device, cpu, without_panic};
+use ferrion_codegen::{self as codegen, BlockSizes, Schedule, gpu};
 use ferrion_ir::{Error, ErrorKind, Kernel, Result, SymbolDef};
 
 /// What the user asks for, whatever the device.

@@ -2,8 +2,8 @@
 
 use crate::cuda::nvrtc::{Cubin, Nvrtc};
 use crate::cuda::{Function, Gpu, Stream};
-use crate::{Cache, Device, Engine, Key, Kind, cpu, gpu, staging, without_panic};
-use ferrion_codegen::{self as codegen, Schedule};
+use crate::{Cache, Device, Engine, Key, Kind, cpu, staging, without_panic};
+use ferrion_codegen::{self as codegen, Schedule, gpu};
 use ferrion_ir::{Host, Kernel, Memory, Result};
 use std::sync::Arc;
 

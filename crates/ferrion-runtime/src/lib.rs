@@ -8,7 +8,6 @@ pub mod cuda;
 mod engine;
 pub mod environment;
 mod executable;
-mod gpu;
 mod staging;
 pub mod tuning;
 

@@ -13,8 +13,8 @@ use std::ffi::{c_int, c_void};
 const DL_CPU: i32 = 1;
 const DL_CUDA: i32 = 2;
 
-/// Each dtype with PyTorch's name for it and DLPack's type code.
-const DTYPES: [(DType, &str, u8); 15] = [
+/// Each dtype with PyTorch's name for it and DLPack's type code. Packed formats count as bytes.
+const DTYPES: [(DType, &str, u8); 17] = [
     (DType::F32, "float32", 2),
     (DType::BF16, "bfloat16", 4),
     (DType::F16, "float16", 2),
@@ -30,6 +30,8 @@ const DTYPES: [(DType, &str, u8); 15] = [
     (DType::U16, "uint16", 1),
     (DType::U32, "uint32", 1),
     (DType::U64, "uint64", 1),
+    (DType::U8, "float8_e8m0fnu", 14),
+    (DType::U8, "float4_e2m1fn_x2", 17),
 ];
 
 /// `DLTensor` of `dlpack.h`.
@@ -188,9 +190,8 @@ fn read_view(
         DL_CUDA => Device::Cuda(found.device_id as u32),
         _ => return None,
     };
-    let is_it =
-        |&&(dtype, _, code): &&(DType, _, u8)| code == found.code && dtype.bits() == u32::from(found.bits);
-    let &(dtype, ..) = DTYPES.iter().find(is_it).filter(|_| found.lanes == 1)?;
+    let bits = u32::from(found.bits) * u32::from(found.lanes);
+    let &(dtype, ..) = DTYPES.iter().find(|&&(dtype, _, code)| code == found.code && dtype.bits() == bits)?;
     let numbers = |first: *const i64| match found.ndim {
         0 => Some(SmallVec::new()),
         _ if first.is_null() => None,

@@ -184,10 +184,13 @@ impl<'a, S: Subject> Tuner<'a, S> {
     fn limits(&self) -> Limits {
         let effort = Some(self.policy.effort).filter(|&effort| effort != Effort::None).unwrap_or_default();
         let usual = effort.limits();
+        let overlap = matches!(self.engine, Engine::Cuda(_));
+        // The thread that times must not wait for a core.
+        let spare = usize::from(overlap && usual.jobs > 2);
         Limits {
             budget: self.policy.budget.unwrap_or(usual.budget),
-            jobs: self.policy.jobs.unwrap_or(usual.jobs),
-            overlap: matches!(self.engine, Engine::Cuda(_)),
+            jobs: self.policy.jobs.unwrap_or(usual.jobs - spare),
+            overlap,
             seed: self.policy.seed,
             ..usual
         }
