@@ -43,3 +43,5 @@ class Trace:
     guards: tuple[Guard, ...]
     device: torch.device | None
     """Where the tensors are; `None` if the loop touches no tensor."""
+    new_tensors: tuple[int, ...] = ()
+    """The tensor parameters that host code has surely allocated in the same call."""

@@ -113,7 +113,7 @@ class _Watch(TorchFunctionMode):
             self.note_write(target)
         result = func(*args, **kwargs)
         if name != "__get__" and (results := [each for each in _strided(result) if each._base is None]):
-            made = set(map(_storage, results)) - set(map(_storage, _strided([args, kwargs])))
+            made = set(map(storage_of, results)) - set(map(storage_of, _strided([args, kwargs])))
             self._made |= made
             if self._poison and made and name in _UNINITIALISED:
                 _fill_with_poison(result)
@@ -121,7 +121,7 @@ class _Watch(TorchFunctionMode):
 
     def note_write(self, tensor: torch.Tensor) -> None:
         with torch._C.DisableTorchFunction(), torch.inference_mode():
-            if tensor.is_meta or not tensor.numel() or _storage(tensor) in self._made:
+            if tensor.is_meta or not tensor.numel() or storage_of(tensor) in self._made:
                 return
             place = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
             if place not in self._saved:
@@ -141,7 +141,7 @@ def _strided(value: object) -> Iterator[torch.Tensor]:
     return (tensor for tensor in tensors if tensor.layout == torch.strided and not tensor.is_nested)
 
 
-def _storage(tensor: torch.Tensor) -> int:
+def storage_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 

@@ -19,6 +19,7 @@ from ._config import Config, ConfigLike
 from ._guards import Trace
 from ._host import Program, remember_source
 from ._settings import Settings
+from ._torch import call_if_tracing, register, show_to_dynamo
 from ._tuning.table import Batched, Table
 from .language import constexpr
 
@@ -57,6 +58,7 @@ class Kernel(_native.Dispatcher, Generic[_R]):
         self.fn, self.name, self.key = fn, fn.__name__, key
         self.configs = [Config.from_dict(config) for config in configs or ()]
         self.settings = settings or Settings()
+        self._token = register(self, fn)
         self._table: Table | None = None
         self._program: Program | None = None
         self._bindings: dict[Hashable, Binding] = {}
@@ -124,6 +126,10 @@ class Kernel(_native.Dispatcher, Generic[_R]):
         user_key = self._user_key if self.key else None
         self._install(_hidden_from_dynamo(program.host), by_shape, marked, constexpr, user_key)
 
+    @_hidden_from_dynamo
+    def _call_in_graph(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
+        return call_if_tracing(self._token, args, kwargs or {})
+
     def _started(self) -> Program:
         while self._program is None:
             self._start()
@@ -157,6 +163,9 @@ class Kernel(_native.Dispatcher, Generic[_R]):
         for root, (trace, executable) in enumerate(zip(traces, built.executables, strict=True)):
             binding.add(root, trace, executable, gpu)
         return binding
+
+
+show_to_dynamo(Kernel)
 
 
 @overload

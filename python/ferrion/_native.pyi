@@ -8,6 +8,7 @@ from ._guards import Trace
 class IrKernel:
     """One traced root loop."""
 
+    def written(self) -> list[int]: ...
     def sites(self) -> list[tuple[int, int, int, int | None]]:
         """The site, least size, greatest size and extent of each tuned block size."""
 

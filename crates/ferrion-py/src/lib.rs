@@ -22,6 +22,11 @@ impl IrKernel {
         };
         self.0.symbols.values().filter_map(tuned).collect()
     }
+
+    /// The positions of the tensors that it writes.
+    fn written(&self) -> Vec<usize> {
+        ferrion_runtime::Signature::of(&self.0).written().to_vec()
+    }
 }
 
 /// Raises `error` as the class of `ferrion.exc` that its kind names.

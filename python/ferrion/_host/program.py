@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from .._guards import Trace
+from .._guards import Path, Trace
 from .._trace.root import Generality, Options, Role
 from .._trace.tracer import trace
+from .allocations import allocated_names, mark_new_tensors
 from .discovery import Discovery, discover, first_inputs
 from .host_rewrite import HostRewriter
 from .source import Source, remember_source
@@ -31,7 +32,9 @@ class Program:
         dot_precision: str = "tf32",
         fast_math: bool = False,
     ) -> None:
-        rewritten = HostRewriter(source or remember_source(function))
+        source = source or remember_source(function)
+        rewritten = HostRewriter(source)
+        self._allocated = allocated_names(source)
         self.host = rewritten.function
         self.roots = len(rewritten.roots)
         self.needs_config = rewritten.needs_config
@@ -42,7 +45,12 @@ class Program:
 
     def trace(self, root: int, inputs: Sequence[Any], generality: Generality = Generality.EXACT) -> Trace:
         options = self._options._replace(generality=generality)
-        return trace(self._roots[root], inputs, options, self._histories[root])
+        traced = trace(self._roots[root], inputs, options, self._histories[root])
+        return mark_new_tensors(traced, self._roots[root], self._allocated)
+
+    def name_of(self, root: int, path: Path) -> str:
+        """The variable of a root loop at which `path` starts."""
+        return self._roots[root].inputs[cast(int, path[0][1])].name
 
     def specialized(self, args: Sequence[Any]) -> tuple[str, ...]:
         """What host code gives to `hl.specialize` for these arguments."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -26,6 +27,14 @@ def vector_multiples(dtype: torch.dtype) -> tuple[int, ...]:
     would only make for more variants.
     """
     return 16, _VECTOR_BYTES // dtype.itemsize
+
+
+def _address(tensor: torch.Tensor) -> int:
+    """Meta and fake tensors have no memory, so each storage is given a range of its own."""
+    with contextlib.suppress(RuntimeError):
+        if (storage := tensor.untyped_storage()).device.type == "meta":
+            return int((storage._cdata << 64) + tensor.storage_offset() * tensor.element_size())
+    return tensor.data_ptr()
 
 
 class Parameters:
@@ -130,7 +139,7 @@ class HostTensor(Memory):
             (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
         )
         length = (self._last_offset + 1) * tensor.element_size() if tensor.numel() else 0
-        self.span = range(tensor.data_ptr(), tensor.data_ptr() + length)
+        self.span = range(address := _address(tensor), address + length)
         parameters.seen.append(self)
 
     def _tensor_param(self) -> int:

@@ -6,6 +6,7 @@ use ferrion_runtime::{Device, mix};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+use std::cell::Cell;
 
 const DEEPEST: u32 = 4;
 
@@ -23,6 +24,8 @@ pub struct Hashing<'a> {
     pub torch: &'a Torch,
     /// Whether sizes and strides count.
     pub by_shape: bool,
+    /// Set on meeting a tensor that no kernel could read, such as those that PyTorch's tracers pass.
+    pub met_stand_in: Cell<bool>,
 }
 
 impl Hashing<'_> {
@@ -66,6 +69,7 @@ impl Hashing<'_> {
         } else if let Ok(dict) = value.cast::<PyDict>() {
             dict.iter().fold(key, |key, (name, value)| item(item(key, name), value))
         } else {
+            self.met_stand_in.set(self.met_stand_in.get() || torch.is_tensor(value));
             key
         }
     }

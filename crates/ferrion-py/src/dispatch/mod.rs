@@ -73,7 +73,7 @@ struct Table {
     bindings: Mutex<HashMap<u64, Py<Binding>, BuildHasherDefault<Unhashed>>>,
 }
 
-/// The base of `ferrion.Kernel`, which supplies `_start` and `_binding_for`.
+/// The base of `ferrion.Kernel`, which supplies `_start`, `_binding_for` and `_call_in_graph`.
 #[pyclass(frozen, subclass, module = "ferrion._native")]
 pub struct Dispatcher {
     table: Mutex<Option<Arc<Table>>>,
@@ -94,7 +94,15 @@ impl Dispatcher {
         kwargs: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let (py, table) = (slf.py(), Self::table(slf)?);
-        let key = table.key(args, kwargs, table.by_shape)?;
+        let hashing = table.hashing(py, table.by_shape)?;
+        let key = hashing.call(SALT.load(Ordering::Relaxed), args, kwargs);
+        if hashing.met_stand_in.get() {
+            let result = slf.call_method1(intern!(py, "_call_in_graph"), (args, kwargs))?;
+            if !result.is(py.NotImplemented()) {
+                return Ok(result);
+            }
+        }
+        let key = table.with_user_key(key, args, kwargs)?;
         let known = lock(&table.bindings).get(&key).map(|binding| binding.clone_ref(py));
         let binding = match known {
             Some(binding) => binding,
@@ -132,7 +140,9 @@ impl Dispatcher {
         kwargs: &Bound<'_, PyDict>,
         by_shape: bool,
     ) -> PyResult<u64> {
-        Self::table(slf)?.key(args, Some(kwargs), by_shape)
+        let table = Self::table(slf)?;
+        let key = table.hashing(slf.py(), by_shape)?.call(SALT.load(Ordering::Relaxed), args, Some(kwargs));
+        table.with_user_key(key, args, Some(kwargs))
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
@@ -190,15 +200,18 @@ impl Dispatcher {
 
 impl Table {
     #[inline]
-    fn key(
+    fn hashing(&self, py: Python<'_>, by_shape: bool) -> PyResult<Hashing<'_>> {
+        Ok(Hashing { rules: &self.rules, torch: Torch::get(py)?, by_shape, met_stand_in: false.into() })
+    }
+
+    #[inline]
+    fn with_user_key(
         &self,
+        key: u64,
         args: &Bound<'_, PyTuple>,
         kwargs: Option<&Bound<'_, PyDict>>,
-        by_shape: bool,
     ) -> PyResult<u64> {
         let py = args.py();
-        let hashing = Hashing { rules: &self.rules, torch: Torch::get(py)?, by_shape };
-        let key = hashing.call(SALT.load(Ordering::Relaxed), args, kwargs);
         match &self.user_key {
             Some(user_key) => Ok(mix(key, user_key.bind(py).call(args, kwargs)?.hash()? as u64)),
             None => Ok(key),

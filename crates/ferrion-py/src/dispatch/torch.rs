@@ -5,7 +5,7 @@ use ferrion_runtime::cuda::Stream;
 use ferrion_runtime::{Device, TensorArgument};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::PyType;
+use pyo3::types::{PyDict, PyString, PyType};
 use pyo3::{ffi, intern};
 use smallvec::SmallVec;
 use std::ffi::{c_int, c_void};
@@ -67,6 +67,9 @@ pub struct Torch {
     dtypes: Vec<(DType, Py<PyAny>)>,
     thread_count: Py<PyAny>,
     internals: Py<PyAny>,
+    increment_version: Py<PyAny>,
+    /// The globals of `torch.autograd.profiler`.
+    profiler: Py<PyDict>,
 }
 
 impl Torch {
@@ -83,6 +86,8 @@ impl Torch {
                 dtypes: DTYPES.iter().map(dtype).collect::<PyResult<_>>()?,
                 thread_count: torch.getattr("get_num_threads")?.unbind(),
                 internals: torch.getattr("_C")?.unbind(),
+                increment_version: py.import("torch.autograd.graph")?.getattr("increment_version")?.unbind(),
+                profiler: py.import("torch.autograd.profiler")?.dict().unbind(),
             })
         })
     }
@@ -151,6 +156,27 @@ impl Torch {
         match unsafe { current_stream(DL_CUDA, ordinal as i32, &raw mut handle) } {
             0 => Ok(Stream(handle as usize)),
             _ => Err(PyErr::fetch(py)),
+        }
+    }
+
+    /// Tells autograd that `tensor` has changed.
+    pub fn note_write(&self, tensor: Option<Bound<'_, PyAny>>) -> PyResult<()> {
+        tensor.map_or(Ok(()), |tensor| self.increment_version.bind(tensor.py()).call1((tensor,)).map(drop))
+    }
+
+    /// Runs `work`, as a span called `name` if PyTorch's profiler is on.
+    #[inline]
+    pub fn profiled<T>(&self, name: &Bound<'_, PyString>, work: impl FnOnce() -> T) -> PyResult<T> {
+        let py = name.py();
+        let profiler = self.profiler.bind(py);
+        match profiler.get_item(intern!(py, "_is_profiler_enabled"))? {
+            Some(enabled) if enabled.is_truthy()? => {
+                let span = profiler.as_any().get_item("record_function")?.call1((name,))?;
+                span.call_method0("__enter__")?;
+                let result = work();
+                span.call_method1("__exit__", (py.None(), py.None(), py.None())).map(|_| result)
+            }
+            _ => Ok(work()),
         }
     }
 

@@ -8,7 +8,7 @@ use ferrion_ir::{DType, Error, Host, Number};
 use ferrion_runtime::cuda::Stream;
 use ferrion_runtime::{Device, Executable, Launch, Signature, TensorArgument};
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyFloat, PyTuple};
+use pyo3::types::{PyBool, PyFloat, PyString, PyTuple};
 use smallvec::SmallVec;
 use std::cell::RefCell;
 use std::sync::{Arc, Mutex};
@@ -29,6 +29,9 @@ pub struct Variant {
     guards: Vec<Guard>,
     tensors: Vec<Path>,
     scalars: Vec<(Source, DType)>,
+    name: Py<PyString>,
+    /// The written tensors that may be older than the call, and so may have been saved by autograd.
+    versioned: Vec<usize>,
 }
 
 #[derive(Default)]
@@ -68,12 +71,16 @@ impl Variant {
             Ok(tensor.zip(parsed.measure).map_or(Source::Path(parsed), |(at, what)| Source::Tensor(at, what)))
         };
         let scalars = scalars.iter().zip(kernel.scalars.values());
+        let signature = Signature::of(&kernel);
+        let new_tensors: Vec<usize> = trace.getattr("new_tensors")?.extract()?;
         Ok(Variant {
+            name: PyString::new(trace.py(), &kernel.name).unbind(),
+            versioned: signature.written().iter().copied().filter(|at| !new_tensors.contains(at)).collect(),
             root,
             executable,
             classes: None,
             device,
-            signature: Signature::of(&kernel),
+            signature,
             guards: list("guards")?.iter().map(Guard::parse).collect::<PyResult<_>>()?,
             scalars: scalars
                 .map(|(path, scalar)| Ok((source(path)?, scalar.dtype)))
@@ -134,6 +141,9 @@ impl Variant {
                 watcher.call1(py, (self.tensors[tensor].object(inputs),))?;
             }
         }
+        for &tensor in &self.versioned {
+            torch.note_write(self.tensors[tensor].object(inputs))?;
+        }
         let (stream, threads) = match self.device {
             Device::Cpu => (Stream::default(), torch.thread_count(py)?),
             Device::Cuda(ordinal) => (torch.current_stream(py, ordinal)?, 1),
@@ -143,7 +153,8 @@ impl Variant {
         let mut host = PythonHost { interrupt: None };
         // SAFETY: the arguments are admitted. `inputs` keeps the tensors alive during the call, and PyTorch
         // reuses GPU memory only in the order of the current stream.
-        let result = py.detach(|| unsafe { self.executable.launch(&launch, &mut host) });
+        let run = || py.detach(|| unsafe { self.executable.launch(&launch, &mut host) });
+        let result = torch.profiled(self.name.bind(py), run)?;
         result.map_err(|error| host.interrupt.unwrap_or_else(|| raise(error)))
     }
 }
