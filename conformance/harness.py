@@ -133,7 +133,7 @@ class Runner:
         pytest.raises = lambda expected_exception, match=None: raises(expected_exception)
         if not support.ON_GPU:
             os.environ["TRITON_INTERPRET"] = "1"  # For the references that are Triton kernels.
-            torch.accelerator.current_accelerator = lambda: _testing.DEVICE
+            torch.accelerator.current_accelerator = lambda *_, **__: _testing.DEVICE
             torch.accelerator.synchronize = torch.cuda.synchronize = lambda *_: None
 
     def device_is_usable(self) -> bool:
@@ -166,10 +166,7 @@ class Runner:
         except BaseException as error:
             text = "".join(traceback.format_exception(error))
             outcome = Outcome(job, "failed", _cause(error), str(error), traceback=text)
-            if not support.ON_GPU and re.search(
-                "inline PTX does not run|no NVIDIA driver|not compiled with CUDA|from the 'CPU' backend|only supports per-tensor scaling",
-                text,
-            ):
+            if not support.ON_GPU and any(sign in text for sign in _NEEDS_GPU):
                 outcome = Outcome(job, "skipped", "needs a GPU")
         return outcome._replace(seconds=time.monotonic() - start, kernels=tuple(sorted(self._traced)))
 
@@ -199,6 +196,7 @@ def _run_test(module: ModuleType, name: str) -> None:
         raise unittest.SkipTest(result.skipped[0][1])
 
 
+_NEEDS_GPU = ("PTX does not run", "no NVIDIA driver", "not compiled with CUDA", "from the 'CPU' backend")
 _CAUSES = {
     "not raised|DID NOT RAISE": "Ferrion accepts what Helion refuses",
     r"WARNING\[": "expects a warning that Ferrion does not give",

@@ -342,3 +342,39 @@ def test_global_function_may_be_defined_late_and_rebound(monkeypatch):
     for function in (torch.relu, torch.tanh):
         monkeypatch.setitem(globals(), "ACTIVATION", function)
         check(activate(x), function(x))
+
+
+@pytest.mark.parametrize("block", [4, 16])
+def test_slice_over_a_dimension_that_a_block_size_gave(block):
+    @ferrion.kernel(config=ferrion.Config(block_sizes=[block]))
+    def lane_sums(x):
+        width = hl.register_block_size(x.size(1))
+        lanes = torch.empty(x.size(0), width, device=x.device)
+        for row in hl.grid(x.size(0)):
+            total = hl.zeros([width])
+            for t in hl.tile(x.size(1), block_size=width):
+                total += x[row, t]
+            lanes[row, :] = total
+        return lanes
+
+    x = randn(3, 50)
+    check(lane_sums(x), torch.nn.functional.pad(x, (0, -50 % block)).view(3, -1, block).sum(1))
+
+
+def test_offsets_past_32_bits():
+    def ends(x):
+        out = torch.empty([3, 5], dtype=x.dtype, device=x.device)
+        for i, j in hl.tile(x.size()):
+            out[i, j] = x[i, j]
+            x[i, j] += 1
+        return out
+
+    # Only the pages that are touched take memory.
+    far = torch.empty((1 << 31) + 64, dtype=torch.uint8, device=DEVICE).as_strided([3, 5], [(1 << 30) + 8, 1])
+    near = torch.arange(15, dtype=torch.uint8, device=DEVICE).view(3, 5)
+    for run in (kernel(ends), dynamic(ends)):
+        far.copy_(near)
+        assert torch.equal(run(near.clone()), near) and torch.equal(run(far), near)
+        assert torch.equal(far, near + 1)
+    with pytest.raises(ferrion.exc.InputTensorNumelExceedsIndexType):
+        ferrion.kernel(ends, index_dtype=torch.int32)(far)

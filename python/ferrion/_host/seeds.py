@@ -45,7 +45,8 @@ def expression(loop: ast.For, source: Source, inputs: Sequence[str]) -> ast.expr
         if not passed:
             return None
         names = "{0}getattr({0}getattr({1}, '__code__', None), 'co_names', ())"
-        text = f"None if {PREFIX}is_tame({' + '.join(names.format(PREFIX, each) for each in passed)}) else {text}"
+        mentioned = " + ".join(names.format(PREFIX, each) for each in passed)
+        text = f"None if {PREFIX}is_tame({mentioned}) else {text}"
     (statement,) = statements(text, loop)
     assert isinstance(statement, ast.Expr)
     return statement.value

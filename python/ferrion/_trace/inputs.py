@@ -24,7 +24,6 @@ from .libraries import is_library
 from .parameters import HostTensor, Parameters, vector_multiples
 from .root import CONSTANT, DATA, MISSING, OUTER, SIZE, Origin, Role, Root
 from .sites import BlockSize
-from .values import wrap
 
 MAX_VALUES = 1 << 14
 
@@ -128,7 +127,7 @@ class Inputs:
     def _number(self, place: Place, value: int | float) -> Any:
         if self._is_compiled_in(place, value):
             if isinstance(value, BlockSize):
-                return self._block_size(place, value)
+                return self._parameters.block_size(place.path, value)
             self._guard(place.path, "equals", value)
             return value
         self._guard(place.path, "type", type(value))
@@ -158,12 +157,6 @@ class Inputs:
         # Most globals never change. One that does is passed at run time from then on.
         key = (place.path, self._shapes if SIZE in place.origin else ())
         return self._history.setdefault(key, value) == value
-
-    def _block_size(self, place: Place, value: BlockSize) -> Any:
-        self._guard((*place.path, ("attr", "form")), "equals", value.form)
-        site = value.site
-        size = wrap(self._parameters.builder.tuned_block_size(site.id, site.min, site.max, site.extent))
-        return size * value.form[2] // value.form[3]
 
     def _container(self, place: Place, value: Any) -> Any:
         if isinstance(value, torch.Size) and self._parameters.options.static_shapes:

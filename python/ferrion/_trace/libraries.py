@@ -23,7 +23,11 @@ def is_library(value: object) -> bool:
         return is_library_module(value.__name__)
     if isinstance(value, FunctionType):
         package = value.__globals__.get("__name__")
-        return is_library_module(package) and (not value.__closure__ or is_library_module(value.__module__))
+        # A closure of a decorator, or of one of Ferrion's own kernels, holds what its caller gave it.
+        is_sealed = not value.__closure__ or (value.__module__ or "").startswith(
+            ("torch.", "ferrion._trace.")
+        )
+        return is_library_module(package) and is_sealed
     if isinstance(value, BuiltinFunctionType):
         return value.__self__ is None or isinstance(value.__self__, (ModuleType, type))
     return isinstance(value, type) and is_library_module(value.__module__)

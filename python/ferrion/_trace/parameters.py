@@ -10,8 +10,9 @@ import torch
 
 from .. import exc
 from .._guards import Guard, Path, Trace
-from .._native import Builder
+from .._native import Builder, Value
 from .root import Lessons, Options, Retrace
+from .sites import BlockSize
 from .values import IR_DTYPES, Memory, unwrap, wrap
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ class Parameters:
         """The values given to `hl.specialize`. A size that equals one is a constant too."""
         self.seen: list[HostTensor] = []
         self._lessons = lessons
+        self._block_sizes: dict[int, tuple[int, Value]] = {}
         self._guards: list[Guard] = []
         self._tensors: list[HostTensor] = []
         self._scalars: list[tuple[Path, object]] = []
@@ -72,6 +74,30 @@ class Parameters:
     def _add_scalar(self, path: Path, name: str, dtype: str, value: bool | int | float, multiple: int) -> Any:
         self._scalars.append((path, value))
         return wrap(self.builder.add_scalar(name, dtype, value, multiple))
+
+    def block_size(self, path: Path, value: BlockSize) -> Any:
+        """A registered block size, or a multiple of one. It keeps the site's axis."""
+        site, (numerator, denominator) = value.site, value.form[2:]
+        self.guard((*path, ("attr", "form")), "equals", value.form)
+        if self._lessons.fixed_block_sizes:
+            self.guard(path, "equals", value)
+        if site.id not in self._block_sizes:
+            size = value * denominator // numerator
+            if self._lessons.fixed_block_sizes:
+                self._block_sizes[site.id] = size, self.builder.given_block_size(int(size))
+            else:
+                self._block_sizes[site.id] = size, self.builder.tuned_block_size(*site[:4])
+        return wrap(self._block_sizes[site.id][1]) * numerator // denominator
+
+    def learn_from(self, error: Exception) -> bool:
+        """Whether `error` may come from a tensor that host code sized by a block size, and `:` over it."""
+        if self._lessons.fixed_block_sizes or not isinstance(error, exc.ShapeMismatch):
+            return False
+        sizes = {size for size, _ in self._block_sizes.values()}
+        self._lessons.fixed_block_sizes = any(
+            sizes.intersection(each.actual["size"]) for each in self._tensors
+        )
+        return self._lessons.fixed_block_sizes
 
     def need_wide_indices(self, name: str) -> None:
         if self._lessons.wide:
@@ -130,8 +156,8 @@ class HostTensor(Memory):
         self.path, self.name, self.place = path, name, tensor.device
         self._parameters = parameters
         self._type, self._dtype = type(tensor), tensor.dtype
-        self._actual: dict[Literal["size", "stride"], Sequence[int]]
-        self._actual = {"size": tensor.shape, "stride": tensor.stride()}
+        self.actual: dict[Literal["size", "stride"], Sequence[int]]
+        self.actual = {"size": tensor.shape, "stride": tensor.stride()}
         self._dims: dict[tuple[Literal["size", "stride"], int], Any] = {}
         self._read: dict[str, object] = {}
         self._param: int | None = None
@@ -150,7 +176,7 @@ class HostTensor(Memory):
                     cause, "Pass a view of it in another dtype: `x.view(torch.uint8)`."
                 )
             wide = self._last_offset not in _INT32 and bool(self.span)
-            if wide or any(size not in _INT32 for size in self._actual["size"]):
+            if wide or any(size not in _INT32 for size in self.actual["size"]):
                 self._parameters.need_wide_indices(self.name)
             sizes: list[Operand] = list(map(unwrap, self.size()))
             strides: list[Operand] = list(map(unwrap, self.stride()))
@@ -183,10 +209,10 @@ class HostTensor(Memory):
             raise exc.RankMismatch(f"`{self.name}` has {rank} dimensions, and no dimension {dim}")
         key = (kind, dim % rank)
         if key not in self._dims:
-            value, parameters = self._actual[kind][dim], self._parameters
+            value, parameters = self.actual[kind][dim], self._parameters
             constant = value == 1 or (value == 0 and kind == "stride") or value in parameters.specialized
             if not constant and not parameters.options.static_shapes:
-                matters = kind == "stride" or self._actual["stride"][dim] == 1
+                matters = kind == "stride" or self.actual["stride"][dim] == 1
                 multiples = vector_multiples(self._dtype) if matters else ()
                 value = parameters.index((*self.path, key), f"{self.name}_{kind}{key[1]}", value, multiples)
             self._dims[key] = value
@@ -215,7 +241,7 @@ class HostTensor(Memory):
 
     @property
     def ndim(self) -> int:
-        self._read["ndim"] = rank = len(self._actual["size"])
+        self._read["ndim"] = rank = len(self.actual["size"])
         return rank
 
     def dim(self) -> int:

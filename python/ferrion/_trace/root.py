@@ -99,6 +99,8 @@ class Lessons:
     def __init__(self, wide: bool) -> None:
         self.wide = wide
         """Whether indices need 64 bits."""
+        self.fixed_block_sizes = False
+        """Whether registered block sizes are compiled in, because a tensor's dimension has to match one."""
         self.settled: set[int] = set()
         """The `range` loops to unroll and the conditions to compile in, since nothing else traces."""
         self.mutated: dict[int, set[tuple[object, ...]]] = {}

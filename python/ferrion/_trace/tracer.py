@@ -56,7 +56,7 @@ def _attempt(
             exec(root.code, variables)
         return parameters.finish()
     except Exception as error:
-        if control.learn_from(error):
+        if control.learn_from(error) or parameters.learn_from(error):
             raise Retrace from None
         explained = explain(error, root.location)
         if explained is error:

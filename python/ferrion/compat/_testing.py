@@ -39,7 +39,7 @@ _SUMMARIES: dict[str, Callable[[list[float]], Any]] = {
 
 
 def import_path(filename: Path) -> ModuleType:
-    name = f"helion._testing.{filename.stem}"
+    name = f"_imported_by_path.{filename.stem}"
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, filename)
         if spec is None or spec.loader is None:
