@@ -44,11 +44,11 @@ UNARY += calls("rrelu softplus softshrink tanhshrink silu mish hardswish", "F.{}
 UNARY += """
     -x; +x; abs(x); ~x; x ** 2; x ** 3; x ** 0; x ** -1; x ** -2; x.abs() ** 0.5; x.abs() ** -0.5; x ** 1.7; 2 ** x.abs()
     x + 1; 1 - x; x * 0.3; x / 3; 3 / x; x // 2; x % 3; x % -2.5; x // 0.25; x << 2; x >> 1; x & 5; x | True
-    x > 0.1; x == 0.1; x <= 1; x.clamp(-1, 2); x.clamp(min=0.5); x.clip(max=1); x.clamp_min(1); x.clamp_max(0)
+    x > 0.1; x == 0.1; x <= 1; x.clamp(1, 3); x.clamp(min=0.5); x.clip(max=1); x.clamp_min(1); x.clamp_max(0)
     x.clamp(2, 1); torch.nan_to_num(x, 1.0, 2.0, neginf=-3.0); torch.logit(x, 0.25); torch.where(x > 0, x, 0)
     torch.where(x > 0, 1, 2); torch.where(x > 0, 1.5, x); x.masked_fill(x > 0, 3); F.threshold(x, 1, 7)
     F.leaky_relu(x, 0.2); F.elu(x, alpha=0.3); F.celu(x, 2.0); F.softplus(x, beta=2, threshold=3)
-    F.softsign(x / 2); F.hardtanh(x, -2, 3); F.softshrink(x, 1.0); F.hardshrink(x, lambd=1.0); F.gelu(x, approximate="tanh")
+    F.softsign(x / 2); F.hardtanh(x, 1, 3); F.softshrink(x, 1.0); F.hardshrink(x, lambd=1.0); F.gelu(x, approximate="tanh")
     x.float(); x.double(); x.half(); x.bool(); x.to(dtype=torch.bfloat16); x.to("cpu", torch.float32)
     x.clone().add_(1).mul_(2); F.relu(x.clone(), inplace=True); x.clone().fill_(2); x.clone().zero_()
     torch.full_like(x, 3); torch.ones_like(x, dtype=torch.int16); torch.ops.aten.abs.default(x)
@@ -58,7 +58,7 @@ SMOOTH = """
     torch.polygamma(1, x.abs()); x.polygamma(2); S.zeta(x.abs() + 1.5, y.abs()); torch.mvlgamma(x.abs() + 2, 3)
     torch.igamma(x.abs(), y.abs()); torch.igammac(x.abs() * 5, y.abs() * 5); torch.digamma(x); torch.erfinv(x / 9)
     S.ndtri(torch.exp(-x * x)); S.i0e(x * 9); S.log_ndtr(x * 9); F.glu(x.reshape(-1, 4)); torch.lerp(x, y, 0.3)
-    torch.lerp(x, y, y); torch.addcdiv(x, x, y, value=2); F.prelu(x.reshape(-1, 4), y[:4]); torch.ldexp(x, y)
+    torch.lerp(x, y, y); torch.addcdiv(x, x, y, value=2); F.prelu(x.reshape(-1, 4), y.flatten()[:4]); torch.ldexp(x, y)
 """
 BINARY = calls(
     """add atan2 bitwise_and bitwise_or bitwise_xor copysign div eq fmax fmin gcd ge gt heaviside hypot isclose

@@ -222,6 +222,7 @@ class Memory(Proxy):
         return Block(value, self.dtype if self.dtype in OPAQUE_DTYPES else None)
 
     def _store(self, index: object, value: object, mask: object = None) -> None:
+        value = value[...] if isinstance(value, Memory) else value
         stored = value.value if isinstance(value, Block) and value.opaque == self.dtype else unwrap(value)
         builder().store(self._memory(), subscript(index), stored, None if mask is None else unwrap(mask))
 
@@ -333,6 +334,10 @@ def _index(item: object) -> Index:
         return item
     if isinstance(item, TileLike):
         return item._tile_range()
+    if isinstance(item, Memory) and item.dtype == torch.bool:
+        raise exc.DataDependentOutputShapeNotSupported(
+            "indexing with a bool tensor would give a shape that depends on data", "Use `torch.where`."
+        )
     if isinstance(item, slice):
         return slice(
             *(None if bound is None else unwrap(bound) for bound in (item.start, item.stop, item.step))

@@ -1,5 +1,6 @@
 //! Loops and branches, and the values that they carry and merge.
 
+use super::masks::Mask;
 use super::promote::{category, fits_in};
 use super::{Block, Builder, MAX_NESTING, Operand, Scope};
 use crate::{DType, Definition, Error, ErrorKind, Op, PrintPart, Region, Result, Type, Value};
@@ -182,7 +183,7 @@ impl Builder {
         let mut results: Vec<Operand> = carried.iter().map(|carried| carried.initial).collect();
         for ((&at, value), last) in changed.iter().zip(self.append(op, types)).zip(yields) {
             results[at] = match (carried[at].initial, successors[at]) {
-                (Operand::Block(initial), _) => self.derived(value, &[initial, last]).into(),
+                (Operand::Block(initial), _) => self.carried_out(value, initial, last).into(),
                 (_, Operand::Block(block)) => self.to(Operand::Scalar(value), self.dtype(block)).into(),
                 _ => Operand::Scalar(value),
             };
@@ -280,25 +281,57 @@ impl Builder {
         let types: Vec<Type> =
             differing.iter().map(|&at| self.merged_type(then[at], otherwise[at])).collect();
 
-        let mut yielded = vec![Vec::new(); differing.len()];
-        for (region, arm) in [(then_region, then), (scope.region, otherwise)] {
-            self.scopes.push(Scope { region, construct: Construct::Then { condition }, loc: scope.loc });
-            for ((&at, ty), blocks) in differing.iter().zip(&types).zip(&mut yielded) {
-                let agrees = arm[at].block().is_none() || self.dtype(arm[at]) == ty.dtype;
-                let block = self.conform(arm[at], ty).filter(|_| agrees);
-                blocks
-                    .push(block.ok_or_else(|| self.arms_differ(then[at], otherwise[at], &label(names, at)))?);
+        let regions = [then_region, scope.region];
+        let mut arms = [Vec::new(), Vec::new()];
+        for ((region, operands), blocks) in regions.into_iter().zip([then, otherwise]).zip(&mut arms) {
+            self.reenter(region, condition);
+            for (&at, ty) in differing.iter().zip(&types) {
+                let agrees = operands[at].block().is_none() || self.dtype(operands[at]) == ty.dtype;
+                let block = self.conform(operands[at], ty).filter(|_| agrees);
+                let block = block.ok_or_else(|| self.arms_differ(then[at], otherwise[at], &label(names, at)))?;
+                blocks.push((block.value, self.conjunction(&self.padding(block), &ty.axes)));
             }
-            self.close(yielded.iter().filter_map(|blocks| Some(blocks.last()?.value)).collect())?;
+            self.close(Vec::new())?;
         }
 
-        let values = self.append(Op::If { condition, then: then_region, otherwise: scope.region }, types);
         let mut results = then.to_vec();
-        for ((&at, value), blocks) in differing.iter().zip(values).zip(yielded) {
+        for (&at, block) in differing.iter().zip(self.join_arms(condition, regions, &arms)?) {
             let weak = then[at].block().or(otherwise[at].block()).is_none();
-            results[at] = if weak { Operand::Scalar(value) } else { self.derived(value, &blocks).into() };
+            results[at] = if weak { Operand::Scalar(block.value) } else { block.into() };
         }
         Ok(results)
+    }
+
+    fn reenter(&mut self, region: Region, condition: Value) {
+        self.scopes.push(Scope { region, construct: Construct::Then { condition }, loc: self.loc });
+    }
+
+    /// Each arm gives values, some with a mask. Where either arm has a mask, it is merged too.
+    fn join_arms(
+        &mut self,
+        condition: Value,
+        regions: [Region; 2],
+        arms: &[Vec<(Value, Option<Value>)>; 2],
+    ) -> Result<Vec<Block>> {
+        let count = arms[0].len();
+        let masked: Vec<usize> = (0..count).filter(|&at| arms.iter().any(|arm| arm[at].1.is_some())).collect();
+        let mut types = Vec::new();
+        for (region, arm) in regions.into_iter().zip(arms) {
+            self.reenter(region, condition);
+            let mut yields: Vec<Value> = arm.iter().map(|&(value, _)| value).collect();
+            for (value, mask) in masked.iter().map(|&at| arm[at]) {
+                let mask = mask.unwrap_or_else(|| self.int(DType::Bool, 1));
+                yields.push(self.splat(mask, &self.axes_of(value)));
+            }
+            types = yields.iter().map(|&value| self.type_of(value)).collect();
+            self.close(yields)?;
+        }
+        let values = self.append(Op::If { condition, then: regions[0], otherwise: regions[1] }, types);
+        let mut blocks: Vec<Block> = values[..count].iter().map(|&value| value.into()).collect();
+        for (&at, &mask) in masked.iter().zip(&values[count..]) {
+            blocks[at] = self.padded(values[at], [Mask::whole(mask, self.rank(blocks[at]))]);
+        }
+        Ok(blocks)
     }
 
     fn merged_type(&self, a: Operand, b: Operand) -> Type {

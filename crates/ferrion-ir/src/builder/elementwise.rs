@@ -29,7 +29,12 @@ impl Builder {
             return self.apply(function, &[Operand::Int(difference), Operand::Int(0)]);
         }
         let dtypes = self.dtypes(function, operands)?;
+        let is_bound = matches!(function, Function::Clamp | Function::Maximum | Function::Minimum);
         let prepare = |&operand: &Operand| {
+            let operand = match (operand, dtypes.common.int_range()) {
+                (Operand::Int(bound), Some((least, most))) if is_bound => Operand::Int(bound.clamp(least, most)),
+                _ => operand,
+            };
             // A number without axes, as a factor, keeps its precision.
             let exact = self.rank(operand) == 0 && function.rule() != Rule::Comparison;
             let rounded = if exact { operand } else { self.to(operand, dtypes.common).into() };

@@ -103,7 +103,7 @@ impl Builder {
         let (op, ty) = key.clone();
         let scalar = ty.rank() == 0 && operands.iter().all(|&operand| self.kernel.ty(operand).rank() == 0);
         let example = self.example_of(&op, ty.dtype).filter(|_| scalar);
-        let depth = if scalar || self.hoisting { outermost } else { self.scopes.len() - 1 };
+        let depth = if scalar { outermost } else { self.scopes.len() - 1 };
         let value = self.place(depth, op, vec![ty])[0];
         self.known.insert(key, value);
         self.examples.extend(example.map(|example| (value, example)));
@@ -111,12 +111,19 @@ impl Builder {
         value
     }
 
-    /// Builds blocks in the outermost region that has their operands.
-    pub(super) fn hoisted<T>(&mut self, build: impl FnOnce(&mut Self) -> T) -> T {
-        let before = std::mem::replace(&mut self.hoisting, true);
-        let built = build(self);
-        self.hoisting = before;
-        built
+    /// `value` in the current region, computed again if it is pure and what it needs is still in reach.
+    pub(super) fn recompute(&mut self, value: Value, fuel: &mut u32) -> Option<Value> {
+        if self.depth(value).is_some() {
+            return Some(value);
+        }
+        *fuel = fuel.checked_sub(1)?;
+        let is_pure = |op: &&Op| op.access().is_none() && op.regions().is_empty() && !matches!(op, Op::Asm(_));
+        let (mut op, mut complete) = (self.kernel.op(value).filter(is_pure)?.clone(), true);
+        op.for_each_operand_mut(&mut |operand| match self.recompute(*operand, fuel) {
+            Some(again) => *operand = again,
+            None => complete = false,
+        });
+        complete.then(|| self.emit(op, self.type_of(value)))
     }
 
     pub(super) fn scalar_constant(&self, value: Value) -> Option<Number> {

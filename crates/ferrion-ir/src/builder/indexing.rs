@@ -264,6 +264,7 @@ impl Builder {
         stop: Option<Operand>,
         step: i128,
     ) -> Result<Block> {
+        let stop = stop.filter(|&stop| self.constant_difference(stop, length) != Some(0));
         if matches!((start, stop, step), (None | Some(Operand::Int(0)), None, 1)) {
             let axis = self.axis(length)?;
             return Ok(self.progression(Operand::Int(0), 1, axis).into());

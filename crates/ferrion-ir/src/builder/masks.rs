@@ -9,6 +9,8 @@ use crate::{Axis, BinaryOp, CompareOp, DType, ErrorKind, Number, Op, Result, Una
 
 /// How many instructions are looked through to show that invalid lanes are already 0.
 const ZERO_SEARCH: u32 = 64;
+/// How many instructions a mask may have, if it is to be computed again after a loop.
+const MASK_SIZE: u32 = 1024;
 
 /// A `Bool` block whose dimension `d` walks dimension `dims[d]` of the block that it masks.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,6 +22,11 @@ pub(super) struct Mask {
 impl Mask {
     pub fn moved(&self, place: impl Fn(usize) -> usize) -> Mask {
         Mask { value: self.value, dims: self.dims.iter().map(|&dim| place(dim)).collect() }
+    }
+
+    /// A mask with all the axes of its block.
+    pub fn whole(value: Value, rank: usize) -> Mask {
+        Mask { value, dims: (0..rank).collect() }
     }
 
     pub fn touches(&self, dims: &[usize]) -> bool {
@@ -60,6 +67,16 @@ impl Builder {
         self.padded(value, masks)
     }
 
+    /// The result of a loop that has just ended. It keeps the padding of `initial` and of `last`, its value
+    /// at the end of the body, as far as that does not vary from turn to turn.
+    pub(super) fn carried_out(&mut self, value: Value, initial: Block, last: Block) -> Block {
+        let mut masks = self.padding(initial);
+        for mask in self.paddings[last.padding.0].clone() {
+            masks.extend(self.recompute(mask.value, &mut { MASK_SIZE }).map(|value| Mask { value, ..mask }));
+        }
+        self.padded(value, masks)
+    }
+
     /// As `spread`, with the padding.
     pub(super) fn spread_block(&mut self, block: Block, places: &[usize], axes: &[Axis]) -> Block {
         let value = self.spread(block.value, places, axes);
@@ -85,17 +102,15 @@ impl Builder {
         let value = without(self, block.value, &(0..self.rank(block)).collect::<Vec<_>>()).value;
         let masks = self.padding(block);
         let masks: Vec<_> =
-            self.hoisted(|b| masks.iter().map(|mask| without(b, mask.value, &mask.dims)).collect());
+            masks.iter().map(|mask| without(self, mask.value, &mask.dims)).collect();
         self.padded(value, masks)
     }
 
     /// `iota < length`.
     pub(super) fn prefix_mask(&mut self, axis: Axis, length: Operand) -> Value {
         let dtype = self.position_dtype(&[length]);
-        self.hoisted(|b| {
-            let (iota, length) = (b.iota(dtype, axis), b.convert(length, dtype));
-            b.compare(CompareOp::Lt, iota, length)
-        })
+        let (iota, length) = (self.iota(dtype, axis), self.convert(length, dtype));
+        self.compare(CompareOp::Lt, iota, length)
     }
 
     /// The mask of an axis. That of a jagged axis also has its parents' axes, before its own.
@@ -211,7 +226,7 @@ impl Builder {
         masks.retain(|mask| mask.dims.iter().any(|dim| !dims.contains(dim)));
         for mask in &mut masks {
             while let Some(at) = mask.dims.iter().position(|dim| dims.contains(dim)) {
-                mask.value = self.hoisted(|b| b.fold(BinaryOp::Or, mask.value, at));
+                mask.value = self.fold(BinaryOp::Or, mask.value, at);
                 mask.dims.remove(at);
             }
             *mask = mask.moved(|dim| shifted(dim, dims));

@@ -4,7 +4,7 @@ use super::indexing::Selection;
 use super::masks::{Mask, distinct};
 use super::{Block, Builder, Index, Operand};
 use crate::{
-    Access, AtomicOp, Axis, BinaryOp, DType, Error, ErrorKind, MemoryOrder, Op, Result, Tensor, Type,
+    Access, AtomicOp, Axis, BinaryOp, DType, Error, ErrorKind, MemoryOrder, Op, Result, Tensor, Type, Value,
 };
 
 /// A host tensor, or a stack of buffers that are laid out like it.
@@ -43,11 +43,29 @@ impl Builder {
         value: Operand,
         extra_mask: Option<Operand>,
     ) -> Result<()> {
-        let mut selection = self.selection(memory, subscript)?;
-        let value = self.stored(memory, value, &mut selection)?;
-        let (access, _) = self.access(memory, &selection, extra_mask)?;
+        let selection = self.selection(memory, subscript)?;
+        let value = self.stored(memory, value, &selection.axes)?;
+        let (mut access, _) = self.access(memory, &selection, extra_mask)?;
+        // The subscript alone says which elements are written, so a kernel may fill a padded buffer with a
+        // reshaped tile. But the lanes that only the tile's padding adds must not leave the tensor.
+        if let Some(valid) = self.conjunction(&self.padding(value), &selection.axes) {
+            let inside = self.is_inside(&access);
+            let safe = self.binary(BinaryOp::Or, valid, inside);
+            access.mask = Some(access.mask.map_or(safe, |mask| self.binary(BinaryOp::And, mask, safe)));
+        }
         self.append(Op::Store(access, value.value), Vec::new());
         Ok(())
+    }
+
+    fn is_inside(&mut self, access: &Access) -> Value {
+        let mut inside = self.int(DType::Bool, 1);
+        for (&index, size) in access.indices.iter().zip(self.kernel.tensors[access.tensor].sizes.clone()) {
+            let size = self.size_operand(size);
+            let dtype = self.weak_int_dtype(&[size, Operand::Scalar(index)]);
+            let values = [inside, self.cast(index, dtype), self.convert(size, dtype)];
+            inside = self.formula(values, |[inside, index, size]| inside & index.ge(0) & index.lt(size));
+        }
+        inside
     }
 
     /// Gives the old values. Only `CompareExchange` takes `expected`.
@@ -72,8 +90,10 @@ impl Builder {
             (AtomicOp::Min, DType::Bool) => AtomicOp::And,
             _ => op,
         };
-        let value = self.stored(memory, value, &mut selection)?.value;
-        let expected = expected.map(|expected| self.stored(memory, expected, &mut selection)).transpose()?;
+        let value = self.stored(memory, value, &selection.axes)?;
+        selection.padding.extend(self.padding(value));
+        let value = value.value;
+        let expected = expected.map(|expected| self.stored(memory, expected, &selection.axes)).transpose()?;
         let expected = expected.map(|block| block.value);
         let (access, masks) = self.access(memory, &selection, None)?;
         let ty = Type::new(dtype, selection.axes);
@@ -100,21 +120,19 @@ impl Builder {
         Ok(selection)
     }
 
-    /// `value` with the tensor's dtype and the axes of the selection, which takes on its padding.
-    fn stored(&mut self, memory: Memory, value: Operand, selection: &mut Selection) -> Result<Block> {
+    /// `value` with the tensor's dtype and the axes of the subscript.
+    fn stored(&mut self, memory: Memory, value: Operand, target: &[Axis]) -> Result<Block> {
         let block = self.to(value, self.kernel.tensors[memory.tensor].dtype);
-        let (axes, rank) = (self.axes_of(block.value), selection.axes.len());
+        let (axes, rank) = (self.axes_of(block.value), target.len());
         let surplus: Vec<usize> = (0..axes.len().saturating_sub(rank)).collect();
         if (1..rank).contains(&axes.len()) || !surplus.iter().all(|&dim| self.is_unit(axes[dim])) {
-            let (value, target) = (self.describe(&axes), self.describe(&selection.axes));
+            let (value, target) = (self.describe(&axes), self.describe(target));
             let cause = format!("a block of shape {value} cannot be stored to a subscript of shape {target}");
             let remedy = "Give it the subscript's rank, as with `[None, :]` or a reduction.";
             return Err(self.error(ErrorKind::RankMismatch, cause, remedy));
         }
         let block = self.drop_dims(block, &surplus);
-        let block = self.fit(block, &selection.axes, "cannot store")?;
-        selection.padding.extend(self.padding(block));
-        Ok(block)
+        self.fit(block, target, "cannot store")
     }
 
     /// The access, and the masks in it.

@@ -4,6 +4,29 @@
 //! of promotion, broadcasting, indexing and masking. A length is an operand too: an integer, or a scalar
 //! whose normal form is a product of block sizes, which is how a block size keeps its axis in a shape.
 //!
+//! ```
+//! use ferrion_ir::builder::{Along, Builder, Function, Index, Operand, Options, Reduction};
+//! use ferrion_ir::{DType, Size, TensorParam};
+//!
+//! let mut b = Builder::new("row_energy", Options::default());
+//! let mut tensor = |name: &str, sizes: &[i64], strides: &[i64], alias_set| {
+//!     let [sizes, strides] = [sizes, strides].map(|list| list.iter().map(|&n| Size::Const(n)).collect());
+//!     let (name, dtype) = (name.into(), DType::F32);
+//!     b.add_tensor(TensorParam { name, dtype, sizes, strides, alignment: 4, wide: false, alias_set })
+//! };
+//! let (x, out) = (tensor("x", &[100, 7], &[7, 1], 0), tensor("out", &[100], &[1], 1));
+//!
+//! let block_size = b.tuned_block_size(0, 1, 128, None);
+//! let rows = Index::Tile(b.root_tile(Operand::Int(0), Operand::Int(100), block_size)?);
+//! let values = b.load(x.into(), &[rows, Index::ALL], None)?;
+//! let squares = b.apply(Function::Pow, &[values.into(), Operand::Int(2)])?;
+//! let squares = b.as_block(squares);
+//! let energy = b.reduce(Reduction::Sum, squares, Along { dims: &[-1], keep: false }, None)?;
+//! b.store(out.into(), &[rows], energy.into(), None)?;
+//! assert!(b.finish()?.to_string().contains("reduce"));
+//! # Ok::<(), ferrion_ir::Error>(())
+//! ```
+//!
 //! | Module | Rules |
 //! |---|---|
 //! | `emit`, `finish` | Instructions, their reuse and placement, and the final clean-up |
@@ -167,8 +190,6 @@ pub struct Builder {
     homes: SecondaryMap<Value, Option<(usize, Region)>>,
     /// Pure instructions, for reuse.
     known: HashMap<(Op, Type), Value>,
-    /// Whether blocks, like scalars, go to the outermost region that has their operands.
-    hoisting: bool,
     /// Loop parameters that turned out never to change, and their initial values.
     replaced: HashMap<Value, Value>,
 
@@ -203,7 +224,6 @@ impl Builder {
             fault: None,
             homes: SecondaryMap::new(),
             known: HashMap::new(),
-            hoisting: false,
             replaced: HashMap::new(),
             examples: HashMap::new(),
             scalar_examples: PrimaryMap::new(),

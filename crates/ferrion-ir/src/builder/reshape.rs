@@ -113,12 +113,9 @@ impl Builder {
             let dims: Vec<usize> = touched.flat_map(|group| group.to.clone()).collect();
             let places: Vec<usize> =
                 mask.dims.iter().map(|dim| old.partition_point(|own| own < dim)).collect();
-            self.hoisted(|b| {
-                let spread =
-                    b.spread(mask.value, &places, &old.iter().map(|&dim| from[dim]).collect::<Vec<_>>());
-                let value = b.relayout(spread, &dims.iter().map(|&dim| to[dim]).collect::<Vec<_>>());
-                Mask { value, dims }
-            })
+            let old: Vec<Axis> = old.iter().map(|&dim| from[dim]).collect();
+            let spread = self.spread(mask.value, &places, &old);
+            Mask { value: self.relayout(spread, &dims.iter().map(|&dim| to[dim]).collect::<Vec<_>>()), dims }
         };
         let masks: Vec<Mask> = masks.into_iter().map(carry).collect();
         let value = self.relayout(block.value, &to);

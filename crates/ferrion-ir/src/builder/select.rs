@@ -96,14 +96,14 @@ impl Builder {
 
         let moved = |own: usize| if own > dim { own + new.len() - 1 } else { own };
         let mut masks = self.padding(block);
-        if self.bound(own[dim]).is_none() {
+        if self.covered(own[dim]).is_none() {
             masks.extend(self.dim_mask(&own, dim)?);
         }
         for mask in &mut masks {
             let at = mask.dims.iter().position(|&own| own == dim);
             *mask = mask.moved(moved);
             if let Some(at) = at {
-                mask.value = self.hoisted(|b| take(b, mask.value, at));
+                mask.value = take(self, mask.value, at);
                 mask.dims.splice(at..=at, dim..dim + new.len());
             }
         }
@@ -250,7 +250,7 @@ impl Builder {
             valid = self.choose(reached, own, valid);
             offset = self.binary(BinaryOp::Add, offset, count);
         }
-        let mask = masked.then(|| Mask { value: valid, dims: (0..axes.len()).collect() });
+        let mask = masked.then(|| Mask::whole(valid, axes.len()));
         Ok(self.padded(value.unwrap_or(blocks[0].value), mask))
     }
 

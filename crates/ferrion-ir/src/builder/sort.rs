@@ -51,7 +51,7 @@ impl Builder {
         masks.retain(|mask| !mask.touches(&[dim]));
         if masked {
             let value = self.formula([positions], |[at]| at.lt(INVALID));
-            masks.push(Mask { value, dims: (0..self.rank(block)).collect() });
+            masks.push(Mask::whole(value, self.rank(block)));
         }
         let positions = self.formula([positions], |[at]| at & (INVALID - 1));
         let results = [self.pick(block.value, dim, positions), self.cast(positions, DType::I64)];

@@ -1,0 +1,338 @@
+"""Where blocks differ from tensors: axes, subscripts, masks, and the numbers that kernels are given."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from eager import DEVICE
+from ferrion import _debug, exc
+from torch.testing import assert_close
+
+import ferrion
+import ferrion.language as hl
+
+
+def randn(*shape):
+    return torch.randn(shape).to(DEVICE)
+
+
+def run(function, *args, blocks=(4,), static=True):
+    return ferrion.kernel(function, config={"block_sizes": list(blocks)}, static_shapes=static)(*args)
+
+
+@pytest.mark.parametrize("blocks", [(4, 4), (2, 8)])
+def test_an_operand_of_lower_rank_is_placed_by_its_axis(blocks):
+    def kernel(x, rows, columns):
+        out = torch.empty_like(x)
+        for i, j in hl.tile(x.size()):
+            out[i, j] = (x[i, j] + rows[i]) * columns[j] - rows[i].expand_as(x[i, j])
+        return out
+
+    x, rows, columns = randn(7, 7), randn(7), randn(7)
+    assert_close(run(kernel, x, rows, columns, blocks=blocks), (x + rows[:, None]) * columns - rows[:, None])
+
+
+def test_index_blocks():
+    def kernel(x, ids):
+        n = ids.size(0)
+        outer, paired, apart = x.new_empty(n, 3), x.new_empty(n, 3), x.new_empty(n, 6, 3)
+        rows = x.new_empty(n, 3, 6)
+        for t in hl.tile(n):
+            first, columns = ids[t, 0], hl.arange(3) * 2
+            outer[t, :] = x[first, columns, 1]
+            paired[t, :] = x[first[:, None], ids[t, :], -1]
+            apart[t, :, :] = x[first[:, None], :, columns[None, :]]
+            rows[t, :, :] = x[ids[t, :], 2]
+        return outer, paired, apart, rows
+
+    x, ids = randn(6, 6, 6), torch.randint(6, (7, 3), dtype=torch.uint8).to(DEVICE)
+    first = ids[:, 0].long()
+    want = x[first, ::2, 1], x[first[:, None], ids.long(), -1], x[first, :, ::2], x[ids.long(), 2]
+    assert_close(run(kernel, x, ids), want)
+
+
+@pytest.mark.parametrize("static", [True, False])
+def test_slices_of_host_tensors(static):
+    def kernel(x, width: int):
+        out = x.new_empty(x.size(0), 7)
+        for t in hl.tile(x.size(0)):
+            out[t, 0] = (x[t, 2:] + 1).mean(1)
+            out[t, 1] = (x[t, 1:-1:3] + 1).sum(1)
+            out[t, 2] = (x[t.begin : t.end, 4:99] + 1).sum(1)
+            out[t, 3] = (x[t, width : width + 4] + 1).mean(1)
+            out[t, 4] = (x[t, : x.size(1)] + hl.zeros([t, x.size(1)]) + 1).sum(1)
+            out[t, 5] = (x[t, 0:width] + 1).mean(1)
+            out[t, 6] = (x[t, -width:] + 1).sum(1)
+        return out
+
+    compiled = ferrion.kernel(kernel, config={"block_sizes": [4]}, static_shapes=static)
+    for columns, width in [(11, 3), (11, 5), (13, 3)]:
+        x = randn(7, columns)
+        y = x + 1
+        want = [y[:, 2:].mean(1), y[:, 1:-1:3].sum(1), y[:, 4:].sum(1), y[:, width : width + 4].mean(1)]
+        want += [y.sum(1), y[:, :width].mean(1), y[:, -width:].sum(1)]
+        assert_close(compiled(x, width), torch.stack(want, 1))
+
+
+def test_a_slice_that_ends_at_a_run_time_position():
+    def kernel(x):
+        out = torch.empty_like(x)
+        for i in hl.grid(x.size(0)):
+            out[i] = (x[: i + 1] + 1).mean() + (x[i:] - 9).amax()
+        return out
+
+    x = randn(7)
+    want = torch.stack([(x[: i + 1] + 1).mean() + (x[i:] - 9).amax() for i in range(7)])
+    assert_close(run(kernel, x, blocks=()), want)
+
+
+@pytest.mark.parametrize("block", [1, 4, 16])
+def test_axes_derived_from_a_block_size(block):
+    def kernel(x):
+        n = x.size(0) // 2
+        swapped, sums = torch.zeros_like(x), x.new_empty(n)
+        for t in hl.tile(n):
+            pairs = x[2 * t.begin : 2 * t.end]
+            even, odd = hl.split(pairs.reshape(t, 2))
+            swapped[2 * t.begin : 2 * t.begin + 2 * t.block_size] = hl.join(odd, even).reshape(-1)
+            sums[t] = (pairs + 1).view(-1, 2).sum(1)
+        return swapped, sums
+
+    x = randn(14)
+    assert_close(run(kernel, x, blocks=[block]), (x.view(7, 2).flip(1).flatten(), (x + 1).view(7, 2).sum(1)))
+
+
+def test_a_reshaped_tile_fills_a_padded_buffer():
+    def kernel(x):
+        out = torch.full([2, 2, 4], 7.0, device=x.device)
+        for t in hl.tile(x.size(0), block_size=8):
+            out[t.id, :, :] = x[t].reshape(2, 4)
+        return out
+
+    x = randn(11)
+    assert_close(run(kernel, x, blocks=()), F.pad(x, (0, 5)).view(2, 2, 4))
+
+
+def test_every_lane_counts_once_its_loop_has_ended():
+    def kernel(x):
+        width = hl.register_block_size(x.size(1))
+        plain, shifted, reduced = x.new_empty(3, x.size(0))
+        for r in hl.tile(x.size(0)):
+            first, second, third = hl.zeros([r, width]), hl.zeros([r, width]), hl.zeros([r, width])
+            for c in hl.tile(x.size(1), block_size=width):
+                first += x[r, c]
+                second += x[r, c] + 1
+                third += (x[r, c] + 1)[:, :, None].sum(2)
+            plain[r], shifted[r], reduced[r] = first.sum(1), second.sum(1), third.sum(1)
+        return plain, shifted, reduced
+
+    x = randn(5, 11)
+    assert_close(run(kernel, x, blocks=(8, 4)), (x.sum(1), x.sum(1) + 16, x.sum(1) + 11))
+
+
+@pytest.mark.parametrize("flag", [True, False])
+def test_a_reshaped_mask_leaves_a_loop_and_a_branch(flag):
+    def kernel(x, flag):
+        out = x.new_zeros(2)
+        for t in hl.tile(x.size(1)):
+            total = hl.zeros([t.block_size * 2])
+            for k in range(x.size(0)):
+                total = total + x[k, t, :].reshape(-1) + 1
+            if flag[0]:  # noqa: SIM108
+                chosen = torch.cat([x[0, t, 0], x[0, t, 1]]) + 1
+            else:
+                chosen = x[1, t, :].flatten() + 2
+            hl.atomic_add(out, [0], total.sum())
+            hl.atomic_add(out, [1], chosen.sum())
+        return out
+
+    x = randn(3, 7, 2)
+    want = torch.stack([(x + 1).sum(), (x[0] + 1 if flag else x[1] + 2).sum()])
+    assert_close(run(kernel, x, torch.tensor([flag], device=DEVICE)), want)
+
+
+def test_nested_jagged_tiles():
+    def kernel(x, counts, lengths):
+        out = x.new_empty(x.size(0))
+        for b in hl.tile(x.size(0)):
+            total = hl.zeros([b])
+            for i in hl.jagged_tile(counts[b]):
+                for j in hl.jagged_tile(lengths[b, i]):
+                    total += (x[b, i, j] + 1).sum(2).sum(1)
+            out[b] = total
+        return out
+
+    x, counts, lengths = randn(5, 6, 7), torch.tensor([0, 6, 3, 1, 5]), torch.randint(8, (5, 6))
+    valid = (torch.arange(6) < counts[:, None])[..., None] & (torch.arange(7) < lengths[..., None])
+    got = run(kernel, x, counts.to(DEVICE), lengths.to(DEVICE), blocks=(2, 4, 4))
+    assert_close(got, ((x + 1) * valid.to(DEVICE)).sum((1, 2)))
+
+
+def decay(left, right):
+    return left[0] * right[0], left[1] * right[0] + right[1]
+
+
+def first_greatest(value, position, other_value, other_position):
+    wins = (value > other_value) | ((value == other_value) & (position < other_position))
+    return torch.where(wins, value, other_value), torch.where(wins, position, other_position)
+
+
+@pytest.mark.parametrize("static", [True, False])
+def test_combine_functions_skip_invalid_lanes(static):
+    def kernel(gate, x):
+        forward, backward, suffix = torch.empty_like(x), torch.empty_like(x), torch.empty_like(x)
+        best, product = x.new_empty(x.size(0), dtype=torch.int32), x.new_empty(x.size(0), 1)
+        for t in hl.tile(x.size(0)):
+            g, v = gate[t, :] + 0.5, x[t, :] + 1
+            forward[t, :] = hl.associative_scan(decay, (g, v), 1)[1]
+            backward[t, :] = hl.associative_scan(decay, (g, v), -1, reverse=True)[1]
+            suffix[t, :] = hl.cumsum(v, 1, reverse=True)
+            positions = hl.arange(x.size(1))[None, :]
+            best[t] = hl.reduce(first_greatest, (v - 9, positions), 1, other=(float("-inf"), 0))[1]
+            product[t, :] = hl.reduce(torch.mul, g, 1, other=1, keep_dims=True)
+        return forward, backward, suffix, best, product
+
+    def recurrence(g, v):
+        states = [v[:, 0]]
+        for at in range(1, v.size(1)):
+            states.append(states[-1] * g[:, at] + v[:, at])
+        return torch.stack(states, 1)
+
+    gate, x = randn(5, 11).sigmoid(), randn(5, 11)
+    g, v = gate + 0.5, x + 1
+    want = recurrence(g, v), recurrence(g.flip(1), v.flip(1)).flip(1), v.flip(1).cumsum(1).flip(1)
+    assert_close(run(kernel, gate, x, static=static), (*want, x.argmax(1).int(), g.prod(1, keepdim=True)))
+
+
+def test_atomics_apply_every_duplicate_and_give_the_old_values():
+    def kernel(bins, x):
+        sums, peaks, bits = x.new_zeros(4), x.new_full([4], -99), x.new_zeros(4)
+        slots, old = x.clone(), torch.empty_like(x)
+        for t in hl.tile(x.size(0)):
+            hl.atomic_add(sums, [bins[t]], x[t] + 1)
+            hl.atomic_max(peaks, [bins[t]], x[t] - 50, sem="acq_rel")
+            hl.atomic_or(bits, [bins[t]], 1 << x[t])
+            old[t] = hl.atomic_cas(slots, [t], 3, -1)
+        return sums, peaks, bits, slots, old
+
+    bins, x = torch.arange(11, device=DEVICE) % 4, torch.arange(11, dtype=torch.int32, device=DEVICE)
+    zeros = x.new_zeros(4)
+    want = zeros.index_add(0, bins, x + 1), x[[8, 9, 10, 7]] - 50, zeros.index_add(0, bins, 1 << x)
+    assert_close(run(kernel, bins, x), (*want, x.masked_fill(x == 3, -1), x))
+
+
+def test_a_stack_tensor_reaches_each_buffer():
+    def kernel(pointers, example):
+        out = example.new_empty(example.size(0))
+        for t in hl.tile(example.size(0)):
+            stack = hl.stacktensor_like(example, pointers[:])
+            out[t] = (stack[t] + 1).sum(0)
+            stack[t] = out[None, t]
+        return out
+
+    buffers = [randn(7) for _ in range(3)]
+    want = sum(buffers) + 3
+    pointers = torch.tensor([each.data_ptr() for each in buffers], dtype=torch.uint64).to(DEVICE)
+    assert_close([run(kernel, pointers, buffers[0]), *buffers], [want] * 4)
+
+
+def test_numbers_passed_to_torch_functions_stay_run_time_values():
+    def formula(x, scale, count):
+        y = torch.clamp(x, min=-scale, max=scale) + torch.full_like(x, scale) + torch.add(x, x, alpha=count)
+        y = y + F.leaky_relu(x, scale) + F.softplus(x, beta=scale) + torch.where(x > scale, count, x)
+        y = y + torch.roll(x, count, 1) + torch.pow(x.abs(), scale) + torch.lerp(x, y, scale)
+        return y + torch.full([x.size(0), 1], scale, device=x.device) + F.rms_norm(x, [x.size(1)], eps=scale)
+
+    @ferrion.kernel(config={"block_sizes": [4]}, static_shapes=False)
+    def kernel(x, scale, count):
+        out = torch.empty_like(x)
+        for t in hl.tile(x.size(0)):
+            out[t, :] = formula(x[t, :], scale, count) + torch.zeros(t, x.size(1)) + torch.reshape(x[t, :], [t, -1])
+        return out
+
+    for columns, scale, count in [(11, 0.5, 3), (13, 1.25, -7)]:
+        x = randn(7, columns)
+        assert_close(kernel(x, scale, count), formula(x, scale, count) + x)
+    assert _debug.compiled_variants(kernel) == 1
+
+
+def test_half_precision_rounds_after_each_operation_but_not_its_factor():
+    def kernel(x, factor):
+        out = x.new_empty(2, x.size(0))
+        for t in hl.tile(x.size(0)):
+            out[0, t] = x[t] + 256 - 256
+            out[1, t] = x[t] * factor
+        return out
+
+    x = randn(50).bfloat16()
+    assert_close(run(kernel, x, 1.003), torch.stack([x + 256 - 256, x * 1.003]), rtol=0, atol=0)
+
+
+def test_integer_constants_do_not_wrap_in_comparisons_and_bounds():
+    def kernel(x):
+        below, clamped = torch.empty_like(x, dtype=torch.bool), torch.empty_like(x)
+        for t in hl.tile(x.size(0)):
+            below[t], clamped[t] = x[t] < 200, x[t].clamp(-200, 128)
+        return below, clamped
+
+    x = torch.tensor([-128, -57, 0, 127], dtype=torch.int8, device=DEVICE)
+    assert_close(run(kernel, x), (x.int() < 200, x))
+
+
+def test_masked_loads_need_no_selection_before_a_dot_or_a_sum():
+    def kernel(a, b, out):
+        for i, j in hl.tile(out.size()):
+            acc = hl.zeros([i, j])
+            for k in hl.tile(a.size(1)):
+                acc = hl.dot(a[i, k].half(), b[j, k].T.half(), acc=acc) + (a[i, k] * a[i, k]).sum(1)[:, None]
+            out[i, j] = acc
+
+    (text,) = _debug.ir(kernel, (randn(5, 7), randn(9, 7), randn(5, 9)))
+    assert " dot " in text and " select " not in text
+
+
+def apply_to_tiles(function, x):
+    for i, j in hl.tile(x.size()):
+        function(x, i, j)
+
+
+@pytest.mark.parametrize(
+    ("error", "words", "function"),
+    [
+        (exc.ShapeMismatch, r"\[i, j\] does not match \[j, i\]", lambda x, i, j: x[i, j] + x[j, i]),
+        (exc.ShapeMismatch, "inner axes", lambda x, i, j: x[i, j] @ x[i, j]),
+        (exc.ShapeMismatch, "cannot reshape", lambda x, i, j: x[i, j].reshape(i, 4)),
+        (exc.ShapeMismatch, "powers of two", lambda x, i, j: x[i, 0].reshape(3, -1)),
+        (exc.ShapeMismatch, "add up", lambda x, i, j: torch.cat([x[i, 0], x[j, 0]])),
+        (exc.ShapeMismatch, "cannot store", lambda x, i, j: hl.store(x, [i, slice(3)], x[i, :])),
+        (exc.RankMismatch, "cannot be stored", lambda x, i, j: hl.store(x, [i, j], x[i, 0])),
+        (exc.RankMismatch, "too many", lambda x, i, j: x[i, j, 0]),
+        (exc.RankMismatch, "dimension 2", lambda x, i, j: x[i, j].sum(2)),
+        (exc.DotBatchDimensionMismatch, "batch", lambda x, i, j: x[i, None, :] @ x[j, :, None]),
+        (exc.InvalidIndexingType, "not f32", lambda x, i, j: x[x[i, 0], j]),
+        (exc.InvalidIndexingType, "varies", lambda x, i, j: x[i, j][:, 0]),
+        (exc.InvalidIndexingType, "out of range", lambda x, i, j: x[i, :][:, 5]),
+        (exc.InvalidIndexingType, "simplify", lambda x, i, j: x[i.begin : j.begin]),
+        (exc.InvalidSliceStep, "positive", lambda x, i, j: x[i, ::-1]),
+        (exc.TensorSliceBound, "arange", lambda x, i, j: x[x[0, 0].int() :]),
+        (exc.DataDependentOutputShapeNotSupported, "where", lambda x, i, j: x[x[i, 0] > 0]),
+        (exc.ShapeSpecializingAllocation, "position", lambda x, i, j: hl.zeros([i.begin])),
+        (exc.LimitExceeded, "limit", lambda x, i, j: hl.zeros([1 << 20, 1 << 20])),
+        (exc.LimitExceeded, "limit", lambda x, i, j: hl.arange(1 << 62)),
+        (exc.LimitExceeded, "limit", lambda x, i, j: hl.zeros([1] * 99)),
+        (exc.TorchOpTracingError, "length -2", lambda x, i, j: hl.zeros([-2])),
+        (exc.TorchOpTracingError, "integers", lambda x, i, j: x[i, j] & 1),
+        (exc.TorchOpTracingError, "no meaning", lambda x, i, j: torch.linalg.inv(x[:, :])),
+        (exc.TorchOpTracingError, "einsum", lambda x, i, j: torch.einsum("abc->a", x[i, j])),
+        (exc.TypeInferenceError, "complex", lambda x, i, j: x[i, j].to(torch.complex64)),
+        (exc.TypeInferenceError, "64 bits", lambda x, i, j: x[i, j] + (1 << 70)),
+        (exc.HostTensorDirectUsage, "without an index", lambda x, i, j: x[i, j] + x),
+        (exc.IncorrectTileUsage, "as a number", lambda x, i, j: x[i * 2]),
+        (exc.AtomicOnDeviceTensor, "host", lambda x, i, j: hl.atomic_add(x[i, j], [i], 1)),
+        (exc.InvalidAPIUsage, "acq_rel", lambda x, i, j: hl.atomic_add(x, [i], 1, sem="strong")),
+        (exc.NotAllowedOnDevice, "combine", lambda x, i, j: hl.reduce(lambda a, b: a + x[0, 0], x[i, j], 1)),
+    ],
+)
+def test_mistakes_are_typed_errors_at_the_users_line(error, words, function):
+    with pytest.raises(error, match=words) as caught:
+        run(apply_to_tiles, function, randn(5, 5), blocks=(4, 4))
+    assert "lambda x, i, j" in caught.value.location.text
