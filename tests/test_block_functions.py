@@ -220,12 +220,13 @@ SHAPES = """
     x.chunk(3, 1); x.chunk(2); x.split(3, 1); x.split([1, 5]); x.tensor_split(4); torch.stack([x, y, x], 1)
     torch.cat([x, y]); torch.cat([x[:, :3], y, x[:, :0], x[:, 7:]], -1); torch.hstack([x, y]); torch.vstack([x[0], y])
     F.pad(x, (1, 2)); F.pad(x, (-1, 0, 2, 1), value=3.0); x.diff(); x.diff(2, 0); x.diagonal(); x.diagonal(3)
-    x[0].diag(); x.roll(5); x.view(torch.int32); x.view(torch.int16); x.view(torch.int64); x.view(torch.uint8)
+    x[0].diag(); x.roll(5); x.rot90(); x.rot90(-1); x.view(torch.int32); x.view(torch.int16); x.view(torch.int64); x.view(torch.uint8)
     x.argmax(); x.argmin(keepdim=True); x.median(); torch.kron(x[:2, :2], y); torch.cross(x[:, :3], y[:, :3], dim=1)
     torch.meshgrid(x[0], y[:, 0], indexing="xy"); torch.broadcast_tensors(x[0], y); x.take(torch.tensor([47, 9]))
     torch.arange(5); torch.arange(2, 11, 3); torch.arange(5, 0, -2); torch.arange(0, 1, 0.3); torch.linspace(0, 1, 5)
     torch.zeros(2, 3); torch.ones((3,), dtype=torch.int8); torch.full([2], 7); torch.eye(3); torch.tensor(2.5)
     x.new_zeros(5); x.new_full((2, x.size(1)), 4); x.new_ones(x.shape); torch.zeros(x.size(0), 2); x[:, :0].sum(1)
+    F.group_norm(x, 2, y[0], y[1]); torch.zeros(x.shape.numel()); x.H
     F.scaled_dot_product_attention(x[None], y[None], y[None], is_causal=True)
 """
 

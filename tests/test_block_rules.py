@@ -95,7 +95,8 @@ def test_axes_derived_from_a_block_size(block):
             even, odd = hl.split(pairs.reshape(t, 2))
             swapped[2 * t.begin : 2 * t.begin + 2 * t.block_size] = hl.join(odd, even).reshape(-1)
             sums[t] = (pairs + 1).view(-1, 2).sum(1)
-        return swapped, sums
+            hl.atomic_add(sums, [hl.arange(t.begin, t.end)], 1.0)
+        return swapped, sums - 1
 
     x = randn(14)
     assert_close(run(kernel, x, blocks=[block]), (x.view(7, 2).flip(1).flatten(), (x + 1).view(7, 2).sum(1)))
@@ -246,7 +247,9 @@ def test_numbers_passed_to_torch_functions_stay_run_time_values():
     def kernel(x, scale, count):
         out = torch.empty_like(x)
         for t in hl.tile(x.size(0)):
-            out[t, :] = formula(x[t, :], scale, count) + torch.zeros(t, x.size(1)) + torch.reshape(x[t, :], [t, -1])
+            out[t, :] = (
+                formula(x[t, :], scale, count) + torch.zeros(t, x.size(1)) + torch.reshape(x[t, :], [t, -1])
+            )
         return out
 
     for columns, scale, count in [(11, 0.5, 3), (13, 1.25, -7)]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -65,3 +66,23 @@ BUILTINS = {
     "print": device_print,
     "isinstance": _isinstance,
 }
+
+
+def _with_shape_in_a_list(factory: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch's argument parser refuses `torch.zeros(a, b)` when `a` is a proxy, but takes `[a, b]`."""
+    return lambda *shape, **keywords: factory(*([shape] if len(shape) > 1 else shape), **keywords)
+
+
+class _Torch(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        return library_stand_in(getattr(torch, name))
+
+
+_FACTORIES = (torch.empty, torch.ones, torch.rand, torch.randn, torch.zeros)
+_LIBRARY_STAND_INS = {id(torch): _Torch("torch")} | {
+    id(each): _with_shape_in_a_list(each) for each in _FACTORIES
+}
+
+
+def library_stand_in(value: object) -> Any:
+    return _LIBRARY_STAND_INS.get(id(value), value)

@@ -19,7 +19,7 @@ import torch
 from .. import exc
 from .._guards import Path, Step
 from ..language.host import constexpr
-from .device_builtins import BUILTINS, StandIn
+from .device_builtins import BUILTINS, StandIn, library_stand_in
 from .libraries import is_library
 from .parameters import HostTensor, Parameters, vector_multiples
 from .root import CONSTANT, DATA, MISSING, OUTER, SIZE, Origin, Role, Root
@@ -104,7 +104,7 @@ class Inputs:
             return HostTensor(self._parameters, place.path, place.name, value)
         if value is MISSING or isinstance(value, _SINGLETONS) or is_library(value):
             self._guard(place.path, "is", value)
-            return value
+            return library_stand_in(value)
         if isinstance(value, (int, float)):
             return self._number(place, value)
         if isinstance(value, (*_COMPARED, numbers.Number)):
@@ -224,9 +224,8 @@ class Inputs:
         for name in _globals_read(code):
             if (value := function.__globals__.get(name, MISSING)) is not MISSING:
                 at = place.step(("attr", "__globals__"), ("item", name), name=name, origin=frozenset([OUTER]))
-                scope[name] = (
-                    value if isinstance(value, ModuleType) and is_library(value) else self.stand_in(at, value)
-                )
+                is_settled = isinstance(value, ModuleType) and is_library(value)
+                scope[name] = library_stand_in(value) if is_settled else self.stand_in(at, value)
         for index, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or (), strict=True)):
             steps: Path = (("attr", "__closure__"), ("item", index), ("attr", "cell_contents"))
             at = place.step(*steps, name=name, origin=frozenset([DATA]))

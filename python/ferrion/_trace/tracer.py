@@ -12,7 +12,7 @@ from .._guards import Trace
 from .._native import Builder
 from .context import current
 from .control import Control
-from .device_builtins import BUILTINS
+from .device_builtins import BUILTINS, library_stand_in
 from .errors import explain
 from .inputs import Inputs
 from .parameters import Parameters
@@ -44,7 +44,8 @@ def _attempt(
     )
     builder.locate(*root.location)
     parameters = Parameters(builder, options, lessons)
-    variables: dict[str, Any] = {"__builtins__": BUILTINS, "__name__": "<device code>", **root.fixed}
+    variables: dict[str, Any] = {"__builtins__": BUILTINS, "__name__": "<device code>"}
+        variables.update((name, library_stand_in(value)) for name, value in root.fixed.items())
     control = variables[CONTROL] = Control(root, variables, lessons)
     device = next((each.device for each in values if isinstance(each, torch.Tensor)), torch.device("cpu"))
     try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import numbers
 import operator
 from collections.abc import Callable, Iterator
@@ -117,10 +118,18 @@ class Scalar(_Computed):
         return f"<scalar {self.value.dtype}>"
 
 
+class Shape(tuple[Any, ...]):
+    """As `torch.Size`, with scalars for the lengths that are not constants."""
+
+    def numel(self) -> Any:
+        return math.prod(self)
+
+
 class Block(_Computed):
     """An immutable small tensor. Its methods are those of `Tensor` that the registry has."""
 
     __hash__ = object.__hash__
+    layout = torch.strided
     requires_grad = False
 
     def __init__(self, value: Value, opaque: torch.dtype | None = None) -> None:
@@ -141,8 +150,20 @@ class Block(_Computed):
         return self.value.rank
 
     @property
-    def shape(self) -> tuple[Any, ...]:
-        return tuple(map(wrap, builder().shape(self.value)))
+    def shape(self) -> Shape:
+        return Shape(map(wrap, builder().shape(self.value)))
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def data(self) -> Block:
+        return self
 
     @property
     def T(self) -> Block:
@@ -151,6 +172,8 @@ class Block(_Computed):
     @property
     def mT(self) -> Block:
         return Block(builder().transpose(self.value, -2, -1), self.opaque)
+
+    real, H, mH = data, T, mT
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_"):

@@ -266,13 +266,15 @@ impl Builder {
 
     /// The axis that a length stands for.
     pub(super) fn axis(&mut self, length: Operand) -> Result<Axis> {
-        self.try_axis(length)?.ok_or_else(|| {
-            self.error(
-                ErrorKind::ShapeSpecializingAllocation,
-                "the length of a block's dimension must not depend on data or on the position in a loop",
-                "Use a tile, a constant, a size of a tensor, or a product of block sizes.",
-            )
-        })
+        self.try_axis(length)?.ok_or_else(|| self.length_varies())
+    }
+
+    pub(super) fn length_varies(&self) -> Error {
+        self.error(
+            ErrorKind::ShapeSpecializingAllocation,
+            "the length of a block's dimension must not depend on data or on the position in a loop",
+            "Use a tile, a constant, a size of a tensor, or a product of block sizes.",
+        )
     }
 
     pub(super) fn try_axis(&mut self, length: Operand) -> Result<Option<Axis>> {

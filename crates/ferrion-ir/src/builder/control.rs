@@ -288,7 +288,8 @@ impl Builder {
             for (&at, ty) in differing.iter().zip(&types) {
                 let agrees = operands[at].block().is_none() || self.dtype(operands[at]) == ty.dtype;
                 let block = self.conform(operands[at], ty).filter(|_| agrees);
-                let block = block.ok_or_else(|| self.arms_differ(then[at], otherwise[at], &label(names, at)))?;
+                let block =
+                    block.ok_or_else(|| self.arms_differ(then[at], otherwise[at], &label(names, at)))?;
                 blocks.push((block.value, self.conjunction(&self.padding(block), &ty.axes)));
             }
             self.close(Vec::new())?;
@@ -314,7 +315,8 @@ impl Builder {
         arms: &[Vec<(Value, Option<Value>)>; 2],
     ) -> Result<Vec<Block>> {
         let count = arms[0].len();
-        let masked: Vec<usize> = (0..count).filter(|&at| arms.iter().any(|arm| arm[at].1.is_some())).collect();
+        let masked: Vec<usize> =
+            (0..count).filter(|&at| arms.iter().any(|arm| arm[at].1.is_some())).collect();
         let mut types = Vec::new();
         for (region, arm) in regions.into_iter().zip(arms) {
             self.reenter(region, condition);

@@ -32,7 +32,9 @@ impl Builder {
         let is_bound = matches!(function, Function::Clamp | Function::Maximum | Function::Minimum);
         let prepare = |&operand: &Operand| {
             let operand = match (operand, dtypes.common.int_range()) {
-                (Operand::Int(bound), Some((least, most))) if is_bound => Operand::Int(bound.clamp(least, most)),
+                (Operand::Int(bound), Some((least, most))) if is_bound => {
+                    Operand::Int(bound.clamp(least, most))
+                }
                 _ => operand,
             };
             // A number without axes, as a factor, keeps its precision.

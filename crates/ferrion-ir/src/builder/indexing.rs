@@ -195,13 +195,20 @@ impl Builder {
         })?;
         let is_literal = |bound: Operand| bound.value().is_none();
         let from_end = |bound: Operand| matches!(bound, Operand::Int(..0));
-        match (start, stop) {
+        let window = match (start, stop) {
             (Some(a), Some(b)) if !(is_literal(a) && is_literal(b) || from_end(a) || from_end(b)) => {
-                self.window(a, b, step)
+                self.window(a, b, step)?
             }
-            (None, Some(stop)) if self.is_block_length(stop) => self.window(Operand::Int(0), stop, step),
-            _ => self.clamped_slice(length, start, stop, step),
-        }
+            (None, Some(stop)) if self.is_block_length(stop) => self.window(Operand::Int(0), stop, step)?,
+            _ => return self.clamped_slice(length, start, stop, step),
+        };
+        window.ok_or_else(|| {
+            self.error(
+                ErrorKind::InvalidIndexingType,
+                "the length of this slice does not simplify to a constant or a product of block sizes",
+                "Write it as `start : start + length`, or loop with `hl.tile(start, stop)`.",
+            )
+        })
     }
 
     /// Whether `length` is made of block sizes alone, one of them the config's.
@@ -210,8 +217,8 @@ impl Builder {
             && matches!(self.try_axis(length), Ok(Some(axis)) if self.bound(axis).is_none())
     }
 
-    /// `start:stop` with a run-time bound. It is not clamped, and its length must simplify.
-    fn window(&mut self, start: Operand, stop: Operand, step: i128) -> Result<Block> {
+    /// `start:stop` as it is written, without clamping; `None` unless its length simplifies.
+    pub(super) fn window(&mut self, start: Operand, stop: Operand, step: i128) -> Result<Option<Block>> {
         let span = self.integer(BinaryOp::Sub, stop, start);
         let mut lanes = self.polynomial(span).unwrap_or_default();
         // A tile's end is its beginning plus the block size, less the lanes that are then masked.
@@ -229,23 +236,17 @@ impl Builder {
         }
         let lanes = self.materialize(&lanes);
         let count = self.step_count(lanes, step);
-        let axis = self.try_axis(count)?.ok_or_else(|| {
-            self.error(
-                ErrorKind::InvalidIndexingType,
-                "the length of this slice does not simplify to a constant or a product of block sizes",
-                "Write it as `start : start + length`, or loop with `hl.tile(start, stop)`.",
-            )
-        })?;
+        let Some(axis) = self.try_axis(count)? else { return Ok(None) };
         let positions = self.progression(start, step, axis);
         let mask = (shortened && self.running_tile(axis).is_none()).then(|| {
             let count = self.step_count(span, step);
             Mask { value: self.prefix_mask(axis, count), dims: vec![0] }
         });
-        Ok(self.padded(positions, mask))
+        Ok(Some(self.padded(positions, mask)))
     }
 
     /// How many steps fit in `span`.
-    pub(super) fn step_count(&mut self, span: Operand, step: i128) -> Operand {
+    fn step_count(&mut self, span: Operand, step: i128) -> Operand {
         if let Operand::Int(span) = span {
             return Operand::Int((span + step - step.signum()).checked_div(step).unwrap_or(0).max(0));
         }

@@ -101,8 +101,7 @@ impl Builder {
         };
         let value = without(self, block.value, &(0..self.rank(block)).collect::<Vec<_>>()).value;
         let masks = self.padding(block);
-        let masks: Vec<_> =
-            masks.iter().map(|mask| without(self, mask.value, &mask.dims)).collect();
+        let masks: Vec<_> = masks.iter().map(|mask| without(self, mask.value, &mask.dims)).collect();
         self.padded(value, masks)
     }
 

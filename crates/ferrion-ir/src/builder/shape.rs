@@ -44,9 +44,7 @@ impl Builder {
         }
         if !self.weak_dtype(&bounds).is_float() {
             let step = self.require_int(step, "the step of arange")?;
-            let count = self.step_count(span, step);
-            let axis = self.axis(count)?;
-            let positions = Block::from(self.progression(start, step, axis));
+            let positions = self.window(start, stop, step)?.ok_or_else(|| self.length_varies())?;
             return Ok(self.to(positions, dtype.unwrap_or(self.dtype(positions))));
         }
         let steps = self.apply(Function::Div, &[span, step])?;

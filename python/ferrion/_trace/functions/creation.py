@@ -162,6 +162,7 @@ def size(input: Block, dim: int | None = None) -> Any:
 
 implements("dim", "ndimension")(lambda input: input.ndim)
 implements("numel", "nelement")(lambda input: math.prod(input.shape))
+implements("is_contiguous")(lambda input: True)
 implements("element_size")(lambda input: input.dtype.itemsize)
 implements("is_floating_point")(lambda input: input.dtype.is_floating_point)
 implements("is_complex")(lambda input: input.dtype.is_complex)

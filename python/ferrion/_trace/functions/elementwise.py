@@ -25,7 +25,7 @@ _UNARY = """
 _BINARY = """
     atan2,arctan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor copysign eq
     floor_divide fmax fmin fmod ge,greater_equal gt,greater hypot ldexp le,less_equal logaddexp logaddexp2
-    logical_and logical_or logical_xor lt,less maximum minimum mul,multiply ne,not_equal remainder xlog1py
+    logical_and logical_or logical_xor lt,less maximum,sym_max minimum,sym_min mul,multiply ne,not_equal remainder xlog1py
     xlogy gcd igamma,gammainc igammac,gammaincc lcm zeta
 """
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805

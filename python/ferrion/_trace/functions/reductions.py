@@ -220,6 +220,14 @@ def rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = N
     return _normalized(input, normalized_shape, weight, None, eps, centre=False)
 
 
+@implements("group_norm")
+def group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: Any = 1e-5) -> Block:
+    groups = input.unflatten(1, (num_groups, -1))
+    per_channel = [num_groups, -1] + [1] * (input.ndim - 2)
+    weight, bias = (None if each is None else reshape(each, per_channel) for each in (weight, bias))
+    return reshape(layer_norm(groups, groups.shape[2:], weight, bias, eps), input.shape)
+
+
 @implements("scaled_dot_product_attention")
 def scaled_dot_product_attention(
     query: Any,

@@ -237,7 +237,7 @@ def unbind(input: Any, dim: int = 0) -> tuple[Block, ...]:
 
 @implements("select", "index_select")
 def select(input: Any, dim: int, index: Any) -> Block:
-    return along(same(input), dim, index)
+    return along(input, dim, index)
 
 
 @implements(torch.nn.functional.embedding)
@@ -271,6 +271,13 @@ def flip(input: Any, *each: Any, dims: Any = None) -> Block:
 
 implements("flipud")(lambda input: flip(input, 0))
 implements("fliplr")(lambda input: flip(input, 1))
+
+
+@implements("rot90")
+def rot90(input: Any, k: int = 1, dims: Sequence[int] = (0, 1)) -> Block:
+    for _ in range(k % 4):
+        input = transpose(flip(input, dims[1]), *dims)
+    return same(input)
 
 
 @implements("roll")
