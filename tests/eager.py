@@ -8,11 +8,10 @@ import math
 import os
 import warnings
 
-import torch
-import torch.nn.functional as F
-
 import ferrion
 import ferrion.language as hl
+import torch
+import torch.nn.functional as F
 
 DEVICE = os.environ.get("FERRION_TEST_DEVICE", "cpu")
 LAYOUTS = ("static", "dynamic", "tiled")

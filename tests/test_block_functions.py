@@ -42,27 +42,29 @@ UNARY += calls("entr erfcx expit gammaln i0e i1e log_ndtr ndtr ndtri", "S.{}(x)"
 UNARY += calls("celu elu hardshrink hardsigmoid hardtanh leaky_relu logsigmoid relu relu6 selu", "F.{}(x)")
 UNARY += calls("rrelu softplus softshrink tanhshrink silu mish hardswish", "F.{}(x)")
 UNARY += """
-    -x; +x; abs(x); ~x; x ** 2; x ** 3; x ** 0; x ** -1; x ** -2; x.abs() ** 0.5; x.abs() ** -0.5; x ** 1.7; 2 ** x.abs()
-    x + 1; 1 - x; x * 0.3; x / 3; 3 / x; x // 2; x % 3; x % -2.5; x // 0.25; x << 2; x >> 1; x & 5; x | True
-    x > 0.1; x == 0.1; x <= 1; x.clamp(1, 3); x.clamp(min=0.5); x.clip(max=1); x.clamp_min(1); x.clamp_max(0)
-    x.clamp(2, 1); torch.nan_to_num(x, 1.0, 2.0, neginf=-3.0); torch.logit(x, 0.25); torch.where(x > 0, x, 0)
-    torch.where(x > 0, 1, 2); torch.where(x > 0, 1.5, x); x.masked_fill(x > 0, 3); F.threshold(x, 1, 7)
-    F.leaky_relu(x, 0.2); F.elu(x, alpha=0.3); F.celu(x, 2.0); F.softplus(x, beta=2, threshold=3)
-    F.softsign(x / 2); F.hardtanh(x, 1, 3); F.softshrink(x, 1.0); F.hardshrink(x, lambd=1.0); F.gelu(x, approximate="tanh")
-    x.float(); x.double(); x.half(); x.bool(); x.to(dtype=torch.bfloat16); x.to("cpu", torch.float32)
-    x.clone().add_(1).mul_(2); F.relu(x.clone(), inplace=True); x.clone().fill_(2); x.clone().zero_()
-    torch.full_like(x, 3); torch.ones_like(x, dtype=torch.int16); torch.ops.aten.abs.default(x)
+    -x; +x; abs(x); ~x; x ** 2; x ** 3; x ** 0; x ** -1; x ** -2; x.abs() ** 0.5; x.abs() ** -0.5; x ** 1.7
+    2 ** x.abs(); x + 1; 1 - x; x * 0.3; x / 3; 3 / x; x // 2; x % 3; x % -2.5; x // 0.25; x << 2; x >> 1
+    x & 5; x | True; x > 0.1; x == 0.1; x <= 1; x.clamp(1, 3); x.clamp(min=0.5); x.clip(max=1); x.clamp_min(1)
+    x.clamp_max(0); x.clamp(2, 1); torch.nan_to_num(x, 1.0, 2.0, neginf=-3.0); torch.logit(x, 0.25)
+    torch.where(x > 0, x, 0); torch.where(x > 0, 1, 2); torch.where(x > 0, 1.5, x); x.masked_fill(x > 0, 3)
+    F.threshold(x, 1, 7); F.leaky_relu(x, 0.2); F.elu(x, alpha=0.3); F.celu(x, 2.0)
+    F.softplus(x, beta=2, threshold=3); F.softsign(x / 2); F.hardtanh(x, 1, 3); F.softshrink(x, 1.0)
+    F.hardshrink(x, lambd=1.0); F.gelu(x, approximate="tanh"); x.float(); x.double(); x.half(); x.bool()
+    x.to(dtype=torch.bfloat16); x.to("cpu", torch.float32); x.clone().add_(1).mul_(2)
+    F.relu(x.clone(), inplace=True); x.clone().fill_(2); x.clone().zero_(); torch.full_like(x, 3)
+    torch.ones_like(x, dtype=torch.int16); torch.ops.aten.abs.default(x)
 """
 SMOOTH = """
-    F.gelu(x); torch.sinc(x); torch.i0(x); S.i1(x); torch.round(x, decimals=1); torch.round(x * 9, decimals=-1)
-    torch.polygamma(1, x.abs()); x.polygamma(2); S.zeta(x.abs() + 1.5, y.abs()); torch.mvlgamma(x.abs() + 2, 3)
-    torch.igamma(x.abs(), y.abs()); torch.igammac(x.abs() * 5, y.abs() * 5); torch.digamma(x); torch.erfinv(x / 9)
-    S.ndtri(torch.exp(-x * x)); S.i0e(x * 9); S.log_ndtr(x * 9); F.glu(x.reshape(-1, 4)); torch.lerp(x, y, 0.3)
-    torch.lerp(x, y, y); torch.addcdiv(x, x, y, value=2); F.prelu(x.reshape(-1, 4), y.flatten()[:4]); torch.ldexp(x, y)
+    F.gelu(x); torch.sinc(x); torch.i0(x); S.i1(x); torch.round(x, decimals=1)
+    torch.round(x * 9, decimals=-1); torch.polygamma(1, x.abs()); x.polygamma(2)
+    S.zeta(x.abs() + 1.5, y.abs()); torch.mvlgamma(x.abs() + 2, 3); torch.igamma(x.abs(), y.abs())
+    torch.igammac(x.abs() * 5, y.abs() * 5); torch.digamma(x); torch.erfinv(x / 9); S.ndtri(torch.exp(-x * x))
+    S.i0e(x * 9); S.log_ndtr(x * 9); F.glu(x.reshape(-1, 4)); torch.lerp(x, y, 0.3); torch.lerp(x, y, y)
+    torch.addcdiv(x, x, y, value=2); F.prelu(x.reshape(-1, 4), y.flatten()[:4]); torch.ldexp(x, y)
 """
 BINARY = calls(
-    """add atan2 bitwise_and bitwise_or bitwise_xor copysign div eq fmax fmin gcd ge gt heaviside hypot isclose
-    le logaddexp logaddexp2 logical_and logical_or logical_xor lt max maximum min minimum mul ne nextafter sub
+    """add atan2 bitwise_and bitwise_or bitwise_xor copysign div eq fmax fmin gcd ge gt heaviside hypot
+    isclose le logaddexp logaddexp2 logical_and logical_or logical_xor lt max maximum min minimum mul ne nextafter sub
     true_divide xlogy""",
     "torch.{0}(x, y);x.{0}(y)",
 )
@@ -123,14 +125,14 @@ REDUCTIONS += calls(
 REDUCTIONS += calls("sum amax amin max min mean any all count_nonzero", "(x + 1).{}()")
 REDUCTIONS += """
     (x + 1).sum((0, 1)); x.sum(axis=1, keepdims=True); x.sum(1, dtype=torch.float64); (x - 99).amax(1)
-    (x - 99).argmax(1); (x + 1).prod(1); (x + 1).mean([0, 1], True); torch.aminmax(x, dim=1); x.count_nonzero(1)
-    x.var(1); x.var(); x.std(1, False); x.var(1, correction=2)
+    (x - 99).argmax(1); (x + 1).prod(1); (x + 1).mean([0, 1], True); torch.aminmax(x, dim=1)
+    x.count_nonzero(1); x.var(1); x.var(); x.std(1, False); x.var(1, correction=2)
     F.softmax(x, -1, dtype=torch.float64); F.softmin(x, dim=1); F.log_softmax(x, dim=1); x.logsumexp((0, 1))
     x.norm(dim=1); (x + 1).norm(1, 1); torch.norm(x, inf, 1); torch.linalg.vector_norm(x, 3, dim=1)
-    torch.linalg.vector_norm(x + 1, 0, -1); torch.linalg.norm(x); F.normalize(x, dim=1)
-    x.sort(stable=True); x.sort(dim=0, descending=True, stable=True); x.argsort(dim=1, stable=True); x.msort()
-    x.topk(3).values; x.topk(10, largest=False).values; x.topk(2, 0).values; x.kthvalue(4).values
-    x.flip(1); x.flip(0, 1); x.roll(3, 1); x.roll((1, -2), (0, 1)); x.tril(); x.triu(2)
+    torch.linalg.vector_norm(x + 1, 0, -1); torch.linalg.norm(x); F.normalize(x, dim=1); x.sort(stable=True)
+    x.sort(dim=0, descending=True, stable=True); x.argsort(dim=1, stable=True); x.msort(); x.topk(3).values
+    x.topk(10, largest=False).values; x.topk(2, 0).values; x.kthvalue(4).values; x.flip(1); x.flip(0, 1)
+    x.roll(3, 1); x.roll((1, -2), (0, 1)); x.tril(); x.triu(2)
 """
 
 
@@ -157,8 +159,9 @@ def test_reductions_of_nan_and_infinities(layout):
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.float16], ids=str)
 def test_ties_go_as_in_pytorch(dtype):
     expressions = """
-        x.max(1); x.min(1); x.cummax(1); x.cummin(1); x.sort(stable=True); x.sort(descending=True, stable=True)
-        x.sum(1); x.amax(1); x.any(1); x.all(0); x.cumsum(1); x.mode(1).values
+        x.max(1); x.min(1); x.cummax(1); x.cummin(1); x.sort(stable=True)
+        x.sort(descending=True, stable=True); x.sum(1); x.amax(1); x.any(1); x.all(0); x.cumsum(1)
+        x.mode(1).values
     """
     check(expressions, torch.randint(3, (5, 11)).to(dtype), layout="tiled")
 
@@ -169,22 +172,25 @@ def test_sort_of_any_length(length):
 
 
 STATISTICS = """
-    F.layer_norm(x, x.shape[1:], y[0], y[1]); F.layer_norm(x, x.shape, eps=0.1); F.rms_norm(x, x.shape[1:], y[0])
-    torch.var_mean(x, 1, correction=2); torch.std_mean(x, dim=0, keepdim=True); F.embedding(x.argmax(0), y)
-    F.cosine_similarity(x, y); F.pairwise_distance(x, y); torch.dist(x, y, 3); x.quantile(0.3, 1)
+    F.layer_norm(x, x.shape[1:], y[0], y[1]); F.layer_norm(x, x.shape, eps=0.1)
+    F.rms_norm(x, x.shape[1:], y[0]); torch.var_mean(x, 1, correction=2)
+    torch.std_mean(x, dim=0, keepdim=True); F.embedding(x.argmax(0), y); F.cosine_similarity(x, y)
+    F.pairwise_distance(x, y); torch.dist(x, y, 3); x.quantile(0.3, 1)
     x.quantile(0.3, 1, interpolation="higher"); x.nanquantile(0.5, 1, True); torch.linalg.vecdot(x, y)
     F.mse_loss(x, y); F.l1_loss(x, y, reduction="sum"); F.smooth_l1_loss(x, y, reduction="none", beta=0.5)
-    F.huber_loss(x, y, delta=2.0); F.kl_div(x, y.abs(), reduction="batchmean"); F.kl_div(x, y, log_target=True)
-    F.binary_cross_entropy(x.sigmoid(), y.sigmoid()); F.soft_margin_loss(x, y.sign())
-    F.binary_cross_entropy_with_logits(x, y.sigmoid(), pos_weight=y[0].abs()); F.hinge_embedding_loss(x, y.sign())
-    F.margin_ranking_loss(x, y, x.sign(), margin=0.2); F.nll_loss(x, y.argmax(1)); F.cross_entropy(x, y.softmax(1))
+    F.huber_loss(x, y, delta=2.0); F.kl_div(x, y.abs(), reduction="batchmean")
+    F.kl_div(x, y, log_target=True); F.binary_cross_entropy(x.sigmoid(), y.sigmoid())
+    F.soft_margin_loss(x, y.sign()); F.binary_cross_entropy_with_logits(x, y.sigmoid(), pos_weight=y[0].abs())
+    F.hinge_embedding_loss(x, y.sign()); F.margin_ranking_loss(x, y, x.sign(), margin=0.2)
+    F.nll_loss(x, y.argmax(1)); F.cross_entropy(x, y.softmax(1))
     F.cross_entropy(x, y.argmax(1), weight=y[0].abs(), ignore_index=2, label_smoothing=0.1)
-    F.cross_entropy(x, y.argmax(1), reduction="none"); x.gather(1, y.argsort(1)); x.gather(1, y.topk(2).indices)
-    x.take_along_dim(y.argmax(1, keepdim=True), 1); x.scatter(1, y.topk(3).indices, 2.0)
-    x.scatter(1, y.argsort(1), y); x.scatter_add(1, (y > 0).long(), y); x.scatter(0, y.argsort(0), y)
-    x.scatter_reduce(1, (y > 0).long(), y, "amax", include_self=False); x.scatter_reduce(1, (y > 0).long(), y, "mean")
-    torch.searchsorted(x.sort().values, y); torch.bucketize(x, y[0].sort().values, right=True)
-    torch.isin(x.round(), y[0].round()); F.one_hot(x.argmax(1), 11); x.index_select(1, y[0].topk(3).indices)
+    F.cross_entropy(x, y.argmax(1), reduction="none"); x.gather(1, y.argsort(1))
+    x.gather(1, y.topk(2).indices); x.take_along_dim(y.argmax(1, keepdim=True), 1)
+    x.scatter(1, y.topk(3).indices, 2.0); x.scatter(1, y.argsort(1), y); x.scatter_add(1, (y > 0).long(), y)
+    x.scatter(0, y.argsort(0), y); x.scatter_reduce(1, (y > 0).long(), y, "amax", include_self=False)
+    x.scatter_reduce(1, (y > 0).long(), y, "mean"); torch.searchsorted(x.sort().values, y)
+    torch.bucketize(x, y[0].sort().values, right=True); torch.isin(x.round(), y[0].round())
+    F.one_hot(x.argmax(1), 11); x.index_select(1, y[0].topk(3).indices)
     x.index_fill(1, y[0].topk(3).indices, 5.0); x.index_add(0, y.sum(1).argsort(), y, alpha=2)
 """
 PRODUCTS = """
@@ -193,8 +199,9 @@ PRODUCTS = """
     torch.addmv(x.sum(1), x, y[0]); torch.outer(x[0], y.sum(1)); torch.inner(x, y); torch.tensordot(x, y, 2)
     torch.stack([x, y]) @ y.T; x @ torch.stack([x.T, y.T]); torch.bmm(x[:, None], y[:, :, None])
     torch.stack([x, y])[:, None] @ torch.stack([x.T, y.T, x.T]); torch.einsum("ik,jk->ij", x + 1, y + 1)
-    torch.einsum("ik,jk", x, y); torch.einsum("ik,ik->i", x, y); torch.einsum("ik->k", x); torch.einsum("ii", x @ y.T)
-    torch.einsum("...k,jk->j...", torch.stack([x, y]), y); torch.einsum("ik,jk,jl->il", x, y, x); (x @ y.T).trace()
+    torch.einsum("ik,jk", x, y); torch.einsum("ik,ik->i", x, y); torch.einsum("ik->k", x)
+    torch.einsum("ii", x @ y.T); torch.einsum("...k,jk->j...", torch.stack([x, y]), y)
+    torch.einsum("ik,jk,jl->il", x, y, x); (x @ y.T).trace()
     torch.einsum("bik,bjk->ij", torch.stack([x, y]), torch.stack([y, x]))
 """
 
@@ -212,21 +219,24 @@ def test_products(dtype, layout):
 
 
 SHAPES = """
-    x.reshape(-1); x.view(3, 4, 4).sum(1); x.reshape(4, -1); x.flatten(); x.unflatten(1, (2, 4)); x.T; x.t(); x.mT
-    x[None].permute(2, 0, 1); x[None].movedim(0, 2); x[:, None].squeeze(); x[:, None].squeeze(1); x.squeeze(0)
-    x[:, None].expand(-1, 3, -1); x[0].expand_as(x); x.broadcast_to((2, 6, 8)); x.repeat(2, 1, 3)
-    x.tile(2); x.repeat_interleave(3, 1); x[1]; x[:, -1]; x[2, 3]; x[1:4]; x[:, ::2]; x[..., 1:-1:3]; x[:, 5:99]
-    x[:, torch.arange(3) * 2]; x[torch.tensor([[0, 5], [2, 2]])]; x.narrow(1, 2, 3); x.select(0, 4); x.unbind(0)
-    x.chunk(3, 1); x.chunk(2); x.split(3, 1); x.split([1, 5]); x.tensor_split(4); torch.stack([x, y, x], 1)
-    torch.cat([x, y]); torch.cat([x[:, :3], y, x[:, :0], x[:, 7:]], -1); torch.hstack([x, y]); torch.vstack([x[0], y])
+    x.reshape(-1); x.view(3, 4, 4).sum(1); x.reshape(4, -1); x.flatten(); x.unflatten(1, (2, 4)); x.T; x.t()
+    x.mT; x[None].permute(2, 0, 1); x[None].movedim(0, 2); x[:, None].squeeze(); x[:, None].squeeze(1)
+    x.squeeze(0); x[:, None].expand(-1, 3, -1); x[0].expand_as(x); x.broadcast_to((2, 6, 8))
+    x.repeat(2, 1, 3); x.tile(2); x.repeat_interleave(3, 1); x[1]; x[:, -1]; x[2, 3]; x[1:4]; x[:, ::2]
+    x[..., 1:-1:3]; x[:, 5:99]; x[:, torch.arange(3) * 2]; x[torch.tensor([[0, 5], [2, 2]])]
+    x.narrow(1, 2, 3); x.select(0, 4); x.unbind(0); x.chunk(3, 1); x.chunk(2); x.split(3, 1); x.split([1, 5])
+    x.tensor_split(4); torch.stack([x, y, x], 1); torch.cat([x, y])
+    torch.cat([x[:, :3], y, x[:, :0], x[:, 7:]], -1); torch.hstack([x, y]); torch.vstack([x[0], y])
     F.pad(x, (1, 2)); F.pad(x, (-1, 0, 2, 1), value=3.0); x.diff(); x.diff(2, 0); x.diagonal(); x.diagonal(3)
-    x[0].diag(); x.roll(5); x.rot90(); x.rot90(-1); x.view(torch.int32); x.view(torch.int16); x.view(torch.int64); x.view(torch.uint8)
-    x.argmax(); x.argmin(keepdim=True); x.median(); torch.kron(x[:2, :2], y); torch.cross(x[:, :3], y[:, :3], dim=1)
-    torch.meshgrid(x[0], y[:, 0], indexing="xy"); torch.broadcast_tensors(x[0], y); x.take(torch.tensor([47, 9]))
-    torch.arange(5); torch.arange(2, 11, 3); torch.arange(5, 0, -2); torch.arange(0, 1, 0.3); torch.linspace(0, 1, 5)
-    torch.zeros(2, 3); torch.ones((3,), dtype=torch.int8); torch.full([2], 7); torch.eye(3); torch.tensor(2.5)
-    x.new_zeros(5); x.new_full((2, x.size(1)), 4); x.new_ones(x.shape); torch.zeros(x.size(0), 2); x[:, :0].sum(1)
-    F.group_norm(x, 2, y[0], y[1]); torch.zeros(x.shape.numel()); x.H
+    x[0].diag(); x.roll(5); x.rot90(); x.rot90(-1); x.view(torch.int32); x.view(torch.int16)
+    x.view(torch.int64); x.view(torch.uint8); x.argmax(); x.argmin(keepdim=True); x.median()
+    torch.kron(x[:2, :2], y); torch.cross(x[:, :3], y[:, :3], dim=1)
+    torch.meshgrid(x[0], y[:, 0], indexing="xy"); torch.broadcast_tensors(x[0], y)
+    x.take(torch.tensor([47, 9])); torch.arange(5); torch.arange(2, 11, 3); torch.arange(5, 0, -2)
+    torch.arange(0, 1, 0.3); torch.linspace(0, 1, 5); torch.zeros(2, 3); torch.ones((3,), dtype=torch.int8)
+    torch.full([2], 7); torch.eye(3); torch.tensor(2.5); x.new_zeros(5); x.new_full((2, x.size(1)), 4)
+    x.new_ones(x.shape); torch.zeros(x.size(0), 2); x[:, :0].sum(1); F.group_norm(x, 2, y[0], y[1])
+    torch.zeros(x.shape.numel()); x.H
     F.scaled_dot_product_attention(x[None], y[None], y[None], is_causal=True)
 """
 
@@ -239,10 +249,11 @@ def test_shapes(layout):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_reshapes_carry_masks(layout):
     expressions = """
-        (x + 1).flatten().sum(); (x + 1).T.reshape(-1).mean(); (x - 9).reshape(3, -1).amax(1); (x + 1).reshape(-1).var()
-        (x + 1).reshape(6, -1, 2).sum(1); (x + 1).reshape(6, -1, 2).mean((1, 2)); (x + 1).reshape(6, -1, 2).sum(2).sum(1)
-        torch.cat([x + 1, x - 3], 1).sum(1); torch.stack([x, x + 1], -1).flatten(1).softmax(1).amax(1)
-        (x + 1).repeat_interleave(2, 1).mean(1); (x - 9).flatten().topk(3).values; (x - 9).flatten().topk(12).values
+        (x + 1).flatten().sum(); (x + 1).T.reshape(-1).mean(); (x - 9).reshape(3, -1).amax(1)
+        (x + 1).reshape(-1).var(); (x + 1).reshape(6, -1, 2).sum(1); (x + 1).reshape(6, -1, 2).mean((1, 2))
+        (x + 1).reshape(6, -1, 2).sum(2).sum(1); torch.cat([x + 1, x - 3], 1).sum(1)
+        torch.stack([x, x + 1], -1).flatten(1).softmax(1).amax(1); (x + 1).repeat_interleave(2, 1).mean(1)
+        (x - 9).flatten().topk(3).values; (x - 9).flatten().topk(12).values
         torch.cat([x + 1, x], 1) @ torch.cat([x, x - 1], 1).T; (x + 1).reshape(-1).cumsum(0).amax()
         (x + 1).flatten().reshape(x.shape) * 2; (x + 1).view(torch.int16).count_nonzero(1)
     """

@@ -1,14 +1,13 @@
 """Where blocks differ from tensors: axes, subscripts, masks, and the numbers that kernels are given."""
 
+import ferrion
+import ferrion.language as hl
 import pytest
 import torch
 import torch.nn.functional as F
 from eager import DEVICE
 from ferrion import _debug, exc
 from torch.testing import assert_close
-
-import ferrion
-import ferrion.language as hl
 
 
 def randn(*shape):
@@ -240,7 +239,7 @@ def test_numbers_passed_to_torch_functions_stay_run_time_values():
     def formula(x, scale, count):
         y = torch.clamp(x, min=-scale, max=scale) + torch.full_like(x, scale) + torch.add(x, x, alpha=count)
         y = y + F.leaky_relu(x, scale) + F.softplus(x, beta=scale) + torch.where(x > scale, count, x)
-        y = y + torch.roll(x, count, 1) + torch.pow(x.abs(), scale) + torch.lerp(x, y, scale)
+        y = y + x.roll(count, 1) + torch.pow(x.abs(), scale) + torch.lerp(x, y, scale)
         return y + torch.full([x.size(0), 1], scale, device=x.device) + F.rms_norm(x, [x.size(1)], eps=scale)
 
     @ferrion.kernel(config={"block_sizes": [4]}, static_shapes=False)

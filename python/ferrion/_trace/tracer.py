@@ -45,7 +45,7 @@ def _attempt(
     builder.locate(*root.location)
     parameters = Parameters(builder, options, lessons)
     variables: dict[str, Any] = {"__builtins__": BUILTINS, "__name__": "<device code>"}
-        variables.update((name, library_stand_in(value)) for name, value in root.fixed.items())
+    variables.update((name, library_stand_in(value)) for name, value in root.fixed.items())
     control = variables[CONTROL] = Control(root, variables, lessons)
     device = next((each.device for each in values if isinstance(each, torch.Tensor)), torch.device("cpu"))
     try:

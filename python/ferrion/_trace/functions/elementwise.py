@@ -15,18 +15,18 @@ from ..values import Block, apply, as_block, builder, unwrap, wrap
 
 # Each entry is the builder's name, which is also PyTorch's, and then PyTorch's other names.
 _UNARY = """
-    abs,absolute acos,arccos acosh,arccosh asin,arcsin asinh,arcsinh atan,arctan atanh,arctanh bitwise_not
-    ceil cos cosh deg2rad entr erf erfc exp exp2 expm1 floor frac hardsigmoid hardswish isfinite isinf isnan
-    isneginf isposinf lgamma,gammaln log log10 log1p log2 logical_not logsigmoid mish ndtr neg,negative
+    abs,absolute acos,arccos acosh,arccosh angle asin,arcsin asinh,arcsinh atan,arctan atanh,arctanh
+    bitwise_not ceil cos cosh deg2rad digamma,psi entr erf erfc erfcx erfinv exp exp2 expm1 floor frac
+    hardsigmoid hardswish i0,modified_bessel_i0 i0e i1,modified_bessel_i1 i1e isfinite isinf isnan isneginf
+    isposinf lgamma,gammaln log log10 log1p log2 log_ndtr logical_not logsigmoid mish ndtr ndtri neg,negative
     rad2deg reciprocal relu rsqrt sigmoid,expit sign,sgn signbit silu sin sinc sinh softsign sqrt tan tanh
-    tanhshrink trunc,fix angle digamma,psi erfcx erfinv i0,modified_bessel_i0 i0e i1,modified_bessel_i1 i1e
-    log_ndtr ndtri
+    tanhshrink trunc,fix
 """
 _BINARY = """
     atan2,arctan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor copysign eq
-    floor_divide fmax fmin fmod ge,greater_equal gt,greater hypot ldexp le,less_equal logaddexp logaddexp2
-    logical_and logical_or logical_xor lt,less maximum,sym_max minimum,sym_min mul,multiply ne,not_equal remainder xlog1py
-    xlogy gcd igamma,gammainc igammac,gammaincc lcm zeta
+    floor_divide fmax fmin fmod gcd ge,greater_equal gt,greater hypot igamma,gammainc igammac,gammaincc lcm
+    ldexp le,less_equal logaddexp logaddexp2 logical_and logical_or logical_xor lt,less maximum,sym_max
+    minimum,sym_min mul,multiply ne,not_equal remainder xlog1py xlogy zeta
 """
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 

@@ -129,7 +129,7 @@ def isin(elements: Any, test_elements: Any, *, assume_unique: bool = False, inve
 
 
 def _hits(input: Any, dim: int, index: Any, src: Any) -> tuple[Any, Any]:
-    """Whether each index names each lane of `dim`, and the values. Both have the indices in a last dimension."""
+    """Whether each index names each lane of `dim`, and the values. A last dimension counts the indices."""
     if isinstance(src, Block) and src.ndim:
         for each in range(src.ndim):
             if builder().example(unwrap(src.size(each) > index.size(each))):
