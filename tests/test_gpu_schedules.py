@@ -1,0 +1,215 @@
+"""Every way in which the GPU back end can run a kernel gives PyTorch's result.
+
+On a CPU the kernels run in the simulator, which also reports races and deadlocks.
+"""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import ferrion
+import ferrion.language as hl
+from ferrion import _debug
+
+PERSISTENT = {"pid_type": "persistent_interleaved"}
+AMPERE = {"gpu_wgmma": 0, "gpu_tma": 0}
+
+
+@pytest.fixture(autouse=True)
+def _hopper(device):
+    with _debug.engine("sm_90" if device == "cpu" else "native"):
+        yield
+
+
+def run(fn, args, block_sizes, static_shapes=True, dot_precision="tf32", **config):
+    config = ferrion.Config(block_sizes=block_sizes, **config)
+    return ferrion.kernel(fn, config=config, static_shapes=static_shapes, dot_precision=dot_precision)(*args)
+
+
+def small_integers(*shape, dtype, device):
+    """Their products are exact in every dtype, so results can be compared exactly."""
+    return torch.randint(-3, 4, shape).to(dtype).to(device)
+
+
+def product(a, b, out):
+    for i, j in hl.tile(out.size()):
+        acc = hl.zeros([i, j], dtype=torch.int32 if a.dtype == torch.int8 else torch.float32)
+        for k in hl.tile(a.size(1)):
+            acc = hl.dot(a[i, k], b[k, j], acc=acc)
+        out[i, j] = acc
+    return out
+
+
+def check_product(device, sizes, dtype, block_sizes, transposed="", out_dtype=torch.float16, **config):
+    m, k, n = sizes
+    a, b = (
+        small_integers(*shape[::-1], dtype=dtype, device=device).T
+        if name in transposed
+        else small_integers(*shape, dtype=dtype, device=device)
+        for name, shape in (("a", (m, k)), ("b", (k, n)))
+    )
+    out = torch.full((m, n), 999, dtype=out_dtype, device=device)
+    run(product, (a, b, out), block_sizes, **config)
+    torch.testing.assert_close(out.float(), a.float() @ b.float(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("way", [{}, {"gpu_tma": 0}, {"gpu_wgmma": 0}, AMPERE], ids=str)
+@pytest.mark.parametrize("transposed", ["", "a", "b", "ab"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float8_e4m3fn, torch.int8], ids=str)
+def test_products_of_each_dtype_and_orientation(device, dtype, transposed, way):
+    check_product(device, (80, 144, 80), dtype, [64, 64, 64], transposed, **way)
+
+
+@pytest.mark.parametrize("way", [{}, AMPERE], ids=str)
+@pytest.mark.parametrize(
+    ("block_sizes", "config"),
+    [
+        ([128, 256, 64], {"num_warps": 8, "gpu_cluster": 2, "loop_orders": [[0, 1]], **PERSISTENT}),
+        ([128, 128, 32], {"num_warps": 4, "num_stages": 2, "gpu_cluster": 2, "gpu_store_buffers": 4}),
+        ([64, 128, 16], {"num_warps": 8, "num_stages": 3, "l2_groupings": [2], "gpu_store_buffers": 0}),
+        ([128, 128, 128], {"num_warps": 16, "num_stages": 1}),
+        ([16, 64, 64], {"num_warps": 4, "gpu_blocks_per_sm": 2, **PERSISTENT}),
+        ([32, 16, 32], {"num_warps": 1}),
+        ([64, 4, 32], {"num_warps": 2}),
+        ([2, 128, 4], {}),
+    ],
+    ids=str,
+)
+def test_product_tilings(device, block_sizes, config, way):
+    check_product(device, (136, 104, 200), torch.float16, block_sizes, **config, **way)
+
+
+@pytest.mark.parametrize("sizes", [(65, 67, 69), (66, 70, 74), (80, 96, 48), (1, 40, 72), (72, 0, 8)], ids=str)
+@pytest.mark.parametrize("static_shapes", [True, False])
+def test_products_of_odd_sizes(device, sizes, static_shapes):
+    check_product(device, sizes, torch.bfloat16, [64, 64, 32], static_shapes=static_shapes)
+
+
+def test_a_block_walks_over_many_tiles(device):
+    config = {"gpu_cluster": 2, "loop_orders": [[0, 1]], "l2_groupings": [4], **PERSISTENT}
+    check_product(device, (360, 48, 770), torch.float16, [64, 32, 32], "b", torch.float32, **config)
+
+
+def test_float32_products_in_full_precision(device):
+    a, b = torch.randn(50, 70, device=device), torch.randn(70, 90, device=device)
+    out = run(product, (a, b, a.new_empty(50, 90)), [32, 64, 16], dot_precision="ieee")
+    torch.testing.assert_close(out, (a.double() @ b.double()).float())
+
+
+def attention(q, k, v, causal: hl.constexpr):
+    heads, length, dim = q.size()
+    dim = hl.specialize(dim)
+    out = torch.empty_like(q)
+    for h, i in hl.tile([heads, length]):
+        peak = hl.full([h, i], float("-inf"))
+        total = hl.zeros([h, i])
+        acc = hl.zeros([h, i, dim])
+        queries = q[h, i, :]
+        for j in hl.tile(i.end if causal else length):
+            s = hl.dot(queries, k[h, j, :].transpose(1, 2)) * dim**-0.5
+            if causal:
+                s = torch.where(i.index[None, :, None] >= j.index[None, None, :], s, float("-inf"))
+            higher = torch.maximum(peak, torch.amax(s, dim=2))
+            p = torch.exp(s - higher[:, :, None])
+            decay = torch.exp(peak - higher)
+            total = total * decay + torch.sum(p, dim=2)
+            acc = hl.dot(p.to(v.dtype), v[h, j, :], acc=acc * decay[:, :, None])
+            peak = higher
+        out[h, i, :] = acc / total[:, :, None]
+    return out
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    ("block_sizes", "config"),
+    [
+        ([1, 128, 64], {"num_warps": 8, "num_stages": 2, **PERSISTENT}),
+        ([1, 128, 128], {"num_warps": 8, "gpu_ping_pong": 0, "gpu_cluster": 2}),
+        ([1, 128, 32], {"num_warps": 4, "gpu_skew": 0}),
+        ([1, 64, 64], {"num_warps": 8, "num_stages": 1}),
+        ([2, 64, 32], {"num_warps": 8}),
+        ([1, 128, 64], {"num_warps": 8, "gpu_tma": 0}),
+        ([1, 64, 32], {"num_warps": 4, "num_stages": 2, **AMPERE}),
+        ([2, 16, 16], {"num_warps": 4, **AMPERE}),
+    ],
+    ids=str,
+)
+def test_attention(device, causal, block_sizes, config):
+    q, k, v = (torch.randn(2, 200, 32, device=device).half() for _ in range(3))
+    want = F.scaled_dot_product_attention(q.float(), k.float(), v.float(), is_causal=causal)
+    got = run(attention, (q, k, v, causal), block_sizes, **config)
+    torch.testing.assert_close(got.float(), want, rtol=2e-3, atol=2e-3)
+
+
+def test_uneven_programs_are_each_run_once(device):
+    q, k, v = (torch.randn(59, 80, 16, device=device).half() for _ in range(3))
+    want = F.scaled_dot_product_attention(q.float(), k.float(), v.float(), is_causal=True)
+    got = run(attention, (q, k, v, True), [1, 16, 32], num_warps=1, **PERSISTENT)
+    torch.testing.assert_close(got.float(), want, rtol=2e-3, atol=2e-3)
+
+
+def gated_lookup(x, rows, gate, up):
+    out = torch.empty([rows.size(0), gate.size(1)], device=x.device)
+    for i, j in hl.tile(out.size()):
+        opened, lifted = hl.zeros([i, j]), hl.zeros([i, j])
+        for k in hl.tile(x.size(1)):
+            picked = x[rows[i], k]
+            opened = hl.dot(picked, gate[k, j], acc=opened)
+            lifted = hl.dot(picked, up[k, j].to(x.dtype), acc=lifted)
+        out[i, j] = torch.relu(opened) * lifted
+    return out
+
+
+@pytest.mark.parametrize("way", [{}, {"gpu_tma": 0}, AMPERE], ids=str)
+@pytest.mark.parametrize("up_dtype", [torch.float16, torch.int8], ids=str)
+def test_gathered_and_converted_operands(device, up_dtype, way):
+    x, gate = (small_integers(*s, dtype=torch.float16, device=device) for s in ((50, 168), (168, 80)))
+    up, rows = small_integers(168, 80, dtype=up_dtype, device=device), torch.randint(50, (70,), device=device)
+    want = torch.relu(x[rows].float() @ gate.float()) * (x[rows].float() @ up.float())
+    torch.testing.assert_close(run(gated_lookup, (x, rows, gate, up), [64, 64, 32], **way), want, rtol=0, atol=0)
+
+
+def row_statistics(x):
+    rows, columns = x.size()
+    scanned = torch.empty([columns, rows], dtype=torch.float32, device=x.device)
+    totals = torch.zeros([columns], device=x.device)
+    for r in hl.tile(rows):
+        row = x[r, :].float()
+        scanned[:, r] = torch.cumsum(row - row.amax(1, keepdim=True), 1).T
+        hl.atomic_add(totals, [hl.arange(columns)], row.sum(0))
+    return scanned, totals
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8], ids=str)
+@pytest.mark.parametrize(
+    ("block_size", "config"),
+    [
+        (1, {"num_warps": 1, "num_stages": 3, **PERSISTENT}),
+        (1, {"num_warps": 32}),
+        (4, {"num_warps": 4, "reduction_loops": [256], "num_stages": 2}),
+        (32, {"num_warps": 8}),
+    ],
+    ids=str,
+)
+def test_reductions_scans_and_transposes(device, dtype, block_size, config):
+    x = small_integers(140 if config.get("pid_type") else 37, 600, dtype=dtype, device=device)
+    scanned, totals = run(row_statistics, (x,), [block_size], **config)
+    x = x.float()
+    torch.testing.assert_close(scanned, (x - x.amax(1, keepdim=True)).cumsum(1).T, rtol=0, atol=0)
+    torch.testing.assert_close(totals, x.sum(0), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("block_sizes", "config", "cause"),
+    [
+        ([512, 512, 512], {"num_warps": 16}, "shared memory"),
+        ([1024, 1024, 16], {"num_warps": 1}, "too large"),
+        ([64, 64, 64], {"gpu_cluster": 3}, "gpu_cluster"),
+    ],
+    ids=str,
+)
+def test_a_config_that_cannot_run_is_refused_before_anything_is_written(device, block_sizes, config, cause):
+    a, out = torch.ones(1024, 1024, device=device).half(), torch.zeros(1024, 1024, device=device)
+    with pytest.raises(ferrion.exc.InvalidConfig, match=cause):
+        run(product, (a, a, out), block_sizes, **config)
+    assert not out.any()
