@@ -5,5 +5,5 @@ mod indices;
 mod uses;
 
 pub use affine::Affine;
-pub use indices::{ANY_MULTIPLE, DimFacts, Facts, Indices, size_multiple};
+pub use indices::{ANY_MULTIPLE, DimFacts, Facts, Indices, lesser_of, size_multiple};
 pub use uses::{Uses, written_alias_sets};

@@ -185,7 +185,12 @@ impl Choices {
         self.registers_for(if self.tma { self.with_producer().0 } else { self.threads() })
     }
 
-    /// The block's threads with a producer. Where registers are short it is a whole warpgroup that hands most of
+    /// The registers that a thread has while it runs the kernel.
+pub fn consumer_registers(&self) -> u32 {
+    self.with_producer().1.filter(|_| self.tma).map_or(self.launch_registers(), |[_, each]| each).min(255)
+}
+
+/// The block's threads with a producer. Where registers are short it is a whole warpgroup that hands most of
     /// its own to the others; the counts that the producer and the consumers then keep come second.
     pub fn with_producer(&self) -> (u32, Option<[u32; 2]>) {
         let (groups, threads) = (self.threads() / WARPGROUP, self.threads() + WARPGROUP);

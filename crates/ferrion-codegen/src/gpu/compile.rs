@@ -5,14 +5,16 @@ use super::decide::Context;
 use super::lower::{Lowered, lower};
 use super::print::{Declaration, print};
 use super::transform::{legalise, linearise, skew};
-use super::{Plan, Target};
+use super::{Plan, Remark, Target};
 use crate::Schedule;
-use crate::passes::{pad, prepare, roll_all, rollable_axes, simplify, slice_length};
+use crate::passes::{pad, prepare, remove_dead_code, roll, roll_all, rollable_axes, rollable_dot_axes, simplify, slice_length};
 use ferrion_ir::{Axis, Error, ErrorKind, Kernel, Result};
 
 /// A block with more lanes than this would not stay in one multiprocessor's registers, so its rows are looped over.
 pub const RESIDENT_LANES: u64 = 1 << 15;
 const CHUNK_LANES: u64 = 1 << 13;
+pub const LONGEST_DOT_AXIS: u64 = 256;
+const DOT_CHUNK: u64 = 64;
 /// Far past the 255 registers that a thread has: such a kernel would be slow, and slow to compile.
 const MOST_LANES_PER_THREAD: u64 = 2048;
 /// What the driver keeps of a multiprocessor's shared memory for each block.
@@ -23,7 +25,8 @@ pub fn compile(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<
 }
 
 fn plan(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<Plan> {
-    let prepared = prepare(&roll_all(kernel, &chunks(kernel, schedule)?), schedule)?;
+    let rolled = roll_dots(roll_all(kernel, &chunks(kernel, schedule)?), schedule)?;
+let prepared = prepare(&rolled, schedule)?;
     let mut tiles = legalise(&pad(&prepared), target);
     let choices = Choices::new(&tiles, schedule, target)?;
     check_sizes(&tiles, &choices)?;
@@ -31,7 +34,7 @@ fn plan(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<Plan> {
         tiles = skew(&tiles);
     }
     let tiles = simplify(&linearise(&tiles, &choices));
-    let Lowered { program, threads, shared_bytes, tensor_maps } = lower_to_fit(&tiles, &choices, target)?;
+    let (Lowered { program, threads, shared_bytes, tensor_maps }, remarks) = lower_to_fit(&tiles, &choices, target)?;
     let declaration = Declaration { threads, cluster: choices.cluster, tensor_maps: tensor_maps.len() };
     let (entry, source) = print(&program, target, &declaration);
     let architecture =
@@ -39,34 +42,46 @@ fn plan(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<Plan> {
     Ok(Plan {
         source,
         entry,
-        options: vec![architecture, "--std=c++17".into(), "--minimal".into()],
+        options: vec![architecture, "--std=c++17".into(), "--minimal".into(), "--diag-suppress=177,550".into()],
         threads,
         shared_bytes,
         tensor_maps,
         grid: prepared.grid,
         cluster: choices.cluster,
         resident_blocks: choices.resident_blocks,
-        program,
-    })
+        program, remarks })
 }
 
 /// The schedule's chunk for each axis that can be looped over, or one of ours where a whole axis would not fit.
-pub fn chunks(kernel: &Kernel, schedule: &Schedule) -> Result<Vec<Option<u64>>> {
+fn chunks(kernel: &Kernel, schedule: &Schedule) -> Result<Vec<Option<u64>>> {
+    let chunk = |(position, axis): (usize, Axis)| {
+        let (lanes, across) = largest_block(kernel, schedule, axis)?;
+        let ours = (lanes > RESIDENT_LANES).then(|| (CHUNK_LANES / across).max(16));
+        Ok(schedule.reduction_loops.get(position).copied().flatten().or(ours))
+    };
+    rollable_axes(kernel).into_iter().enumerate().map(chunk).collect()
+}
+
+/// Loops over the whole dimensions of dots, as in `x[t, :] @ w[:, u]`, where an operand would not fit.
+fn roll_dots(mut kernel: Kernel, schedule: &Schedule) -> Result<Kernel> {
+    for axis in rollable_dot_axes(&kernel) {
+        if largest_block(&kernel, schedule, axis)?.0 > RESIDENT_LANES && slice_length(&kernel, axis) > Some(LONGEST_DOT_AXIS) {
+            kernel = roll(&kernel, axis, DOT_CHUNK).map_or(kernel, remove_dead_code);
+        }
+    }
+    Ok(kernel)
+}
+
+/// The padded lanes of the largest block that has the slice `axis`, and its lanes across that axis.
+fn largest_block(kernel: &Kernel, schedule: &Schedule, axis: Axis) -> Result<(u64, u64)> {
     let lengths = kernel.symbol_lengths(&|site| schedule.block_sizes.get(&site).copied())?;
     let lanes = |axis: &Axis| match *axis {
         Axis::Fixed(length) => length.next_power_of_two(),
         Axis::Symbol(symbol) => lengths[symbol].next_power_of_two(),
     };
-    let chunk = |(position, axis): (usize, Axis)| {
-        schedule.reduction_loops.get(position).copied().flatten().or_else(|| {
-            let blocks = kernel.values.values().filter(|value| value.ty.axes.contains(&axis));
-            let largest =
-                blocks.map(|value| value.ty.axes.iter().map(lanes).fold(1, u64::saturating_mul)).max()?;
-            let across = largest / slice_length(kernel, axis)?.next_power_of_two();
-            (largest > RESIDENT_LANES).then(|| (CHUNK_LANES / across).max(16))
-        })
-    };
-    Ok(rollable_axes(kernel).into_iter().enumerate().map(chunk).collect())
+    let blocks = kernel.values.values().filter(|value| value.ty.axes.contains(&axis));
+    let largest = blocks.map(|value| value.ty.axes.iter().map(lanes).fold(1, u64::saturating_mul)).max().unwrap_or(1);
+    Ok((largest, (largest / lanes(&axis)).max(1)))
 }
 
 fn check_sizes(kernel: &Kernel, choices: &Choices) -> Result<()> {
@@ -88,18 +103,20 @@ fn check_sizes(kernel: &Kernel, choices: &Choices) -> Result<()> {
 }
 
 /// Stages and buffers are wishes: they are cut until the blocks fit.
-fn lower_to_fit(kernel: &Kernel, wanted: &Choices, target: &Target) -> Result<Lowered> {
-    let share = (target.shared_bytes + RESERVED_SHARED_BYTES) / wanted.blocks_per_multiprocessor
-        - RESERVED_SHARED_BYTES;
-    let mut choices = wanted.clone();
-    loop {
-        let context = Context::new(kernel, target, &choices);
-        let lowered = lower(&context, &context.decide())?;
-        match choices.leaner() {
-            _ if lowered.shared_bytes <= share => return Ok(lowered),
-            Some(leaner) => choices = leaner,
-            None if lowered.shared_bytes <= target.shared_bytes => return Ok(lowered),
-            None => {
+fn lower_to_fit(kernel: &Kernel, wanted: &Choices, target: &Target) -> Result<(Lowered, Vec<Remark>)> {
+let share = (target.shared_bytes + RESERVED_SHARED_BYTES) / wanted.blocks_per_multiprocessor - RESERVED_SHARED_BYTES;
+let mut choices = wanted.clone();
+loop {
+let context = Context::new(kernel, target, &choices);
+let decisions = context.decide();
+let lowered = lower(&context, &decisions)?;
+let leaner = choices.leaner();
+if lowered.shared_bytes <= if leaner.is_some() { share } else { target.shared_bytes } {
+    return Ok((lowered, context.remarks(&decisions, wanted.stages)));
+}
+match leaner {
+Some(leaner) => choices = leaner,
+None => {
                 let cause = format!(
                     "these block sizes need {} bytes of shared memory, and the GPU has {}",
                     lowered.shared_bytes, target.shared_bytes

@@ -13,6 +13,6 @@ pub mod thread;
 mod transform;
 
 pub use compile::compile;
-pub use plan::{Plan, Target, TensorMap};
+pub use plan::{Plan, Remark, Target, TensorMap};
 pub use simulate::simulate;
 pub use space::{candidates, neighbours};

@@ -38,6 +38,14 @@ pub struct TensorMap {
     pub swizzle_bytes: u32,
 }
 
+/// A fast path that a line of the kernel took, or why it did not.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Remark {
+    pub line: u32,
+    pub taken: bool,
+    pub text: String,
+}
+
 /// A compiled root loop. The entry's parameters are each tensor's address, then each scalar in its own
 /// dtype, then each tensor map by value. The grid and the block are one-dimensional.
 #[derive(Clone, Debug)]
@@ -58,6 +66,7 @@ pub struct Plan {
     pub resident_blocks: Option<u32>,
     /// What `source` says, for the simulator.
     pub program: Program,
+pub remarks: Vec<Remark>,
 }
 
 impl Plan {

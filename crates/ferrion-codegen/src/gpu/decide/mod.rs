@@ -4,6 +4,7 @@ mod access;
 mod dots;
 mod layouts;
 mod precision;
+mod remarks;
 mod streams;
 mod tensor_box;
 mod values;

@@ -1,10 +1,11 @@
 //! Where approximate division and exponentials cannot be seen.
 //!
 //! They are within a few units in the last place of `f32`. A result that only ever reaches memory by way of a
-//! 16-bit float loses thirteen bits or more on the way, so it may use them.
+//! 16-bit float loses thirteen bits or more on the way, so it may use them. So may `exp(a - b)` that is only
+//! summed, as in a log-sum-exp: its error is of the size that rounding the difference has already made.
 
 use super::Context;
-use ferrion_ir::{DType, Definition, Op, SecondaryMap, UnaryOp, Value};
+use ferrion_ir::{BinaryOp, Combine, DType, Definition, Op, SecondaryMap, UnaryOp, Value};
 
 pub(super) fn exact_values(context: &Context<'_>) -> SecondaryMap<Value, bool> {
     let kernel = context.kernel;
@@ -19,7 +20,7 @@ pub(super) fn exact_values(context: &Context<'_>) -> SecondaryMap<Value, bool> {
             Op::Unary(op, _) => {
                 matches!(op, UnaryOp::Floor | UnaryOp::Ceil | UnaryOp::Trunc | UnaryOp::Round)
             }
-            Op::Binary(op, ..) => *op == ferrion_ir::BinaryOp::Rem,
+            Op::Binary(op, ..) => *op == BinaryOp::Rem,
             Op::Cast(_) => {
                 !matches!(kernel.dtype(context.result(inst)), DType::F16 | DType::BF16 | DType::F32)
             }
@@ -31,9 +32,7 @@ pub(super) fn exact_values(context: &Context<'_>) -> SecondaryMap<Value, bool> {
         }
     }
     while let Some(value) = pending.pop() {
-        if matches!(kernel.dtype(value), DType::F16 | DType::BF16)
-            || std::mem::replace(&mut exact[value], true)
-        {
+        if !matches!(kernel.dtype(value), DType::F32 | DType::F64) || std::mem::replace(&mut exact[value], true) {
             continue;
         }
         let inst = match kernel.values[value].definition {
@@ -43,7 +42,22 @@ pub(super) fn exact_values(context: &Context<'_>) -> SecondaryMap<Value, bool> {
         if let Some(op) = inst.map(|inst| context.op(inst)) {
             pending.extend(op.operands());
             pending.extend(op.regions().into_iter().flat_map(|region| &kernel.regions[region].yields));
-        }
+        } }
+for &inst in &context.order {
+    if let Op::Unary(UnaryOp::Exp, power) = *context.op(inst)
+        && matches!(kernel.op(power), Some(Op::Binary(BinaryOp::Sub, ..)))
+        && is_only_summed(context, context.result(inst))
+    {
+        exact[context.result(inst)] = false;
     }
-    exact
+}
+exact
+}
+
+fn is_only_summed(context: &Context<'_>, value: Value) -> bool {
+    match context.uses.only_user(value).map(|user| (user, context.op(user))) {
+        Some((user, Op::Select { .. })) => is_only_summed(context, context.result(user)),
+        Some((_, op)) => matches!(op, Op::Reduce { combine: Combine::Binary(BinaryOp::Add), .. }),
+        None => false,
+    }
 }

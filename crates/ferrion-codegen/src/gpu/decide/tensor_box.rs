@@ -2,7 +2,7 @@
 //! The limits are those of `cuTensorMapEncodeTiled`.
 
 use super::Context;
-use crate::analysis::{Affine, size_multiple};
+use crate::analysis::{Affine, lesser_of, size_multiple};
 use crate::gpu::TensorMap;
 use crate::gpu::layout::{SharedLayout, VECTOR_BYTES};
 use ferrion_ir::{BinaryOp, CompareOp, DType, Inst, Op, Size, Value};
@@ -114,14 +114,31 @@ impl Context<'_> {
                 }
             }
             Op::Compare(CompareOp::Lt, index, limit) => {
-                limits.push((self.indices[*index].affine.clone()?, self.positive_size(inst, *limit)?));
+                let size = self.positive_size(inst, *limit).or_else(|| self.binding_end(inst, *index, *limit))?;
+limits.push((self.indices[*index].affine.clone()?, size));
             }
             _ => return None,
         }
         Some(())
     }
 
-    /// `limit` as a size, if it is a positive constant, or the end of a loop from 0 that is running at `inst`.
+    /// For the tile `index` of a loop that ends at `limit`, the lesser of a size and of an end that no tile
+/// straddles: that size. A causal loop over a ragged length is one.
+fn binding_end(&self, inst: Inst, index: Value, limit: Value) -> Option<Size> {
+    let (end, _) = self.root_of(limit);
+    let [a, b] = lesser_of(self.kernel, end)?;
+    let counter = self.loops_around(inst).into_iter().find_map(|around| match *self.op(around) {
+        Op::For { end: own, step, body, .. } if own == end && self.indices[step].range.0 > 0 => Some(self.kernel.regions[body].params[0]),
+        _ => None,
+    })?;
+    let affine = self.indices[index].affine.as_ref()?;
+    let offset = affine.add_scaled(&Affine::of_scalar(counter), -1).filter(|offset| offset.terms.is_empty())?;
+    let reach = offset.spread(&self.kernel.ty(index).lengths()).1 + i128::from(offset.constant);
+    let is_whole = |end: Value| reach < self.indices[counter].multiple.min(self.indices[end].multiple).into();
+    [(a, b), (b, a)].into_iter().find_map(|(whole, size)| self.positive_size(inst, size).filter(|_| is_whole(whole)))
+}
+
+/// `limit` as a size, if it is a positive constant, or the end of a loop from 0 that is running at `inst`.
     fn positive_size(&self, inst: Inst, limit: Value) -> Option<Size> {
         let affine = self.indices[limit]
             .affine

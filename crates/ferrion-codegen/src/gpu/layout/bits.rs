@@ -42,7 +42,7 @@ impl BitMap {
         BitMap(self.0.iter().map(|image| image & mask).collect())
     }
 
-    /// The map applied at run time to an `input` that has no other bits. Bits that move equally far share a shift.
+    /// The map applied at run time. Bits that move equally far share a shift.
     pub fn of(&self, input: &Expr) -> Expr {
         let mut by_shift: BTreeMap<i32, u32> = BTreeMap::new();
         for (from, image) in self.0.iter().enumerate() {
@@ -52,11 +52,7 @@ impl BitMap {
         }
         let overlapping =
             self.0.iter().map(|image| image.count_ones()).sum::<u32>() > self.reach().count_ones();
-        let terms = by_shift.into_iter().map(|(shift, mask)| {
-            let whole = mask == (1 << self.0.len()) - 1;
-            let picked = if whole { input.clone() } else { input.clone() & mask };
-            if shift >= 0 { picked * (1 << shift) } else { picked >> shift.unsigned_abs() }
-        });
+        let terms = by_shift.into_iter().map(|(shift, mask)| input.field(mask, shift));
         terms.fold(Expr::int(0), |sum, term| if overlapping { sum ^ term } else { sum + term })
     }
 }

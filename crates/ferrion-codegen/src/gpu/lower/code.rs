@@ -102,7 +102,7 @@ impl Lowering<'_> {
             1 => fill(self, Expr::int(0)),
             _ => {
                 let counter = self.code.var("r", DType::I32, None);
-                let body = self.block(|this| fill(this, this.code.read(counter)));
+                let body = self.block(|this| fill(this, this.code.read(counter).within(count)));
                 self.code.push(Stmt::Unroll { counter, count, body });
             }
         }

@@ -5,7 +5,10 @@ use super::registers::{Registers, packing};
 use crate::gpu::decide::Contiguity;
 use crate::gpu::layout::{BitMap, Layout};
 use crate::gpu::thread::{Expr, Node, Space, Stmt};
-use ferrion_ir::{Access, DType, Inst, MemoryOrder, Op, Size};
+use ferrion_ir::{Access, DType, Inst, MemoryOrder, Op, Size, Value};
+
+/// What a loop of dots needs beside its accumulators.
+const SPARE_REGISTERS: u32 = 44;
 
 /// The addresses and the mask of one access in one layout.
 pub struct Places<'a> {
@@ -127,8 +130,30 @@ impl<'a> Lowering<'a> {
         self.bind(result, moved);
     }
 
-    /// Whether `value` is a scalar in a kernel whose programs communicate through atomics.
-    fn steers(&self, value: ferrion_ir::Value) -> bool {
+    /// Starts the small loads that follow the loop `around`, such as an epilogue's scales, before it, as far as the
+/// registers that its `carried` values leave will hold them.
+pub(super) fn load_early(&mut self, around: Inst, carried: &[Value]) {
+    let (cx, (region, position)) = (self.cx, self.cx.uses.place(around));
+    let words = |this: &Self, value: Value| this.layout_of(value).register_count() * cx.bytes(value) / 4;
+    let budget = cx.choices.consumer_registers().saturating_sub(SPARE_REGISTERS);
+    let mut used: u32 = carried.iter().map(|&value| words(self, value)).sum();
+    for &inst in cx.kernel.regions[region].insts[position + 1..].iter().take_while(|&&inst| !matches!(cx.op(inst), Op::For { .. })) {
+        let Op::Load(access) = cx.op(inst) else { continue };
+        let (result, streams) = (cx.result(inst), &self.decided.streams);
+        let is_wanted = !streams.is_streamed(inst) && !streams.unneeded.contains(&inst) && !self.is_loaded_early(inst);
+        if is_wanted && cx.is_read_only(access) && access.operands().all(|x| self.is_ready(x)) && used + words(self, result) <= budget {
+            used += words(self, result);
+            self.inst(inst);
+        }
+    }
+}
+
+pub(super) fn is_loaded_early(&self, inst: Inst) -> bool {
+    matches!(self.cx.op(inst), Op::Load(_)) && self.is_ready(self.cx.result(inst))
+}
+
+/// Whether `value` is a scalar in a kernel whose programs communicate through atomics.
+    fn steers(&self, value: Value) -> bool {
         self.cx.kernel.ty(value).elements() == 1
             && self.cx.order.iter().any(|&inst| matches!(self.cx.op(inst), Op::Atomic { .. }))
     }

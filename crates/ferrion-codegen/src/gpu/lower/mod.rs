@@ -66,7 +66,8 @@ pub fn lower(cx: &Context<'_>, decided: &Decisions) -> Result<Lowered> {
     let kernel = cx.kernel;
     cx.order.iter().try_for_each(|&inst| text::check(cx, inst))?;
     let mut code = Code::default();
-    let thread = code.define("thread", Special::ThreadId.into());
+    let mut thread = code.define("thread", Special::ThreadId.into());
+if decided.streams.rings.is_empty() { thread = thread.within(cx.choices.threads()); }
     let mut lowering = Lowering {
         cx,
         decided,
@@ -115,7 +116,7 @@ impl Lowering<'_> {
             if self.decided.streams.is_streamed(inst) {
                 self.mark_line(inst);
                 self.acquire(inst);
-            } else if !self.decided.streams.unneeded.contains(&inst) {
+            } else if !self.decided.streams.unneeded.contains(&inst) && !self.is_loaded_early(inst) {
                 self.inst(inst);
             }
             self.release_until(position);
@@ -124,7 +125,8 @@ impl Lowering<'_> {
 
     fn mark_line(&mut self, inst: Inst) {
         let line = self.cx.kernel.insts[inst].loc;
-        if std::mem::replace(&mut self.line, line) != line {
+        let number = |loc: Loc| self.cx.kernel.locations[loc].line;
+if number(std::mem::replace(&mut self.line, line)) != number(line) {
             self.code.push(Stmt::Line(line));
         }
     }

@@ -15,6 +15,13 @@ pub struct Registers {
     pub packing: u32,
 }
 
+impl Registers {
+/// The element of `var` that holds `register`.
+pub fn word_of(&self, register: &Expr) -> Expr {
+    register.field(!(self.packing - 1), -(self.packing.ilog2() as i32))
+}
+}
+
 pub fn packing(dtype: DType) -> u32 {
     if dtype == DType::Bool { 1 } else { (4 / dtype.bytes()).max(1) }
 }
@@ -76,11 +83,11 @@ impl Lowering<'_> {
     /// The element of `source` that `register` of `layout` stands for. The two have the same threads.
     pub(super) fn read(&self, source: &Registers, layout: &Layout, register: Expr) -> Expr {
         let own = source.layout.registers_of(layout).of(&register);
-        let word = self.code.element(source.var, own.clone() >> source.packing.ilog2());
+        let word = self.code.element(source.var, source.word_of(&own));
         if source.packing == 1 {
             word
         } else {
-            Expr::new(source.dtype, Node::Unpack(word, own & (source.packing - 1)))
+            Expr::new(source.dtype, Node::Unpack(word, own.field(source.packing - 1, 0)))
         }
     }
 
@@ -114,7 +121,15 @@ impl Lowering<'_> {
         self.scopes.iter().rev().filter_map(move |scope| scope.registers.get(&value)).flatten()
     }
 
-    /// A copy of the stored `value` in the threads of `layout`.
+    /// Whether all that `value` is made of has been computed.
+pub(super) fn is_ready(&self, value: Value) -> bool {
+    match self.cx.residence[value] {
+        Residence::Stored => self.copies(value).next().is_some(),
+        _ => self.cx.kernel.op(value).is_some_and(|op| op.operands().into_iter().all(|x| self.is_ready(x))),
+    }
+}
+
+/// A copy of the stored `value` in the threads of `layout`.
     pub(super) fn held(&self, value: Value, layout: &Layout) -> Option<&Registers> {
         self.copies(value).find(|copy| copy.layout.threads == layout.threads)
     }

@@ -189,7 +189,7 @@ impl Lowering<'_> {
         );
         self.unroll(1 << (bits - step), |this, group| {
             let from = first + group.clone() * (1 << step);
-            let (address, first) = (place(&from), (into + group * (1 << step)) >> target.packing.ilog2());
+            let (address, first) = (place(&from), target.word_of(&(into + group * (1 << step))));
             let space = Space::Shared;
             match form {
                 Some(form) => {

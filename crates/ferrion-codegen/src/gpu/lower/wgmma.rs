@@ -217,10 +217,10 @@ impl Lowering<'_> {
             in_place += if value == yielded && cx.uses.count(value) == 1 { length } else { 0 };
         }
         let dots = region.insts.iter().filter(|inst| self.decided.dots.contains_key(inst)).count();
-        let least_stages = if streams.copied.contains_key(&inst) { 3 } else { 2 };
+        
         dots > 0
             && dots == in_place
-            && cx.choices.stages >= least_stages
+            && cx.choices.stages >= 3
             && region.insts.iter().all(|&inst| cx.op(inst).regions().is_empty())
     }
 

@@ -9,7 +9,7 @@ typedef unsigned char u8, f8e4m3, f8e5m2; typedef unsigned short u16, f16, bf16;
 typedef unsigned u32; typedef unsigned long long u64;
 struct alignas(128) TensorMap { u8 opaque[128]; };
 extern __shared__ __align__(1024) u8 shared_memory[];
-#define DEVICE static __device__ __forceinline__
+#define DEVICE __device__ __forceinline__
 ";
 
 /// Functions, one to a paragraph, each after those that it calls. `__CUDA_ARCH__` picks among instructions.
@@ -36,7 +36,7 @@ impl Printer<'_> {
         let Some(text) = paragraphs().find(|paragraph| name_of(paragraph) == name) else { return };
         let words = || text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
         for callee in paragraphs().map(name_of).take_while(|&earlier| earlier != name) {
-            if words().any(|word| word == callee) {
+            if words().any(|word| word == callee) && !text.contains(&format!("{callee}.")) {
                 self.include(callee);
             }
         }

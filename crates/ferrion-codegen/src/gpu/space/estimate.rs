@@ -5,7 +5,7 @@
 
 use super::profile::{DotProfile, Profile};
 use crate::gpu::Target;
-use crate::gpu::choices::{BLOCKS, CLUSTER, REGISTER_FILE};
+use crate::gpu::choices::{BLOCKS, REGISTER_FILE};
 use crate::{BlockSizes, Schedule};
 
 const CYCLES_PER_SECOND: f64 = 1.7e9;
@@ -22,6 +22,8 @@ const MMA_PRODUCTS: f64 = 1200.0;
 const MEMORY_LATENCY: f64 = 1100.0;
 const REDUCTION_LATENCY: f64 = 150.0;
 const BLOCK_START: f64 = 500.0;
+/// Per warp and turn of a loop in which one dot waits for another.
+const CHAIN_STALL: f64 = 45.0;
 
 pub struct Estimate {
     pub schedule: Schedule,
@@ -61,8 +63,7 @@ pub fn estimate(profile: &Profile, sizes: &BlockSizes, target: &Target) -> Vec<E
         let stages_in =
             |blocks: u32, turn_bytes: f64, most: f64| (room(blocks) / turn_bytes).clamp(1.0, most) as u32;
         if !profile.dots.is_empty() {
-            let most =
-                if profile.chains_dots { 3.0 } else { (196_608.0 / profile.streamed_bytes).clamp(3.0, 8.0) };
+            let most = if profile.chains_dots { (131_072.0 / profile.streamed_bytes).clamp(2.0, 4.0) } else { (196_608.0 / profile.streamed_bytes).clamp(3.0, 8.0) };
             for blocks in [1, 2].into_iter().filter(|_| warps <= 16) {
                 let stages = stages_in(blocks, profile.streamed_bytes, most.min(profile.turns.max(2.0)));
                 let persists = target.is_hopper()
@@ -78,15 +79,15 @@ pub fn estimate(profile: &Profile, sizes: &BlockSizes, target: &Target) -> Vec<E
         } else if profile.turns == 0.0 && profile.loaded_bytes >= 8192.0 && !profile.is_rolled {
             let blocks = (f64::from(REGISTER_FILE) / (registers(profile, warps) * f64::from(32 * warps)))
                 .clamp(1.0, 4.0) as u32;
-            ways.push(Way {
+            if blocks <= 2 { ways.push(Way {
                 warps,
                 stages: stages_in(blocks, profile.loaded_bytes, 3.0),
                 resident: Some(blocks),
-            });
+            }); }
         }
     }
     let rate = |way: Way| Estimate {
-        schedule: schedule(profile, sizes, target, way),
+        schedule: schedule(profile, sizes, way),
         seconds: cycles(profile, target, way) / CYCLES_PER_SECOND,
     };
     let mut estimates: Vec<Estimate> = ways.into_iter().map(rate).collect();
@@ -94,7 +95,7 @@ pub fn estimate(profile: &Profile, sizes: &BlockSizes, target: &Target) -> Vec<E
     estimates
 }
 
-fn schedule(profile: &Profile, sizes: &BlockSizes, target: &Target, way: Way) -> Schedule {
+fn schedule(profile: &Profile, sizes: &BlockSizes, way: Way) -> Schedule {
     let mut schedule = Schedule {
         block_sizes: sizes.clone(),
         num_warps: Some(way.warps),
@@ -113,9 +114,7 @@ fn schedule(profile: &Profile, sizes: &BlockSizes, target: &Target, way: Way) ->
         let last = profile.grid.len() - 1;
         schedule.loop_order = [last - 1, last].into_iter().chain((0..last - 1).rev()).collect();
         schedule.l2_grouping = Some(if dot.columns > dot.rows { 16 } else { 8 });
-        if target.is_hopper() && way.resident.is_some() && rows % 2.0 == 0.0 {
-            schedule.options.insert(CLUSTER.into(), 2);
-        }
+        
     }
     schedule
 }
@@ -144,6 +143,20 @@ fn dot_cycles(dot: &DotProfile, target: &Target, warps: f64, splits_rows: bool) 
             products * step_bytes / 2.0,
             (traffic + dot.rows + dot.columns) * step_bytes / SHARED_BYTES,
         ])
+}
+
+/// The same for all of a program's dots, with the stalls between them. `issue` is its other work.
+fn tensor_cycles(profile: &Profile, target: &Target, way: Way, issue: f64, resident: f64) -> f64 {
+    let warps = f64::from(way.warps);
+    let mut cycles: f64 = profile.dots.iter().map(|dot| dot_cycles(dot, target, warps, profile.chains_dots)).sum();
+    if profile.chains_dots {
+        cycles += profile.turns * CHAIN_STALL * warps + if warps * resident < 8.0 { issue } else { 0.0 };
+        // With warps side by side along a row, one dot's result reaches the next through shared memory.
+        cycles *= if profile.dots.iter().any(|dot| dot.rows < 16.0 * warps) { 2.0 } else { 1.0 };
+    } else if profile.turns > 2.0 && resident < 2.0 {
+        cycles *= [1.9, 1.4, 1.06].get(way.stages as usize - 1).unwrap_or(&1.0);
+    }
+    cycles * if way.warps > 8 { 1.15 } else { 1.0 }
 }
 
 /// The largest of `costs`, and a little of the others, as nothing overlaps perfectly.
@@ -186,8 +199,7 @@ fn cycles(profile: &Profile, target: &Target, way: Way) -> f64 {
     // One warp issues an instruction every few cycles at best, so a multiprocessor needs several.
     let issue = blend(&[issue, profile.special_operations / SPECIAL_OPERATIONS])
         * (8.0 / (warps * resident)).max(1.0);
-    let tensor: f64 =
-        profile.dots.iter().map(|dot| dot_cycles(dot, target, warps, profile.chains_dots)).sum();
+    let tensor = tensor_cycles(profile, target, way, issue, resident);
     let passes = if profile.is_rolled { 1.0 + profile.reductions.min(2.0) / 2.0 } else { 1.0 };
     let busy =
         blend(&[issue, tensor, passes * (profile.cache_bytes + profile.scattered_bytes) / CACHE_BYTES]);
@@ -207,5 +219,7 @@ fn cycles(profile: &Profile, target: &Target, way: Way) -> f64 {
     let rounds = if way.resident.is_some() { (each / resident).ceil() } else { (each / resident).max(1.0) };
     // The last blocks leave the memory bus half idle for about as long as one of them runs.
     let tail = if way.resident.is_some() || each <= resident { 0.0 } else { 0.15 * memory / rounds };
+// Blocks in lockstep use the bus a little worse than blocks that come and go.
+let memory = memory * if way.resident.is_some() { 1.04 } else { 1.0 };
     (blend(&[memory, each * busy, rounds * alone]) + tail) * excess.powi(3) + excess
 }

@@ -2,8 +2,8 @@
 
 use crate::BlockSizes;
 use crate::analysis::Uses;
-use crate::gpu::compile::RESIDENT_LANES;
-use crate::passes::{remove_dead_code, rollable_axes};
+use crate::gpu::compile::{LONGEST_DOT_AXIS, RESIDENT_LANES};
+use crate::passes::{remove_dead_code, rollable_axes, rollable_dot_axes, slice_length};
 use ferrion_ir::{
     Access, Axis, BinaryOp, DType, Inst, Kernel, Number, Op, Precision, PrimaryMap, Region, SecondaryMap,
     Size, Step, Symbol, SymbolDef, UnaryOp, Value,
@@ -102,7 +102,10 @@ impl Profiler {
                 };
             }
         }
-        Profiler { rollable: rollable_axes(&kernel), kernel, uses, is_free, varies, from_dot }
+        let mut rollable = rollable_dot_axes(&kernel);
+rollable.retain(|&axis| slice_length(&kernel, axis) > Some(LONGEST_DOT_AXIS));
+rollable.extend(rollable_axes(&kernel));
+Profiler { rollable, kernel, uses, is_free, varies, from_dot }
     }
 
     /// `None` if the sizes give some axis no whole length.
@@ -250,14 +253,14 @@ impl Count<'_> {
         for &inst in &data.insts {
             let (inner, bytes) = self.inst(inst, repeats, is_innermost_loop);
             loaded += bytes;
-            changes.push((
-                inner,
-                kernel.insts[inst].results.iter().map(|&result| born(self, result)).sum::<f64>(),
-            ));
+            let new: f64 = kernel.insts[inst].results.iter().map(|&result| born(self, result)).sum();
+// The compiler runs a stretch of elementwise work a few lanes at a time.
+let is_fence = !kernel.insts[inst].op.is_elementwise() && (new > 0.0 || inner > 0.0);
+changes.push((inner, new, is_fence));
         }
         let mut most = live;
-        for ((inner, new), dead) in changes.into_iter().zip(dying) {
-            most = most.max(live - dead + inner.max(new));
+        for ((inner, new, is_fence), dead) in changes.into_iter().zip(dying) {
+            if is_fence { most = most.max(live - dead + inner.max(new)); }
             live += new - dead;
         }
         if is_innermost_loop && loaded > 0.0 {
