@@ -254,7 +254,7 @@ impl Lowering<'_> {
             } else {
                 let buffer =
                     self.stage(source, &SharedLayout::new(&shape, dtype.bytes(), shape.rank() - 1, None));
-                self.before_reading(&buffer);
+                self.before_reading(std::slice::from_ref(&buffer));
                 let offsets = buffer.layout.offsets();
                 let (bytes, along) = (beside.through(&offsets), BitMap(bases.clone()).then(&offsets));
                 self.compute(&name, dtype, &layout, |this, register| {

@@ -69,7 +69,7 @@ impl Lowering<'_> {
                     match &operand.shared {
                         Some(layout) => {
                             let buffer = self.stage(operand.root, layout);
-                            self.before_reading(&buffer);
+                            self.before_reading(&[buffer]);
                         }
                         None => self.require(operand.root, &plan.fragments(operand, true)),
                     }

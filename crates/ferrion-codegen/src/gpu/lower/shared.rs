@@ -268,17 +268,25 @@ impl Lowering<'_> {
         all.filter(move |(held, _)| *held == value).map(|(_, buffer)| buffer)
     }
 
-    /// Emits the barrier that reading `buffer` needs.
-    pub(super) fn before_reading(&mut self, buffer: &Buffer) {
-        if let Some(range) = buffer.range.clone() {
-            self.touch(Touch::Shared { range, writes: false });
-        }
+    /// Emits the barrier that reading all of `buffers` needs.
+pub(super) fn before_reading(&mut self, buffers: &[Buffer]) {
+    for range in buffers.iter().filter_map(|buffer| buffer.range.clone()) {
+        self.touch(Touch::Shared { range, writes: false });
     }
+    self.leave_reads(buffers);
+}
 
-    pub(super) fn read_buffer(&mut self, name: &str, buffer: &Buffer, layout: &Layout) -> Registers {
+/// Records reads that come after any barrier so far.
+pub(super) fn leave_reads(&mut self, buffers: &[Buffer]) {
+    for range in buffers.iter().filter_map(|buffer| buffer.range.clone()) {
+        self.hazards.leave(Touch::Shared { range, writes: false });
+    }
+}
+
+pub(super) fn read_buffer(&mut self, name: &str, buffer: &Buffer, layout: &Layout) -> Registers {
         let offsets = buffer.layout.offsets();
         let layout = in_memory_order(layout, &offsets, buffer.dtype.bytes());
-        self.before_reading(buffer);
+        self.before_reading(std::slice::from_ref(buffer));
         let target = self.declare(name, buffer.dtype, &layout, true);
         self.read_shared(&target, Expr::int(0), Transfer::whole(&buffer.address, &offsets, &layout));
         target

@@ -2,6 +2,7 @@
 
 use super::Lowering;
 use super::registers::{Registers, packing};
+use super::shared::Buffer;
 use crate::gpu::decide::Context;
 use crate::gpu::layout::SharedLayout;
 use crate::gpu::thread::{Expr, Node, Space, Stmt};
@@ -123,26 +124,27 @@ impl Lowering<'_> {
     }
 
     pub(super) fn print(&mut self, parts: &[PrintPart]) {
-        let mut pieces = Vec::new();
+        let (mut pieces, mut buffers) = (Vec::new(), Vec::new());
         for part in parts {
             match *part {
                 PrintPart::Text(ref text) => pieces.push((text.clone(), None)),
                 PrintPart::Value(value) if self.cx.kernel.ty(value).rank() == 0 => {
                     pieces.push((String::new(), Some(self.scalar(value))))
                 }
-                PrintPart::Value(value) => pieces.extend(self.printed_block(value)),
+                PrintPart::Value(value) => pieces.extend(self.printed_block(value, &mut buffers)),
             }
         }
         pieces.push(("\n".into(), None));
-        self.when(self.thread.clone().equals(0), |this| {
+        self.before_reading(&buffers);
+self.when(self.thread.clone().equals(0), |this| {
             pieces.chunks(VALUES_PER_PRINT).for_each(|chunk| this.code.push(Stmt::Print(chunk.to_vec())));
         });
     }
 
-    fn printed_block(&mut self, value: Value) -> Vec<(String, Option<Expr>)> {
+    fn printed_block(&mut self, value: Value, buffers: &mut Vec<Buffer>) -> Vec<(String, Option<Expr>)> {
         let (shape, dtype) = (self.cx.shape(value), self.cx.kernel.dtype(value));
         let buffer = self.stage(value, &SharedLayout::new(&shape, dtype.bytes(), shape.rank() - 1, None));
-        self.before_reading(&buffer);
+        buffers.push(buffer.clone());
         let (offsets, count) = (buffer.layout.offsets(), 1 << shape.bits());
         let piece = |position: u32| {
             let rows_begun =

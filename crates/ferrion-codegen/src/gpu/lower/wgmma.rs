@@ -1,7 +1,7 @@
 //! Dots on `wgmma`. They run asynchronously, so each is waited for only when its result or its memory is needed.
 
 use super::Lowering;
-use super::hazards::Touch;
+
 use super::registers::Registers;
 use super::rings::Hold;
 use super::shared::Buffer;
@@ -80,7 +80,7 @@ impl Lowering<'_> {
             None => self.fresh_copy(&name, acc, &plan.acc),
         };
         let buffers: Vec<Buffer> = rows.iter().chain([&columns]).cloned().collect();
-        buffers.iter().for_each(|buffer| self.before_reading(buffer));
+        self.before_reading(&buffers);
         let lhs = rows.map(|buffer| self.descriptor(plan, &plan.rows, &buffer));
         let (rhs, rhs_transposed) = self.descriptor(plan, &plan.columns, &columns);
 
@@ -141,15 +141,9 @@ impl Lowering<'_> {
                     self.code.push(Stmt::Pin(var));
                 }
             }
-            self.leave_reads(group.buffers);
+            // A barrier passed while the group ran did not order its reads.
+self.leave_reads(&group.buffers);
             group.holds.into_iter().for_each(|hold| self.give_up(hold));
-        }
-    }
-
-    /// A barrier passed while a group ran did not order its reads.
-    fn leave_reads(&mut self, buffers: Vec<Buffer>) {
-        for range in buffers.into_iter().filter_map(|buffer| buffer.range) {
-            self.hazards.leave(Touch::Shared { range, writes: false });
         }
     }
 
@@ -246,7 +240,7 @@ impl Lowering<'_> {
         self.code.push(Stmt::WgmmaWait { pending: groups.len() as u32 });
         self.release_previous(delayed);
         for group in groups {
-            self.leave_reads(group.buffers);
+            self.leave_reads(&group.buffers);
             for hold in group.holds {
                 if let Hold::Slot { ring, slot, .. } = hold {
                     delayed
