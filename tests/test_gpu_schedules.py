@@ -188,6 +188,8 @@ def row_statistics(x):
         (1, {"num_warps": 32}),
         (4, {"num_warps": 4, "reduction_loops": [256], "num_stages": 2}),
         (32, {"num_warps": 8}),
+        (1, {"num_warps": 2, "gpu_blocks_per_program": 4}),
+        (8, {"num_warps": 1, "gpu_blocks_per_program": 2}),
     ],
     ids=str,
 )

@@ -13,7 +13,9 @@ pub const PING_PONG: &str = "gpu_ping_pong";
 pub const CLUSTER: &str = "gpu_cluster";
 pub const STORE_BUFFERS: &str = "gpu_store_buffers";
 pub const BLOCKS: &str = "gpu_blocks_per_sm";
-const OPTIONS: [(&str, &[i64]); 7] = [
+pub const TEAM: &str = "gpu_blocks_per_program";
+const OPTIONS: [(&str, &[i64]); 8] = [
+(TEAM, &[1, 2, 4, 8]),
     (WGMMA, &[0, 1]),
     (TMA, &[0, 1]),
     (SKEW, &[0, 1]),
@@ -41,7 +43,10 @@ pub struct Choices {
     pub blocks_per_multiprocessor: u32,
     /// How many blocks walk over the programs, if not one each.
     pub resident_blocks: Option<u32>,
-    pub cluster: u32,
+    /// Blocks of a cluster that run neighbouring programs and share their loads.
+pub cluster: u32,
+/// Blocks of a cluster that run one program as if they were one block. It or `cluster` is 1.
+pub team: u32,
     /// The grid's dimensions, fastest first.
     pub order: Vec<usize>,
     pub grouping: u32,
@@ -88,6 +93,13 @@ fn check(kernel: &Kernel, schedule: &Schedule) -> Result<()> {
     Ok(())
 }
 
+/// How many blocks run each program of `kernel`. Only programs without dots are spread over several.
+pub fn team(kernel: &Kernel, schedule: &Schedule, target: &Target) -> u32 {
+    let has_dots = || kernel.walk(kernel.body).into_iter().any(|inst| matches!(kernel.insts[inst].op, Op::Dot { .. }));
+    let wanted = schedule.options.get(TEAM).filter(|_| target.is_hopper() && !has_dots());
+    wanted.map_or(1, |&blocks| blocks.clamp(1, 8) as u32)
+}
+
 impl Choices {
     /// `kernel` is padded.
     pub fn new(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<Choices> {
@@ -104,7 +116,9 @@ impl Choices {
             .map(|&x| kernel.ty(x).elements())
             .max()
             .unwrap_or(1);
-        let warps = schedule.num_warps.unwrap_or(match sums {
+        let team = team(kernel, schedule, target);
+let largest = largest / u64::from(team);
+let warps = schedule.num_warps.unwrap_or(match sums {
             0 if largest > 16384 => 32,
             0 => (largest / 1024).clamp((largest / 128).clamp(1, 4), 16) as u32,
             1..16384 => 4,
@@ -127,7 +141,7 @@ impl Choices {
             .and_then(|&dim| kernel.grid[dim].static_count())
             .is_some_and(|count| count.is_multiple_of(2));
         let cluster = if tma && pairs_up { option(CLUSTER, 1) } else { 1 };
-        let stages = schedule.num_stages.unwrap_or(if sums > 0 { 4 } else { 1 }).clamp(1, MOST_STAGES);
+        let stages = schedule.num_stages.unwrap_or(if sums > 0 { 4 } else { 1 }).clamp(1, if team > 1 { 1 } else { MOST_STAGES });
         let positive = kernel.grid.iter().filter_map(|dim| match (dim.begin, dim.end, dim.step_size()) {
             (Size::Const(0..), Size::Param(end), Size::Const(1..)) => Some(end),
             _ => None,
@@ -138,10 +152,9 @@ impl Choices {
             outer_stages: stages.min(2),
             store_buffers: option(STORE_BUFFERS, 2),
             blocks_per_multiprocessor: blocks,
-            resident_blocks: (schedule.persistent == Some(true))
+            resident_blocks: (schedule.persistent == Some(true) && team == 1)
                 .then_some((target.multiprocessors * blocks).next_multiple_of(cluster)),
-            cluster,
-            order,
+            cluster, team, order,
             grouping: schedule.l2_grouping.unwrap_or(1).clamp(1, 1 << 16),
             wgmma,
             tma,
@@ -171,8 +184,9 @@ impl Choices {
         self.warps * WARP
     }
 
-    pub fn thread_bits(&self) -> usize {
-        self.threads().ilog2() as usize
+    /// A program's threads are numbered through its team.
+pub fn thread_bits(&self) -> usize {
+        (self.threads() * self.team).ilog2() as usize
     }
 
     /// The registers that each of `threads` threads may have. Each quarter of a multiprocessor has its own.

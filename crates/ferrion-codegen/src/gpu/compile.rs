@@ -1,6 +1,6 @@
 //! The whole pipeline, from a traced kernel to a plan.
 
-use super::choices::Choices;
+use super::choices::{Choices, team};
 use super::decide::Context;
 use super::lower::{Lowered, lower};
 use super::print::{Declaration, print};
@@ -25,7 +25,7 @@ pub fn compile(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<
 }
 
 fn plan(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<Plan> {
-    let rolled = roll_dots(roll_all(kernel, &chunks(kernel, schedule)?), schedule)?;
+    let rolled = roll_dots(roll_all(kernel, &chunks(kernel, schedule, team(kernel, schedule, target))?), schedule)?;
 let prepared = prepare(&rolled, schedule)?;
     let mut tiles = legalise(&pad(&prepared), target);
     let choices = Choices::new(&tiles, schedule, target)?;
@@ -35,7 +35,8 @@ let prepared = prepare(&rolled, schedule)?;
     }
     let tiles = simplify(&linearise(&tiles, &choices));
     let (Lowered { program, threads, shared_bytes, tensor_maps }, remarks) = lower_to_fit(&tiles, &choices, target)?;
-    let declaration = Declaration { threads, cluster: choices.cluster, tensor_maps: tensor_maps.len() };
+    let cluster = choices.cluster * choices.team;
+let declaration = Declaration { threads, cluster, tensor_maps: tensor_maps.len() };
     let (entry, source) = print(&program, target, &declaration);
     let architecture =
         format!("--gpu-architecture=sm_{}{}", target.capability, if target.is_hopper() { "a" } else { "" });
@@ -47,16 +48,16 @@ let prepared = prepare(&rolled, schedule)?;
         shared_bytes,
         tensor_maps,
         grid: prepared.grid,
-        cluster: choices.cluster,
+        cluster, blocks_per_program: choices.team,
         resident_blocks: choices.resident_blocks,
         program, remarks })
 }
 
 /// The schedule's chunk for each axis that can be looped over, or one of ours where a whole axis would not fit.
-fn chunks(kernel: &Kernel, schedule: &Schedule) -> Result<Vec<Option<u64>>> {
+fn chunks(kernel: &Kernel, schedule: &Schedule, team: u32) -> Result<Vec<Option<u64>>> {
     let chunk = |(position, axis): (usize, Axis)| {
         let (lanes, across) = largest_block(kernel, schedule, axis)?;
-        let ours = (lanes > RESIDENT_LANES).then(|| (CHUNK_LANES / across).max(16));
+        let ours = (lanes > RESIDENT_LANES * u64::from(team)).then(|| (CHUNK_LANES * u64::from(team) / across).max(16));
         Ok(schedule.reduction_loops.get(position).copied().flatten().or(ours))
     };
     rollable_axes(kernel).into_iter().enumerate().map(chunk).collect()
@@ -85,7 +86,7 @@ fn largest_block(kernel: &Kernel, schedule: &Schedule, axis: Axis) -> Result<(u6
 }
 
 fn check_sizes(kernel: &Kernel, choices: &Choices) -> Result<()> {
-    let most = MOST_LANES_PER_THREAD * u64::from(choices.threads());
+    let most = MOST_LANES_PER_THREAD * u64::from(choices.threads() * choices.team);
     for inst in kernel.walk(kernel.body) {
         if let Some(ty) =
             kernel.insts[inst].results.iter().map(|&result| kernel.ty(result)).find(|ty| ty.elements() > most)

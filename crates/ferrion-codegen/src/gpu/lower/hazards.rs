@@ -46,7 +46,8 @@ impl Lowering<'_> {
         self.pass_turn();
         // Barrier 0 is the whole block's, and a producer never comes here.
         let id = Expr::int(!self.rings.is_empty());
-        self.code.push(Stmt::Barrier { id, threads: self.cx.choices.threads() });
+        let of_block = Stmt::Barrier { id, threads: self.cx.choices.threads() };
+self.code.push(if self.cx.choices.team > 1 { Stmt::ClusterBarrier } else { of_block });
         self.hazards.pending.clear();
     }
 

@@ -66,8 +66,9 @@ pub fn lower(cx: &Context<'_>, decided: &Decisions) -> Result<Lowered> {
     let kernel = cx.kernel;
     cx.order.iter().try_for_each(|&inst| text::check(cx, inst))?;
     let mut code = Code::default();
-    let mut thread = code.define("thread", Special::ThreadId.into());
-if decided.streams.rings.is_empty() { thread = thread.within(cx.choices.threads()); }
+    let teammates = if cx.choices.team > 1 { cx.choices.threads() } else { 0 };
+let mut thread = code.define("thread", Expr::from(Special::ClusterRank) * teammates + Expr::from(Special::ThreadId));
+if decided.streams.rings.is_empty() { thread = thread.within(1 << cx.choices.thread_bits()); }
     let mut lowering = Lowering {
         cx,
         decided,
@@ -83,7 +84,11 @@ if decided.streams.rings.is_empty() { thread = thread.within(cx.choices.threads(
         has_tensor_stores: false,
         line: Loc::UNKNOWN,
     };
-    let threads = lowering.roles();
+    if cx.choices.team > 1 {
+    // A block's shared memory may be written only once it has started.
+    lowering.hazards.leave(hazards::Touch::Shared { range: 0..u32::MAX, writes: true });
+}
+let threads = lowering.roles();
     let (vars, body) = lowering.code.finish();
     let program = Program {
         name: kernel.name.clone(),
@@ -139,13 +144,9 @@ if number(std::mem::replace(&mut self.line, line)) != number(line) {
         self.mark_line(inst);
         match self.cx.op(inst) {
             Op::ProgramId(dim) => {
-                let cluster = self.cx.choices.cluster;
-                let id = if *dim == 0 {
-                    Expr::from(Special::BlockId) / cluster
-                } else {
-                    Special::ClusterRank.into()
-                };
-                self.bind_scalar(results[0], id.cast(self.cx.kernel.dtype(results[0])));
+                let (cluster, team) = (self.cx.choices.cluster, self.cx.choices.team);
+let id = if *dim == 0 { Expr::from(Special::BlockId) / (cluster * team) } else { Special::ClusterRank.into() };
+self.bind_scalar(results[0], id.cast(self.cx.kernel.dtype(results[0])));
             }
             Op::Load(_) => self.load(inst, &self.layout_of(results[0])),
             Op::Store(..) => self.store(inst),

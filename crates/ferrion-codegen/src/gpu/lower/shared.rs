@@ -132,8 +132,9 @@ impl Lowering<'_> {
                 .map(|word| this.word(source, layout, from.clone() + word * parts))
                 .collect()
         };
-        let has_instruction =
-            self.cx.target.capability >= 90 && source.dtype != DType::Bool && layout.copy_mask() & 31 == 0;
+        // Each block of a team keeps its own copy of shared memory.
+let space = if self.cx.choices.team > 1 { Space::Cluster } else { Space::Shared };
+let has_instruction = space == Space::Shared && self.cx.target.capability >= 90 && source.dtype != DType::Bool && layout.copy_mask() & 31 == 0;
         let owner = self.is_owner(layout);
         if let Some(form) =
             matrix_form(&bytes, size, bits).filter(|form| has_instruction && form.bits > vector)
@@ -160,8 +161,7 @@ impl Lowering<'_> {
             } else {
                 words(this, &from, vector)
             };
-            this.code.push(Stmt::Store {
-                space: Space::Shared,
+            this.code.push(Stmt::Store { space,
                 address: place(&from),
                 predicate: owner.as_predicate(),
                 values,
@@ -234,7 +234,7 @@ impl Lowering<'_> {
         };
         let (writer, reader) =
             (rounds_last(&in_memory_order(&source.layout, &offsets, size)), rounds_last(layout));
-        let within_warps = writer.warps() == reader.warps() && !writer.warps().contains(&0);
+        let within_warps = writer.warps() == reader.warps() && !writer.warps().contains(&0) && self.cx.choices.team == 1;
 
         let range = self.arena.allocate(bytes);
         let (address, target) =

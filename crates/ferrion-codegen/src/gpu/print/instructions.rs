@@ -30,6 +30,7 @@ fn addressing(space: Space) -> (&'static str, &'static str, char) {
         Space::Global => ("global", "u64", 'l'),
         Space::ReadOnly => ("global.nc", "u64", 'l'),
         Space::Shared => ("shared", "int", 'r'),
+Space::Cluster => ("shared::cluster", "int", 'r'),
     }
 }
 
@@ -68,7 +69,7 @@ fn product_types([lhs, rhs]: [DType; 2]) -> (DType, &'static str, u32, String) {
 
 impl Printer<'_> {
     fn function(&mut self, name: String, result: &str, parameters: String, body: String) -> String {
-        let name = name.replace('.', "_");
+        let name = name.replace("::", "_").replace('.', "_");
         self.define(&name, || format!("DEVICE {result} {name}({parameters}) {{\n  {body}\n}}"));
         name
     }
@@ -121,13 +122,15 @@ impl Printer<'_> {
         let inputs = list(0..count, |i| format!("\"{held}\"(x{i})"));
         let name = format!("store_{state}_{dtype}x{count}{}", if is_predicated { "_if" } else { "" });
         let parameters = format!("{address} at, {}{parameter}", list(0..count, |i| format!("{passed} x{i}")));
-        self.function(
-            name,
-            "void",
-            parameters,
-            format!("asm volatile(\"{store}\" :: \"{letter}\"(at), {inputs}{operand});"),
-        )
+        let body = match space {
+    Space::Cluster => {
+        let (blocks, there) = (self.cluster, self.call("at_peer", &["at".into(), "rank".into()]));
+        format!("for (int rank = 0; rank < {blocks}; rank++) asm volatile(\"{store}\" :: \"r\"({there}), {inputs}{operand});")
     }
+    _ => format!("asm volatile(\"{store}\" :: \"{letter}\"(at), {inputs}{operand});"),
+};
+self.function(name, "void", parameters, body)
+}
 
     /// `None` if the hardware has no such atomic.
     pub(super) fn atomic_function(

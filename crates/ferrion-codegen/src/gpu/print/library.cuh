@@ -147,9 +147,10 @@ DEVICE void mbarrier_expect(int at, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(at), "r"(bytes) : "memory");
 }
 
+DEVICE int at_peer(int at, int rank) { int y; asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(y) : "r"(at), "r"(rank)); return y; }
+
 DEVICE void mbarrier_arrive_at_peer(int at, int rank) {
-  asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [there]; }"
-               :: "r"(at), "r"(rank) : "memory");
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" :: "r"(at_peer(at, rank)) : "memory");
 }
 
 DEVICE void mbarrier_wait(int at, int parity) {

@@ -5,7 +5,7 @@
 
 use super::profile::{DotProfile, Profile};
 use crate::gpu::Target;
-use crate::gpu::choices::{BLOCKS, REGISTER_FILE};
+use crate::gpu::choices::{BLOCKS, REGISTER_FILE, TEAM};
 use crate::{BlockSizes, Schedule};
 
 const CYCLES_PER_SECOND: f64 = 1.7e9;
@@ -74,6 +74,7 @@ pub fn estimate(profile: &Profile, sizes: &BlockSizes, target: &Target) -> Vec<E
             continue;
         }
         ways.push(plain);
+if profile.team > 1 { continue; }
         if profile.turns >= 4.0 && profile.streamed_bytes >= 2048.0 {
             ways.push(Way { stages: stages_in(1, profile.streamed_bytes, 3.0), ..plain });
         } else if profile.turns == 0.0 && profile.loaded_bytes >= 8192.0 && !profile.is_rolled {
@@ -102,7 +103,8 @@ fn schedule(profile: &Profile, sizes: &BlockSizes, way: Way) -> Schedule {
         num_stages: Some(way.stages),
         ..Schedule::default()
     };
-    if let Some(blocks) = way.resident {
+    schedule.options.extend((profile.team > 1).then(|| (TEAM.into(), profile.team.into())));
+if let Some(blocks) = way.resident {
         schedule.persistent = Some(true);
         schedule.options.extend((blocks > 1).then(|| (BLOCKS.into(), blocks.into())));
     }
@@ -191,7 +193,7 @@ fn cycles(profile: &Profile, target: &Target, way: Way) -> f64 {
         .min(f64::from(target.shared_bytes) / shared)
         .floor()
         .max(1.0);
-    let each = (programs / multiprocessors).ceil();
+    let each = (programs * f64::from(profile.team) / multiprocessors).ceil();
     let resident = way.resident.map_or(fitting, f64::from).min(each);
 
     let fixed = profile.scalar_operations + 30.0 + profile.reductions * (10.0 + 4.0 * warps.log2());
@@ -210,7 +212,7 @@ fn cycles(profile: &Profile, target: &Target, way: Way) -> f64 {
     let own_transfer = (profile.loaded_bytes
         + if way.stages > 1 { 0.0 } else { profile.turns * profile.streamed_bytes })
         / (3.0 * MEMORY_BYTES);
-    let serial = profile.reductions * REDUCTION_LATENCY + if is_fed { 0.0 } else { own_transfer };
+    let serial = profile.reductions * if profile.team > 1 { MEMORY_LATENCY } else { REDUCTION_LATENCY } + if is_fed { 0.0 } else { own_transfer };
     let alone = if way.stages > 1 { blend(&[wait, busy]) } else { wait + busy } + serial;
     let memory = passes.sqrt()
         * profile.memory_bytes

@@ -4,7 +4,7 @@ mod estimate;
 mod profile;
 
 use super::Target;
-use super::choices::{BLOCKS, CLUSTER, MOST_STAGES, PING_PONG, SKEW, STORE_BUFFERS};
+use super::choices::{BLOCKS, CLUSTER, MOST_STAGES, PING_PONG, SKEW, STORE_BUFFERS, team};
 use crate::{BlockSizes, Schedule};
 use estimate::{Estimate, estimate};
 use ferrion_ir::{Kernel, Site, SymbolDef};
@@ -53,6 +53,15 @@ fn nearby(sizes: &BlockSizes, ranges: &BTreeMap<Site, RangeInclusive<u64>>) -> V
         .collect()
 }
 
+fn rate(profiler: &Profiler, sizes: &BlockSizes, target: &Target) -> Vec<Estimate> {
+    let Some(alone) = profiler.profile(sizes, 1) else { return Vec::new() };
+    let mut profiles = Vec::new();
+    if alone.is_rolled && alone.dots.is_empty() && target.is_hopper() {
+        profiles.extend([2, 4, 8].into_iter().filter_map(|team| profiler.profile(sizes, team)).filter(|shared| !shared.is_rolled));
+    }
+    profiles.iter().chain([&alone]).flat_map(|profile| estimate(profile, sizes, target)).collect()
+}
+
 pub fn candidates(kernel: &Kernel, target: &Target, pinned: &BlockSizes) -> Vec<Schedule> {
     let (ranges, profiler) = (ranges(kernel, pinned), Profiler::new(kernel));
     let all_near = |size: u64| {
@@ -62,10 +71,8 @@ pub fn candidates(kernel: &Kernel, target: &Target, pinned: &BlockSizes) -> Vec<
     let mut pending: Vec<BlockSizes> = [1, 16, 64, 1024].map(all_near).into();
     for _ in 0..EXPANSIONS {
         for sizes in pending.drain(..) {
-            let rate =
-                |sizes: &BlockSizes| profiler.profile(sizes).map(|profile| estimate(&profile, sizes, target));
-            rated.entry(sizes).or_insert_with_key(|sizes| (rate(sizes).unwrap_or_default(), false));
-        }
+            rated.entry(sizes).or_insert_with_key(|sizes| (rate(&profiler, sizes, target), false));
+}
         let best = |estimates: &[Estimate]| estimates.iter().map(|x| x.seconds).fold(f64::INFINITY, f64::min);
         let open = rated.iter_mut().filter(|(_, (_, expanded))| !expanded);
         let Some((sizes, (_, expanded))) = open.min_by(|a, b| best(&a.1.0).total_cmp(&best(&b.1.0))) else {
@@ -87,7 +94,8 @@ pub fn candidates(kernel: &Kernel, target: &Target, pinned: &BlockSizes) -> Vec<
 /// Schedules one step from `schedule`, the likeliest gains first.
 pub fn neighbours(kernel: &Kernel, target: &Target, schedule: &Schedule) -> Vec<Schedule> {
     let profiler = Profiler::new(kernel);
-    let Some(profile) = profiler.profile(&schedule.block_sizes) else { return Vec::new() };
+    let team = team(kernel, schedule, target);
+let Some(profile) = profiler.profile(&schedule.block_sizes, team) else { return Vec::new() };
     let mut found = Vec::new();
     let mut vary = |change: &dyn Fn(&mut Schedule)| {
         found.push(schedule.clone());
@@ -139,7 +147,7 @@ pub fn neighbours(kernel: &Kernel, target: &Target, schedule: &Schedule) -> Vec<
         });
     }
     for sizes in nearby(&schedule.block_sizes, &ranges(kernel, &BlockSizes::new())) {
-        if profiler.profile(&sizes).is_some_and(|profile| estimate::fits(&profile, warps)) {
+        if profiler.profile(&sizes, team).is_some_and(|profile| estimate::fits(&profile, warps)) {
             vary(&|s| s.block_sizes = sizes.clone());
         }
     }

@@ -31,6 +31,8 @@ pub struct Profile {
     /// What must cross the memory bus at least once.
     pub memory_bytes: f64,
     pub is_rolled: bool,
+/// The blocks that share each program. Counts are then per block.
+pub team: u32,
     /// Bytes asked of the cache, in whole sectors, and the share of that in lines used only in part.
     pub cache_bytes: f64,
     pub scattered_bytes: f64,
@@ -109,12 +111,12 @@ Profiler { rollable, kernel, uses, is_free, varies, from_dot }
     }
 
     /// `None` if the sizes give some axis no whole length.
-    pub fn profile(&self, sizes: &BlockSizes) -> Option<Profile> {
+    pub fn profile(&self, sizes: &BlockSizes, team: u32) -> Option<Profile> {
         let lengths = self.kernel.symbol_lengths(&|site| sizes.get(&site).copied()).ok()?;
         let mut count = Count {
             of: self,
             lengths,
-            profile: Profile::default(),
+            profile: Profile { team, ..Profile::default() },
             requested: vec![0.0; self.kernel.tensors.len()],
         };
         count.profile.grid = (0..self.kernel.grid.len()).map(|dim| count.programs(dim)).collect();
@@ -129,7 +131,12 @@ Profiler { rollable, kernel, uses, is_free, varies, from_dot }
             count.profile.memory_bytes +=
                 (requested * programs).min(elements * f64::from(tensor.dtype.bytes()));
         }
-        Some(count.profile)
+        let mut profile = count.profile;
+let Profile { cache_bytes, scattered_bytes, lane_operations, special_operations, loaded_bytes, live_words, largest, .. } = &mut profile;
+for share in [cache_bytes, scattered_bytes, lane_operations, special_operations, loaded_bytes, live_words, largest] {
+    *share /= f64::from(team);
+}
+Some(profile)
     }
 }
 
@@ -170,10 +177,11 @@ impl Count<'_> {
 
     /// The lanes of `value` that exist at once: a long row is looped over.
     fn resident_lanes(&mut self, value: Value) -> f64 {
-        let is_rolled = self.lanes(value) > RESIDENT_LANES as f64
+        let most = RESIDENT_LANES as f64 * f64::from(self.profile.team);
+let is_rolled = self.lanes(value) > most
             && self.of.kernel.ty(value).axes.iter().any(|axis| self.of.rollable.contains(axis));
         self.profile.is_rolled |= is_rolled;
-        if is_rolled { RESIDENT_LANES as f64 / 4.0 } else { self.lanes(value) }
+        if is_rolled { most / 4.0 } else { self.lanes(value) }
     }
 
     fn extent(&self, axis: Axis) -> f64 {

@@ -21,6 +21,8 @@ pub enum Space {
     /// Global memory that nothing writes during the launch.
     ReadOnly,
     Shared,
+/// For stores: the same shared address in every block of the cluster.
+Cluster,
 }
 
 /// How much of the tile IR's meaning the printed operation must keep. The simulator computes all alike.
