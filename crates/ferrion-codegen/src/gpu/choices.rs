@@ -14,7 +14,7 @@ pub const CLUSTER: &str = "gpu_cluster";
 pub const STORE_BUFFERS: &str = "gpu_store_buffers";
 pub const BLOCKS: &str = "gpu_blocks_per_sm";
 pub const TEAM: &str = "gpu_blocks_per_program";
-const OPTIONS: [(&str, &[i64]); 8] = [
+const OPTIONS: [(&str, &[i64]); 9] = [("gpu_x", &[0,1]),
 (TEAM, &[1, 2, 4, 8]),
     (WGMMA, &[0, 1]),
     (TMA, &[0, 1]),
@@ -52,7 +52,7 @@ pub team: u32,
     pub grouping: u32,
     pub wgmma: bool,
     pub tma: bool,
-    pub skew: bool,
+    pub skew: bool, pub x: bool,
     pub ping_pong: bool,
     /// Parameters that are above 0 whenever a program runs.
     pub positive: Vec<Scalar>,
@@ -156,7 +156,7 @@ let warps = schedule.num_warps.unwrap_or(match sums {
                 .then_some((target.multiprocessors * blocks).next_multiple_of(cluster)),
             cluster, team, order,
             grouping: schedule.l2_grouping.unwrap_or(1).clamp(1, 1 << 16),
-            wgmma,
+            x: option("gpu_x", 0) == 1, wgmma,
             tma,
             skew: wgmma && on_hopper(SKEW),
             ping_pong: on_hopper(PING_PONG),

@@ -5,6 +5,7 @@
 
 use super::profile::{DotProfile, Profile};
 use crate::gpu::Target;
+use crate::gpu::compile::RESIDENT_LANES;
 use crate::gpu::choices::{BLOCKS, REGISTER_FILE, TEAM};
 use crate::{BlockSizes, Schedule};
 
@@ -80,7 +81,7 @@ if profile.team > 1 { continue; }
         } else if profile.turns == 0.0 && profile.loaded_bytes >= 8192.0 && !profile.is_rolled {
             let blocks = (f64::from(REGISTER_FILE) / (registers(profile, warps) * f64::from(32 * warps)))
                 .clamp(1.0, 4.0) as u32;
-            if blocks <= 2 { ways.push(Way {
+            if blocks == 1 && profile.largest >= RESIDENT_LANES as f64 / 2.0 { ways.push(Way {
                 warps,
                 stages: stages_in(blocks, profile.loaded_bytes, 3.0),
                 resident: Some(blocks),
@@ -223,5 +224,7 @@ fn cycles(profile: &Profile, target: &Target, way: Way) -> f64 {
     let tail = if way.resident.is_some() || each <= resident { 0.0 } else { 0.15 * memory / rounds };
 // Blocks in lockstep use the bus a little worse than blocks that come and go.
 let memory = memory * if way.resident.is_some() { 1.04 } else { 1.0 };
-    (blend(&[memory, each * busy, rounds * alone]) + tail) * excess.powi(3) + excess
+    // Other things being equal, threads with very many registers or in very small blocks do a little worse.
+let unwieldy = 1.0 + 0.0003 * (registers - 96.0).max(0.0) * f64::from(profile.dots.is_empty()) + 0.01 * (4.0 - warps).max(0.0);
+(blend(&[memory, each * busy, rounds * alone]) + tail) * unwieldy * excess.powi(3)
 }

@@ -263,7 +263,8 @@ let is_rolled = self.lanes(value) > most
             loaded += bytes;
             let new: f64 = kernel.insts[inst].results.iter().map(|&result| born(self, result)).sum();
 // The compiler runs a stretch of elementwise work a few lanes at a time.
-let is_fence = !kernel.insts[inst].op.is_elementwise() && (new > 0.0 || inner > 0.0);
+let op = &kernel.insts[inst].op;
+let is_fence = !op.regions().is_empty() || matches!(op, Op::Load(_) | Op::Reduce { .. } | Op::Scan { .. } | Op::Gather { .. } | Op::Dot { .. });
 changes.push((inner, new, is_fence));
         }
         let mut most = live;
