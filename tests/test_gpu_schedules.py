@@ -90,6 +90,33 @@ def test_a_block_walks_over_many_tiles(device):
     check_product(device, (360, 48, 770), torch.float16, [64, 32, 32], "b", torch.float32, **config)
 
 
+def test_a_store_stops_at_the_end_of_a_padded_row(device):
+    a, b = (small_integers(64, 128, dtype=torch.float16, device=device) for _ in range(2))
+    padded = torch.full((64, 64), 999.0, dtype=torch.float16, device=device)
+    run(product, (a, b[:50].T, padded[:, :50]), [64, 64, 32])
+    torch.testing.assert_close(padded, F.pad(a @ b[:50].T, (0, 14), value=999.0), rtol=0, atol=0)
+
+
+def block_scaled_product(a, b, scales):
+    out = torch.empty([a.size(0), b.size(1)], device=a.device)
+    for i, j in hl.tile(out.size()):
+        acc = hl.zeros([i, j])
+        for k in hl.tile(a.size(1), block_size=32):
+            scale = scales[k.id, i] * 2
+            acc = acc + hl.dot(a[i, k], b[k, j]) * scale[:, None]
+        out[i, j] = acc
+    return out
+
+
+@pytest.mark.parametrize("way", [{}, {"gpu_tma": 0}, AMPERE], ids=str)
+def test_scales_are_fetched_beside_the_operands(device, way):
+    a, b = (small_integers(*s, dtype=torch.float16, device=device) for s in ((200, 160), (160, 72)))
+    scales = small_integers(5, 200, dtype=torch.float32, device=device)
+    want = (a * 2 * scales.T.repeat_interleave(32, 1)) @ b.float()
+    got = run(block_scaled_product, (a, b, scales), [128, 64], num_warps=8, **way)
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
 def test_float32_products_in_full_precision(device):
     a, b = torch.randn(50, 70, device=device), torch.randn(70, 90, device=device)
     out = run(product, (a, b, a.new_empty(50, 90)), [32, 64, 16], dot_precision="ieee")

@@ -354,17 +354,17 @@ impl Indices {
             |excess: &Affine, room: i128| self.affine_range(excess, &lengths).1.saturating_add(gap) <= room;
         // A loop's index stays below its end by at least what divides them both.
         let by_end = |index: Value, end: Value| {
-    let end_form = self[end].affine.as_ref().filter(|_| self.is_unwrapped(kernel, end))?;
-    let at_end = excess.add_scaled(&Affine::of_scalar(index), -1)?.add_scaled(end_form, 1)?;
-    Some(fits(&at_end, self[index].multiple.min(self[end].multiple).into()))
-};
-let by_loop = |&index: &Value| {
-    let mut ends: Vec<Value> = self.loop_ends[index].into_iter().collect();
-    ends.extend(ends.first().and_then(|&end| lesser_of(kernel, end)).into_iter().flatten());
-    ends.into_iter().any(|end| by_end(index, end) == Some(true))
-};
-fits(&excess, 0) || excess.terms.keys().any(by_loop)
-}
+            let end_form = self[end].affine.as_ref().filter(|_| self.is_unwrapped(kernel, end))?;
+            let at_end = excess.add_scaled(&Affine::of_scalar(index), -1)?.add_scaled(end_form, 1)?;
+            Some(fits(&at_end, self[index].multiple.min(self[end].multiple).into()))
+        };
+        let by_loop = |&index: &Value| {
+            let mut ends: Vec<Value> = self.loop_ends[index].into_iter().collect();
+            ends.extend(ends.first().and_then(|&end| lesser_of(kernel, end)).into_iter().flatten());
+            ends.into_iter().any(|end| by_end(index, end) == Some(true))
+        };
+        fits(&excess, 0) || excess.terms.keys().any(by_loop)
+    }
 }
 
 /// The operands of `value`, if it is a minimum.

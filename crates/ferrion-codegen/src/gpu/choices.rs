@@ -3,7 +3,8 @@
 use super::Target;
 use super::thread::{WARP, WARPGROUP};
 use crate::Schedule;
-use ferrion_ir::{Error, ErrorKind, Kernel, Op, Result, Scalar, Size};
+use crate::analysis::read_once;
+use ferrion_ir::{Error, ErrorKind, Kernel, Op, Result, Scalar, Size, Tensor};
 
 /// The names of this back end's options, and the values that each takes.
 pub const WGMMA: &str = "gpu_wgmma";
@@ -13,9 +14,12 @@ pub const PING_PONG: &str = "gpu_ping_pong";
 pub const CLUSTER: &str = "gpu_cluster";
 pub const STORE_BUFFERS: &str = "gpu_store_buffers";
 pub const BLOCKS: &str = "gpu_blocks_per_sm";
+pub const EVICT_FIRST: &str = "gpu_evict_first";
 pub const TEAM: &str = "gpu_blocks_per_program";
-const OPTIONS: [(&str, &[i64]); 9] = [("gpu_x", &[0,1]),
-(TEAM, &[1, 2, 4, 8]),
+const OPTIONS: [(&str, &[i64]); 10] = [
+    (EVICT_FIRST, &[0, 1]),
+    ("gpu_x", &[0, 1]),
+    (TEAM, &[1, 2, 4, 8]),
     (WGMMA, &[0, 1]),
     (TMA, &[0, 1]),
     (SKEW, &[0, 1]),
@@ -40,22 +44,27 @@ pub struct Choices {
     pub outer_stages: u32,
     /// Slots from which each warp stores through TMA; 0 for ordinary stores.
     pub store_buffers: u32,
+    /// Whether a store may pass through shared memory to fill its sectors.
+    pub coalesces_stores: bool,
     pub blocks_per_multiprocessor: u32,
     /// How many blocks walk over the programs, if not one each.
     pub resident_blocks: Option<u32>,
     /// Blocks of a cluster that run neighbouring programs and share their loads.
-pub cluster: u32,
-/// Blocks of a cluster that run one program as if they were one block. It or `cluster` is 1.
-pub team: u32,
+    pub cluster: u32,
+    /// Blocks of a cluster that run one program as if they were one block. It or `cluster` is 1.
+    pub team: u32,
     /// The grid's dimensions, fastest first.
     pub order: Vec<usize>,
     pub grouping: u32,
     pub wgmma: bool,
     pub tma: bool,
-    pub skew: bool, pub x: bool,
+    pub skew: bool,
+    pub x: bool,
     pub ping_pong: bool,
     /// Parameters that are above 0 whenever a program runs.
     pub positive: Vec<Scalar>,
+    /// Tensors that the caches are told not to keep.
+    pub read_once: Vec<Tensor>,
 }
 
 fn invalid(cause: String, remedy: &str) -> Error {
@@ -95,7 +104,8 @@ fn check(kernel: &Kernel, schedule: &Schedule) -> Result<()> {
 
 /// How many blocks run each program of `kernel`. Only programs without dots are spread over several.
 pub fn team(kernel: &Kernel, schedule: &Schedule, target: &Target) -> u32 {
-    let has_dots = || kernel.walk(kernel.body).into_iter().any(|inst| matches!(kernel.insts[inst].op, Op::Dot { .. }));
+    let has_dots =
+        || kernel.walk(kernel.body).into_iter().any(|inst| matches!(kernel.insts[inst].op, Op::Dot { .. }));
     let wanted = schedule.options.get(TEAM).filter(|_| target.is_hopper() && !has_dots());
     wanted.map_or(1, |&blocks| blocks.clamp(1, 8) as u32)
 }
@@ -117,8 +127,8 @@ impl Choices {
             .max()
             .unwrap_or(1);
         let team = team(kernel, schedule, target);
-let largest = largest / u64::from(team);
-let warps = schedule.num_warps.unwrap_or(match sums {
+        let largest = largest / u64::from(team);
+        let warps = schedule.num_warps.unwrap_or(match sums {
             0 if largest > 16384 => 32,
             0 => (largest / 1024).clamp((largest / 128).clamp(1, 4), 16) as u32,
             1..16384 => 4,
@@ -141,7 +151,10 @@ let warps = schedule.num_warps.unwrap_or(match sums {
             .and_then(|&dim| kernel.grid[dim].static_count())
             .is_some_and(|count| count.is_multiple_of(2));
         let cluster = if tma && pairs_up { option(CLUSTER, 1) } else { 1 };
-        let stages = schedule.num_stages.unwrap_or(if sums > 0 { 4 } else { 1 }).clamp(1, if team > 1 { 1 } else { MOST_STAGES });
+        let stages = schedule
+            .num_stages
+            .unwrap_or(if sums > 0 { 4 } else { 1 })
+            .clamp(1, if team > 1 { 1 } else { MOST_STAGES });
         let positive = kernel.grid.iter().filter_map(|dim| match (dim.begin, dim.end, dim.step_size()) {
             (Size::Const(0..), Size::Param(end), Size::Const(1..)) => Some(end),
             _ => None,
@@ -151,16 +164,21 @@ let warps = schedule.num_warps.unwrap_or(match sums {
             stages,
             outer_stages: stages.min(2),
             store_buffers: option(STORE_BUFFERS, 2),
+            coalesces_stores: true,
             blocks_per_multiprocessor: blocks,
             resident_blocks: (schedule.persistent == Some(true) && team == 1)
                 .then_some((target.multiprocessors * blocks).next_multiple_of(cluster)),
-            cluster, team, order,
+            cluster,
+            team,
+            order,
             grouping: schedule.l2_grouping.unwrap_or(1).clamp(1, 1 << 16),
-            x: option("gpu_x", 0) == 1, wgmma,
+            x: option("gpu_x", 0) == 1,
+            wgmma,
             tma,
             skew: wgmma && on_hopper(SKEW),
             ping_pong: on_hopper(PING_PONG),
             positive: positive.collect(),
+            read_once: if option(EVICT_FIRST, 0) == 1 { read_once(kernel) } else { Vec::new() },
         })
     }
 
@@ -173,6 +191,7 @@ let warps = schedule.num_warps.unwrap_or(match sums {
             () if self.stages > 2 => lean.stages -= 1,
             () if self.outer_stages > 1 => lean.outer_stages = 1,
             () if self.store_buffers > 0 => lean.store_buffers -= 1,
+            () if self.coalesces_stores => lean.coalesces_stores = false,
             () if self.stages > 1 => lean.stages = 1,
             () if self.tma => lean.tma = false,
             () => return None,
@@ -185,7 +204,7 @@ let warps = schedule.num_warps.unwrap_or(match sums {
     }
 
     /// A program's threads are numbered through its team.
-pub fn thread_bits(&self) -> usize {
+    pub fn thread_bits(&self) -> usize {
         (self.threads() * self.team).ilog2() as usize
     }
 
@@ -200,11 +219,11 @@ pub fn thread_bits(&self) -> usize {
     }
 
     /// The registers that a thread has while it runs the kernel.
-pub fn consumer_registers(&self) -> u32 {
-    self.with_producer().1.filter(|_| self.tma).map_or(self.launch_registers(), |[_, each]| each).min(255)
-}
+    pub fn consumer_registers(&self) -> u32 {
+        self.with_producer().1.filter(|_| self.tma).map_or(self.launch_registers(), |[_, each]| each).min(255)
+    }
 
-/// The block's threads with a producer. Where registers are short it is a whole warpgroup that hands most of
+    /// The block's threads with a producer. Where registers are short it is a whole warpgroup that hands most of
     /// its own to the others; the counts that the producer and the consumers then keep come second.
     pub fn with_producer(&self) -> (u32, Option<[u32; 2]>) {
         let (groups, threads) = (self.threads() / WARPGROUP, self.threads() + WARPGROUP);

@@ -4,10 +4,12 @@ use super::choices::{Choices, team};
 use super::decide::Context;
 use super::lower::{Lowered, lower};
 use super::print::{Declaration, print};
-use super::transform::{legalise, linearise, skew};
+use super::transform::{legalise, linearise, sink_below_dots, skew};
 use super::{Plan, Remark, Target};
 use crate::Schedule;
-use crate::passes::{pad, prepare, remove_dead_code, roll, roll_all, rollable_axes, rollable_dot_axes, simplify, slice_length};
+use crate::passes::{
+    pad, prepare, remove_dead_code, roll, roll_all, rollable_axes, rollable_dot_axes, simplify, slice_length,
+};
 use ferrion_ir::{Axis, Error, ErrorKind, Kernel, Result};
 
 /// A block with more lanes than this would not stay in one multiprocessor's registers, so its rows are looped over.
@@ -25,39 +27,53 @@ pub fn compile(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<
 }
 
 fn plan(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<Plan> {
-    let rolled = roll_dots(roll_all(kernel, &chunks(kernel, schedule, team(kernel, schedule, target))?), schedule)?;
-let prepared = prepare(&rolled, schedule)?;
+    let rolled =
+        roll_dots(roll_all(kernel, &chunks(kernel, schedule, team(kernel, schedule, target))?), schedule)?;
+    let prepared = prepare(&rolled, schedule)?;
     let mut tiles = legalise(&pad(&prepared), target);
     let choices = Choices::new(&tiles, schedule, target)?;
     check_sizes(&tiles, &choices)?;
+    if choices.wgmma {
+        sink_below_dots(&mut tiles);
+    }
     if choices.skew {
         tiles = skew(&tiles);
     }
     let tiles = simplify(&linearise(&tiles, &choices));
-    let (Lowered { program, threads, shared_bytes, tensor_maps }, remarks) = lower_to_fit(&tiles, &choices, target)?;
+    let (Lowered { program, threads, shared_bytes, tensor_maps }, remarks) =
+        lower_to_fit(&tiles, &choices, target)?;
     let cluster = choices.cluster * choices.team;
-let declaration = Declaration { threads, cluster, tensor_maps: tensor_maps.len() };
+    let declaration = Declaration { threads, cluster, tensor_maps: tensor_maps.len() };
     let (entry, source) = print(&program, target, &declaration);
     let architecture =
         format!("--gpu-architecture=sm_{}{}", target.capability, if target.is_hopper() { "a" } else { "" });
     Ok(Plan {
         source,
         entry,
-        options: vec![architecture, "--std=c++17".into(), "--minimal".into(), "--diag-suppress=177,550".into()],
+        options: vec![
+            architecture,
+            "--std=c++17".into(),
+            "--minimal".into(),
+            "--diag-suppress=177,550".into(),
+        ],
         threads,
         shared_bytes,
         tensor_maps,
         grid: prepared.grid,
-        cluster, blocks_per_program: choices.team,
+        cluster,
+        blocks_per_program: choices.team,
         resident_blocks: choices.resident_blocks,
-        program, remarks })
+        program,
+        remarks,
+    })
 }
 
 /// The schedule's chunk for each axis that can be looped over, or one of ours where a whole axis would not fit.
 fn chunks(kernel: &Kernel, schedule: &Schedule, team: u32) -> Result<Vec<Option<u64>>> {
     let chunk = |(position, axis): (usize, Axis)| {
         let (lanes, across) = largest_block(kernel, schedule, axis)?;
-        let ours = (lanes > RESIDENT_LANES * u64::from(team)).then(|| (CHUNK_LANES * u64::from(team) / across).max(16));
+        let ours = (lanes > RESIDENT_LANES * u64::from(team))
+            .then(|| (CHUNK_LANES * u64::from(team) / across).max(16));
         Ok(schedule.reduction_loops.get(position).copied().flatten().or(ours))
     };
     rollable_axes(kernel).into_iter().enumerate().map(chunk).collect()
@@ -66,7 +82,9 @@ fn chunks(kernel: &Kernel, schedule: &Schedule, team: u32) -> Result<Vec<Option<
 /// Loops over the whole dimensions of dots, as in `x[t, :] @ w[:, u]`, where an operand would not fit.
 fn roll_dots(mut kernel: Kernel, schedule: &Schedule) -> Result<Kernel> {
     for axis in rollable_dot_axes(&kernel) {
-        if largest_block(&kernel, schedule, axis)?.0 > RESIDENT_LANES && slice_length(&kernel, axis) > Some(LONGEST_DOT_AXIS) {
+        if largest_block(&kernel, schedule, axis)?.0 > RESIDENT_LANES
+            && slice_length(&kernel, axis) > Some(LONGEST_DOT_AXIS)
+        {
             kernel = roll(&kernel, axis, DOT_CHUNK).map_or(kernel, remove_dead_code);
         }
     }
@@ -81,7 +99,8 @@ fn largest_block(kernel: &Kernel, schedule: &Schedule, axis: Axis) -> Result<(u6
         Axis::Symbol(symbol) => lengths[symbol].next_power_of_two(),
     };
     let blocks = kernel.values.values().filter(|value| value.ty.axes.contains(&axis));
-    let largest = blocks.map(|value| value.ty.axes.iter().map(lanes).fold(1, u64::saturating_mul)).max().unwrap_or(1);
+    let largest =
+        blocks.map(|value| value.ty.axes.iter().map(lanes).fold(1, u64::saturating_mul)).max().unwrap_or(1);
     Ok((largest, (largest / lanes(&axis)).max(1)))
 }
 
@@ -105,19 +124,20 @@ fn check_sizes(kernel: &Kernel, choices: &Choices) -> Result<()> {
 
 /// Stages and buffers are wishes: they are cut until the blocks fit.
 fn lower_to_fit(kernel: &Kernel, wanted: &Choices, target: &Target) -> Result<(Lowered, Vec<Remark>)> {
-let share = (target.shared_bytes + RESERVED_SHARED_BYTES) / wanted.blocks_per_multiprocessor - RESERVED_SHARED_BYTES;
-let mut choices = wanted.clone();
-loop {
-let context = Context::new(kernel, target, &choices);
-let decisions = context.decide();
-let lowered = lower(&context, &decisions)?;
-let leaner = choices.leaner();
-if lowered.shared_bytes <= if leaner.is_some() { share } else { target.shared_bytes } {
-    return Ok((lowered, context.remarks(&decisions, wanted.stages)));
-}
-match leaner {
-Some(leaner) => choices = leaner,
-None => {
+    let share = (target.shared_bytes + RESERVED_SHARED_BYTES) / wanted.blocks_per_multiprocessor
+        - RESERVED_SHARED_BYTES;
+    let mut choices = wanted.clone();
+    loop {
+        let context = Context::new(kernel, target, &choices);
+        let decisions = context.decide();
+        let lowered = lower(&context, &decisions)?;
+        let leaner = choices.leaner();
+        if lowered.shared_bytes <= if leaner.is_some() { share } else { target.shared_bytes } {
+            return Ok((lowered, context.remarks(&decisions, wanted.stages)));
+        }
+        match leaner {
+            Some(leaner) => choices = leaner,
+            None => {
                 let cause = format!(
                     "these block sizes need {} bytes of shared memory, and the GPU has {}",
                     lowered.shared_bytes, target.shared_bytes

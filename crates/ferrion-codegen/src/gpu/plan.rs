@@ -62,18 +62,22 @@ pub struct Plan {
     pub grid: Vec<GridDim>,
     /// Blocks per cluster. The source declares it, so a plain launch does.
     pub cluster: u32,
-pub blocks_per_program: u32,
+    pub blocks_per_program: u32,
     /// The most blocks to launch, if each loops over several programs.
     pub resident_blocks: Option<u32>,
     /// What `source` says, for the simulator.
     pub program: Program,
-pub remarks: Vec<Remark>,
+    pub remarks: Vec<Remark>,
 }
 
 impl Plan {
     /// How many blocks to launch. There is nothing to do when it is 0.
     pub fn blocks(&self, scalars: &[u64]) -> u64 {
-        let programs = self.grid.iter().map(|dim| dim.count(scalars)).fold(self.blocks_per_program.into(), u64::saturating_mul);
+        let programs = self
+            .grid
+            .iter()
+            .map(|dim| dim.count(scalars))
+            .fold(self.blocks_per_program.into(), u64::saturating_mul);
         // Programs are numbered in 32 bits. With more, the count goes out as it is, for the launch to refuse.
         let resident = self.resident_blocks.filter(|_| i32::try_from(programs).is_ok());
         resident.map_or(programs, |resident| programs.min(resident.into()))

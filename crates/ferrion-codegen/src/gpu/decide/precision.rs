@@ -32,7 +32,9 @@ pub(super) fn exact_values(context: &Context<'_>) -> SecondaryMap<Value, bool> {
         }
     }
     while let Some(value) = pending.pop() {
-        if !matches!(kernel.dtype(value), DType::F32 | DType::F64) || std::mem::replace(&mut exact[value], true) {
+        if !matches!(kernel.dtype(value), DType::F32 | DType::F64)
+            || std::mem::replace(&mut exact[value], true)
+        {
             continue;
         }
         let inst = match kernel.values[value].definition {
@@ -42,16 +44,17 @@ pub(super) fn exact_values(context: &Context<'_>) -> SecondaryMap<Value, bool> {
         if let Some(op) = inst.map(|inst| context.op(inst)) {
             pending.extend(op.operands());
             pending.extend(op.regions().into_iter().flat_map(|region| &kernel.regions[region].yields));
-        } }
-for &inst in &context.order {
-    if let Op::Unary(UnaryOp::Exp, power) = *context.op(inst)
-        && matches!(kernel.op(power), Some(Op::Binary(BinaryOp::Sub, ..)))
-        && is_only_summed(context, context.result(inst))
-    {
-        exact[context.result(inst)] = false;
+        }
     }
-}
-exact
+    for &inst in &context.order {
+        if let Op::Unary(UnaryOp::Exp, power) = *context.op(inst)
+            && matches!(kernel.op(power), Some(Op::Binary(BinaryOp::Sub, ..)))
+            && is_only_summed(context, context.result(inst))
+        {
+            exact[context.result(inst)] = false;
+        }
+    }
+    exact
 }
 
 fn is_only_summed(context: &Context<'_>, value: Value) -> bool {

@@ -14,7 +14,9 @@ impl Context<'_> {
         for &inst in &self.order {
             let verdicts = match self.op(inst) {
                 Op::Dot { .. } => vec![Some(self.of_dot(inst, decided))],
-                Op::Load(access) => vec![self.of_width(inst, access), self.of_stream(inst, access, decided, wanted_stages)],
+                Op::Load(access) => {
+                    vec![self.of_width(inst, access), self.of_stream(inst, access, decided, wanted_stages)]
+                }
                 Op::Store(access, _) => vec![self.of_width(inst, access)],
                 _ => Vec::new(),
             };
@@ -33,14 +35,25 @@ impl Context<'_> {
         let dtype = self.kernel.dtype(plan.rows.root);
         let missed = |text: &str| (false, text.into());
         match plan.engine {
-            Engine::Wgmma if plan.rows.shared.is_none() => (true, "the dot runs on wgmma, with one operand in registers".into()),
+            Engine::Wgmma if plan.rows.shared.is_none() => {
+                (true, "the dot runs on wgmma, with one operand in registers".into())
+            }
             Engine::Wgmma => (true, "the dot runs on wgmma".into()),
             Engine::Mma if !self.target.is_hopper() => (true, "the dot runs on mma.sync".into()),
-            Engine::Mma if !self.choices.wgmma => missed("the dot runs on mma.sync: wgmma needs 4 warps and gpu_wgmma=1"),
-            Engine::Mma if plan.rows.side.len() < 6 || plan.columns.side.len() < 3 => missed("the dot runs on mma.sync: wgmma needs a result of 64 x 8 or more"),
-            Engine::Mma => missed("the dot runs on mma.sync: wgmma needs one operand to be contiguous along the summed dimension"),
+            Engine::Mma if !self.choices.wgmma => {
+                missed("the dot runs on mma.sync: wgmma needs 4 warps and gpu_wgmma=1")
+            }
+            Engine::Mma if plan.rows.side.len() < 6 || plan.columns.side.len() < 3 => {
+                missed("the dot runs on mma.sync: wgmma needs a result of 64 x 8 or more")
+            }
+            Engine::Mma => missed(
+                "the dot runs on mma.sync: wgmma needs one operand to be contiguous along the summed dimension",
+            ),
             Engine::Scalar if dtype == DType::F64 => missed("the dot uses no tensor cores: it is in float64"),
-            Engine::Scalar if dtype == DType::F32 && !matches!(self.op(inst), Op::Dot { precision: Precision::Tf32, .. }) => {
+            Engine::Scalar
+                if dtype == DType::F32
+                    && !matches!(self.op(inst), Op::Dot { precision: Precision::Tf32, .. }) =>
+            {
                 missed("the dot uses no tensor cores: dot_precision rules out tf32")
             }
             Engine::Scalar => missed("the dot uses no tensor cores: its summed dimension is under 32 bytes"),
@@ -53,30 +66,57 @@ impl Context<'_> {
         let (name, bytes) = (&tensor.name, run.element_bytes << run.vector);
         let masked = if access.mask.is_some() { "with a mask" } else { "with no mask" };
         let cause = match access.mask {
-            _ if bytes == VECTOR_BYTES => return Some((true, format!("`{name}` allows accesses of 16 bytes, {masked}"))),
+            _ if bytes == VECTOR_BYTES => {
+                return Some((true, format!("`{name}` allows accesses of 16 bytes, {masked}")));
+            }
             _ if !run.dense => "no dimension of the block is known to be contiguous",
             _ if run.vector == run.bases.len() => "the block is no wider along its contiguous dimension",
-            _ if tensor.alignment < VECTOR_BYTES || access.base.is_some() => "its address is not known to be a multiple of 16",
-            Some(mask) if self.indices[mask].dims[dim].run == 1 << run.vector => "the mask may change within 16 bytes",
+            _ if tensor.alignment < VECTOR_BYTES || access.base.is_some() => {
+                "its address is not known to be a multiple of 16"
+            }
+            Some(mask) if self.indices[mask].dims[dim].run == 1 << run.vector => {
+                "the mask may change within 16 bytes"
+            }
             _ => "its rows are not known to start at multiples of 16 bytes",
         };
         Some((false, format!("`{name}` is accessed {bytes} bytes at a time: {cause}")))
     }
 
-    fn of_stream(&self, inst: Inst, access: &Access, decided: &Decisions, wanted_stages: u32) -> Option<Verdict> {
+    fn of_stream(
+        &self,
+        inst: Inst,
+        access: &Access,
+        decided: &Decisions,
+        wanted_stages: u32,
+    ) -> Option<Verdict> {
         let (name, stages) = (&self.kernel.tensors[access.tensor].name, self.choices.stages);
-        let cut = if stages < wanted_stages { format!("; only {stages} of {wanted_stages} stages fit") } else { String::new() };
+        let cut = if stages < wanted_stages {
+            format!("; only {stages} of {wanted_stages} stages fit")
+        } else {
+            String::new()
+        };
         let run = self.contiguity(inst);
         if let Some(stream) = decided.streams.of(inst) {
             return Some(match stream.tensor_box {
-                Some(_) if stream.multicast => (true, format!("`{name}` is fetched ahead by TMA, once for the cluster{cut}")),
+                Some(_) if stream.multicast => {
+                    (true, format!("`{name}` is fetched ahead by TMA, once for the cluster{cut}"))
+                }
                 Some(_) => (true, format!("`{name}` is fetched ahead by TMA{cut}")),
-                None if self.choices.tma => (false, format!("`{name}` is fetched ahead by cp.async{cut}: TMA needs an aligned box with affine indices, masked only at its far ends")),
+                None if self.choices.tma => (
+                    false,
+                    format!(
+                        "`{name}` is fetched ahead by cp.async{cut}: TMA needs an aligned box with affine indices, masked only at its far ends"
+                    ),
+                ),
                 None => (true, format!("`{name}` is fetched ahead by cp.async{cut}")),
             });
         }
         let cause = match () {
-            () if run.dim.is_none() || self.loops_around(inst).iter().all(|&around| self.is_program_loop(around)) => return None,
+            () if run.dim.is_none()
+                || self.loops_around(inst).iter().all(|&around| self.is_program_loop(around)) =>
+            {
+                return None;
+            }
             () if !self.is_read_only(access) => "the kernel may write it",
             () if run.element_bytes << run.vector < 4 => "its accesses are under 4 bytes",
             () if stages == 1 => "there is one stage",

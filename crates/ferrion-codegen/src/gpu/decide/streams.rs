@@ -10,6 +10,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 /// A smaller load is not worth its synchronisation.
 const LEAST_BYTES: u32 = 1024;
+/// Beside dots there are too few warps to hide any load's latency.
+const LEAST_BYTES_BESIDE_DOTS: u32 = 256;
 
 #[derive(Clone, Debug)]
 pub struct Stream {
@@ -127,12 +129,18 @@ fn shared_layout(context: &Context<'_>, dots: &BTreeMap<Inst, DotPlan>, load: In
         dots.values().flat_map(|plan| [&plan.rows, &plan.columns]).filter(|operand| operand.root == value);
     let layout = operands.filter_map(|operand| operand.shared.clone()).next().unwrap_or_else(|| {
         let outer = (0..run.shape.rank()).rev().find(|&dim| dim != inner && run.shape.mask(dim) != 0);
-        SharedLayout::new(&run.shape, run.element_bytes, inner, outer.filter(|_| !dots.is_empty()))
+        match outer {
+            None if run.bases.len() >= 4 => SharedLayout::linear(&run.shape, run.element_bytes, inner),
+            _ => SharedLayout::new(&run.shape, run.element_bytes, inner, outer.filter(|_| !dots.is_empty())),
+        }
     });
     let is_operand = dots
         .values()
         .any(|plan| plan.engine != Engine::Scalar && [plan.rows.root, plan.columns.root].contains(&value));
-    (layout.inner == inner && (is_operand || layout.bytes >= LEAST_BYTES)).then_some(layout)
+    (layout.inner == inner
+        && (is_operand
+            || layout.bytes >= if dots.is_empty() { LEAST_BYTES } else { LEAST_BYTES_BESIDE_DOTS }))
+    .then_some(layout)
 }
 
 /// The instructions that compute `values` from loop indices and whatever lies outside `within`, if `allowed`

@@ -78,6 +78,9 @@ impl Context<'_> {
         let mut covered = 0;
         let mut side = |dim: &BoxDim| {
             let most = match dim.along {
+                Some(d) if d == layout.inner && layout.outer.is_none() && layout.swizzle_bytes() == 0 => {
+                    MOST_SIDE_BITS
+                }
                 Some(d) if d == layout.inner => (layout.width / element_bytes).ilog2() as usize,
                 along if along == layout.outer => row_bits.min(MOST_SIDE_BITS),
                 _ => 0,
@@ -114,8 +117,9 @@ impl Context<'_> {
                 }
             }
             Op::Compare(CompareOp::Lt, index, limit) => {
-                let size = self.positive_size(inst, *limit).or_else(|| self.binding_end(inst, *index, *limit))?;
-limits.push((self.indices[*index].affine.clone()?, size));
+                let size =
+                    self.positive_size(inst, *limit).or_else(|| self.binding_end(inst, *index, *limit))?;
+                limits.push((self.indices[*index].affine.clone()?, size));
             }
             _ => return None,
         }
@@ -123,22 +127,28 @@ limits.push((self.indices[*index].affine.clone()?, size));
     }
 
     /// For the tile `index` of a loop that ends at `limit`, the lesser of a size and of an end that no tile
-/// straddles: that size. A causal loop over a ragged length is one.
-fn binding_end(&self, inst: Inst, index: Value, limit: Value) -> Option<Size> {
-    let (end, _) = self.root_of(limit);
-    let [a, b] = lesser_of(self.kernel, end)?;
-    let counter = self.loops_around(inst).into_iter().find_map(|around| match *self.op(around) {
-        Op::For { end: own, step, body, .. } if own == end && self.indices[step].range.0 > 0 => Some(self.kernel.regions[body].params[0]),
-        _ => None,
-    })?;
-    let affine = self.indices[index].affine.as_ref()?;
-    let offset = affine.add_scaled(&Affine::of_scalar(counter), -1).filter(|offset| offset.terms.is_empty())?;
-    let reach = offset.spread(&self.kernel.ty(index).lengths()).1 + i128::from(offset.constant);
-    let is_whole = |end: Value| reach < self.indices[counter].multiple.min(self.indices[end].multiple).into();
-    [(a, b), (b, a)].into_iter().find_map(|(whole, size)| self.positive_size(inst, size).filter(|_| is_whole(whole)))
-}
+    /// straddles: that size. A causal loop over a ragged length is one.
+    fn binding_end(&self, inst: Inst, index: Value, limit: Value) -> Option<Size> {
+        let (end, _) = self.root_of(limit);
+        let [a, b] = lesser_of(self.kernel, end)?;
+        let counter = self.loops_around(inst).into_iter().find_map(|around| match *self.op(around) {
+            Op::For { end: own, step, body, .. } if own == end && self.indices[step].range.0 > 0 => {
+                Some(self.kernel.regions[body].params[0])
+            }
+            _ => None,
+        })?;
+        let affine = self.indices[index].affine.as_ref()?;
+        let offset =
+            affine.add_scaled(&Affine::of_scalar(counter), -1).filter(|offset| offset.terms.is_empty())?;
+        let reach = offset.spread(&self.kernel.ty(index).lengths()).1 + i128::from(offset.constant);
+        let is_whole =
+            |end: Value| reach < self.indices[counter].multiple.min(self.indices[end].multiple).into();
+        [(a, b), (b, a)]
+            .into_iter()
+            .find_map(|(whole, size)| self.positive_size(inst, size).filter(|_| is_whole(whole)))
+    }
 
-/// `limit` as a size, if it is a positive constant, or the end of a loop from 0 that is running at `inst`.
+    /// `limit` as a size, if it is a positive constant, or the end of a loop from 0 that is running at `inst`.
     fn positive_size(&self, inst: Inst, limit: Value) -> Option<Size> {
         let affine = self.indices[limit]
             .affine

@@ -34,6 +34,12 @@ impl SharedLayout {
         }
     }
 
+    /// A block of one long dimension, stored as it is.
+    pub fn linear(shape: &Shape, element_bytes: u32, inner: usize) -> SharedLayout {
+        let plain = in_order(&shape.starting_with(inner), element_bytes);
+        SharedLayout { inner, outer: None, width: VECTOR_BYTES, plain, bytes: element_bytes << shape.bits() }
+    }
+
     /// Byte offsets after the swizzle.
     pub fn offsets(&self) -> BitMap {
         let pieces = (self.width / VECTOR_BYTES).max(1);

@@ -87,7 +87,9 @@ impl Lowering<'_> {
         let (index, params) = self.cx.kernel.regions[body].params.split_first().expect("a loop has an index");
         self.retire_all();
         let overlapped = self.overlaps_turns(inst);
-if overlapped { self.load_early(inst, params); }
+        if overlapped {
+            self.load_early(inst, params);
+        }
         let copies = self.start_copies(inst, overlapped);
         self.hoist(body);
         let carried = self.carry(params, inits);

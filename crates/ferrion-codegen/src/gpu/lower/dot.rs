@@ -42,17 +42,17 @@ impl Lowering<'_> {
 
     fn multiply(&mut self, inst: Inst, plan: &DotPlan, acc: Value) -> Registers {
         let mut buffers = Vec::new();
-for operand in [&plan.rows, &plan.columns] {
-    match &operand.shared {
-        Some(layout) => buffers.push(self.stage(operand.root, layout)),
-        None => self.require(operand.root, &plan.fragments(operand, true)),
-    }
-}
-self.require(acc, &plan.acc);
-let name = self.name(self.cx.result(inst));
+        for operand in [&plan.rows, &plan.columns] {
+            match &operand.shared {
+                Some(layout) => buffers.push(self.stage(operand.root, layout)),
+                None => self.require(operand.root, &plan.fragments(operand, true)),
+            }
+        }
+        self.require(acc, &plan.acc);
+        let name = self.name(self.cx.result(inst));
         let sums = self.reusable(inst, plan, acc).unwrap_or_else(|| self.fresh_copy(&name, acc, &plan.acc));
         self.before_reading(&buffers);
-if plan.engine == Engine::Mma {
+        if plan.engine == Engine::Mma {
             self.unroll(plan.steps(), |this, step| this.mma_step(plan, &sums, step));
         } else {
             let (index, unrolled) = (self.code.var("k", DType::I32, None), plan.steps().min(4));

@@ -89,12 +89,23 @@ impl<'a> Lowering<'a> {
             .map_or(Expr::bool(true), |mask| self.element(mask, &places.layout, register.clone()))
     }
 
+    pub(super) fn space(&self, places: &Places<'_>) -> Space {
+        let is_whole_lines = places.layout.copy_mask() == 0 && places.vector > 0;
+        match self.cx.is_read_only(places.access) {
+            true if is_whole_lines && self.cx.choices.read_once.contains(&places.access.tensor) => {
+                Space::ReadOnce
+            }
+            true => Space::ReadOnly,
+            false => Space::Global,
+        }
+    }
+
     /// Gives the result of `inst` a copy in the threads of `wanted`.
     pub(super) fn load(&mut self, inst: Inst, wanted: &Layout) {
         let (result, run) = (self.cx.result(inst), self.cx.contiguity(inst));
         let places = self.places(inst, &run, &run.layout_near(wanted, true));
         self.touch_global(inst, &places.layout);
-        let space = if self.cx.is_read_only(places.access) { Space::ReadOnly } else { Space::Global };
+        let space = self.space(&places);
         let (name, dtype) = (self.name(result), self.cx.kernel.dtype(result));
         let loaded = if places.vector == 0 {
             self.compute(&name, dtype, &places.layout, |this, register| {
@@ -131,28 +142,37 @@ impl<'a> Lowering<'a> {
     }
 
     /// Starts the small loads that follow the loop `around`, such as an epilogue's scales, before it, as far as the
-/// registers that its `carried` values leave will hold them.
-pub(super) fn load_early(&mut self, around: Inst, carried: &[Value]) {
-    let (cx, (region, position)) = (self.cx, self.cx.uses.place(around));
-    let words = |this: &Self, value: Value| this.layout_of(value).register_count() * cx.bytes(value) / 4;
-    let budget = cx.choices.consumer_registers().saturating_sub(SPARE_REGISTERS);
-    let mut used: u32 = carried.iter().map(|&value| words(self, value)).sum();
-    for &inst in cx.kernel.regions[region].insts[position + 1..].iter().take_while(|&&inst| !matches!(cx.op(inst), Op::For { .. })) {
-        let Op::Load(access) = cx.op(inst) else { continue };
-        let (result, streams) = (cx.result(inst), &self.decided.streams);
-        let is_wanted = !streams.is_streamed(inst) && !streams.unneeded.contains(&inst) && !self.is_loaded_early(inst);
-        if is_wanted && cx.is_read_only(access) && access.operands().all(|x| self.is_ready(x)) && used + words(self, result) <= budget {
-            used += words(self, result);
-            self.inst(inst);
+    /// registers that its `carried` values leave will hold them.
+    pub(super) fn load_early(&mut self, around: Inst, carried: &[Value]) {
+        let (cx, (region, position)) = (self.cx, self.cx.uses.place(around));
+        let words = |this: &Self, value: Value| this.layout_of(value).register_count() * cx.bytes(value) / 4;
+        let budget = cx.choices.consumer_registers().saturating_sub(SPARE_REGISTERS);
+        let mut used: u32 = carried.iter().map(|&value| words(self, value)).sum();
+        for &inst in cx.kernel.regions[region].insts[position + 1..]
+            .iter()
+            .take_while(|&&inst| !matches!(cx.op(inst), Op::For { .. }))
+        {
+            let Op::Load(access) = cx.op(inst) else { continue };
+            let (result, streams) = (cx.result(inst), &self.decided.streams);
+            let is_wanted = !streams.is_streamed(inst)
+                && !streams.unneeded.contains(&inst)
+                && !self.is_loaded_early(inst);
+            if is_wanted
+                && cx.is_read_only(access)
+                && access.operands().all(|x| self.is_ready(x))
+                && used + words(self, result) <= budget
+            {
+                used += words(self, result);
+                self.inst(inst);
+            }
         }
     }
-}
 
-pub(super) fn is_loaded_early(&self, inst: Inst) -> bool {
-    matches!(self.cx.op(inst), Op::Load(_)) && self.is_ready(self.cx.result(inst))
-}
+    pub(super) fn is_loaded_early(&self, inst: Inst) -> bool {
+        matches!(self.cx.op(inst), Op::Load(_)) && self.is_ready(self.cx.result(inst))
+    }
 
-/// Whether `value` is a scalar in a kernel whose programs communicate through atomics.
+    /// Whether `value` is a scalar in a kernel whose programs communicate through atomics.
     fn steers(&self, value: Value) -> bool {
         self.cx.kernel.ty(value).elements() == 1
             && self.cx.order.iter().any(|&inst| matches!(self.cx.op(inst), Op::Atomic { .. }))
@@ -164,7 +184,8 @@ pub(super) fn is_loaded_early(&self, inst: Inst) -> bool {
         if self.tensor_store(inst, &run, &own) {
             return;
         }
-        let places = self.places(inst, &run, &run.layout_near(&own, false));
+        let layout = if self.cx.choices.coalesces_stores { run.layout_near(&own, false) } else { own };
+        let places = self.places(inst, &run, &layout);
         let source = self.in_threads(value, &places.layout);
         self.touch_global(inst, &places.layout);
         let (owner, parts) = (self.is_owner(&places.layout), packing(source.dtype));

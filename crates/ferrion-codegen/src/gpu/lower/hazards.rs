@@ -47,7 +47,7 @@ impl Lowering<'_> {
         // Barrier 0 is the whole block's, and a producer never comes here.
         let id = Expr::int(!self.rings.is_empty());
         let of_block = Stmt::Barrier { id, threads: self.cx.choices.threads() };
-self.code.push(if self.cx.choices.team > 1 { Stmt::ClusterBarrier } else { of_block });
+        self.code.push(if self.cx.choices.team > 1 { Stmt::ClusterBarrier } else { of_block });
         self.hazards.pending.clear();
     }
 

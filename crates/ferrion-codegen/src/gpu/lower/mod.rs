@@ -67,8 +67,11 @@ pub fn lower(cx: &Context<'_>, decided: &Decisions) -> Result<Lowered> {
     cx.order.iter().try_for_each(|&inst| text::check(cx, inst))?;
     let mut code = Code::default();
     let teammates = if cx.choices.team > 1 { cx.choices.threads() } else { 0 };
-let mut thread = code.define("thread", Expr::from(Special::ClusterRank) * teammates + Expr::from(Special::ThreadId));
-if decided.streams.rings.is_empty() { thread = thread.within(1 << cx.choices.thread_bits()); }
+    let mut thread =
+        code.define("thread", Expr::from(Special::ClusterRank) * teammates + Expr::from(Special::ThreadId));
+    if decided.streams.rings.is_empty() {
+        thread = thread.within(1 << cx.choices.thread_bits());
+    }
     let mut lowering = Lowering {
         cx,
         decided,
@@ -85,10 +88,10 @@ if decided.streams.rings.is_empty() { thread = thread.within(1 << cx.choices.thr
         line: Loc::UNKNOWN,
     };
     if cx.choices.team > 1 {
-    // A block's shared memory may be written only once it has started.
-    lowering.hazards.leave(hazards::Touch::Shared { range: 0..u32::MAX, writes: true });
-}
-let threads = lowering.roles();
+        // A block's shared memory may be written only once it has started.
+        lowering.hazards.leave(hazards::Touch::Shared { range: 0..u32::MAX, writes: true });
+    }
+    let threads = lowering.roles();
     let (vars, body) = lowering.code.finish();
     let program = Program {
         name: kernel.name.clone(),
@@ -131,7 +134,7 @@ impl Lowering<'_> {
     fn mark_line(&mut self, inst: Inst) {
         let line = self.cx.kernel.insts[inst].loc;
         let number = |loc: Loc| self.cx.kernel.locations[loc].line;
-if number(std::mem::replace(&mut self.line, line)) != number(line) {
+        if number(std::mem::replace(&mut self.line, line)) != number(line) {
             self.code.push(Stmt::Line(line));
         }
     }
@@ -145,8 +148,12 @@ if number(std::mem::replace(&mut self.line, line)) != number(line) {
         match self.cx.op(inst) {
             Op::ProgramId(dim) => {
                 let (cluster, team) = (self.cx.choices.cluster, self.cx.choices.team);
-let id = if *dim == 0 { Expr::from(Special::BlockId) / (cluster * team) } else { Special::ClusterRank.into() };
-self.bind_scalar(results[0], id.cast(self.cx.kernel.dtype(results[0])));
+                let id = if *dim == 0 {
+                    Expr::from(Special::BlockId) / (cluster * team)
+                } else {
+                    Special::ClusterRank.into()
+                };
+                self.bind_scalar(results[0], id.cast(self.cx.kernel.dtype(results[0])));
             }
             Op::Load(_) => self.load(inst, &self.layout_of(results[0])),
             Op::Store(..) => self.store(inst),

@@ -16,10 +16,10 @@ pub struct Registers {
 }
 
 impl Registers {
-/// The element of `var` that holds `register`.
-pub fn word_of(&self, register: &Expr) -> Expr {
-    register.field(!(self.packing - 1), -(self.packing.ilog2() as i32))
-}
+    /// The element of `var` that holds `register`.
+    pub fn word_of(&self, register: &Expr) -> Expr {
+        register.field(!(self.packing - 1), -(self.packing.ilog2() as i32))
+    }
 }
 
 pub fn packing(dtype: DType) -> u32 {
@@ -122,14 +122,16 @@ impl Lowering<'_> {
     }
 
     /// Whether all that `value` is made of has been computed.
-pub(super) fn is_ready(&self, value: Value) -> bool {
-    match self.cx.residence[value] {
-        Residence::Stored => self.copies(value).next().is_some(),
-        _ => self.cx.kernel.op(value).is_some_and(|op| op.operands().into_iter().all(|x| self.is_ready(x))),
+    pub(super) fn is_ready(&self, value: Value) -> bool {
+        match self.cx.residence[value] {
+            Residence::Stored => self.copies(value).next().is_some(),
+            _ => {
+                self.cx.kernel.op(value).is_some_and(|op| op.operands().into_iter().all(|x| self.is_ready(x)))
+            }
+        }
     }
-}
 
-/// A copy of the stored `value` in the threads of `layout`.
+    /// A copy of the stored `value` in the threads of `layout`.
     pub(super) fn held(&self, value: Value, layout: &Layout) -> Option<&Registers> {
         self.copies(value).find(|copy| copy.layout.threads == layout.threads)
     }

@@ -233,7 +233,7 @@ impl<'a> Lowering<'a> {
         let state = &self.rings[ring];
         let slot = self.code.define("slot", self.code.read(state.slot));
         let phase = self.code.define("phase", self.code.read(state.phase));
-self.code.push(Stmt::MbarrierWait { address: state.full(slot.clone()), parity: phase.clone() });
+        self.code.push(Stmt::MbarrierWait { address: state.full(slot.clone()), parity: phase.clone() });
         self.code.advance(state.slot, Some(state.phase), state.depth);
         let start = shared_address(state.start) + slot.clone() * slot_bytes;
         self.bind_slot(turn, &offsets, &start);
@@ -243,13 +243,16 @@ self.code.push(Stmt::MbarrierWait { address: state.full(slot.clone()), parity: p
     }
 
     /// Ends the basic block, by waiting once more for a slot that is already full.
-pub(super) fn end_block(&mut self, hold: &Hold) {
-    if let Hold::Slot { ring, slot, phase, .. } = hold {
-        self.code.push(Stmt::MbarrierWait { address: self.rings[*ring].full(slot.clone()), parity: phase.clone() });
+    pub(super) fn end_block(&mut self, hold: &Hold) {
+        if let Hold::Slot { ring, slot, phase, .. } = hold {
+            self.code.push(Stmt::MbarrierWait {
+                address: self.rings[*ring].full(slot.clone()),
+                parity: phase.clone(),
+            });
+        }
     }
-}
 
-/// Gives up what this scope holds until `position` or before.
+    /// Gives up what this scope holds until `position` or before.
     pub(super) fn release_until(&mut self, position: usize) {
         let due: Vec<(usize, Hold)> =
             self.scope().holds.extract_if(.., |(until, _)| *until <= position).collect();

@@ -133,8 +133,11 @@ impl Lowering<'_> {
                 .collect()
         };
         // Each block of a team keeps its own copy of shared memory.
-let space = if self.cx.choices.team > 1 { Space::Cluster } else { Space::Shared };
-let has_instruction = space == Space::Shared && self.cx.target.capability >= 90 && source.dtype != DType::Bool && layout.copy_mask() & 31 == 0;
+        let space = if self.cx.choices.team > 1 { Space::Cluster } else { Space::Shared };
+        let has_instruction = space == Space::Shared
+            && self.cx.target.capability >= 90
+            && source.dtype != DType::Bool
+            && layout.copy_mask() & 31 == 0;
         let owner = self.is_owner(layout);
         if let Some(form) =
             matrix_form(&bytes, size, bits).filter(|form| has_instruction && form.bits > vector)
@@ -161,7 +164,8 @@ let has_instruction = space == Space::Shared && self.cx.target.capability >= 90 
             } else {
                 words(this, &from, vector)
             };
-            this.code.push(Stmt::Store { space,
+            this.code.push(Stmt::Store {
+                space,
                 address: place(&from),
                 predicate: owner.as_predicate(),
                 values,
@@ -234,7 +238,8 @@ let has_instruction = space == Space::Shared && self.cx.target.capability >= 90 
         };
         let (writer, reader) =
             (rounds_last(&in_memory_order(&source.layout, &offsets, size)), rounds_last(layout));
-        let within_warps = writer.warps() == reader.warps() && !writer.warps().contains(&0) && self.cx.choices.team == 1;
+        let within_warps =
+            writer.warps() == reader.warps() && !writer.warps().contains(&0) && self.cx.choices.team == 1;
 
         let range = self.arena.allocate(bytes);
         let (address, target) =
@@ -269,21 +274,21 @@ let has_instruction = space == Space::Shared && self.cx.target.capability >= 90 
     }
 
     /// Emits the barrier that reading all of `buffers` needs.
-pub(super) fn before_reading(&mut self, buffers: &[Buffer]) {
-    for range in buffers.iter().filter_map(|buffer| buffer.range.clone()) {
-        self.touch(Touch::Shared { range, writes: false });
+    pub(super) fn before_reading(&mut self, buffers: &[Buffer]) {
+        for range in buffers.iter().filter_map(|buffer| buffer.range.clone()) {
+            self.touch(Touch::Shared { range, writes: false });
+        }
+        self.leave_reads(buffers);
     }
-    self.leave_reads(buffers);
-}
 
-/// Records reads that come after any barrier so far.
-pub(super) fn leave_reads(&mut self, buffers: &[Buffer]) {
-    for range in buffers.iter().filter_map(|buffer| buffer.range.clone()) {
-        self.hazards.leave(Touch::Shared { range, writes: false });
+    /// Records reads that come after any barrier so far.
+    pub(super) fn leave_reads(&mut self, buffers: &[Buffer]) {
+        for range in buffers.iter().filter_map(|buffer| buffer.range.clone()) {
+            self.hazards.leave(Touch::Shared { range, writes: false });
+        }
     }
-}
 
-pub(super) fn read_buffer(&mut self, name: &str, buffer: &Buffer, layout: &Layout) -> Registers {
+    pub(super) fn read_buffer(&mut self, name: &str, buffer: &Buffer, layout: &Layout) -> Registers {
         let offsets = buffer.layout.offsets();
         let layout = in_memory_order(layout, &offsets, buffer.dtype.bytes());
         self.before_reading(std::slice::from_ref(buffer));

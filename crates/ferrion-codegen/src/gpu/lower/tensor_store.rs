@@ -4,8 +4,9 @@
 use super::Lowering;
 use super::rings::box_coordinates;
 use super::shared::{Transfer, shared_address};
+use crate::analysis::size_multiple;
 use crate::gpu::decide::Contiguity;
-use crate::gpu::layout::{BitMap, Layout, SharedLayout};
+use crate::gpu::layout::{BitMap, Layout, SharedLayout, VECTOR_BYTES};
 use crate::gpu::thread::Stmt;
 use ferrion_ir::Inst;
 
@@ -37,11 +38,17 @@ impl Lowering<'_> {
         let rows = outer.map(|outer| run.shape.bases(outer)).unwrap_or_default();
         let row_bits = rows.iter().take_while(|basis| !layout.warps().contains(basis)).count().min(5);
         let shared = SharedLayout::new(&run.shape, run.element_bytes, inner, outer);
+        // TMA writes whole pieces of 16 bytes, even past the end of a row.
+        let ends_well =
+            |size| size_multiple(self.cx.kernel, size) >= (VECTOR_BYTES / run.element_bytes).into();
         let in_one_warp = |covered: u32| {
             layout.warps().iter().all(|basis| basis & covered == 0)
                 && layout.lanes().iter().all(|basis| basis & covered != 0)
         };
-        let Some(copy) = self.cx.tensor_box(inst, &shared, row_bits).filter(|copy| in_one_warp(copy.covered))
+        let Some(copy) = self
+            .cx
+            .tensor_box(inst, &shared, row_bits)
+            .filter(|copy| in_one_warp(copy.covered) && ends_well(copy.map.sizes[0]))
         else {
             return false;
         };

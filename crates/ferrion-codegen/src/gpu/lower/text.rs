@@ -136,7 +136,7 @@ impl Lowering<'_> {
         }
         pieces.push(("\n".into(), None));
         self.before_reading(&buffers);
-self.when(self.thread.clone().equals(0), |this| {
+        self.when(self.thread.clone().equals(0), |this| {
             pieces.chunks(VALUES_PER_PRINT).for_each(|chunk| this.code.push(Stmt::Print(chunk.to_vec())));
         });
     }

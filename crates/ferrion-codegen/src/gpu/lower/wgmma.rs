@@ -19,8 +19,8 @@ struct Group {
     /// Memory that it reads, and what was given up while it ran.
     buffers: Vec<Buffer>,
     holds: Vec<Hold>,
-/// Whether work on an earlier group's result has begun while it runs.
-is_overlapped: bool,
+    /// Whether work on an earlier group's result has begun while it runs.
+    is_overlapped: bool,
 }
 
 #[derive(Default)]
@@ -137,11 +137,16 @@ impl Lowering<'_> {
         }
         let done: Vec<Group> = self.in_flight.groups.drain(..count).collect();
         // ptxas lifts a wait to the top of its basic block, above the work that was to run under the dot.
-if let Some(hold) = done.iter().filter(|group| group.is_overlapped && self.cx.choices.x).flat_map(|group| &group.holds).next() {
-    self.end_block(hold);
-}
-self.in_flight.groups.iter_mut().for_each(|group| group.is_overlapped = true);
-self.code.push(Stmt::WgmmaWait { pending: self.in_flight.groups.len() as u32 });
+        if let Some(hold) = done
+            .iter()
+            .filter(|group| group.is_overlapped && self.cx.choices.x)
+            .flat_map(|group| &group.holds)
+            .next()
+        {
+            self.end_block(hold);
+        }
+        self.in_flight.groups.iter_mut().for_each(|group| group.is_overlapped = true);
+        self.code.push(Stmt::WgmmaWait { pending: self.in_flight.groups.len() as u32 });
         for group in done {
             for var in group.vars {
                 if !self.in_flight.groups.iter().any(|later| later.vars.contains(&var)) {
@@ -149,7 +154,7 @@ self.code.push(Stmt::WgmmaWait { pending: self.in_flight.groups.len() as u32 });
                 }
             }
             // A barrier passed while the group ran did not order its reads.
-self.leave_reads(&group.buffers);
+            self.leave_reads(&group.buffers);
             group.holds.into_iter().for_each(|hold| self.give_up(hold));
         }
     }
@@ -218,7 +223,7 @@ self.leave_reads(&group.buffers);
             in_place += if value == yielded && cx.uses.count(value) == 1 { length } else { 0 };
         }
         let dots = region.insts.iter().filter(|inst| self.decided.dots.contains_key(inst)).count();
-        
+
         dots > 0
             && dots == in_place
             && cx.choices.stages >= 3

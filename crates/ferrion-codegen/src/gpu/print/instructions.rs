@@ -29,8 +29,9 @@ fn addressing(space: Space) -> (&'static str, &'static str, char) {
     match space {
         Space::Global => ("global", "u64", 'l'),
         Space::ReadOnly => ("global.nc", "u64", 'l'),
+        Space::ReadOnce => ("global.cs.nc", "u64", 'l'),
         Space::Shared => ("shared", "int", 'r'),
-Space::Cluster => ("shared::cluster", "int", 'r'),
+        Space::Cluster => ("shared::cluster", "int", 'r'),
     }
 }
 
@@ -123,14 +124,16 @@ impl Printer<'_> {
         let name = format!("store_{state}_{dtype}x{count}{}", if is_predicated { "_if" } else { "" });
         let parameters = format!("{address} at, {}{parameter}", list(0..count, |i| format!("{passed} x{i}")));
         let body = match space {
-    Space::Cluster => {
-        let (blocks, there) = (self.cluster, self.call("at_peer", &["at".into(), "rank".into()]));
-        format!("for (int rank = 0; rank < {blocks}; rank++) asm volatile(\"{store}\" :: \"r\"({there}), {inputs}{operand});")
+            Space::Cluster => {
+                let (blocks, there) = (self.cluster, self.call("at_peer", &["at".into(), "rank".into()]));
+                format!(
+                    "for (int rank = 0; rank < {blocks}; rank++) asm volatile(\"{store}\" :: \"r\"({there}), {inputs}{operand});"
+                )
+            }
+            _ => format!("asm volatile(\"{store}\" :: \"{letter}\"(at), {inputs}{operand});"),
+        };
+        self.function(name, "void", parameters, body)
     }
-    _ => format!("asm volatile(\"{store}\" :: \"{letter}\"(at), {inputs}{operand});"),
-};
-self.function(name, "void", parameters, body)
-}
 
     /// `None` if the hardware has no such atomic.
     pub(super) fn atomic_function(

@@ -14,7 +14,7 @@ use std::fmt::Write;
 struct Printer<'a> {
     program: &'a Program,
     target: &'a Target,
-cluster: u32,
+    cluster: u32,
     /// Functions by name, each after those that it calls.
     helpers: Vec<(String, String)>,
     body: String,
@@ -30,7 +30,14 @@ pub struct Declaration {
 
 /// The entry's name and the source.
 pub fn print(program: &Program, target: &Target, declaration: &Declaration) -> (String, String) {
-    let mut printer = Printer { program, target, cluster: declaration.cluster, helpers: Vec::new(), body: String::new(), depth: 1 };
+    let mut printer = Printer {
+        program,
+        target,
+        cluster: declaration.cluster,
+        helpers: Vec::new(),
+        body: String::new(),
+        depth: 1,
+    };
     printer.statements(&program.body);
     let entry = format!("{}_kernel", identifier(&program.name));
     let tensors = program

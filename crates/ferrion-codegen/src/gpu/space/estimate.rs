@@ -5,8 +5,8 @@
 
 use super::profile::{DotProfile, Profile};
 use crate::gpu::Target;
-use crate::gpu::compile::RESIDENT_LANES;
 use crate::gpu::choices::{BLOCKS, REGISTER_FILE, TEAM};
+use crate::gpu::compile::RESIDENT_LANES;
 use crate::{BlockSizes, Schedule};
 
 const CYCLES_PER_SECOND: f64 = 1.7e9;
@@ -64,7 +64,11 @@ pub fn estimate(profile: &Profile, sizes: &BlockSizes, target: &Target) -> Vec<E
         let stages_in =
             |blocks: u32, turn_bytes: f64, most: f64| (room(blocks) / turn_bytes).clamp(1.0, most) as u32;
         if !profile.dots.is_empty() {
-            let most = if profile.chains_dots { (131_072.0 / profile.streamed_bytes).clamp(2.0, 4.0) } else { (196_608.0 / profile.streamed_bytes).clamp(3.0, 8.0) };
+            let most = if profile.chains_dots {
+                (131_072.0 / profile.streamed_bytes).clamp(2.0, 4.0)
+            } else {
+                (196_608.0 / profile.streamed_bytes).clamp(3.0, 8.0)
+            };
             for blocks in [1, 2].into_iter().filter(|_| warps <= 16) {
                 let stages = stages_in(blocks, profile.streamed_bytes, most.min(profile.turns.max(2.0)));
                 let persists = target.is_hopper()
@@ -75,17 +79,21 @@ pub fn estimate(profile: &Profile, sizes: &BlockSizes, target: &Target) -> Vec<E
             continue;
         }
         ways.push(plain);
-if profile.team > 1 { continue; }
+        if profile.team > 1 {
+            continue;
+        }
         if profile.turns >= 4.0 && profile.streamed_bytes >= 2048.0 {
             ways.push(Way { stages: stages_in(1, profile.streamed_bytes, 3.0), ..plain });
         } else if profile.turns == 0.0 && profile.loaded_bytes >= 8192.0 && !profile.is_rolled {
             let blocks = (f64::from(REGISTER_FILE) / (registers(profile, warps) * f64::from(32 * warps)))
                 .clamp(1.0, 4.0) as u32;
-            if blocks == 1 && profile.largest >= RESIDENT_LANES as f64 / 2.0 { ways.push(Way {
-                warps,
-                stages: stages_in(blocks, profile.loaded_bytes, 3.0),
-                resident: Some(blocks),
-            }); }
+            if blocks == 1 && profile.largest >= RESIDENT_LANES as f64 / 2.0 {
+                ways.push(Way {
+                    warps,
+                    stages: stages_in(blocks, profile.loaded_bytes, 3.0),
+                    resident: Some(blocks),
+                });
+            }
         }
     }
     let rate = |way: Way| Estimate {
@@ -105,7 +113,7 @@ fn schedule(profile: &Profile, sizes: &BlockSizes, way: Way) -> Schedule {
         ..Schedule::default()
     };
     schedule.options.extend((profile.team > 1).then(|| (TEAM.into(), profile.team.into())));
-if let Some(blocks) = way.resident {
+    if let Some(blocks) = way.resident {
         schedule.persistent = Some(true);
         schedule.options.extend((blocks > 1).then(|| (BLOCKS.into(), blocks.into())));
     }
@@ -117,7 +125,6 @@ if let Some(blocks) = way.resident {
         let last = profile.grid.len() - 1;
         schedule.loop_order = [last - 1, last].into_iter().chain((0..last - 1).rev()).collect();
         schedule.l2_grouping = Some(if dot.columns > dot.rows { 16 } else { 8 });
-        
     }
     schedule
 }
@@ -151,9 +158,11 @@ fn dot_cycles(dot: &DotProfile, target: &Target, warps: f64, splits_rows: bool) 
 /// The same for all of a program's dots, with the stalls between them. `issue` is its other work.
 fn tensor_cycles(profile: &Profile, target: &Target, way: Way, issue: f64, resident: f64) -> f64 {
     let warps = f64::from(way.warps);
-    let mut cycles: f64 = profile.dots.iter().map(|dot| dot_cycles(dot, target, warps, profile.chains_dots)).sum();
+    let mut cycles: f64 =
+        profile.dots.iter().map(|dot| dot_cycles(dot, target, warps, profile.chains_dots)).sum();
     if profile.chains_dots {
-        cycles += profile.turns * CHAIN_STALL * warps + if warps * resident < 8.0 { issue } else { 0.0 };
+        cycles += profile.turns * CHAIN_STALL * (2.0 * warps.max(profile.dots[0].rows / 16.0) - warps)
+            + if warps * resident < 8.0 { issue } else { 0.0 };
         // With warps side by side along a row, one dot's result reaches the next through shared memory.
         cycles *= if profile.dots.iter().any(|dot| dot.rows < 16.0 * warps) { 2.0 } else { 1.0 };
     } else if profile.turns > 2.0 && resident < 2.0 {
@@ -172,7 +181,13 @@ fn cycles(profile: &Profile, target: &Target, way: Way) -> f64 {
     let (programs, multiprocessors) =
         (profile.grid.iter().product::<f64>(), f64::from(target.multiprocessors));
     let has_producer = target.is_hopper() && profile.has_dots();
-    let registers = registers(profile, way.warps) + if profile.chains_dots { 32.0 } else { 0.0 };
+    // A skewed loop keeps one dot's operand while it computes the next.
+    let skewed = if profile.chains_dots {
+        profile.dots[0].rows * profile.dots[0].columns / (64.0 * warps) + 8.0
+    } else {
+        0.0
+    };
+    let registers = registers(profile, way.warps) + skewed;
     let limit = way
         .resident
         .map_or(248.0, |blocks| register_limit(way.warps * blocks) - if has_producer { 20.0 } else { 0.0 })
@@ -203,7 +218,7 @@ fn cycles(profile: &Profile, target: &Target, way: Way) -> f64 {
     let issue = blend(&[issue, profile.special_operations / SPECIAL_OPERATIONS])
         * (8.0 / (warps * resident)).max(1.0);
     let tensor = tensor_cycles(profile, target, way, issue, resident);
-    let passes = if profile.is_rolled { 1.0 + profile.reductions.min(2.0) / 2.0 } else { 1.0 };
+    let passes = if profile.is_rolled { 1.0 + profile.reductions.clamp(1.0, 2.0) / 2.0 } else { 1.0 };
     let busy =
         blend(&[issue, tensor, passes * (profile.cache_bytes + profile.scattered_bytes) / CACHE_BYTES]);
 
@@ -213,18 +228,20 @@ fn cycles(profile: &Profile, target: &Target, way: Way) -> f64 {
     let own_transfer = (profile.loaded_bytes
         + if way.stages > 1 { 0.0 } else { profile.turns * profile.streamed_bytes })
         / (3.0 * MEMORY_BYTES);
-    let serial = profile.reductions * if profile.team > 1 { MEMORY_LATENCY } else { REDUCTION_LATENCY } + if is_fed { 0.0 } else { own_transfer };
+    let serial = profile.reductions * if profile.team > 1 { MEMORY_LATENCY } else { REDUCTION_LATENCY }
+        + if is_fed { 0.0 } else { own_transfer };
     let alone = if way.stages > 1 { blend(&[wait, busy]) } else { wait + busy } + serial;
-    let memory = passes.sqrt()
-        * profile.memory_bytes
-        * (1.0 + 0.25 * profile.scattered_bytes / profile.cache_bytes.max(1.0))
-        / (MEMORY_BYTES * multiprocessors);
+    let memory =
+        passes * profile.memory_bytes * (1.0 + 0.25 * profile.scattered_bytes / profile.cache_bytes.max(1.0))
+            / (MEMORY_BYTES * multiprocessors);
     let rounds = if way.resident.is_some() { (each / resident).ceil() } else { (each / resident).max(1.0) };
     // The last blocks leave the memory bus half idle for about as long as one of them runs.
     let tail = if way.resident.is_some() || each <= resident { 0.0 } else { 0.15 * memory / rounds };
-// Blocks in lockstep use the bus a little worse than blocks that come and go.
-let memory = memory * if way.resident.is_some() { 1.04 } else { 1.0 };
+    // Blocks in lockstep use the bus a little worse than blocks that come and go.
+    let memory = memory * if way.resident.is_some() { 1.04 } else { 1.0 };
     // Other things being equal, threads with very many registers or in very small blocks do a little worse.
-let unwieldy = 1.0 + 0.0003 * (registers - 96.0).max(0.0) * f64::from(profile.dots.is_empty()) + 0.01 * (4.0 - warps).max(0.0);
-(blend(&[memory, each * busy, rounds * alone]) + tail) * unwieldy * excess.powi(3)
+    let unwieldy = 1.0
+        + 0.0003 * (registers - 96.0).max(0.0) * f64::from(profile.dots.is_empty())
+        + 0.01 * (4.0 - warps).max(0.0);
+    (blend(&[memory, each * busy, rounds * alone]) + tail) * unwieldy * excess.powi(3)
 }

@@ -53,11 +53,17 @@ fn nearby(sizes: &BlockSizes, ranges: &BTreeMap<Site, RangeInclusive<u64>>) -> V
         .collect()
 }
 
-fn rate(profiler: &Profiler, sizes: &BlockSizes, target: &Target) -> Vec<Estimate> {
+/// `in_teams` also tries several blocks to a program.
+fn rate(profiler: &Profiler, sizes: &BlockSizes, target: &Target, in_teams: bool) -> Vec<Estimate> {
     let Some(alone) = profiler.profile(sizes, 1) else { return Vec::new() };
     let mut profiles = Vec::new();
-    if alone.is_rolled && alone.dots.is_empty() && target.is_hopper() {
-        profiles.extend([2, 4, 8].into_iter().filter_map(|team| profiler.profile(sizes, team)).filter(|shared| !shared.is_rolled));
+    if in_teams {
+        profiles.extend(
+            [2, 4, 8]
+                .into_iter()
+                .filter_map(|team| profiler.profile(sizes, team))
+                .filter(|shared| !shared.is_rolled),
+        );
     }
     profiles.iter().chain([&alone]).flat_map(|profile| estimate(profile, sizes, target)).collect()
 }
@@ -67,12 +73,15 @@ pub fn candidates(kernel: &Kernel, target: &Target, pinned: &BlockSizes) -> Vec<
     let all_near = |size: u64| {
         ranges.iter().map(|(&site, range)| (site, size.clamp(*range.start(), *range.end()))).collect()
     };
+    // A cluster's barriers are slow, so it is for rows that no block size makes fit.
+    let in_teams = target.is_hopper()
+        && profiler.profile(&all_near(1), 1).is_some_and(|least| least.is_rolled && least.dots.is_empty());
     let mut rated: BTreeMap<BlockSizes, (Vec<Estimate>, bool)> = BTreeMap::new();
     let mut pending: Vec<BlockSizes> = [1, 16, 64, 1024].map(all_near).into();
     for _ in 0..EXPANSIONS {
         for sizes in pending.drain(..) {
-            rated.entry(sizes).or_insert_with_key(|sizes| (rate(&profiler, sizes, target), false));
-}
+            rated.entry(sizes).or_insert_with_key(|sizes| (rate(&profiler, sizes, target, in_teams), false));
+        }
         let best = |estimates: &[Estimate]| estimates.iter().map(|x| x.seconds).fold(f64::INFINITY, f64::min);
         let open = rated.iter_mut().filter(|(_, (_, expanded))| !expanded);
         let Some((sizes, (_, expanded))) = open.min_by(|a, b| best(&a.1.0).total_cmp(&best(&b.1.0))) else {
@@ -95,7 +104,7 @@ pub fn candidates(kernel: &Kernel, target: &Target, pinned: &BlockSizes) -> Vec<
 pub fn neighbours(kernel: &Kernel, target: &Target, schedule: &Schedule) -> Vec<Schedule> {
     let profiler = Profiler::new(kernel);
     let team = team(kernel, schedule, target);
-let Some(profile) = profiler.profile(&schedule.block_sizes, team) else { return Vec::new() };
+    let Some(profile) = profiler.profile(&schedule.block_sizes, team) else { return Vec::new() };
     let mut found = Vec::new();
     let mut vary = |change: &dyn Fn(&mut Schedule)| {
         found.push(schedule.clone());

@@ -31,8 +31,8 @@ pub struct Profile {
     /// What must cross the memory bus at least once.
     pub memory_bytes: f64,
     pub is_rolled: bool,
-/// The blocks that share each program. Counts are then per block.
-pub team: u32,
+    /// The blocks that share each program. Counts are then per block.
+    pub team: u32,
     /// Bytes asked of the cache, in whole sectors, and the share of that in lines used only in part.
     pub cache_bytes: f64,
     pub scattered_bytes: f64,
@@ -105,9 +105,9 @@ impl Profiler {
             }
         }
         let mut rollable = rollable_dot_axes(&kernel);
-rollable.retain(|&axis| slice_length(&kernel, axis) > Some(LONGEST_DOT_AXIS));
-rollable.extend(rollable_axes(&kernel));
-Profiler { rollable, kernel, uses, is_free, varies, from_dot }
+        rollable.retain(|&axis| slice_length(&kernel, axis) > Some(LONGEST_DOT_AXIS));
+        rollable.extend(rollable_axes(&kernel));
+        Profiler { rollable, kernel, uses, is_free, varies, from_dot }
     }
 
     /// `None` if the sizes give some axis no whole length.
@@ -132,11 +132,28 @@ Profiler { rollable, kernel, uses, is_free, varies, from_dot }
                 (requested * programs).min(elements * f64::from(tensor.dtype.bytes()));
         }
         let mut profile = count.profile;
-let Profile { cache_bytes, scattered_bytes, lane_operations, special_operations, loaded_bytes, live_words, largest, .. } = &mut profile;
-for share in [cache_bytes, scattered_bytes, lane_operations, special_operations, loaded_bytes, live_words, largest] {
-    *share /= f64::from(team);
-}
-Some(profile)
+        let Profile {
+            cache_bytes,
+            scattered_bytes,
+            lane_operations,
+            special_operations,
+            loaded_bytes,
+            live_words,
+            largest,
+            ..
+        } = &mut profile;
+        for share in [
+            cache_bytes,
+            scattered_bytes,
+            lane_operations,
+            special_operations,
+            loaded_bytes,
+            live_words,
+            largest,
+        ] {
+            *share /= f64::from(team);
+        }
+        Some(profile)
     }
 }
 
@@ -178,7 +195,7 @@ impl Count<'_> {
     /// The lanes of `value` that exist at once: a long row is looped over.
     fn resident_lanes(&mut self, value: Value) -> f64 {
         let most = RESIDENT_LANES as f64 * f64::from(self.profile.team);
-let is_rolled = self.lanes(value) > most
+        let is_rolled = self.lanes(value) > most
             && self.of.kernel.ty(value).axes.iter().any(|axis| self.of.rollable.contains(axis));
         self.profile.is_rolled |= is_rolled;
         if is_rolled { most / 4.0 } else { self.lanes(value) }
@@ -262,14 +279,20 @@ let is_rolled = self.lanes(value) > most
             let (inner, bytes) = self.inst(inst, repeats, is_innermost_loop);
             loaded += bytes;
             let new: f64 = kernel.insts[inst].results.iter().map(|&result| born(self, result)).sum();
-// The compiler runs a stretch of elementwise work a few lanes at a time.
-let op = &kernel.insts[inst].op;
-let is_fence = !op.regions().is_empty() || matches!(op, Op::Load(_) | Op::Reduce { .. } | Op::Scan { .. } | Op::Gather { .. } | Op::Dot { .. });
-changes.push((inner, new, is_fence));
+            // The compiler runs a stretch of elementwise work a few lanes at a time.
+            let op = &kernel.insts[inst].op;
+            let is_fence = !op.regions().is_empty()
+                || matches!(
+                    op,
+                    Op::Load(_) | Op::Reduce { .. } | Op::Scan { .. } | Op::Gather { .. } | Op::Dot { .. }
+                );
+            changes.push((inner, new, is_fence));
         }
         let mut most = live;
         for ((inner, new, is_fence), dead) in changes.into_iter().zip(dying) {
-            if is_fence { most = most.max(live - dead + inner.max(new)); }
+            if is_fence {
+                most = most.max(live - dead + inner.max(new));
+            }
             live += new - dead;
         }
         if is_innermost_loop && loaded > 0.0 {

@@ -20,9 +20,11 @@ pub enum Space {
     Global,
     /// Global memory that nothing writes during the launch.
     ReadOnly,
+    /// The same, and read by nothing else, so that the caches need not keep it.
+    ReadOnce,
     Shared,
-/// For stores: the same shared address in every block of the cluster.
-Cluster,
+    /// For stores: the same shared address in every block of the cluster.
+    Cluster,
 }
 
 /// How much of the tile IR's meaning the printed operation must keep. The simulator computes all alike.
@@ -77,23 +79,27 @@ pub enum Node {
 pub struct Expr {
     pub dtype: DType,
     pub node: Arc<Node>,
-/// The bits that an `I32` may have set.
-reach: u32,
+    /// The bits that an `I32` may have set.
+    reach: u32,
 }
 
 impl Node {
-fn reach(&self) -> Option<u32> {
-    let natural = |x: &Expr| x.constant().and_then(|x| u32::try_from(x.as_int()).ok());
-    let reach = match self {
-        Node::Const(number) => number.bits() as u32,
-        Node::Binary(BinaryOp::Add, _, a, b) if a.reach & b.reach == 0 => a.reach | b.reach,
-        Node::Binary(BinaryOp::Mul, _, a, b) => a.reach.checked_mul(natural(b).filter(|by| by.is_power_of_two())?)?,
-        Node::Binary(BinaryOp::Shr, _, a, b) if a.reach != u32::MAX => a.reach.checked_shr(natural(b)?)?,
-        Node::Binary(BinaryOp::And, _, a, b) => a.reach & natural(b)?,
-        _ => return None,
-    };
-    i32::try_from(reach).is_ok().then_some(reach)
-}
+    fn reach(&self) -> Option<u32> {
+        let natural = |x: &Expr| x.constant().and_then(|x| u32::try_from(x.as_int()).ok());
+        let reach = match self {
+            Node::Const(number) => number.bits() as u32,
+            Node::Binary(BinaryOp::Add, _, a, b) if a.reach & b.reach == 0 => a.reach | b.reach,
+            Node::Binary(BinaryOp::Mul, _, a, b) => {
+                a.reach.checked_mul(natural(b).filter(|by| by.is_power_of_two())?)?
+            }
+            Node::Binary(BinaryOp::Shr, _, a, b) if a.reach != u32::MAX => {
+                a.reach.checked_shr(natural(b)?)?
+            }
+            Node::Binary(BinaryOp::And, _, a, b) => a.reach & natural(b)?,
+            _ => return None,
+        };
+        i32::try_from(reach).is_ok().then_some(reach)
+    }
 }
 
 impl From<Number> for Expr {
@@ -111,30 +117,32 @@ impl From<Special> for Expr {
 impl Expr {
     pub fn new(dtype: DType, node: Node) -> Expr {
         let reach = if dtype == DType::I32 { node.reach().unwrap_or(u32::MAX) } else { u32::MAX };
-Expr { dtype, node: Arc::new(node), reach }
-}
-
-/// The same `I32`, which the caller knows to lie in `0..count`.
-pub fn within(self, count: u32) -> Expr {
-    Expr { reach: count.next_power_of_two() - 1, ..self }
-}
-
-/// The bits of `mask` of an `I32`, moved up by `shift` or down by its negation. It looks through the sums of
-/// separate bits that register numbers are, which keeps the printed indices short.
-pub fn field(&self, mask: u32, shift: i32) -> Expr {
-    let mask = mask & self.reach;
-    if let Node::Binary(op, _, a, b) = &*self.node && self.reach != u32::MAX {
-        match (op, b.constant().map(|b| b.bits() as u32)) {
-            (BinaryOp::Add, _) => return a.field(mask, shift) + b.field(mask, shift),
-            (BinaryOp::Mul, Some(by)) => return a.field(mask / by, shift + by.ilog2() as i32),
-            (BinaryOp::Shr, Some(by)) => return a.field(mask << by, shift - by as i32),
-            (BinaryOp::And, Some(_)) => return a.field(mask, shift),
-            _ => {}
-        }
+        Expr { dtype, node: Arc::new(node), reach }
     }
-    let picked = if mask == self.reach { self.clone() } else { self.clone() & mask };
-    if shift >= 0 { picked * (1 << shift) } else { picked >> shift.unsigned_abs() }
-}
+
+    /// The same `I32`, which the caller knows to lie in `0..count`.
+    pub fn within(self, count: u32) -> Expr {
+        Expr { reach: count.next_power_of_two() - 1, ..self }
+    }
+
+    /// The bits of `mask` of an `I32`, moved up by `shift` or down by its negation. It looks through the sums of
+    /// separate bits that register numbers are, which keeps the printed indices short.
+    pub fn field(&self, mask: u32, shift: i32) -> Expr {
+        let mask = mask & self.reach;
+        if let Node::Binary(op, _, a, b) = &*self.node
+            && self.reach != u32::MAX
+        {
+            match (op, b.constant().map(|b| b.bits() as u32)) {
+                (BinaryOp::Add, _) => return a.field(mask, shift) + b.field(mask, shift),
+                (BinaryOp::Mul, Some(by)) => return a.field(mask / by, shift + by.ilog2() as i32),
+                (BinaryOp::Shr, Some(by)) => return a.field(mask << by, shift - by as i32),
+                (BinaryOp::And, Some(_)) => return a.field(mask, shift),
+                _ => {}
+            }
+        }
+        let picked = if mask == self.reach { self.clone() } else { self.clone() & mask };
+        if shift >= 0 { picked * (1 << shift) } else { picked >> shift.unsigned_abs() }
+    }
 
     pub fn int(value: impl Into<i64>) -> Expr {
         Number::from_int(DType::I32, value.into().into()).into()

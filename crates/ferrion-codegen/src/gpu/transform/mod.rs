@@ -2,8 +2,10 @@
 
 mod grid;
 mod legalise;
+mod sink;
 mod skew;
 
 pub use grid::linearise;
 pub use legalise::legalise;
+pub use sink::sink_below_dots;
 pub use skew::skew;

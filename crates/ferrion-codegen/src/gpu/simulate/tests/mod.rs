@@ -66,7 +66,9 @@ impl Rig {
         let Kernel { name, scalars, locations, .. } = Kernel::new("test");
         let (tensors, vars) = (tensors.iter().map(tensor).collect(), Default::default());
         let program = Program { name, tensors, scalars, locations, vars, body: Vec::new(), min_blocks: 1 };
-        let plan = Plan { remarks: Vec::new(), blocks_per_program: 1,
+        let plan = Plan {
+            remarks: Vec::new(),
+            blocks_per_program: 1,
             source: String::new(),
             entry: String::new(),
             options: Vec::new(),
@@ -222,7 +224,7 @@ fn warp_product(flaw: &'static str) -> Result<Vec<Vec<f64>>> {
     let (counter, i) = rig.scalar(DType::I32);
     let copy = |tensor: u32| {
         let (shared, global) = (shared(thread() * 16 + 512 * tensor), global(tensor as usize, thread() * 16));
-        Stmt::AsyncCopy { shared, global, bytes: 16, predicate: None }
+        Stmt::AsyncCopy { shared, global, from: Space::Global, bytes: 16, predicate: None }
     };
     let fragment = |into, offset: u32| {
         let address = shared(thread() % 16 * 32 + thread() / 16 * 16 + offset);
