@@ -1,21 +1,22 @@
 """Tuning must find fast configs, remember them, and otherwise leave no trace."""
 
 import csv
+import gc
 import os
 import signal
 import subprocess
 import sys
-import time
 from xml.etree import ElementTree
-
-import pytest
-import torch
-from torch.testing import assert_close
 
 import ferrion
 import ferrion.language as hl
+import pytest
+import torch
 from ferrion import Config, exc
+from ferrion._tuning.compare import Mismatch, compare
+from ferrion._tuning.session import Session
 from ferrion.autotuner import EnumFragment
+from torch.testing import assert_close
 
 pytestmark = pytest.mark.usefixtures("native", "empty_cache")
 
@@ -24,7 +25,7 @@ COUNTER = None
 
 
 def quickly(fn, **settings):
-    return ferrion.kernel(fn, **({"autotune_effort": "quick"} | settings))
+    return ferrion.kernel(fn, **({"autotune_effort": "quick", "autotune_budget_seconds": 600} | settings))
 
 
 def double(x):
@@ -100,14 +101,23 @@ def test_random_numbers_are_those_of_an_untuned_call(device, tmp_path):
 def with_flaws(x):
     flaw = hl.register_tunable("flaw", EnumFragment([0, 1, 2, 3, 4]))
     assert flaw != 3, "the host refuses"
-    time.sleep(0.003 if flaw == 0 else 0.001 if flaw == 4 else 0)
     out = torch.empty_like(x)
     for t in hl.tile(x.size(0) - (flaw == 1), block_size=32):
         out[t] = x[t] * (3 if flaw == 2 else 2)
     return out
 
 
-def test_wrong_and_failing_candidates_are_dropped_and_the_fastest_wins(device, tmp_path):
+@pytest.fixture
+def staged_times(monkeypatch):
+    """The flawed configs seem fastest, and of the right ones, 4 beats 0."""
+
+    def time(session, built, rounds):
+        return [[{"0": 3e-4, "4": 2e-4}.get(each.tunables["flaw"], 1e-4)] * rounds for each in built]
+
+    monkeypatch.setattr(Session, "time", time)
+
+
+def test_wrong_and_failing_candidates_are_dropped_and_the_fastest_wins(device, tmp_path, staged_times):
     x, configs = torch.randn(100, device=device), [Config(block_sizes=[], flaw=flaw) for flaw in (0, 1, 2, 4)]
     kernel = ferrion.kernel(with_flaws, configs=configs, autotune_log=tmp_path / "log")
     assert_close(kernel(x), x * 2)
@@ -116,7 +126,7 @@ def test_wrong_and_failing_candidates_are_dropped_and_the_fastest_wins(device, t
     assert len(ElementTree.parse(tmp_path / "log.svg").findall("{*}circle")) == 2
 
 
-def test_the_search_covers_tunables_and_prints_its_winner(device, capsys):
+def test_the_search_covers_tunables_and_prints_its_winner(device, capsys, staged_times):
     x = torch.randn(100, device=device)
     assert_close(quickly(with_flaws)(x), x * 2)
     (line,) = capsys.readouterr().err.splitlines()
@@ -134,8 +144,20 @@ def test_a_baseline_overrules_the_first_candidate(device):
     assert_close(ferrion.kernel(with_flaws, configs=configs, autotune_baseline_fn=lambda x: x * 2)(x), x * 2)
     with pytest.raises(exc.AutotuneError, match="autotune_baseline_atol"):
         ferrion.kernel(double, configs=TWO, autotune_baseline_fn=lambda x: x * 2 + 0.5)(x)
-    lenient = ferrion.kernel(double, configs=TWO, autotune_baseline_fn=lambda x: x * 2 + 0.5, autotune_baseline_atol=0.6)
+    lenient = ferrion.kernel(
+        double, configs=TWO, autotune_baseline_fn=lambda x: x * 2 + 0.5, autotune_baseline_atol=0.6
+    )
     assert_close(lenient(x), x * 2)
+
+
+def test_rounding_in_large_rows_passes_but_a_small_error_everywhere_does_not():
+    want = torch.cat([torch.randn(2, 64), torch.randn(500, 64) / 100])
+    want[0, 0] = 0.0005
+    rounded = want.clone()
+    rounded[0, 0] = 0.002
+    compare(rounded.bfloat16(), want.bfloat16(), None, None)
+    with pytest.raises(Mismatch, match="on average"):
+        compare((want + 0.002).bfloat16(), want.bfloat16(), None, None)
 
 
 def test_a_block_size_that_sizes_a_buffer_is_tuned(device):
@@ -176,7 +198,9 @@ def test_a_kernel_that_prints_is_run_once(device, capfd):
             print("hello", t.begin)
             x[t] = 1
 
-    talk(torch.zeros(10, device=device))
+    x = torch.zeros(10, device=device)
+    talk(x)
+    assert x.sum().item() == 10
     assert "tuned" not in capfd.readouterr().err
 
 
@@ -254,7 +278,9 @@ assert is_right(100) and is_right(101)
 def test_eight_processes_share_one_cache(tmp_path):
     (tmp_path / "script.py").write_text(EIGHT_PROCESSES)
     environment = os.environ | {"FERRION_INTERPRET": "0", "FERRION_SIMULATE": "0", "FERRION_LOGS": "1"}
-    result = subprocess.run([sys.executable, tmp_path / "script.py"], env=environment, capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, tmp_path / "script.py"], env=environment, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stderr
     assert result.stderr.endswith("children done\n"), "the parent should find everything in the cache"
 
@@ -262,6 +288,7 @@ def test_eight_processes_share_one_cache(tmp_path):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_tuning_takes_bounded_memory_and_gives_it_back():
     x = torch.randn(1 << 27, device="cuda")
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     out = quickly(double)(x)

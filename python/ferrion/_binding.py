@@ -116,7 +116,8 @@ class Binding(_native.Binding):
                 binding = binding._settle(args, kwargs)[0]
             if name not in binding._host.tunables:
                 binding = binding._derived()
-                binding._host.tunables[name] = dict(*self.configs[:1]).get(name, fragment.default())
+                stated = self.configs[0] if self.configs else Config()
+                binding._host.tunables[name] = stated.get(name, fragment.default())
             binding.answers[name] = binding._host.tunables[name]
             return binding
 

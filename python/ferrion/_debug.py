@@ -34,7 +34,9 @@ class Code(NamedTuple):
 
     @classmethod
     def of(cls, executable: _native.Executable) -> Code:
-        return cls(executable.source, *(executable.block or (0, 0)), *(executable.cubin or (b"", "", 0, 0)))
+        threads, shared_bytes = executable.block or (0, 0)
+        cubin, log, registers, spilled_bytes = executable.cubin or (b"", "", 0, 0)
+        return cls(executable.source, threads, shared_bytes, cubin, log, registers, spilled_bytes)
 
 
 class Outcome(NamedTuple):

@@ -142,10 +142,10 @@ def _strided(value: object) -> Iterator[torch.Tensor]:
 
 
 def storage_of(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
 
 
 def _fill_with_poison(tensor: torch.Tensor) -> None:
     # Bytes of all ones are a NaN in every float format.
     byte = 0xFF if tensor.is_floating_point() else 1 if tensor.dtype == torch.bool else _POISON_BYTE
-    tensor.untyped_storage().fill_(byte)
+    tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).fill_(byte)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import random
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,6 +26,7 @@ class Bench:
     def __init__(self, settings: Settings, gpu: int | None, arguments: object, baseline: Run | None) -> None:
         self._settings, self._gpu, self._baseline = settings, gpu, baseline
         self._journal = Journal(arguments)
+        self._dice = random.Random(settings.autotune_random_seed)
         self._expected: tuple[Any, list[torch.Tensor]] | None = None
         self._flush: torch.Tensor | None = None
 
@@ -62,9 +64,14 @@ class Bench:
                 raise Mismatch(f"in a tensor that it updates, {error}") from None
 
     def time(self, runs: Sequence[Run], rounds: int) -> list[list[float]]:
-        turns = [run for _ in range(rounds) for run in runs]
+        # A kernel that draws much power slows the next one down, so each round has another order.
+        order = [index for _ in range(rounds) for index in self._dice.sample(range(len(runs)), len(runs))]
+        turns = [runs[index] for index in order]
         seconds = [self._time_on_cpu(run) for run in turns] if self._gpu is None else self._time_on_gpu(turns)
-        return [seconds[index :: len(runs)] for index in range(len(runs))]
+        samples: list[list[float]] = [[] for _ in runs]
+        for index, each in zip(order, seconds, strict=True):
+            samples[index].append(each)
+        return samples
 
     def _rehearse(self, run: Run) -> tuple[Any, list[torch.Tensor]]:
         self._journal.restore()

@@ -21,7 +21,7 @@ class Mismatch(AssertionError):
 
 
 def compare(got: Any, want: Any, atol: float | None, rtol: float | None) -> None:
-    """Without `atol`, floats may be off by `rtol` times the typical size of the expected values."""
+    """Without `atol`, floats may be off by a share of the size of the expected values."""
     if isinstance(want, torch.Tensor):
         if not isinstance(got, torch.Tensor) or got.shape != want.shape:
             raise Mismatch(f"expected a tensor of shape {list(want.shape)}")
@@ -35,9 +35,8 @@ def compare(got: Any, want: Any, atol: float | None, rtol: float | None) -> None
         for one, other in zip(got, want, strict=True):
             compare(one, other, atol, rtol)
     elif hasattr(type(want), "__dataclass_fields__"):
-        compare(
-            *([getattr(each, name) for name in want.__dataclass_fields__] for each in (got, want)), atol, rtol
-        )
+        fields = want.__dataclass_fields__
+        compare([getattr(got, name) for name in fields], [getattr(want, name) for name in fields], atol, rtol)
     elif isinstance(want, float):
         compare(torch.tensor(got), torch.tensor(want), atol, rtol)
 
@@ -53,24 +52,38 @@ def _compare_tensors(got: torch.Tensor, want: torch.Tensor, atol: float | None, 
             continue
         wide = torch.float32 if got.is_floating_point() and size < 8 else torch.float64
         one, other = one.to(wide), other.to(wide)
+        relative = usual if rtol is None else rtol
         if atol is not None:
-            slack = atol
+            _require_close(one, other, relative, atol)
         elif got.is_floating_point():
-            slack = usual * other.nan_to_num(0.0, 0.0, 0.0).abs_().mean().item()
+            _require_rounding_only(one, other, relative, usual)
         else:
             # A quantised value may round the other way.
-            slack = float(got.dtype in (torch.int8, torch.uint8))
-        close = torch.isclose(one, other, usual if rtol is None else rtol, slack, equal_nan=True)
-        if not close.all().item():
-            raise Mismatch(
-                f"got {one[~close][0].item():.6g} where {other[~close][0].item():.6g} was expected"
-            )
+            _require_close(one, other, relative, float(got.dtype in (torch.int8, torch.uint8)))
+
+
+def _require_rounding_only(got: torch.Tensor, want: torch.Tensor, rtol: float, share: float) -> None:
+    """A small value that is a sum of large ones has their rounding error. So single values are judged
+    against the largest, and only the mean error against the mean.
+    """
+    sizes = want.nan_to_num(0.0, 0.0, 0.0).abs_()
+    typical, largest = sizes.mean().item(), sizes.max().item()
+    _require_close(got, want, rtol, share * max(typical, largest / 4))
+    error = (got - want).nan_to_num_(0.0, 0.0, 0.0).abs_().mean().item()
+    if error > max(share, rtol) * typical:
+        raise Mismatch(f"values of about {typical:.3g} are off by {error:.3g} on average")
+
+
+def _require_close(got: torch.Tensor, want: torch.Tensor, rtol: float, atol: float) -> None:
+    close = torch.isclose(got, want, rtol, atol, equal_nan=True)
+    if not close.all().item():
+        raise Mismatch(f"got {got[~close][0].item():.6g} where {want[~close][0].item():.6g} was expected")
 
 
 def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     if tensor.numel() <= _PIECE:
         yield tensor
         return
-    dim = max(range(tensor.ndim), key=lambda dim: (tensor.size(dim) > 1, -dim))
-    for piece in tensor.split(math.ceil(tensor.size(dim) / math.ceil(tensor.numel() / _PIECE)), dim):
+    dim = next(dim for dim, size in enumerate(tensor.shape) if size > 1)
+    for piece in tensor.chunk(math.ceil(tensor.numel() / _PIECE), dim):
         yield from _pieces(piece)
