@@ -20,7 +20,7 @@ from types import CodeType
 
 from .. import exc
 from .._trace.root import CONTROL, Join
-from .names import Liveness, Names, bound_by
+from .names import Liveness, Names, bound_by, read_by
 from .source import Source
 from .syntax import PREFIX, at, load, method_call, store, thunk
 
@@ -56,7 +56,8 @@ class DeviceRewriter(ast.NodeTransformer):
     def _compile(self, root: ast.For) -> CodeType:
         module = ast.Module(self._block([root]), [])
         flags = __future__.annotations.compiler_flag
-        return compile(module, self._source.file, "exec", flags, dont_inherit=True)
+        code: CodeType = compile(module, self._source.file, "exec", flags, dont_inherit=True)
+        return code
 
     def _block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         return [at(new, statement) for statement in statements for new in self._statement(statement)]
@@ -110,8 +111,9 @@ class DeviceRewriter(ast.NodeTransformer):
         if isinstance(node, ast.For):
             live -= bound_by([node.target])
         unpacks = isinstance(node, ast.For) and not isinstance(node.target, ast.Name)
+        read = read_by([node]) | self._liveness.captured
         self.joins.append(
-            Join(tuple(sorted(bound)), tuple(sorted(live)), self._site_of.get(node, 0), unpacks)
+            Join(sorted(bound), sorted(live), sorted(read), self._site_of.get(node, 0), unpacks)
         )
         return len(self.joins) - 1
 
@@ -125,7 +127,7 @@ class DeviceRewriter(ast.NodeTransformer):
         checks = []
         if isinstance(node, ast.While):
             target: ast.expr = store(PREFIX + "nothing")
-            items = at(method_call(CONTROL, "while_loop", join, thunk(self.visit(node.test))), node.test)
+            items: ast.expr = at(method_call(CONTROL, "while_loop", join, thunk(self.visit(node.test))), node.test)
         else:
             target, items = node.target, at(self._items(join, self.visit(node.iter)), node.iter)
             checks = self._check_binding(bound_by([target]), node)
@@ -163,7 +165,7 @@ class DeviceRewriter(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
-        self.joins.append(Join((), (), 0))
+        self.joins.append(Join([], [], [], 0))
         join = len(self.joins) - 1
         arms = (thunk(self.visit(arm)) for arm in (node.body, node.orelse))
         return at(method_call(CONTROL, "choose", join, self.visit(node.test), *arms), node)

@@ -78,13 +78,13 @@ class Liveness:
         self._exposed: dict[ast.stmt, Names] = {}
         # A nested function may be called at any later point.
         functions = [node for each in statements for node in ast.walk(each) if isinstance(node, _FUNCTIONS)]
-        self._captured = read_by(functions)
+        self.captured = read_by(functions)
         self.at_entry = self._before(statements, frozenset(), frozenset())
 
     def _before(self, statements: Sequence[ast.stmt], live: Names, at_loop_head: Names) -> Names:
         for statement in reversed(statements):
             if isinstance(statement, ast.If):
-                self.at_join[statement] = live | self._captured
+                self.at_join[statement] = live | self.captured
                 arms = (self._before(arm, live, at_loop_head) for arm in (statement.body, statement.orelse))
                 live = read_by([statement.test]).union(*arms)
             elif isinstance(statement, (ast.For, ast.While)):
@@ -103,6 +103,6 @@ class Liveness:
             else:
                 self._exposed[loop] = exposed | read_by([loop.test])
         head = after | self._exposed[loop]
-        self.at_join[loop] = head | self._captured
+        self.at_join[loop] = head | self.captured
         self._before(loop.body, head, head)
         return head | read_by([loop.iter]) if isinstance(loop, ast.For) else head

@@ -78,7 +78,8 @@ class Control(Expressions):
                 builder().name(value.value, name)
 
     def _state(self, join: int, names: Sequence[str]) -> State:
-        return State(self._variables, names, self._lessons.mutated.setdefault(join, set()))
+        mutated = self._lessons.mutated.setdefault(join, set())
+        return State(self._variables, names, self._root.joins[join].read, mutated)
 
     def _unbind(self, frame: _Frame, names: Iterable[str]) -> None:
         for name in names:

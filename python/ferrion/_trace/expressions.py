@@ -12,7 +12,7 @@ from .. import exc
 from .device_builtins import StandIn, host_type
 from .dtypes import ir_dtype
 from .intrinsics import associative_scan
-from .values import Block, Memory, Scalar, builder, unwrap, wrap
+from .values import Block, Memory, Scalar, apply, builder, unwrap, wrap
 
 
 def is_run_time(value: object) -> bool:
@@ -64,7 +64,7 @@ class Expressions:
 
 def _truth(value: Any) -> Any:
     if isinstance(value, Block) and value.value.rank:
-        return value != 0
+        return apply("ne", value, 0)
     return wrap(builder().truth(unwrap(value)))
 
 

@@ -109,7 +109,8 @@ def _randn_like(input: Any, dtype: Any = None) -> Any:
 @implements("randint")
 def _randint(*arguments: Any, dtype: Any = None, **named: Any) -> Any:
     given = [*arguments, *(named[name] for name in ("low", "high", "size") if name in named)]
-    low, high, shape = given if len(given) == 3 else [0, *given]
+    *bounds, shape = given
+    low, high = bounds if len(bounds) == 2 else [0, *bounds]
     return randint(shape, low, high, _fresh_seed()).to(dtype or torch.int64)
 
 

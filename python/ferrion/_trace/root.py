@@ -53,10 +53,12 @@ class Input(NamedTuple):
 class Join(NamedTuple):
     """A loop or a branch of device code."""
 
-    bound: tuple[str, ...]
+    bound: list[str]
     """The variables that it may bind."""
-    live: tuple[str, ...]
+    live: list[str]
     """Those of them that are read after its paths meet."""
+    read: list[str]
+    """The variables through which it can reach a value and update it in place."""
     site: int
     """The site of a loop's first dimension."""
     unpacks: bool = False

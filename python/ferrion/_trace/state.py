@@ -99,17 +99,21 @@ class Cell(NamedTuple):
 
 
 class State:
-    """`mutated` holds the routes to the cells that earlier attempts saw change, and takes new ones."""
+    """The variables `names`, and what is updated in place through the variables `read`.
 
-    def __init__(self, variables: dict[str, Any], names: Sequence[str], mutated: set[_Route]) -> None:
+    `mutated` holds the routes to the cells that earlier attempts saw change, and takes new ones.
+    """
+
+    def __init__(
+        self, variables: dict[str, Any], names: Sequence[str], read: Sequence[str], mutated: set[_Route]
+    ) -> None:
         self.cells = [Cell(name, variables, name) for name in names]
         self._mutated = mutated
         self._watched: list[tuple[_Route, Cell, Any]] = []
         self._lengths: list[tuple[str, Any, int]] = []
         self._visited: set[int] = set()
-        for name, value in variables.items():
-            if not name.startswith("__"):
-                self._watch(name, (name,), value)
+        for name in read:
+            self._watch(name, (name,), variables.get(name))
 
     def _watch(self, name: str, route: _Route, value: Any) -> None:
         if id(value) in self._visited:
