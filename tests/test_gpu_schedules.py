@@ -150,12 +150,12 @@ def attention(q, k, v, causal: hl.constexpr):
 @pytest.mark.parametrize(
     ("block_sizes", "config"),
     [
-        ([1, 128, 64], {"num_warps": 8, "num_stages": 2, **PERSISTENT}),
-        ([1, 128, 128], {"num_warps": 8, "gpu_ping_pong": 0, "gpu_cluster": 2}),
+        ([1, 128, 64], {"num_warps": 8, "num_stages": 2, "gpu_ping_pong": 1, **PERSISTENT}),
+        ([1, 128, 128], {"num_warps": 8,  "gpu_cluster": 2}),
         ([1, 128, 32], {"num_warps": 4, "gpu_skew": 0}),
         ([1, 64, 64], {"num_warps": 8, "num_stages": 1}),
         ([2, 64, 32], {"num_warps": 8}),
-        ([1, 128, 64], {"num_warps": 8, "gpu_tma": 0}),
+        ([1, 128, 64], {"num_warps": 8, "gpu_tma": 0, "gpu_ping_pong": 1}),
         ([1, 64, 32], {"num_warps": 4, "num_stages": 2, **AMPERE}),
         ([2, 16, 16], {"num_warps": 4, **AMPERE}),
     ],
@@ -212,7 +212,7 @@ def row_statistics(x):
     ("block_size", "config"),
     [
         (1, {"num_warps": 1, "num_stages": 3, **PERSISTENT}),
-        (1, {"num_warps": 32}),
+        (1, {"num_warps": 32, "gpu_stream_stores": 1}),
         (4, {"num_warps": 4, "reduction_loops": [256], "num_stages": 2}),
         (32, {"num_warps": 8}),
         (1, {"num_warps": 2, "gpu_blocks_per_program": 4}),

@@ -2,10 +2,10 @@
 
 mod affine;
 mod indices;
-mod reuse;
+
 mod uses;
 
 pub use affine::Affine;
 pub use indices::{ANY_MULTIPLE, DimFacts, Facts, Indices, lesser_of, size_multiple};
-pub use reuse::read_once;
+
 pub use uses::{Uses, written_alias_sets};

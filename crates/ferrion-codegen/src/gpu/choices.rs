@@ -3,8 +3,8 @@
 use super::Target;
 use super::thread::{WARP, WARPGROUP};
 use crate::Schedule;
-use crate::analysis::read_once;
-use ferrion_ir::{Error, ErrorKind, Kernel, Op, Result, Scalar, Size, Tensor};
+
+use ferrion_ir::{Error, ErrorKind, Kernel, Op, Result, Scalar, Size};
 
 /// The names of this back end's options, and the values that each takes.
 pub const WGMMA: &str = "gpu_wgmma";
@@ -14,11 +14,10 @@ pub const PING_PONG: &str = "gpu_ping_pong";
 pub const CLUSTER: &str = "gpu_cluster";
 pub const STORE_BUFFERS: &str = "gpu_store_buffers";
 pub const BLOCKS: &str = "gpu_blocks_per_sm";
-pub const EVICT_FIRST: &str = "gpu_evict_first";
+pub const STREAM_STORES: &str = "gpu_stream_stores";
 pub const TEAM: &str = "gpu_blocks_per_program";
-const OPTIONS: [(&str, &[i64]); 10] = [
-    (EVICT_FIRST, &[0, 1]),
-    ("gpu_x", &[0, 1]),
+const OPTIONS: [(&str, &[i64]); 9] = [
+    (STREAM_STORES, &[0, 1]),
     (TEAM, &[1, 2, 4, 8]),
     (WGMMA, &[0, 1]),
     (TMA, &[0, 1]),
@@ -59,12 +58,12 @@ pub struct Choices {
     pub wgmma: bool,
     pub tma: bool,
     pub skew: bool,
-    pub x: bool,
+
     pub ping_pong: bool,
     /// Parameters that are above 0 whenever a program runs.
     pub positive: Vec<Scalar>,
-    /// Tensors that the caches are told not to keep.
-    pub read_once: Vec<Tensor>,
+    /// Whether the caches are told not to keep what is stored.
+    pub streams_stores: bool,
 }
 
 fn invalid(cause: String, remedy: &str) -> Error {
@@ -172,13 +171,13 @@ impl Choices {
             team,
             order,
             grouping: schedule.l2_grouping.unwrap_or(1).clamp(1, 1 << 16),
-            x: option("gpu_x", 0) == 1,
+
             wgmma,
             tma,
             skew: wgmma && on_hopper(SKEW),
-            ping_pong: on_hopper(PING_PONG),
+            ping_pong: wgmma && option(PING_PONG, 0) == 1,
             positive: positive.collect(),
-            read_once: if option(EVICT_FIRST, 0) == 1 { read_once(kernel) } else { Vec::new() },
+            streams_stores: option(STREAM_STORES, 0) == 1,
         })
     }
 

@@ -78,7 +78,7 @@ impl Lowering<'_> {
                     (this.address(&places, &register), this.mask(&places, &register).as_predicate());
                 this.code.push(Stmt::AsyncCopy {
                     shared: place(&register),
-                    from: this.space(&places),
+
                     global,
                     bytes: run.element_bytes << run.vector,
                     predicate,

@@ -89,23 +89,12 @@ impl<'a> Lowering<'a> {
             .map_or(Expr::bool(true), |mask| self.element(mask, &places.layout, register.clone()))
     }
 
-    pub(super) fn space(&self, places: &Places<'_>) -> Space {
-        let is_whole_lines = places.layout.copy_mask() == 0 && places.vector > 0;
-        match self.cx.is_read_only(places.access) {
-            true if is_whole_lines && self.cx.choices.read_once.contains(&places.access.tensor) => {
-                Space::ReadOnce
-            }
-            true => Space::ReadOnly,
-            false => Space::Global,
-        }
-    }
-
     /// Gives the result of `inst` a copy in the threads of `wanted`.
     pub(super) fn load(&mut self, inst: Inst, wanted: &Layout) {
         let (result, run) = (self.cx.result(inst), self.cx.contiguity(inst));
         let places = self.places(inst, &run, &run.layout_near(wanted, true));
         self.touch_global(inst, &places.layout);
-        let space = self.space(&places);
+        let space = if self.cx.is_read_only(places.access) { Space::ReadOnly } else { Space::Global };
         let (name, dtype) = (self.name(result), self.cx.kernel.dtype(result));
         let loaded = if places.vector == 0 {
             self.compute(&name, dtype, &places.layout, |this, register| {
@@ -188,6 +177,7 @@ impl<'a> Lowering<'a> {
         let places = self.places(inst, &run, &layout);
         let source = self.in_threads(value, &places.layout);
         self.touch_global(inst, &places.layout);
+        let space = if self.cx.choices.streams_stores { Space::Streaming } else { Space::Global };
         let (owner, parts) = (self.is_owner(&places.layout), packing(source.dtype));
         self.unroll(places.layout.register_count() >> places.vector, |this, group| {
             let register = group * (1 << places.vector);
@@ -198,7 +188,7 @@ impl<'a> Lowering<'a> {
             };
             let (address, predicate) =
                 (this.address(&places, &register), (owner & this.mask(&places, &register)).as_predicate());
-            this.code.push(Stmt::Store { space: Space::Global, address, predicate, values });
+            this.code.push(Stmt::Store { space, address, predicate, values });
         });
     }
 

@@ -28,7 +28,7 @@ pub struct RingState {
 #[derive(Clone, Debug)]
 pub enum Hold {
     Range(Range<u32>),
-    Slot { ring: usize, slot: Expr, phase: Expr, addresses: Vec<Expr> },
+    Slot { ring: usize, slot: Expr, addresses: Vec<Expr> },
 }
 
 impl Hold {
@@ -232,24 +232,17 @@ impl<'a> Lowering<'a> {
         let (offsets, slot_bytes) = Ring::slot_offsets(turn);
         let state = &self.rings[ring];
         let slot = self.code.define("slot", self.code.read(state.slot));
-        let phase = self.code.define("phase", self.code.read(state.phase));
-        self.code.push(Stmt::MbarrierWait { address: state.full(slot.clone()), parity: phase.clone() });
+
+        self.code.push(Stmt::MbarrierWait {
+            address: state.full(slot.clone()),
+            parity: self.code.read(state.phase),
+        });
         self.code.advance(state.slot, Some(state.phase), state.depth);
         let start = shared_address(state.start) + slot.clone() * slot_bytes;
         self.bind_slot(turn, &offsets, &start);
         let until = self.cx.last_read(self.cx.uses.place(load).0, self.cx.result(load));
         let addresses = offsets.iter().map(|&offset| start.clone() + offset).collect();
-        self.scope().holds.push((until, Hold::Slot { ring, slot, phase, addresses }));
-    }
-
-    /// Ends the basic block, by waiting once more for a slot that is already full.
-    pub(super) fn end_block(&mut self, hold: &Hold) {
-        if let Hold::Slot { ring, slot, phase, .. } = hold {
-            self.code.push(Stmt::MbarrierWait {
-                address: self.rings[*ring].full(slot.clone()),
-                parity: phase.clone(),
-            });
-        }
+        self.scope().holds.push((until, Hold::Slot { ring, slot, addresses }));
     }
 
     /// Gives up what this scope holds until `position` or before.

@@ -19,8 +19,6 @@ struct Group {
     /// Memory that it reads, and what was given up while it ran.
     buffers: Vec<Buffer>,
     holds: Vec<Hold>,
-    /// Whether work on an earlier group's result has begun while it runs.
-    is_overlapped: bool,
 }
 
 #[derive(Default)]
@@ -126,7 +124,7 @@ impl Lowering<'_> {
         if closes {
             self.pass_turn();
         }
-        self.in_flight.groups.push(Group { vars, buffers, holds: Vec::new(), is_overlapped: false });
+        self.in_flight.groups.push(Group { vars, buffers, holds: Vec::new() });
         sums
     }
 
@@ -136,16 +134,7 @@ impl Lowering<'_> {
             return;
         }
         let done: Vec<Group> = self.in_flight.groups.drain(..count).collect();
-        // ptxas lifts a wait to the top of its basic block, above the work that was to run under the dot.
-        if let Some(hold) = done
-            .iter()
-            .filter(|group| group.is_overlapped && self.cx.choices.x)
-            .flat_map(|group| &group.holds)
-            .next()
-        {
-            self.end_block(hold);
-        }
-        self.in_flight.groups.iter_mut().for_each(|group| group.is_overlapped = true);
+
         self.code.push(Stmt::WgmmaWait { pending: self.in_flight.groups.len() as u32 });
         for group in done {
             for var in group.vars {

@@ -127,11 +127,6 @@ template <int Bytes> DEVICE void copy_async(int to, u64 from, bool wanted = true
   else asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" :: "r"(to), "l"(from), "n"(Bytes), "r"(wanted ? Bytes : 0));
 }
 
-DEVICE void copy_async_once(int to, u64 from, bool wanted = true) {
-  u64 policy; asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" :: "r"(to), "l"(from), "r"(wanted ? 16 : 0), "l"(policy));
-}
-
 DEVICE void copy_commit() { asm volatile("cp.async.commit_group;"); }
 
 template <int Pending> DEVICE void copy_wait() { asm volatile("cp.async.wait_group %0;" :: "n"(Pending) : "memory"); }

@@ -1,7 +1,7 @@
 //! Statements.
 
 use super::{Printer, comment_text, literal_text, type_name};
-use crate::gpu::thread::{Expr, Space, Stmt, Var, WgmmaLhs};
+use crate::gpu::thread::{Expr, Stmt, Var, WgmmaLhs};
 use ferrion_ir::{AtomicOp, BinaryOp, DType, MemoryOrder};
 
 impl Printer<'_> {
@@ -124,13 +124,8 @@ impl Printer<'_> {
                     }
                 }
             }
-            Stmt::AsyncCopy { shared, from, global, bytes, predicate } => {
-                let name = if (*from, *bytes) == (Space::ReadOnce, 16) {
-                    "copy_async_once".into()
-                } else {
-                    format!("copy_async<{bytes}>")
-                };
-                self.apply(&name, [shared, global].into_iter().chain(predicate))
+            Stmt::AsyncCopy { shared, global, bytes, predicate } => {
+                self.apply(&format!("copy_async<{bytes}>"), [shared, global].into_iter().chain(predicate))
             }
             Stmt::LoadMatrix { address, transposed, into, first, count } => {
                 let name = self.matrix_function(true, self.program.vars[*into].dtype, *count, *transposed);

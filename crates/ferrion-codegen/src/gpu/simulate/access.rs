@@ -185,13 +185,13 @@ impl<'a> Machine<'a> {
     ) -> Outcome<Data> {
         match space {
             Space::Shared => self.shared(warp.block, at.address, bytes, access, data),
-            Space::Global => self.global(warp.block, at, bytes, access, data),
+            Space::Global | Space::Streaming => self.global(warp.block, at, bytes, access, data),
             Space::Cluster => {
                 require!(access.record.kind == Kind::Write, "a load from every block of the cluster");
                 (0..self.blocks.len())
                     .try_fold(0, |_, block| self.shared(block, at.address, bytes, access, data))
             }
-            Space::ReadOnly | Space::ReadOnce => {
+            Space::ReadOnly => {
                 require!(access.record.kind == Kind::Read, "a store to read-only memory");
                 self.note_use(at, true)?;
                 self.locate(at, bytes, &access).map(|(span, offset)| read_span(span, offset, bytes))

@@ -6,7 +6,7 @@
 use super::profile::{DotProfile, Profile};
 use crate::gpu::Target;
 use crate::gpu::choices::{BLOCKS, REGISTER_FILE, TEAM};
-use crate::gpu::compile::RESIDENT_LANES;
+
 use crate::{BlockSizes, Schedule};
 
 const CYCLES_PER_SECOND: f64 = 1.7e9;
@@ -52,7 +52,13 @@ pub fn fits(profile: &Profile, warps: u32) -> bool {
     registers(profile, warps) <= register_limit(warps) * 1.25
 }
 
-pub fn estimate(profile: &Profile, sizes: &BlockSizes, target: &Target) -> Vec<Estimate> {
+/// If one row `fills_registers`, no second block can hide its loads, so persistent blocks that fetch ahead are tried.
+pub fn estimate(
+    profile: &Profile,
+    sizes: &BlockSizes,
+    target: &Target,
+    fills_registers: bool,
+) -> Vec<Estimate> {
     let programs: f64 = profile.grid.iter().product();
     let room = |blocks: u32| f64::from(target.shared_bytes / blocks) - profile.staged_bytes;
     let mut ways = Vec::new();
@@ -84,16 +90,8 @@ pub fn estimate(profile: &Profile, sizes: &BlockSizes, target: &Target) -> Vec<E
         }
         if profile.turns >= 4.0 && profile.streamed_bytes >= 2048.0 {
             ways.push(Way { stages: stages_in(1, profile.streamed_bytes, 3.0), ..plain });
-        } else if profile.turns == 0.0 && profile.loaded_bytes >= 8192.0 && !profile.is_rolled {
-            let blocks = (f64::from(REGISTER_FILE) / (registers(profile, warps) * f64::from(32 * warps)))
-                .clamp(1.0, 4.0) as u32;
-            if blocks == 1 && profile.largest >= RESIDENT_LANES as f64 / 2.0 {
-                ways.push(Way {
-                    warps,
-                    stages: stages_in(blocks, profile.loaded_bytes, 3.0),
-                    resident: Some(blocks),
-                });
-            }
+        } else if profile.turns == 0.0 && fills_registers && !profile.is_rolled {
+            ways.push(Way { warps, stages: stages_in(1, profile.loaded_bytes, 3.0), resident: Some(1) });
         }
     }
     let rate = |way: Way| Estimate {
@@ -165,8 +163,11 @@ fn tensor_cycles(profile: &Profile, target: &Target, way: Way, issue: f64, resid
             + if warps * resident < 8.0 { issue } else { 0.0 };
         // With warps side by side along a row, one dot's result reaches the next through shared memory.
         cycles *= if profile.dots.iter().any(|dot| dot.rows < 16.0 * warps) { 2.0 } else { 1.0 };
+        cycles *= if way.stages == 1 && profile.turns > 2.0 { 1.4 } else { 1.0 };
     } else if profile.turns > 2.0 && resident < 2.0 {
         cycles *= [1.9, 1.4, 1.06].get(way.stages as usize - 1).unwrap_or(&1.0);
+    } else if way.stages == 1 && profile.turns > 2.0 {
+        cycles *= 1.4;
     }
     cycles * if way.warps > 8 { 1.15 } else { 1.0 }
 }

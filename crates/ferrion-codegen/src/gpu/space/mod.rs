@@ -4,11 +4,12 @@ mod estimate;
 mod profile;
 
 use super::Target;
-use super::choices::{BLOCKS, CLUSTER, MOST_STAGES, PING_PONG, SKEW, STORE_BUFFERS, team};
+use super::choices::{BLOCKS, CLUSTER, MOST_STAGES, PING_PONG, SKEW, STORE_BUFFERS, STREAM_STORES, team};
+use super::compile::RESIDENT_LANES;
 use crate::{BlockSizes, Schedule};
 use estimate::{Estimate, estimate};
 use ferrion_ir::{Kernel, Site, SymbolDef};
-use profile::Profiler;
+use profile::{Profile, Profiler};
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
@@ -53,19 +54,16 @@ fn nearby(sizes: &BlockSizes, ranges: &BTreeMap<Site, RangeInclusive<u64>>) -> V
         .collect()
 }
 
-/// `in_teams` also tries several blocks to a program.
-fn rate(profiler: &Profiler, sizes: &BlockSizes, target: &Target, in_teams: bool) -> Vec<Estimate> {
-    let Some(alone) = profiler.profile(sizes, 1) else { return Vec::new() };
-    let mut profiles = Vec::new();
-    if in_teams {
-        profiles.extend(
-            [2, 4, 8]
-                .into_iter()
-                .filter_map(|team| profiler.profile(sizes, team))
-                .filter(|shared| !shared.is_rolled),
-        );
-    }
-    profiles.iter().chain([&alone]).flat_map(|profile| estimate(profile, sizes, target)).collect()
+/// `least` is the profile of the smallest block sizes. Rows that are long even then get ways of their own.
+fn rate(profiler: &Profiler, sizes: &BlockSizes, target: &Target, least: &Profile) -> Vec<Estimate> {
+    let teams =
+        [2, 4, 8].into_iter().filter(|_| target.is_hopper() && least.is_rolled && least.dots.is_empty());
+    let in_teams = teams.filter_map(|team| profiler.profile(sizes, team)).filter(|shared| !shared.is_rolled);
+    let fills_registers = least.largest >= RESIDENT_LANES as f64 / 2.0;
+    in_teams
+        .chain(profiler.profile(sizes, 1))
+        .flat_map(|profile| estimate(&profile, sizes, target, fills_registers))
+        .collect()
 }
 
 pub fn candidates(kernel: &Kernel, target: &Target, pinned: &BlockSizes) -> Vec<Schedule> {
@@ -73,14 +71,12 @@ pub fn candidates(kernel: &Kernel, target: &Target, pinned: &BlockSizes) -> Vec<
     let all_near = |size: u64| {
         ranges.iter().map(|(&site, range)| (site, size.clamp(*range.start(), *range.end()))).collect()
     };
-    // A cluster's barriers are slow, so it is for rows that no block size makes fit.
-    let in_teams = target.is_hopper()
-        && profiler.profile(&all_near(1), 1).is_some_and(|least| least.is_rolled && least.dots.is_empty());
+    let least = profiler.profile(&all_near(1), 1).unwrap_or_default();
     let mut rated: BTreeMap<BlockSizes, (Vec<Estimate>, bool)> = BTreeMap::new();
     let mut pending: Vec<BlockSizes> = [1, 16, 64, 1024].map(all_near).into();
     for _ in 0..EXPANSIONS {
         for sizes in pending.drain(..) {
-            rated.entry(sizes).or_insert_with_key(|sizes| (rate(&profiler, sizes, target, in_teams), false));
+            rated.entry(sizes).or_insert_with_key(|sizes| (rate(&profiler, sizes, target, &least), false));
         }
         let best = |estimates: &[Estimate]| estimates.iter().map(|x| x.seconds).fold(f64::INFINITY, f64::min);
         let open = rated.iter_mut().filter(|(_, (_, expanded))| !expanded);
@@ -122,7 +118,7 @@ pub fn neighbours(kernel: &Kernel, target: &Target, schedule: &Schedule) -> Vec<
         vary(&|s| s.persistent = Some(s.persistent != Some(true)));
         vary(&toggle(STORE_BUFFERS, [2, 0]));
         if profile.chains_dots {
-            vary(&toggle(PING_PONG, [1, 0]));
+            vary(&toggle(PING_PONG, [0, 1]));
             vary(&toggle(SKEW, [1, 0]));
         }
     }
@@ -132,6 +128,9 @@ pub fn neighbours(kernel: &Kernel, target: &Target, schedule: &Schedule) -> Vec<
             .into_iter()
             .filter(|&g| g > 0)
             .for_each(|g| vary(&|s| s.l2_grouping = Some(g)));
+    }
+    if profile.dots.is_empty() {
+        vary(&toggle(STREAM_STORES, [0, 1]));
     }
     [warps * 2, warps / 2]
         .into_iter()

@@ -128,7 +128,7 @@ pub enum Stmt {
     /// `cp.async` of 4, 8 or 16 bytes. Where `predicate` is false nothing is read and zeros are written.
     AsyncCopy {
         shared: Expr,
-        from: Space,
+
         global: Expr,
         bytes: u32,
         predicate: Option<Expr>,

@@ -224,7 +224,7 @@ fn warp_product(flaw: &'static str) -> Result<Vec<Vec<f64>>> {
     let (counter, i) = rig.scalar(DType::I32);
     let copy = |tensor: u32| {
         let (shared, global) = (shared(thread() * 16 + 512 * tensor), global(tensor as usize, thread() * 16));
-        Stmt::AsyncCopy { shared, global, from: Space::Global, bytes: 16, predicate: None }
+        Stmt::AsyncCopy { shared, global, bytes: 16, predicate: None }
     };
     let fragment = |into, offset: u32| {
         let address = shared(thread() % 16 * 32 + thread() / 16 * 16 + offset);

@@ -1,0 +1,63 @@
+"""The benchmarks' default kernels compile to the machine code that they are meant to. No GPU is needed."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import ferrion
+import ferrion.language as hl
+from ferrion import _debug
+
+
+def load_workloads():
+    spec = importlib.util.spec_from_file_location("workloads", Path(__file__).parents[1] / "benchmarks/workloads.py")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module.load("ferrion")
+
+
+WORKLOADS = load_workloads()
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_default_configs_neither_spill_nor_serialise(name):
+    workload = WORKLOADS[name]
+    (code,) = _debug.code(workload.kernel, workload.inputs("meta"), target="sm_90")
+    assert code.cubin
+    assert code.spilled_bytes == 0
+    assert "C75" not in code.log
+    assert ("wgmma.mma_async" in code.source) == (workload.flops is not None) or name == "linear_decode"
+    if "setmaxnreg" in code.source:
+        # With fewer at launch than the split counts on, the consumers would wait for ever.
+        assert code.registers in (65536 // (code.threads * blocks) // 8 * 8 for blocks in (1, 2))
+
+
+@pytest.mark.parametrize("name", ["matmul", "fp8_linear", "attention"])
+def test_older_gpus_use_their_tensor_cores(name):
+    workload = WORKLOADS[name]
+    (code,) = _debug.code(workload.kernel, workload.inputs("meta"), target="sm_80")
+    assert code.cubin
+    assert all(instruction in code.source for instruction in ("mma.sync", "ldmatrix", "cp.async"))
+
+
+def test_whole_tiles_move_16_bytes_with_no_mask():
+    workload = WORKLOADS["swiglu"]
+    (code,) = _debug.code(workload.kernel, workload.inputs("meta"), target="sm_90", nvrtc=False)
+    assert "ld.global.nc.v4.b32" in code.source
+    assert "st.global.v4.b32" in code.source
+    assert "@p" not in code.source
+    assert "g = gate[r, c].to(torch.float32)" in code.source
+
+
+def test_names_and_comments_stay_text():
+    @ferrion.kernel
+    def exp(größe, int):
+        for t in hl.tile(größe.size(0)):
+            print('*/ "%s" ??/ \\', t.begin)  # ends in a backslash \
+            int[t] = größe[t] + 1
+
+    (code,) = _debug.code(exp, (torch.zeros(8), torch.zeros(8)), target="sm_90")
+    assert code.cubin
