@@ -196,6 +196,21 @@ def test_gathered_and_converted_operands(device, up_dtype, way):
     torch.testing.assert_close(run(gated_lookup, (x, rows, gate, up), [64, 64, 32], **way), want, rtol=0, atol=0)
 
 
+def shifted_window(x, out, first):
+    for r, c in hl.tile([x.size(0), x.size(1) - 3]):
+        out[r, c] = hl.load(x, [r, c], extra_mask=(c.index >= first)[None, :]) + 1
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("static_shapes", [True, False])
+def test_vectors_that_a_mask_cuts(device, dtype, static_shapes):
+    x = small_integers(3, 1200, dtype=dtype, device=device)
+    out, want = torch.full_like(x, 99), x + 1
+    want[:, :5], want[:, -3:] = 1, 99
+    run(shifted_window, (x, out, 5), [1, 512], static_shapes, num_warps=1)
+    torch.testing.assert_close(out, want, rtol=0, atol=0)
+
+
 def row_statistics(x):
     rows, columns = x.size()
     scanned = torch.empty([columns, rows], dtype=torch.float32, device=x.device)

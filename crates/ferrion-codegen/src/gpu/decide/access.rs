@@ -1,9 +1,9 @@
 //! How an access to global memory runs through its tensor.
 
 use super::Context;
-use crate::analysis::size_multiple;
+use crate::analysis::{ANY_MULTIPLE, size_multiple};
 use crate::gpu::layout::{LANE_BITS, LINE_BYTES, Layout, Shape, VECTOR_BYTES};
-use ferrion_ir::{Access, Inst, Op, Size, Value};
+use ferrion_ir::{Access, BinaryOp, CompareOp, Inst, Op, Size, Value};
 
 /// The unit in which the caches move data.
 const SECTOR_BYTES: u32 = 32;
@@ -16,8 +16,10 @@ pub struct Contiguity {
     pub bases: Vec<u32>,
     /// Whether neighbours along it are neighbours in memory.
     pub dense: bool,
-    /// How many of `bases` one aligned access with one mask can cover.
+    /// How many of `bases` one aligned access can cover, and how many if one predicate must stand for its mask.
+    /// Where they differ, a vector that the mask cuts is accessed lane by lane.
     pub vector: usize,
+    pub uniform_vector: usize,
 }
 
 impl Contiguity {
@@ -120,19 +122,35 @@ impl Context<'_> {
         let dim = (0..shape.rank()).rev().filter(|&dim| shape.mask(dim) != 0).min_by_key(closeness);
         let bases = dim.map(|dim| shape.bases(dim)).unwrap_or_default();
         let dense = dim.is_some_and(|dim| apart(dim) == Some(1));
-        let mut elements = 1;
+        let (mut elements, mut run) = (1, ANY_MULTIPLE);
         if let Some(dim) = dim.filter(|_| dense && access.base.is_none()) {
             let starts = access.indices.iter().zip(&tensor.strides).map(|(&index, &stride)| {
                 self.indices[index].dims[dim]
                     .start_multiple
                     .saturating_mul(size_multiple(self.kernel, stride))
             });
-            let mask = access.mask.map(|mask| self.indices[mask].dims[dim].run);
-            elements = starts
-                .chain(mask)
-                .fold(u64::from(tensor.alignment.min(VECTOR_BYTES) / element_bytes), u64::min);
+            run = access.mask.map_or(run, |mask| self.indices[mask].dims[dim].run);
+            elements = starts.fold(u64::from(tensor.alignment.min(VECTOR_BYTES) / element_bytes), u64::min);
+            if access.mask.is_some_and(|mask| !self.is_interval(mask, dim)) {
+                elements = elements.min(run);
+            }
         }
-        let vector = bases.len().min(elements.max(1).ilog2() as usize);
-        Contiguity { shape, element_bytes, dim, bases, dense, vector }
+        let [vector, uniform_vector] =
+            [elements, elements.min(run)].map(|lanes| bases.len().min(lanes.max(1).ilog2() as usize));
+        Contiguity { shape, element_bytes, dim, bases, dense, vector, uniform_vector }
+    }
+
+    /// Whether `mask` holds between any two lanes along `dim` at which it holds.
+    fn is_interval(&self, mask: Value, dim: usize) -> bool {
+        let counts_up = |index: Value| matches!(self.indices[index].dims[dim].step, Some(0 | 1));
+        self.indices[mask].dims[dim].step == Some(0)
+            || match self.kernel.op(mask) {
+                Some(Op::View { source, dims }) => dims[dim].is_none_or(|dim| self.is_interval(*source, dim)),
+                Some(&Op::Binary(BinaryOp::And, a, b)) => {
+                    self.is_interval(a, dim) && self.is_interval(b, dim)
+                }
+                Some(&Op::Compare(op, a, b)) => op != CompareOp::Ne && counts_up(a) && counts_up(b),
+                _ => false,
+            }
     }
 }

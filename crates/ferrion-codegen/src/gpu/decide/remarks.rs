@@ -118,7 +118,7 @@ impl Context<'_> {
                 return None;
             }
             () if !self.is_read_only(access) => "the kernel may write it",
-            () if run.element_bytes << run.vector < 4 => "its accesses are under 4 bytes",
+            () if run.element_bytes << run.uniform_vector < 4 => "its accesses are under 4 bytes",
             () if stages == 1 => "there is one stage",
             () => "the block is small, or its address is not known ahead",
         };

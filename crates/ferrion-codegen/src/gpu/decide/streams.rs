@@ -181,7 +181,7 @@ fn copy_ahead(context: &Context<'_>, around: Inst, stream: &Stream) -> Option<BT
     let run = context.contiguity(stream.load);
     let is_ready = context.choices.stages > 1
         && context.plain_step(step).is_some()
-        && run.element_bytes << run.vector >= 4;
+        && run.element_bytes << run.uniform_vector >= 4;
     let operands = context.op(stream.load).operands();
     let moves = operands.iter().any(|&operand| context.is_inside(body, operand));
     // An address that itself comes from a large block would have to wait for it.

@@ -64,7 +64,8 @@ impl Lowering<'_> {
     }
 
     fn copy_block(&mut self, stream: &Stream, base: &Expr) {
-        let run = self.cx.contiguity(stream.load);
+        let mut run = self.cx.contiguity(stream.load);
+        run.vector = run.uniform_vector;
         // Whole vectors, even if some threads are then left with nothing to copy.
         let mut layout = Layout::deal(&run.order()[run.vector..], 0, self.cx.choices.thread_bits(), |_| 0);
         layout.registers.splice(..0, run.bases[..run.vector].iter().copied());

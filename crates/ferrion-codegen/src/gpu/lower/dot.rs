@@ -35,8 +35,11 @@ impl Lowering<'_> {
 
     /// The registers of `acc` themselves, if the dot `inst` may add to them.
     pub(super) fn reusable(&self, inst: Inst, plan: &DotPlan, acc: Value) -> Option<Registers> {
+        let region = self.cx.uses.place(inst).0;
         let is_last_use = self.cx.uses.count(acc) == 1
-            && self.cx.uses.home(self.cx.kernel, acc) == self.cx.uses.place(inst).0;
+            && self.cx.uses.home(self.cx.kernel, acc) == region
+// A `while` tests the very registers that its body goes on with.
+&& !self.cx.uses.owner(region).is_some_and(|owner| matches!(self.cx.op(owner), Op::While { condition, .. } if *condition == region));
         self.held(acc, &plan.acc).filter(|held| is_last_use && held.layout == plan.acc).cloned()
     }
 

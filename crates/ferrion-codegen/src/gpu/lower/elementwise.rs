@@ -92,7 +92,7 @@ impl Lowering<'_> {
 
     /// A condition, the same in all threads, under which every lane of `mask` is true. Only a mask on affine
     /// indices has one, and only one that changes within the kernel is worth it.
-    fn holds_everywhere(&self, mask: Value) -> Option<Expr> {
+    pub(super) fn holds_everywhere(&self, mask: Value) -> Option<Expr> {
         let (mask, _) = self.cx.root_of(mask);
         if self.cx.residence[mask] != Residence::Formula {
             return None;

@@ -16,6 +16,8 @@ pub struct Places<'a> {
     pub layout: Layout,
     /// Register bits that one instruction covers.
     pub vector: usize,
+    /// Whether the mask may cut a vector.
+    is_ragged: bool,
     /// `layout` at coordinate 0 of the registers that are a fixed distance apart, and those distances.
     anchors: Layout,
     distances: Vec<(BitMap, Expr)>,
@@ -52,7 +54,15 @@ impl<'a> Lowering<'a> {
             ));
             anchors.registers.iter_mut().for_each(|basis| *basis &= !run.shape.mask(dim));
         }
-        let mut places = Places { access, layout, vector, anchors, distances, start: None };
+        let mut places = Places {
+            access,
+            layout,
+            vector,
+            is_ragged: vector > run.uniform_vector,
+            anchors,
+            distances,
+            start: None,
+        };
         if places.anchors.registers.iter().all(|&basis| basis == 0) {
             let name = format!("{}_at", self.cx.kernel.tensors[access.tensor].name);
             places.start = Some(self.code.define(&name, self.anchor_address(&places, &Expr::int(0))));
@@ -82,11 +92,37 @@ impl<'a> Lowering<'a> {
         places.distances.iter().map(along).fold(anchor, |address, distance| address + distance)
     }
 
-    pub(super) fn mask(&self, places: &Places<'_>, register: &Expr) -> Expr {
+    fn lane_mask(&self, places: &Places<'_>, register: &Expr) -> Expr {
         places
             .access
             .mask
             .map_or(Expr::bool(true), |mask| self.element(mask, &places.layout, register.clone()))
+    }
+
+    /// Whether all of the vector that starts at `register` is accessed.
+    pub(super) fn mask(&self, places: &Places<'_>, register: &Expr) -> Expr {
+        let last = || self.lane_mask(places, &(register.clone() + ((1 << places.vector) - 1)));
+        self.lane_mask(places, register) & if places.is_ragged { last() } else { Expr::bool(true) }
+    }
+
+    /// Emits `fill` for the first register of each vector that the mask cuts or leaves out.
+    fn for_cut_vectors(&mut self, places: &Places<'_>, fill: impl FnOnce(&mut Self, Expr)) {
+        let Some(mask) = places.access.mask.filter(|_| places.is_ragged) else { return };
+        self.when(!self.holds_everywhere(mask).unwrap_or(Expr::bool(false)), |this| {
+            this.unroll(places.layout.register_count() >> places.vector, |this, group| {
+                let register = group * (1 << places.vector);
+                this.when(!this.mask(places, &register), |this| fill(this, register));
+            });
+        });
+    }
+
+    fn load_lane(&self, places: &Places<'_>, space: Space, register: &Expr) -> Expr {
+        let (address, predicate) =
+            (self.address(places, register), self.lane_mask(places, register).as_predicate());
+        Expr::new(
+            self.cx.kernel.tensors[places.access.tensor].dtype,
+            Node::Load { space, address, predicate },
+        )
     }
 
     /// Gives the result of `inst` a copy in the threads of `wanted`.
@@ -98,9 +134,7 @@ impl<'a> Lowering<'a> {
         let (name, dtype) = (self.name(result), self.cx.kernel.dtype(result));
         let loaded = if places.vector == 0 {
             self.compute(&name, dtype, &places.layout, |this, register| {
-                let (address, predicate) =
-                    (this.address(&places, &register), this.mask(&places, &register).as_predicate());
-                Expr::new(dtype, Node::Load { space, address, predicate })
+                this.load_lane(&places, space, &register)
             })
         } else {
             let target = self.declare(&name, dtype, &places.layout, true);
@@ -116,6 +150,14 @@ impl<'a> Lowering<'a> {
                     into: target.var,
                     first: group * count,
                     count,
+                });
+            });
+            self.for_cut_vectors(&places, |this, first| {
+                this.unroll(count, |this, word| {
+                    let register = first + word * target.packing;
+                    let value =
+                        target.word_from(|part| this.load_lane(&places, space, &(register.clone() + part)));
+                    this.code.set_element(target.var, target.word_of(&register), value);
                 });
             });
             target
@@ -186,9 +228,26 @@ impl<'a> Lowering<'a> {
                 0 => vec![this.read(&source, &places.layout, register.clone())],
                 bits => (0..(1 << bits) / parts).map(word).collect(),
             };
-            let (address, predicate) =
-                (this.address(&places, &register), (owner & this.mask(&places, &register)).as_predicate());
+            let (address, predicate) = (
+                this.address(&places, &register),
+                (owner.clone() & this.mask(&places, &register)).as_predicate(),
+            );
             this.code.push(Stmt::Store { space, address, predicate, values });
+        });
+        self.for_cut_vectors(&places, |this, first| {
+            this.unroll(1 << places.vector, |this, lane| {
+                let register = first + lane;
+                let (address, predicate) = (
+                    this.address(&places, &register),
+                    (owner & this.lane_mask(&places, &register)).as_predicate(),
+                );
+                this.code.push(Stmt::Store {
+                    space,
+                    address,
+                    predicate,
+                    values: vec![this.read(&source, &places.layout, register)],
+                });
+            });
         });
     }
 
@@ -209,7 +268,7 @@ impl<'a> Lowering<'a> {
         self.unroll(layout.register_count(), |this, register| {
             let old =
                 olds.as_ref().map(|_| this.code.variable("old", ferrion_ir::Number::zero(dtype).into()));
-            this.when(this.is_owner(layout) & this.mask(&places, &register), |this| {
+            this.when(this.is_owner(layout) & this.lane_mask(&places, &register), |this| {
                 let of = |operand| this.element(operand, layout, register.clone());
                 let address = this.address(&places, &register);
                 this.code.push(Stmt::Atomic {

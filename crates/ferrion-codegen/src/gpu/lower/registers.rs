@@ -16,6 +16,14 @@ pub struct Registers {
 }
 
 impl Registers {
+    /// An element of `var`, from the registers in it.
+    pub fn word_from(&self, part: impl Fn(u32) -> Expr) -> Expr {
+        match self.packing.min(self.layout.register_count()) {
+            1 => part(0),
+            parts => Expr::new(DType::U32, Node::Pack((0..parts).map(part).collect())),
+        }
+    }
+
     /// The element of `var` that holds `register`.
     pub fn word_of(&self, register: &Expr) -> Expr {
         register.field(!(self.packing - 1), -(self.packing.ilog2() as i32))
@@ -43,11 +51,7 @@ impl Lowering<'_> {
     /// Sets each register to what `element` gives for its number.
     pub(super) fn fill(&mut self, target: &Registers, element: impl Fn(&Self, Expr) -> Expr) {
         self.unroll(self.code.length(target.var), |this, word| {
-            let part = |part: u32| element(this, word.clone() * target.packing + part);
-            let value = match target.packing.min(target.layout.register_count()) {
-                1 => part(0),
-                parts => Expr::new(DType::U32, Node::Pack((0..parts).map(part).collect())),
-            };
+            let value = target.word_from(|part| element(this, word.clone() * target.packing + part));
             this.code.set_element(target.var, word, value);
         });
     }
