@@ -4,16 +4,17 @@ import importlib.util
 import sys
 from pathlib import Path
 
-import pytest
-import torch
-
 import ferrion
 import ferrion.language as hl
+import pytest
+import torch
 from ferrion import _debug
 
 
 def load_workloads():
-    spec = importlib.util.spec_from_file_location("workloads", Path(__file__).parents[1] / "benchmarks/workloads.py")
+    spec = importlib.util.spec_from_file_location(
+        "workloads", Path(__file__).parents[1] / "benchmarks/workloads.py"
+    )
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module.load("ferrion")

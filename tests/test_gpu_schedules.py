@@ -3,12 +3,11 @@
 On a CPU the kernels run in the simulator, which also reports races and deadlocks.
 """
 
+import ferrion
+import ferrion.language as hl
 import pytest
 import torch
 import torch.nn.functional as F
-
-import ferrion
-import ferrion.language as hl
 from ferrion import _debug
 
 PERSISTENT = {"pid_type": "persistent_interleaved"}
@@ -79,7 +78,9 @@ def test_product_tilings(device, block_sizes, config, way):
     check_product(device, (136, 104, 200), torch.float16, block_sizes, **config, **way)
 
 
-@pytest.mark.parametrize("sizes", [(65, 67, 69), (66, 70, 74), (80, 96, 48), (1, 40, 72), (72, 0, 8)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(65, 67, 69), (66, 70, 74), (80, 96, 48), (1, 40, 72), (72, 0, 8)], ids=str
+)
 @pytest.mark.parametrize("static_shapes", [True, False])
 def test_products_of_odd_sizes(device, sizes, static_shapes):
     check_product(device, sizes, torch.bfloat16, [64, 64, 32], static_shapes=static_shapes)
@@ -151,7 +152,7 @@ def attention(q, k, v, causal: hl.constexpr):
     ("block_sizes", "config"),
     [
         ([1, 128, 64], {"num_warps": 8, "num_stages": 2, "gpu_ping_pong": 1, **PERSISTENT}),
-        ([1, 128, 128], {"num_warps": 8,  "gpu_cluster": 2}),
+        ([1, 128, 128], {"num_warps": 8, "gpu_cluster": 2}),
         ([1, 128, 32], {"num_warps": 4, "gpu_skew": 0}),
         ([1, 64, 64], {"num_warps": 8, "num_stages": 1}),
         ([2, 64, 32], {"num_warps": 8}),
@@ -193,7 +194,9 @@ def test_gathered_and_converted_operands(device, up_dtype, way):
     x, gate = (small_integers(*s, dtype=torch.float16, device=device) for s in ((50, 168), (168, 80)))
     up, rows = small_integers(168, 80, dtype=up_dtype, device=device), torch.randint(50, (70,), device=device)
     want = torch.relu(x[rows].float() @ gate.float()) * (x[rows].float() @ up.float())
-    torch.testing.assert_close(run(gated_lookup, (x, rows, gate, up), [64, 64, 32], **way), want, rtol=0, atol=0)
+    torch.testing.assert_close(
+        run(gated_lookup, (x, rows, gate, up), [64, 64, 32], **way), want, rtol=0, atol=0
+    )
 
 
 def shifted_window(x, out, first):

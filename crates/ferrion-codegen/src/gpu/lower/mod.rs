@@ -9,6 +9,7 @@ mod dot;
 mod elementwise;
 mod global;
 mod hazards;
+mod ping_pong;
 mod registers;
 mod rings;
 mod shared;
@@ -59,6 +60,7 @@ struct Lowering<'a> {
     rings: Vec<RingState>,
     tensor_maps: Vec<TensorMap>,
     has_tensor_stores: bool,
+    has_turn: bool,
     line: Loc,
 }
 
@@ -85,6 +87,7 @@ pub fn lower(cx: &Context<'_>, decided: &Decisions) -> Result<Lowered> {
         rings: Vec::new(),
         tensor_maps: Vec::new(),
         has_tensor_stores: false,
+        has_turn: false,
         line: Loc::UNKNOWN,
     };
     if cx.choices.team > 1 {

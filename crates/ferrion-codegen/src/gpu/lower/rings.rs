@@ -113,8 +113,8 @@ impl<'a> Lowering<'a> {
             .iter_mut()
             .for_each(|ring| ring.barriers = self.arena.reserve(2 * MBARRIER_BYTES * ring.depth).start);
         self.when(self.thread.clone().equals(0), |this| {
-            for ring in 0..rings.len() {
-                this.unroll(rings[ring].depth, |this, slot| {
+            for ring in 0..this.rings.len() {
+                this.unroll(this.rings[ring].depth, |this, slot| {
                     let state = &this.rings[ring];
                     let readers =
                         this.cx.choices.warps * if state.is_shared { this.cx.choices.cluster } else { 1 };

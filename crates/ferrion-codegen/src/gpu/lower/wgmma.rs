@@ -5,13 +5,10 @@ use super::Lowering;
 use super::registers::Registers;
 use super::rings::Hold;
 use super::shared::Buffer;
-use crate::gpu::decide::{DotPlan, Engine, Operand, Residence, Stream};
+use crate::gpu::decide::{DotPlan, Engine, Operand, Stream};
 use crate::gpu::layout::{BitMap, LANE_BITS};
-use crate::gpu::thread::{Expr, Stmt, Var, WARPGROUP, Wgmma, WgmmaLhs};
+use crate::gpu::thread::{Expr, Stmt, Var, Wgmma, WgmmaLhs};
 use ferrion_ir::{DType, Inst, Number, Op, Region, Value};
-
-/// The first of the two named barriers by which two warpgroups take turns.
-const TURN_BARRIER: u32 = 2;
 
 /// Instructions that were committed together.
 struct Group {
@@ -24,7 +21,6 @@ struct Group {
 #[derive(Default)]
 pub struct InFlight {
     groups: Vec<Group>,
-    has_turn: bool,
 }
 
 /// For each ring of a loop whose turns overlap, the slot that the previous turn read, or -1.
@@ -91,7 +87,7 @@ impl Lowering<'_> {
         let vars: Vec<Var> = held.iter().chain([&sums]).map(|registers| registers.var).collect();
         let is_busy = |var: &Var| self.in_flight.groups.iter().any(|group| group.vars.contains(var));
         let fresh: Vec<Var> =
-            vars.iter().copied().filter(|var| !is_busy(var) && !(from_zero && *var == sums.var)).collect();
+            vars.iter().copied().filter(|var| !(is_busy(var) || from_zero && *var == sums.var)).collect();
         fresh.into_iter().for_each(|var| self.code.push(Stmt::Pin(var)));
         self.code.push(Stmt::WgmmaFence);
         let from_acc = self.fragment_for(plan, &plan.rows, &fragments);
@@ -265,63 +261,5 @@ impl Lowering<'_> {
         self.code.push(Stmt::WgmmaWait { pending: 0 });
         self.pin_arrays(carried);
         self.release_previous(delayed);
-    }
-
-    /// Whether `dot` is the first and whether it is the last of two dots that are issued back to back in a loop.
-    /// Two warpgroups take turns at such pairs, so that one's other work runs under the other's dots.
-    fn turn_ends(&self, dot: Inst) -> (bool, bool) {
-        let pairs = self.turn_pairs();
-        (pairs.iter().any(|pair| pair.0 == dot), pairs.iter().any(|pair| pair.1 == dot))
-    }
-
-    fn turn_pairs(&self) -> Vec<(Inst, Inst)> {
-        let cx = self.cx;
-        let is_wgmma =
-            |inst: &Inst| self.decided.dots.get(inst).is_some_and(|plan| plan.engine == Engine::Wgmma);
-        let is_work = |&inst: &Inst| {
-            let is_light = |&value: &Value| {
-                cx.residence[value] != Residence::Stored || cx.kernel.ty(value).elements() == 1
-            };
-            !self.decided.streams.is_streamed(inst) && !cx.kernel.insts[inst].results.iter().all(is_light)
-        };
-        let pair = |&inst: &Inst| {
-            let Op::For { body, .. } = *cx.op(inst) else { return None };
-            let insts = &cx.kernel.regions[body].insts;
-            let work: Vec<Inst> = insts.iter().copied().filter(is_work).collect();
-            let is_flat = insts.iter().all(|&inst| cx.op(inst).regions().is_empty());
-            let at = work.iter().position(is_wgmma).filter(|_| is_flat && !self.overlaps_turns(inst))?;
-            work.get(at + 1).filter(|next| is_wgmma(next)).map(|&next| (work[at], next))
-        };
-        let takes_turns = cx.choices.ping_pong && cx.choices.threads() == 2 * WARPGROUP;
-        cx.order.iter().filter(|_| takes_turns).filter_map(pair).collect()
-    }
-
-    fn turn_barrier(&self, other: bool) -> Expr {
-        ((self.warp.clone() >> 2) ^ u32::from(other)) + TURN_BARRIER
-    }
-
-    fn take_turn(&mut self) {
-        self.code.push(Stmt::Barrier { id: self.turn_barrier(false), threads: 2 * WARPGROUP });
-        self.in_flight.has_turn = true;
-    }
-
-    pub(super) fn pass_turn(&mut self) {
-        if std::mem::take(&mut self.in_flight.has_turn) {
-            self.code.push(Stmt::BarrierArrive { id: self.turn_barrier(true), threads: 2 * WARPGROUP });
-        }
-    }
-
-    /// Emits `fill` with the first turn given to the first warpgroup, and the last one taken back.
-    pub(super) fn taking_turns(&mut self, fill: impl FnOnce(&mut Self)) {
-        let [id, threads] = [TURN_BARRIER, 2 * WARPGROUP];
-        let is_first = self.warp.clone().below(4);
-        let takes_turns = Expr::bool(!self.turn_pairs().is_empty());
-        self.when(takes_turns.clone() & !is_first.clone(), |this| {
-            this.code.push(Stmt::BarrierArrive { id: Expr::int(id), threads })
-        });
-        fill(self);
-        self.when(takes_turns & is_first, |this| {
-            this.code.push(Stmt::Barrier { id: Expr::int(id), threads })
-        });
     }
 }

@@ -115,14 +115,13 @@ fn schedule(profile: &Profile, sizes: &BlockSizes, way: Way) -> Schedule {
         schedule.persistent = Some(true);
         schedule.options.extend((blocks > 1).then(|| (BLOCKS.into(), blocks.into())));
     }
-    // The last two dimensions of a product's grid are its rows and columns: walk them in near-square bands.
-    if let [.., rows, columns] = profile.grid[..]
-        && let Some(dot) =
-            profile.dots.first().filter(|_| !profile.chains_dots && rows > 1.0 && columns > 1.0)
-    {
-        let last = profile.grid.len() - 1;
-        schedule.loop_order = [last - 1, last].into_iter().chain((0..last - 1).rev()).collect();
-        schedule.l2_grouping = Some(if dot.columns > dot.rows { 16 } else { 8 });
+    // Programs along a dot's rows and columns share its operands, so they run together, in near-square bands.
+    if !profile.dot_dims.is_empty() && profile.grid.len() > 1 {
+        let others = (0..profile.grid.len()).rev().filter(|dim| !profile.dot_dims.contains(dim));
+        schedule.loop_order = profile.dot_dims.iter().copied().chain(others).collect();
+        if profile.dot_dims.len() == 2 {
+            schedule.l2_grouping = Some(if profile.dots[0].columns > profile.dots[0].rows { 16 } else { 8 });
+        }
     }
     schedule
 }
@@ -200,7 +199,8 @@ fn cycles(profile: &Profile, target: &Target, way: Way) -> f64 {
     };
     let shared = profile.staged_bytes
         + if way.stages > 1 || !profile.dots.is_empty() { stages * streams } else { 0.0 };
-    let excess = (registers / limit).max(shared / f64::from(target.shared_bytes)).max(1.0);
+    let excess =
+        (registers / limit).max(shared / f64::from(target.shared_bytes / way.resident.unwrap_or(1))).max(1.0);
 
     let by_registers = f64::from(REGISTER_FILE)
         / (registers.min(limit) * 32.0 * (warps + if has_producer { 4.0 } else { 0.0 }));
@@ -240,9 +240,9 @@ fn cycles(profile: &Profile, target: &Target, way: Way) -> f64 {
     let tail = if way.resident.is_some() || each <= resident { 0.0 } else { 0.15 * memory / rounds };
     // Blocks in lockstep use the bus a little worse than blocks that come and go.
     let memory = memory * if way.resident.is_some() { 1.04 } else { 1.0 };
-    // Other things being equal, threads with very many registers or in very small blocks do a little worse.
-    let unwieldy = 1.0
-        + 0.0003 * (registers - 96.0).max(0.0) * f64::from(profile.dots.is_empty())
-        + 0.01 * (4.0 - warps).max(0.0);
+    // Other things being equal, threads with many registers or much code, or in small blocks, do a little worse.
+    let code = profile.lane_operations / (32.0 * warps * profile.turns.max(1.0));
+    let bulk = if profile.dots.is_empty() { 3e-4 * (registers - 96.0).max(0.0) + 1e-5 * code } else { 0.0 };
+    let unwieldy = 1.0 + bulk + 0.01 * (4.0 - warps).max(0.0);
     (blend(&[memory, each * busy, rounds * alone]) + tail) * unwieldy * excess.powi(3)
 }

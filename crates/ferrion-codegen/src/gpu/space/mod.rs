@@ -122,7 +122,7 @@ pub fn neighbours(kernel: &Kernel, target: &Target, schedule: &Schedule) -> Vec<
             vary(&toggle(SKEW, [1, 0]));
         }
     }
-    if profile.has_dots() && kernel.grid.len() > 1 && !profile.chains_dots {
+    if profile.dot_dims.len() == 2 {
         let grouping = schedule.l2_grouping.unwrap_or(1);
         [grouping * 2, grouping / 2]
             .into_iter()

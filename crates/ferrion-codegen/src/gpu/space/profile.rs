@@ -53,6 +53,8 @@ pub struct Profile {
     pub largest: f64,
     pub dots: Vec<DotProfile>,
     pub chains_dots: bool,
+    /// The grid's dimensions that tile the first dot's rows and columns.
+    pub dot_dims: Vec<usize>,
     /// Whether programs differ in length, as under a causal mask.
     pub is_uneven: bool,
 }
@@ -382,6 +384,16 @@ impl Count<'_> {
         let on_tensor_cores = dtype != DType::F64
             && (dtype != DType::F32 || precision == Precision::Tf32)
             && depth * element_bytes >= 32.0;
+        if self.profile.dots.is_empty() {
+            let tiling = |&axis: &Axis| kernel.grid.iter().position(|dim| dim.step == Step::Tile(axis));
+            let axes = &kernel.ty(sum).axes;
+            self.profile.dot_dims = axes[axes.len() - 2..]
+                .iter()
+                .filter_map(tiling)
+                .filter(|&dim| self.profile.grid[dim] > 1.0)
+                .collect();
+            self.profile.dot_dims.dedup();
+        }
         self.profile.dots.push(DotProfile {
             rows: self.lanes(sum) / columns,
             columns,
