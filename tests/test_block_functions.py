@@ -64,8 +64,8 @@ SMOOTH = """
 """
 BINARY = calls(
     """add atan2 bitwise_and bitwise_or bitwise_xor copysign div eq fmax fmin gcd ge gt heaviside hypot
-    isclose le logaddexp logaddexp2 logical_and logical_or logical_xor lt max maximum min minimum mul ne nextafter sub
-    true_divide xlogy""",
+    isclose le logaddexp logaddexp2 logical_and logical_or logical_xor lt max maximum min minimum mul
+    ne nextafter sub true_divide xlogy""",
     "torch.{0}(x, y);x.{0}(y)",
 )
 BINARY += """

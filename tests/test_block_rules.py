@@ -30,6 +30,30 @@ def test_an_operand_of_lower_rank_is_placed_by_its_axis(blocks):
     assert_close(run(kernel, x, rows, columns, blocks=blocks), (x + rows[:, None]) * columns - rows[:, None])
 
 
+@pytest.mark.parametrize("block", [1, 8])
+def test_a_tile_does_not_take_the_place_of_a_slice_of_its_length(block):
+    def kernel(x, rows, block: hl.constexpr):
+        out = torch.empty_like(x)
+        for t in hl.tile(x.size(0), block_size=block):
+            out[t, :] = x[t, :] + rows[t]
+        return out
+
+    x, rows = randn(11, 8), randn(11)
+    assert_close(run(kernel, x, rows, block, blocks=()), x + rows[:, None])
+
+
+@pytest.mark.parametrize("static", [True, False])
+def test_slices_of_no_elements(static):
+    def kernel(x):
+        out = x.new_empty(x.size(0))
+        for t in hl.tile(x.size(0)):
+            row = x[t, :] + 1
+            out[t] = row.prod(1) + (row + x[t, :5]).sum(1) + (row @ row.T).sum(1)
+        return out
+
+    assert_close(run(kernel, randn(5, 0), static=static), torch.ones(5, device=DEVICE))
+
+
 def test_index_blocks():
     def kernel(x, ids):
         n = ids.size(0)

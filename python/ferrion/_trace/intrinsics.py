@@ -1,4 +1,7 @@
-"""The functions of `hl` that compute on blocks and access memory."""
+"""The functions of `hl` that compute on blocks and access memory.
+
+Blocks are annotated `Any`, since to a type checker a kernel's values are tensors.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +15,7 @@ import torch
 from .. import exc
 from .._native import Value
 from .context import current
-from .functions import creation, reductions, shapes
-from .functions.products import dot
+from .functions import creation, products, reductions, shapes
 from .values import Block, Memory, as_block, builder, unwrap
 from .values import subscript as _subscript
 
@@ -47,29 +49,34 @@ __all__ = [
 ]
 
 
-def full(
-    shape: Sequence[Any], value: Any, dtype: torch.dtype = torch.float32, device: object = None
-) -> Block:
+def full(shape: Sequence[Any], value: Any, dtype: torch.dtype = torch.float32, device: object = None) -> Any:
     """A block of one value. `shape` holds tiles, block sizes and constants."""
     return creation.full(shape, value, dtype)
 
 
-def zeros(shape: Sequence[Any], dtype: torch.dtype = torch.float32, device: object = None) -> Block:
+def zeros(shape: Sequence[Any], dtype: torch.dtype = torch.float32, device: object = None) -> Any:
     """A block of zeros. `shape` holds tiles, block sizes and constants."""
     return creation.full(shape, 0, dtype)
 
 
-def arange(*bounds: Any, dtype: torch.dtype | None = None, device: object = None, **named: Any) -> Block:
+def arange(*bounds: Any, dtype: torch.dtype | None = None, device: object = None, **named: Any) -> Any:
     """As `torch.arange`, in the index dtype. Its length is a constant or a block size."""
     return creation.index_range(*bounds, dtype=dtype, **named)
 
 
-def subscript(tensor: Block, index: Sequence[Any]) -> Block:
+def dot(mat1: Any, mat2: Any, acc: Any = None, out_dtype: torch.dtype | None = None) -> Any:
+    """`acc + mat1 @ mat2`, summed in float32, or in int32 for int8. The result has `out_dtype`, else the
+    dtype of `acc`, else that of the sum.
+    """
+    return products.dot(mat1, mat2, acc, out_dtype)
+
+
+def subscript(tensor: Any, index: Sequence[Any]) -> Any:
     """`tensor[index]`, for a block."""
     return tensor[index]
 
 
-def split(tensor: Block) -> tuple[Block, ...]:
+def split(tensor: Any) -> tuple[Any, ...]:
     """The two halves of a block whose last dimension has length 2, without that dimension."""
     if not tensor.ndim or builder().specialize(unwrap(tensor.size(-1))) != 2:
         raise exc.ShapeMismatch(
@@ -78,7 +85,7 @@ def split(tensor: Block) -> tuple[Block, ...]:
     return shapes.unbind(tensor, -1)
 
 
-def join(tensor0: Block, tensor1: Block) -> Block:
+def join(tensor0: Any, tensor1: Any) -> Any:
     """Broadcasts two blocks of one dtype, and stacks them along a new last dimension."""
     if tensor0.dtype != tensor1.dtype:
         cause = f"`hl.join` needs one dtype, not {tensor0.dtype} and {tensor1.dtype}"
@@ -89,7 +96,7 @@ def join(tensor0: Block, tensor1: Block) -> Block:
 class StackTensor(Memory):
     """Buffers that are laid out like one host tensor. An index applies to each of them."""
 
-    def __init__(self, tensor_like: Any, dev_ptrs: Block) -> None:
+    def __init__(self, tensor_like: Any, dev_ptrs: Any) -> None:
         if not isinstance(tensor_like, Memory) or not isinstance(dev_ptrs, Block):
             remedy = "Write `hl.stacktensor_like(example, pointers[:])`."
             raise exc.InvalidAPIUsage(
@@ -114,7 +121,7 @@ class StackTensor(Memory):
         return f"<stack of {self.tensor_like!r}>"
 
 
-def stacktensor_like(tensor_like: Any, dev_ptrs: Block) -> StackTensor:
+def stacktensor_like(tensor_like: Any, dev_ptrs: Any) -> StackTensor:
     """The buffers at the uint64 addresses `dev_ptrs`, each with the dtype and layout of `tensor_like`."""
     current()
     return StackTensor(tensor_like, dev_ptrs)
@@ -130,7 +137,7 @@ def _memory(tensor: object, error: type[exc.Base] = exc.InvalidAPIUsage) -> Memo
 
 def load(
     tensor: Any, index: Sequence[Any], extra_mask: Any = None, eviction_policy: str | None = None
-) -> Block:
+) -> Any:
     """`tensor[index]`, with 0 where `extra_mask` is false. `eviction_policy` is accepted and unused."""
     return _memory(tensor)._load(index, extra_mask)
 
@@ -142,13 +149,13 @@ def store(tensor: Any, index: Sequence[Any], value: Any, extra_mask: Any = None)
 
 def _atomic(
     op: str, target: Any, index: Sequence[Any], value: Any, expected: Operand | None, sem: str
-) -> Block:
+) -> Any:
     memory = _memory(target, exc.AtomicOnDeviceTensor)._memory()
     return Block(builder().atomic(op, memory, _subscript(index), unwrap(value), expected, sem))
 
 
-def _atomic_function(op: str) -> Callable[..., Block]:
-    def atomic(target: Any, index: Sequence[Any], value: Any, sem: str = "relaxed") -> Block:
+def _atomic_function(op: str) -> Callable[..., Any]:
+    def atomic(target: Any, index: Sequence[Any], value: Any, sem: str = "relaxed") -> Any:
         return _atomic(op, target, index, value, None, sem)
 
     atomic.__name__ = atomic.__qualname__ = f"atomic_{op}"
@@ -161,7 +168,7 @@ atomic_add, atomic_and, atomic_max, atomic_min, atomic_or, atomic_xchg, atomic_x
 )
 
 
-def atomic_cas(target: Any, index: Sequence[Any], expected: Any, value: Any, sem: str = "relaxed") -> Block:
+def atomic_cas(target: Any, index: Sequence[Any], expected: Any, value: Any, sem: str = "relaxed") -> Any:
     """Stores `value` where `target[index]` equals `expected`, atomically, and gives the old values."""
     return _atomic("cas", target, index, value, unwrap(expected), sem)
 
@@ -216,16 +223,16 @@ def associative_scan(combine_fn: Any, input_tensor: Any, dim: int, reverse: bool
     return _like(input_tensor, [Block(value) for value in builder().end_scan(combined, dim, reverse)])
 
 
-def _scan(kind: str, block: Block, dim: int, reverse: bool) -> Block:
+def _scan(kind: str, block: Block, dim: int, reverse: bool) -> Any:
     dtype = None if block.dtype == torch.bool else block.dtype
     return reductions.scan(kind, block, dim, dtype=dtype, reverse=reverse)
 
 
-def cumsum(input_tensor: Block, dim: int, reverse: bool = False) -> Block:
+def cumsum(input_tensor: Any, dim: int, reverse: bool = False) -> Any:
     """The running sum along `dim`, in the block's dtype."""
     return _scan("sum", input_tensor, dim, reverse)
 
 
-def cumprod(input_tensor: Block, dim: int, reverse: bool = False) -> Block:
+def cumprod(input_tensor: Any, dim: int, reverse: bool = False) -> Any:
     """The running product along `dim`, in the block's dtype."""
     return _scan("prod", input_tensor, dim, reverse)

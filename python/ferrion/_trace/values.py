@@ -59,6 +59,12 @@ class _Computed(Proxy):
     def __init__(self, value: Value) -> None:
         self.value = value
 
+    if TYPE_CHECKING:
+        # The operators are added below.
+        def __eq__(self, other: object) -> Any: ...
+        def __mul__(self, other: object) -> Any: ...
+        def __truediv__(self, other: object) -> Any: ...
+
     def __pos__(self) -> Any:
         return self
 

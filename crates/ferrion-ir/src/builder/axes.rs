@@ -321,12 +321,15 @@ impl Builder {
         }
     }
 
+    pub(super) fn is_slice(&self, axis: Axis) -> bool {
+        axis.fixed().is_some() || self.bound(axis).is_some()
+    }
+
     /// Whether [`Builder::unify`] would succeed. Two tile axes never match, whatever their lengths.
     pub(super) fn matches(&self, a: Axis, b: Axis) -> bool {
         let (a, b) = (self.canonical(a), self.canonical(b));
-        let is_slice = |axis: Axis| axis.fixed().is_some() || self.bound(axis).is_some();
         let lengths = (self.example_length(a), self.example_length(b));
-        a == b || lengths.0.is_some() && lengths.0 == lengths.1 && (is_slice(a) || is_slice(b))
+        a == b || lengths.0.is_some() && lengths.0 == lengths.1 && (self.is_slice(a) || self.is_slice(b))
     }
 
     /// The axis that `a` and `b` both are, given assumptions that hold in the traced call.

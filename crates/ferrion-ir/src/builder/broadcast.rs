@@ -26,14 +26,27 @@ impl Builder {
     /// The dimension of `target` on which each of `axes` lies.
     fn places(&self, axes: &[Axis], target: &[Axis]) -> Vec<usize> {
         let offset = target.len() - axes.len();
-        let fits = |(&a, &b): (&Axis, &Axis)| self.is_unit(a) || self.is_unit(b) || self.matches(a, b);
+        // A tile axis that has its own place does not take that of a slice which happens to be as long.
+        let is_chance =
+            |a: Axis, b: Axis| a != b && target.contains(&a) && !(self.is_slice(a) && self.is_slice(b));
+        let fits = |(&a, &b): (&Axis, &Axis)| {
+            a == Axis::UNIT
+                || b == Axis::UNIT
+                || (self.is_unit(a) || self.is_unit(b) || self.matches(a, b)) && !is_chance(a, b)
+        };
         if offset == 0 || axes.iter().zip(&target[offset..]).all(fits) {
             return (offset..target.len()).collect();
         }
         let mut free: Vec<usize> = (0..target.len()).collect();
         let mut places = vec![None; axes.len()];
-        for (place, &axis) in places.iter_mut().zip(axes).rev().filter(|(_, axis)| **axis != Axis::UNIT) {
-            *place = free.iter().rposition(|&dim| self.matches(axis, target[dim])).map(|at| free.remove(at));
+        for exact in [true, false] {
+            for (place, &axis) in places.iter_mut().zip(axes).rev() {
+                let suits =
+                    |&dim: &usize| if exact { axis == target[dim] } else { self.matches(axis, target[dim]) };
+                if place.is_none() && axis != Axis::UNIT {
+                    *place = free.iter().rposition(suits).map(|at| free.remove(at));
+                }
+            }
         }
         places.iter_mut().rev().filter(|place| place.is_none()).for_each(|place| *place = free.pop());
         places.into_iter().flatten().collect()

@@ -25,7 +25,7 @@ impl Builder {
             *axis = self.canonical(*axis);
         }
         for (symbol, definition) in kernel.symbols.iter_mut() {
-            if let Axis::Fixed(length) = self.canonical(Axis::Symbol(symbol)) {
+            if let Some(length) = self.static_lanes(Axis::Symbol(symbol)) {
                 *definition = SymbolDef::Given(length);
             }
         }

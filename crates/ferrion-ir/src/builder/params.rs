@@ -111,10 +111,11 @@ impl Builder {
             return;
         }
         if let Some(Axis::Symbol(symbol)) = self.find_covering(scalar) {
-            // An empty axis keeps its one masked lane.
-            if let Ok(length @ 1..) = u64::try_from(self.scalar_examples[scalar].as_int()) {
-                self.joined.insert(symbol, Axis::Fixed(length));
-            }
+            let axis = match u64::try_from(self.scalar_examples[scalar].as_int()) {
+                Ok(length @ 1..) => Axis::Fixed(length),
+                _ => self.bounded_axis(Operand::Int(0), 1),
+            };
+            self.joined.insert(symbol, axis);
         }
         for (a, b) in self.equated.clone() {
             if a == scalar || b == scalar {

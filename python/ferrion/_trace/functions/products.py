@@ -20,9 +20,6 @@ from .shapes import diagonal, dims_of, permute, wrap_dim
 
 
 def dot(mat1: Any, mat2: Any, acc: Any = None, out_dtype: Any = None) -> Block:
-    """`acc + mat1 @ mat2`, summed in float32, or in int32 for int8. The result has `out_dtype`, else the
-    dtype of `acc`, else that of the sum.
-    """
     start = None if acc is None else as_block(acc)
     return Block(builder().dot(as_block(mat1), as_block(mat2), start, optional_dtype(out_dtype)))
 
