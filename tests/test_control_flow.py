@@ -5,6 +5,7 @@ import os
 
 import ferrion
 import ferrion.language as hl
+from ferrion import _debug
 import pytest
 import torch
 
@@ -224,3 +225,24 @@ def test_second_root_sees_the_first():
 
     x = randn(100)
     check(reverse_doubled(x), 2 * x.flip(0))
+
+
+def test_loop_over_a_tensor_of_rank_0():
+    @kernel
+    def increment(x):
+        for t in hl.tile(x.size()):
+            x[t] += 1
+        return x
+
+    assert increment(torch.tensor(2.0, device=DEVICE)).item() == 3
+
+
+def test_print_takes_f_strings(capfd):
+    @kernel
+    def show(x):
+        for i in hl.grid(x.size(0)):
+            print(f"100%s {x.size(0):02d} x[{i}] =", x[i])
+
+    with _debug.engine("interpreter"):
+        show(torch.tensor([7]))
+    assert capfd.readouterr().out == "100%s 01 x[0] = 7\n"

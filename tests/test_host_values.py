@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import linecache
+import math
 import os
 import sys
 from types import SimpleNamespace
@@ -64,6 +65,19 @@ def test_numbers_are_passed_at_run_time(traces):
     for scale, shift, negate in [(0.5, 1, False), (-3.0, 1 << 40, True), (0.0, 16, False)]:
         x = randn(9)
         check(affine(x, scale, shift, negate), (x * scale + shift + x[0]) * (-1 if negate else 1))
+    assert len(traces) == 1
+
+
+def test_math_functions_take_run_time_numbers(traces):
+    @kernel
+    def table(out, base):
+        for i in hl.grid(out.size(0)):
+            out[i] = math.log(i + 1, base) + math.sqrt(base) + math.exp(math.pi)
+        return out
+
+    for base in (2, 10):
+        want = [math.log(i + 1, base) + math.sqrt(base) + math.exp(math.pi) for i in range(5)]
+        check(table(randn(5), base), torch.tensor(want, device=DEVICE))
     assert len(traces) == 1
 
 

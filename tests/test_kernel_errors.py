@@ -66,6 +66,22 @@ def assigns_host_variable(x):
     return total
 
 
+@raises(exc.CannotModifyHostVariableOnDevice)
+def changes_host_list(x):
+    totals = [0.0]
+    for t in hl.tile(x.size(0)):  # here
+        totals[0] = totals[0] + x[t].sum()
+    return totals
+
+
+@raises(exc.NestedDeviceLoopsConflict)
+def two_running_tiles_on_one_axis(x):
+    block = hl.register_block_size(x.size(0))
+    for i in hl.tile(x.size(0), block_size=block):
+        for j in hl.tile(3, block_size=block):  # here
+            x[i] += (x[i][:, None] + x[j][None, :]).sum(1)
+
+
 @raises(exc.CannotReadDeviceVariableOnHost)
 def reads_device_variable(x):
     for t in hl.tile(x.size(0)):

@@ -176,6 +176,10 @@ class InvalidJaggedTileUsage(BaseError):
     pass
 
 
+class NestedDeviceLoopsConflict(BaseError):
+    pass
+
+
 class InvalidDeviceForLoop(BaseError):
     remedy = "Loop over `hl.tile`, `hl.grid`, `range`, `hl.static_range`, a tuple or a list."
 

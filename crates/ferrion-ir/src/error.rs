@@ -39,6 +39,7 @@ named_enum! {
         LimitExceeded = "LimitExceeded",
         /// A driver, NVRTC or a C compiler is not installed.
         MissingDependency = "MissingDependency",
+        NestedDeviceLoopsConflict = "NestedDeviceLoopsConflict",
         NotAllowedOnDevice = "NotAllowedOnDevice",
         RankMismatch = "RankMismatch",
         ShapeMismatch = "ShapeMismatch",

@@ -127,7 +127,9 @@ class DeviceRewriter(ast.NodeTransformer):
         checks = []
         if isinstance(node, ast.While):
             target: ast.expr = store(PREFIX + "nothing")
-            items: ast.expr = at(method_call(CONTROL, "while_loop", join, thunk(self.visit(node.test))), node.test)
+            items: ast.expr = at(
+                method_call(CONTROL, "while_loop", join, thunk(self.visit(node.test))), node.test
+            )
         else:
             target, items = node.target, at(self._items(join, self.visit(node.iter)), node.iter)
             checks = self._check_binding(bound_by([target]), node)
@@ -194,10 +196,21 @@ class DeviceRewriter(ast.NodeTransformer):
         # These names are also types, so they cannot simply be shadowed as `min` and `print` are.
         if self._source.calls(node, int, float, bool, type) and len(node.args) == 1 and not node.keywords:
             return at(method_call(CONTROL, "convert", node.func, *node.args), node)
+        if self._source.calls(node, print):
+            node.args = [self._text(each) if isinstance(each, ast.JoinedStr) else each for each in node.args]
         # Unlike PyTorch's other functions, this one cannot be overridden for a proxy.
         if isinstance(node.func, ast.Attribute) and ast.unparse(node.func).endswith(_TORCH_SCAN):
             node.func = at(method_call(CONTROL, "torch_scan").func, node)
         return node
+
+    def _text(self, node: ast.JoinedStr) -> ast.expr:
+        parts = [
+            method_call(CONTROL, "formatted", part.value, part.conversion, part.format_spec or "")
+            if isinstance(part, ast.FormattedValue)
+            else part
+            for part in node.values
+        ]
+        return at(method_call(CONTROL, "text", *parts), node)
 
     def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
         error = exc.NotAllowedOnDevice("`:=` is not allowed in device code", "Use an assignment statement.")

@@ -16,6 +16,7 @@ import torch
 
 from .. import exc
 from .._trace import intrinsics, low_level, random
+from .._trace.device_builtins import library_stand_in
 from .._trace.libraries import is_library
 from .._trace.root import CONSTANT, MISSING, Input, Role, Root
 from .._trace.sites import MAX_LOOP_RANK
@@ -232,7 +233,7 @@ class HostRewriter(ast.NodeTransformer):
             elif name.startswith(PREFIX) or not self._source.is_outer(name):
                 continue
             elif isinstance(value, ModuleType) and is_library(value):
-                fixed[name] = value
+                fixed[name] = library_stand_in(value)
                 continue
             source = name
             if name not in self._surely_bound and value is MISSING:

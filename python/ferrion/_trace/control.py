@@ -177,6 +177,13 @@ class Control(Expressions):
         return tile
 
     def _open_root(self, join: int, dims: list[tuple[Range, Value | None]]) -> list[Any]:
+        if self._lessons.mutated.get(join):
+            name = min(str(route[0]) for route in self._lessons.mutated[join])
+            raise exc.CannotModifyHostVariableOnDevice(
+                f"device code changes `{name}`, a container of the host"
+            )
+        if not dims:
+            builder().root_grid(0, 1, 1)  # Over the sizes of a tensor of rank 0 there is one program.
         items: dict[int, Any] = {}
         inner: dict[int, _Opener] = {}
         for position, (dim, size) in enumerate(dims):

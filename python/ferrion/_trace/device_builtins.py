@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import builtins
 import functools
+import math
 from collections.abc import Callable
 from types import ModuleType
+from types import BuiltinFunctionType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -34,15 +36,52 @@ def _extreme(plain: Callable[..., Any], pairwise: Callable[[Any, Any], Any]) -> 
     return extreme
 
 
+class Text(tuple[object, ...]):
+    """The parts of an f-string that is printed. Some have no text until the kernel runs."""
+
+
+def formatted(value: object, conversion: int, specification: str) -> object:
+    if isinstance(value, (Block, Scalar, Memory, Tile)):
+        return value
+    return format(
+        {"r": repr, "s": str, "a": ascii}[chr(conversion)](value) if conversion > 0 else value, specification
+    )
+
+
 def device_print(*items: object, sep: str = " ") -> None:
     """Prints one line for each program."""
-    parts: list[Any] = []
-    for item in items:
-        if parts:
-            parts.append(sep)
-        item = item.index if isinstance(item, Tile) else item
-        parts.append(unwrap(item) if isinstance(item, (Block, Scalar, Memory)) else str(item))
-    builder().print(parts)
+    parts = [part for item in items for part in (sep, *(item if isinstance(item, Text) else [item]))][1:]
+    parts = [part.index if isinstance(part, Tile) else part for part in parts]
+    builder().print(
+        [unwrap(part) if isinstance(part, (Block, Scalar, Memory)) else str(part) for part in parts]
+    )
+
+
+def _on_run_time_numbers(plain: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    def compute(*arguments: Any) -> Any:
+        if not any(isinstance(each, (Block, Scalar)) for each in arguments):
+            return plain(*arguments)
+        if plain is math.log and len(arguments) == 2:
+            return compute(arguments[0]) / compute(arguments[1])
+        return function(*(each * 1.0 for each in arguments))
+
+    return compute
+
+
+_MATH_NAMES = "acos asin atan atan2 cos cosh erf erfc exp expm1 isfinite isinf isnan log log10 log1p log2 pow"
+_MATH = {
+    getattr(math, name): _on_run_time_numbers(getattr(math, name), getattr(torch, name))
+    for name in f"{_MATH_NAMES} sin sinh sqrt tan tanh".split()
+}
+"""Left alone, these would compile the kernel again for each new value of an argument."""
+
+_MATH_MODULE = SimpleNamespace(**(vars(math) | {plain.__name__: device for plain, device in _MATH.items()}))
+
+
+def library_stand_in(value: Any) -> Any:
+    if isinstance(value, BuiltinFunctionType):
+        return _MATH.get(value, value)
+    return _MATH_MODULE if value is math else value
 
 
 def host_type(value: object) -> type:

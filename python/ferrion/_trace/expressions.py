@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import exc
-from .device_builtins import StandIn, host_type
+from .device_builtins import StandIn, Text, formatted, host_type
 from .dtypes import ir_dtype
 from .intrinsics import associative_scan
 from .values import Block, Memory, Scalar, apply, builder, unwrap, wrap
@@ -20,6 +20,11 @@ def is_run_time(value: object) -> bool:
 
 
 class Expressions:
+    formatted = staticmethod(formatted)
+
+    def text(self, *parts: object) -> Text:
+        return Text(parts)
+
     def all_of(self, *operands: Callable[[], Any]) -> Any:
         return _logical(operands, stop_at=False)
 

@@ -40,8 +40,8 @@ def grid_ranges(begin_or_end: Any, end_or_none: Any = None, /, step: Any = None)
     begin, end = (None, begin_or_end) if end_or_none is None else (begin_or_end, end_or_none)
     is_sequence = isinstance(end, (tuple, list))
     ends = list(end) if is_sequence else [end]
-    if not 1 <= len(ends) <= MAX_LOOP_RANK:
-        cause = f"a loop has from 1 to {MAX_LOOP_RANK} dimensions, not {len(ends)}"
+    if len(ends) > MAX_LOOP_RANK:
+        cause = f"a loop has at most {MAX_LOOP_RANK} dimensions, not {len(ends)}"
         raise exc.LimitExceeded(cause, "Reshape the tensor before the loop.")
     begins, steps = _spread(begin, len(ends), "beginnings"), _spread(step, len(ends), "block sizes or steps")
     dims = [

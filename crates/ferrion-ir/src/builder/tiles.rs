@@ -129,6 +129,12 @@ impl Builder {
     fn tile_axis(&mut self, block_size: Operand) -> Result<(Axis, Operand)> {
         let length = self.given_block_size(block_size)?;
         let axis = self.axis(length)?;
+        // A mask belongs to an axis, so with two tiles on one axis a reduction could not tell whose to apply.
+        if self.running_tile(axis).is_some() {
+            let cause = format!("two tiles that run at once share the block size {}", self.describe(&[axis]));
+            let remedy = "Register a block size for each, or give each the same number.";
+            return Err(self.error(ErrorKind::NestedDeviceLoopsConflict, cause, remedy));
+        }
         Ok((axis, self.static_lanes(axis).map_or(length, |lanes| Operand::Int(lanes.into()))))
     }
 
