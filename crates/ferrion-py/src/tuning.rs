@@ -4,6 +4,7 @@ use crate::{IrKernel, raise};
 use ferrion_codegen::BlockSizes;
 use ferrion_ir::{Error, ErrorKind};
 use ferrion_runtime::config::Config;
+use ferrion_runtime::cuda::nvrtc;
 use ferrion_runtime::tuning::{self, BlockSite, HostValues, Outline, Policy, Subject, Tunable};
 use ferrion_runtime::{self as runtime, Cache, Device, Mode};
 use ferrion_tune::{Effort, Progress};
@@ -24,6 +25,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(check_config, module)?)?;
     module.add_function(wrap_pyfunction!(fingerprint, module)?)?;
     module.add_function(wrap_pyfunction!(ir_text, module)?)?;
+    module.add_function(wrap_pyfunction!(stop_compilers, module)?)?;
     module.add_function(wrap_pyfunction!(wait_for_compilers, module)?)
 }
 
@@ -44,7 +46,17 @@ fn fingerprint(kernel: &IrKernel) -> u128 {
 
 #[pyfunction]
 fn wait_for_compilers(py: Python<'_>) {
-    py.detach(ferrion_tune::wait_for_workers);
+    py.detach(|| ferrion_tune::wait_for_workers(Duration::MAX));
+}
+
+/// A C compiler is another process, and can be left to finish alone.
+#[pyfunction]
+fn stop_compilers(py: Python<'_>) {
+    py.detach(|| {
+        nvrtc::cancel_all();
+        ferrion_tune::wait_for_workers(Duration::from_millis(300));
+        nvrtc::cancel_all();
+    });
 }
 
 #[pyclass(frozen, module = "ferrion._native")]

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub type Job<T> = Box<dyn FnOnce() -> T + Send>;
 
@@ -31,9 +31,10 @@ impl Drop for Alive {
     }
 }
 
-/// Waits for compilers that a search left running. Call it before the process exits or forks.
-pub fn wait_for_workers() {
-    while WORKERS.load(Ordering::SeqCst) > 0 {
+/// Waits, for at most `patience`, for compilers that a search left running.
+pub fn wait_for_workers(patience: Duration) {
+    let start = Instant::now();
+    while WORKERS.load(Ordering::SeqCst) > 0 && start.elapsed() < patience {
         std::thread::sleep(Duration::from_millis(2));
     }
 }

@@ -86,7 +86,7 @@ impl Torch {
                 dtypes: DTYPES.iter().map(dtype).collect::<PyResult<_>>()?,
                 thread_count: torch.getattr("get_num_threads")?.unbind(),
                 internals: torch.getattr("_C")?.unbind(),
-                increment_version: py.import("torch.autograd.graph")?.getattr("increment_version")?.unbind(),
+                increment_version: torch.getattr("_C")?.getattr("_increment_version")?.unbind(),
                 profiler: py.import("torch.autograd.profiler")?.dict().unbind(),
             })
         })
@@ -161,7 +161,7 @@ impl Torch {
 
     /// Tells autograd that `tensor` has changed.
     pub fn note_write(&self, tensor: Option<Bound<'_, PyAny>>) -> PyResult<()> {
-        tensor.map_or(Ok(()), |tensor| self.increment_version.bind(tensor.py()).call1((tensor,)).map(drop))
+        tensor.map_or(Ok(()), |tensor| self.increment_version.bind(tensor.py()).call1(((tensor,),)).map(drop))
     }
 
     /// Runs `work`, as a span called `name` if PyTorch's profiler is on.

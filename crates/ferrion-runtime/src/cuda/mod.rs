@@ -6,6 +6,8 @@
 macro_rules! library {
     ($name:ident { $($field:ident = $symbol:literal ($($argument:ty),*) -> $result:ty;)* }) => {
         pub struct $name {
+            #[allow(dead_code, reason = "only some tables have functions that a version may lack")]
+            library: &'static libloading::Library,
             $(pub $field: unsafe extern "C" fn($($argument),*) -> $result,)*
         }
 
@@ -13,7 +15,7 @@ macro_rules! library {
             fn open(path: &std::path::Path) -> Result<Self, String> {
                 let library = $crate::cuda::open_for_good(path)?;
                 // SAFETY: each type is the one that the library's header declares for that symbol.
-                unsafe { Ok($name { $($field: *library.get($symbol).map_err($crate::cuda::explain)?,)* }) }
+                unsafe { Ok($name { library, $($field: *library.get($symbol).map_err($crate::cuda::explain)?,)* }) }
             }
         }
     };

@@ -6,9 +6,13 @@ use ferrion_codegen::gpu::Plan;
 use ferrion_ir::{Error, ErrorKind, Result};
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{OnceLock, RwLock};
 
 type Program = *mut c_void;
+type FlowCallback = extern "C" fn(*mut c_void, *mut c_void) -> c_int;
+/// `nvrtcSetFlowCallback`, which came with version 12.8.
+type SetFlowCallback = unsafe extern "C" fn(Program, FlowCallback, *mut c_void) -> c_int;
 
 library! {
     Functions {
@@ -33,6 +37,22 @@ static PREFERRED: OnceLock<Vec<PathBuf>> = OnceLock::new();
 /// Names copies of the library to try before the system's, such as PyTorch's. Only the first call counts.
 pub fn prefer(libraries: Vec<PathBuf>) {
     let _ = PREFERRED.set(libraries);
+}
+
+/// Counts the calls of [`cancel_all`]. A compilation goes on while this is what it was at the start.
+static CANCELLATIONS: AtomicU64 = AtomicU64::new(0);
+/// Is held for reading by each compilation.
+static RUNNING: RwLock<()> = RwLock::new(());
+
+/// Makes the compilations in progress fail, and waits until they have. A process that exits with one
+/// running may crash in NVRTC's destructors.
+pub fn cancel_all() {
+    CANCELLATIONS.fetch_add(1, Ordering::SeqCst);
+    drop(RUNNING.write());
+}
+
+extern "C" fn is_cancelled(at_start: *mut c_void, _: *mut c_void) -> c_int {
+    (CANCELLATIONS.load(Ordering::SeqCst) != at_start as u64).into()
 }
 
 /// A kernel's machine code, with what the compiler said about it.
@@ -142,11 +162,16 @@ impl Nvrtc {
         let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
         let (api, none) = (&self.functions, std::ptr::null());
         let mut program = std::ptr::null_mut();
+        let at_start = std::ptr::without_provenance_mut(CANCELLATIONS.load(Ordering::SeqCst) as usize);
+        let _running = RUNNING.read();
         // SAFETY: the strings outlive the program, which is destroyed last. Each buffer has the size that
         // NVRTC gave for it.
         let (status, image, log) = unsafe {
             if (api.create)(&raw mut program, source.as_ptr(), c"kernel.cu".as_ptr(), 0, none, none) != 0 {
                 return Err(Error::new(ErrorKind::DeviceError, "NVRTC could not create a program"));
+            }
+            if let Ok(set_callback) = api.library.get::<SetFlowCallback>(c"nvrtcSetFlowCallback") {
+                set_callback(program, is_cancelled, at_start);
             }
             let status = (api.compile)(program, options.len() as c_int, options.as_ptr());
             let outputs = [(api.cubin_size, api.cubin), (api.log_size, api.log)];
