@@ -183,6 +183,8 @@ impl Analysis<'_> {
             _ if storage.is_stored(vector) => conversion,
             _ => COPY_CYCLES,
         };
-        multiplying + packing(vector, vector_cycles) + packing(broadcast, conversion)
+        let is_strided = !storage.is_stored(broadcast) && layout.preferred(broadcast) != Some(dim);
+        let broadcast_cycles = if is_strided { COPY_CYCLES } else { conversion };
+        multiplying + packing(vector, vector_cycles) + packing(broadcast, broadcast_cycles)
     }
 }

@@ -1,11 +1,12 @@
 //! The back end for CPUs: from the tile IR to a loop IR to vectorised C.
 //!
 //! [`storage`] decides which blocks exist in memory and [`layout`] along which dimension each is
-//! vectorised; [`lower`] builds the [`loops`], and [`print`] writes them out. [`cost`] estimates the time
+//! vectorised; [`limits`] finds where loops can stop early; [`lower`] builds the [`loops`], and [`print`] writes them out. [`cost`] estimates the time
 //! from the same analyses, for [`space`] to rank block sizes by.
 
 mod cost;
 mod layout;
+mod limits;
 mod loops;
 mod lower;
 mod plan;
@@ -20,11 +21,13 @@ use crate::analysis::{Indices, Uses};
 use crate::{Schedule, passes};
 use ferrion_ir::{Error, ErrorKind, Kernel, Op, Result, Tensor, TensorParam};
 use layout::Layout;
+use limits::Limits;
 use std::collections::BTreeSet;
 use storage::Storage;
 
-/// The most elements in one block. Offsets inside a block are 32 bits wide.
+/// The most elements in a block that is never stored.
 const MOST_ELEMENTS: u64 = 1 << 40;
+/// Offsets inside scratch memory are 32 bits wide.
 const MOST_SCRATCH_BYTES: u64 = 1 << 31;
 
 /// A schedule's option: bit `n` makes the `n`th dot compute the transpose of what it would have.
@@ -38,13 +41,22 @@ struct Analysis<'a> {
     indices: Indices,
     storage: Storage,
     layout: Layout,
+    limits: Limits,
 }
 
 impl<'a> Analysis<'a> {
     fn of(kernel: &'a Kernel, schedule: &Schedule, target: &'a Target) -> Self {
         let (uses, indices) = (Uses::of(kernel), Indices::of(kernel));
         let storage = Storage::of(kernel, &uses);
-        let mut analysis = Analysis { kernel, target, uses, indices, storage, layout: Layout::default() };
+        let mut analysis = Analysis {
+            kernel,
+            target,
+            uses,
+            indices,
+            storage,
+            layout: Layout::default(),
+            limits: Limits::default(),
+        };
         analysis.choose_layout(schedule.options.get(FLIPPED_DOTS).map_or(0, |&bits| bits as u64));
         analysis
     }
@@ -52,7 +64,8 @@ impl<'a> Analysis<'a> {
 
 pub fn compile(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<Plan> {
     let prepared = passes::prepare(kernel, schedule)?;
-    let analysis = Analysis::of(&prepared, schedule, target);
+    let mut analysis = Analysis::of(&prepared, schedule, target);
+    analysis.find_limits();
     check_block_sizes(&analysis)?;
     let (program, scratch_bytes) = lower::lower(&analysis)?;
     if scratch_bytes > MOST_SCRATCH_BYTES {

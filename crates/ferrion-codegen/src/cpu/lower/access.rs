@@ -186,15 +186,16 @@ impl Lowering<'_> {
     pub(super) fn store(&mut self, access: &Access, value: Value) {
         let (dtype, lengths) = (self.kernel.dtype(value), self.kernel.ty(value).lengths());
         let contiguous = contiguous_dim(self.kernel, &self.facts.indices, access, &lengths);
-        let mut source = self.source(value);
+        let extents = self.extents(&lengths, &self.facts.stored_lanes(access.mask, value));
+        let mut source = Source { extents, ..self.source(value) };
         let turned = (contiguous.zip(source.along))
             .filter(|&dims| is_worth_transposing(in_register(dtype), &lengths, dims))
             .map(|_| self.allocate("turned", in_register(dtype), &lengths, contiguous));
         if let Some(turned) = &turned {
             self.fill(turned, &source);
-            source = Source::from(turned.clone());
+            source = source.found_in(turned.clone());
         }
-        self.nest(&lengths, contiguous.or(self.facts.vector_dim(value)), &mut |this, at| {
+        self.nest(&source.extents, contiguous.or(self.facts.vector_dim(value)), &mut |this, at| {
             let (value, place) = (this.read_source(&source, at), this.access_place(access, at));
             this.write_place(place, dtype, value);
         });

@@ -1,7 +1,7 @@
 //! Blocks in memory: where they lie, and how they are filled.
 
 use super::evaluate::Lanes;
-use super::nest::{Sweep, with_coordinate};
+use super::nest::{Extent, Sweep, with_coordinate};
 use super::{Home, Lowering};
 use crate::cpu::layout::{SHORTEST_VECTOR, access_stride, default_dim};
 use crate::cpu::loops::{Callee, Expr, Node, Place, Spread, Stmt, Ty, in_memory};
@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 pub const CACHE_LINE: u64 = 64;
 
 /// Rows this many bytes apart would crowd into a few sets of the cache, so a line is put between them.
-const CROWDED_PITCH: u64 = 512;
+pub const CROWDED_PITCH: u64 = 512;
 
 /// One thread's scratch memory, handed out at compile time.
 #[derive(Default)]
@@ -97,6 +97,8 @@ impl Buffer {
 #[derive(Clone)]
 pub struct Source {
     pub content: Content,
+    /// The part of it that is needed.
+    pub extents: Vec<Extent>,
     /// The dimension along which it is much the cheapest to read.
     pub along: Option<usize>,
 }
@@ -110,9 +112,10 @@ pub enum Content {
     Words(Value, DType, usize),
 }
 
-impl From<Buffer> for Source {
-    fn from(buffer: Buffer) -> Source {
-        Source { along: buffer.along, content: Content::Buffer(buffer) }
+impl Source {
+    /// The same elements, from a buffer that holds them.
+    pub fn found_in(self, buffer: Buffer) -> Source {
+        Source { along: buffer.along, content: Content::Buffer(buffer), ..self }
     }
 }
 
@@ -289,8 +292,18 @@ impl Lowering<'_> {
         self.write_place(place, buffer.dtype, value);
     }
 
-    pub(super) fn source(&self, value: Value) -> Source {
-        Source { content: Content::Block(value, self.kernel.dtype(value)), along: self.facts.firm_dim(value) }
+    pub(super) fn source(&mut self, value: Value) -> Source {
+        let extents = self.extents(&self.kernel.ty(value).lengths(), &self.facts.needed(value));
+        Source {
+            content: Content::Block(value, self.kernel.dtype(value)),
+            extents,
+            along: self.facts.firm_dim(value),
+        }
+    }
+
+    pub(super) fn copy(&mut self, buffer: &Buffer, value: Value) {
+        let source = self.source(value);
+        self.fill(buffer, &source);
     }
 
     pub(super) fn read_source(&mut self, source: &Source, at: &[Lanes]) -> Expr {
@@ -324,7 +337,7 @@ impl Lowering<'_> {
         {
             return self.fill_transposed(buffer, source, dims);
         }
-        self.nest(&buffer.lengths, buffer.along, &mut |this, at| {
+        self.nest(&source.extents, buffer.along, &mut |this, at| {
             let value = this.read_source(source, at);
             this.write_buffer(buffer, at, value);
         });
@@ -348,8 +361,8 @@ impl Lowering<'_> {
             let left = this.code.binary(BinaryOp::Sub, length, position);
             this.code.with_int(BinaryOp::Min, left, lanes)
         };
-        self.rows(lengths, &[to, from], &mut |this, at| {
-            this.count("i", lengths[to], lanes, |this, first_row| {
+        self.rows(&source.extents, &[to, from], &mut |this, at| {
+            this.count("i", source.extents[to], lanes, |this, first_row| {
                 let zero = this.code.index(0);
                 if let Some(strip) = &strip {
                     let rows = left(this, to, first_row);
@@ -359,13 +372,13 @@ impl Lowering<'_> {
                             to,
                             Lanes::Plain(this.code.binary(BinaryOp::Add, first_row, row)),
                         );
-                        this.sweep(&at, from, Sweep::plain(lengths[from]), &mut |this, at| {
+                        this.sweep(&at, from, Sweep::plain(source.extents[from]), &mut |this, at| {
                             let value = this.read_source(source, at);
                             this.write_buffer(strip, &[Lanes::Plain(row), at[from]], value);
                         });
                     });
                 }
-                this.count("v", lengths[from], lanes, |this, column| {
+                this.count("v", source.extents[from], lanes, |this, column| {
                     let corner = with_coordinate(
                         &with_coordinate(at, to, Lanes::Plain(first_row)),
                         from,

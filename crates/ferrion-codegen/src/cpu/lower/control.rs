@@ -1,6 +1,6 @@
 //! Loops and branches of the tile IR, and the values that they carry.
 
-use super::buffer::{Buffer, Source};
+use super::buffer::Buffer;
 use super::evaluate::Lanes;
 use super::{Home, Lowering};
 use crate::cpu::loops::{Expr, Stmt};
@@ -31,7 +31,7 @@ impl Lowering<'_> {
     fn put(&mut self, slots: &[Slot], values: &[Value]) {
         for (slot, &value) in slots.iter().zip(values) {
             match slot {
-                Slot::Buffer(buffer) => self.fill(buffer, &self.source(value)),
+                Slot::Buffer(buffer) => self.copy(buffer, value),
                 Slot::Variable(variable) => {
                     let value = self.scalar(value);
                     self.code.assign(*variable, value);
@@ -175,13 +175,14 @@ impl Lowering<'_> {
                 ty.rank() > 0 && self.facts.storage.leaves(self.kernel, &[*next]).iter().any(is_replaced);
             staged.push(in_danger.then(|| {
                 let copy = self.allocate("next", ty.dtype, &ty.lengths(), self.facts.vector_dim(*next));
-                self.fill(&copy, &self.source(*next));
+                self.copy(&copy, *next);
                 copy
             }));
         }
         for ((slot, _, next), copy) in replaced.iter().zip(staged) {
             if let (Slot::Buffer(buffer), Some(copy)) = (slot, copy) {
-                self.fill(buffer, &Source::from(copy.clone()));
+                let source = self.source(*next).found_in(copy.clone());
+                self.fill(buffer, &source);
                 self.arena.release(&copy);
             } else {
                 self.put(std::slice::from_ref(slot), &[*next]);

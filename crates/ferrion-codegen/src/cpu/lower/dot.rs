@@ -1,14 +1,14 @@
 //! Dots. One operand is read by vectors, so it has to lie along the lanes, and is packed unless it does.
 //! The other is read one element at a time and broadcast, which can be done wherever it lies.
 
-use super::buffer::{Buffer, Content, Panels, Source};
+use super::buffer::{Buffer, CROWDED_PITCH, Content, Panels, Source};
 use super::evaluate::Lanes;
 use super::microkernel::{Arithmetic, Microkernel, even_share};
-use super::nest::with_coordinate;
+use super::nest::{Extent, with_coordinate};
 use super::{Home, Lowering};
 use crate::cpu::layout::default_dim;
 use crate::cpu::loops::{Callee, Expr, Stmt, in_memory};
-use ferrion_ir::{Inst, Op, Value};
+use ferrion_ir::{BinaryOp, CompareOp, Inst, Op, Value};
 
 /// With no more rows than this, the vector operand is read too few times to pay for a copy.
 const FEW_ROWS: u64 = 16;
@@ -79,26 +79,14 @@ impl Lowering<'_> {
     fn pack(&mut self, dot: &Dot, role: Role, is_reused: bool) -> Buffer {
         let (value, arithmetic) = (dot.operand(role), dot.arithmetic);
         let summed = if role == Role::Vector { dot.row_dim } else { dot.lane_dim };
-        let mut lengths = self.kernel.ty(value).lengths();
-        lengths[summed] /= arithmetic.group();
-        let along = self.facts.firm_dim(value);
-        let lying = self.in_place(value).filter(|buffer| buffer.dtype == arithmetic.element);
-        let source = match lying {
-            Some(buffer) if arithmetic.group() == 1 => Source::from(buffer),
-            _ if arithmetic.group() == 1 => {
-                Source { content: Content::Block(value, arithmetic.element), along }
-            }
-            _ if along == Some(summed) => Source::from(self.as_words(value, lying, arithmetic, summed)),
-            _ => Source { content: Content::Words(value, arithmetic.element, summed), along },
-        };
-        let tile_width = dot.tile_vectors * self.lanes;
-        if let Content::Buffer(buffer) = &source.content {
-            let is_compact = buffer.strides[summed].unsigned_abs() <= 4 * tile_width + self.lanes;
-            let is_worth_copying = !is_compact && (is_reused || dot.lengths[dot.row_dim] > FEW_ROWS);
-            if role == Role::Broadcast || buffer.has_vectors_along(dot.lane_dim) && !is_worth_copying {
-                return buffer.clone();
-            }
+        let source = self.operand_source(value, arithmetic, summed);
+        let lengths = Vec::from_iter(source.extents.iter().map(|extent| extent.length));
+        if let Content::Buffer(buffer) = &source.content
+            && self.is_fit_to_read(dot, role, buffer, is_reused)
+        {
+            return buffer.clone();
         }
+        let along = source.along;
         let packed = if role == Role::Vector {
             self.allocate_panels(dot, lengths)
         } else {
@@ -119,10 +107,42 @@ impl Lowering<'_> {
         packed
     }
 
+    /// An operand with one lane's worth in each element.
+    fn operand_source(&mut self, value: Value, arithmetic: Arithmetic, summed: usize) -> Source {
+        let elements = Source { content: Content::Block(value, arithmetic.element), ..self.source(value) };
+        let lying = self.in_place(value).filter(|buffer| buffer.dtype == arithmetic.element);
+        if arithmetic.group() == 1 {
+            return lying.into_iter().fold(elements, Source::found_in);
+        }
+        let mut words =
+            Source { content: Content::Words(value, arithmetic.element, summed), ..elements.clone() };
+        let Extent { length, end } = words.extents[summed];
+        let end = end.map(|end| self.whole_vectors(end, arithmetic.group(), length / arithmetic.group()));
+        words.extents[summed] = Extent { length: length / arithmetic.group(), end };
+        if elements.along == Some(summed) {
+            words.found_in(self.as_words(elements, lying, arithmetic, summed))
+        } else {
+            words
+        }
+    }
+
+    fn is_fit_to_read(&self, dot: &Dot, role: Role, buffer: &Buffer, is_reused: bool) -> bool {
+        if role == Role::Broadcast {
+            let pitch = buffer.strides[dot.lane_dim].unsigned_abs() * u64::from(buffer.dtype.bytes());
+            return pitch == 0
+                || !pitch.is_multiple_of(2 * CROWDED_PITCH)
+                || dot.lengths[dot.row_dim] <= FEW_ROWS;
+        }
+        let is_compact =
+            buffer.strides[dot.row_dim].unsigned_abs() <= (4 * dot.tile_vectors + 1) * self.lanes;
+        buffer.has_vectors_along(dot.lane_dim)
+            && (is_compact || !is_reused && dot.lengths[dot.row_dim] <= FEW_ROWS)
+    }
+
     /// A block that is contiguous along `summed`, with each group of neighbours there read as one word.
     fn as_words(
         &mut self,
-        value: Value,
+        source: Source,
         lying: Option<Buffer>,
         arithmetic: Arithmetic,
         summed: usize,
@@ -136,9 +156,9 @@ impl Lowering<'_> {
                 .all(|(dim, &stride)| if dim == summed { stride == 1 } else { stride % group == 0 })
         };
         let elements = lying.filter(has_words).unwrap_or_else(|| {
-            let buffer =
-                self.allocate("elements", arithmetic.element, &self.kernel.ty(value).lengths(), Some(summed));
-            self.fill(&buffer, &Source { content: Content::Block(value, arithmetic.element), along: None });
+            let lengths = Vec::from_iter(source.extents.iter().map(|extent| extent.length));
+            let buffer = self.allocate("elements", arithmetic.element, &lengths, Some(summed));
+            self.fill(&buffer, &source);
             buffer
         });
         let (mut lengths, mut strides) =
@@ -174,18 +194,24 @@ impl Lowering<'_> {
             // A buffer that is read while it is written has to be walked lane for lane.
             self.fill(&c, &Source { along: start.along.filter(|_| c.allocation.is_some()), ..start });
         }
-        self.multiply(&dot, [&a, &b, &c], overwrites);
+        self.multiply(inst, &dot, [&a, &b, &c], overwrites);
         [a, b].iter().for_each(|operand| self.arena.release(operand));
         self.homes[result] = Home::Memory(c);
     }
 
-    fn multiply(&mut self, dot: &Dot, [a, b, c]: [&Buffer; 3], overwrites: bool) {
+    fn multiply(&mut self, inst: Inst, dot: &Dot, [a, b, c]: [&Buffer; 3], overwrites: bool) {
         let (row_dim, lane_dim, lanes) = (dot.row_dim, dot.lane_dim, self.lanes);
+        let needed = self.facts.needed(self.kernel.insts[inst].results[0]);
+        let valid = |this: &Self, limit: Option<Value>| limit.map(|limit| this.valid_lanes[&limit]);
+        let steps = valid(self, self.facts.visited(inst)[needed.len() - 1]).map(|valid| {
+            let raised = self.code.with_int(BinaryOp::Add, valid, dot.arithmetic.group() - 1);
+            self.code.with_int(BinaryOp::Div, raised, dot.arithmetic.group())
+        });
         let whole = Microkernel {
             arithmetic: dot.arithmetic,
             rows: dot.tile_rows,
             vectors: dot.tile_vectors,
-            steps: b.lengths[row_dim],
+            steps: steps.is_none().then_some(b.lengths[row_dim]),
             a_row: a.strides[row_dim],
             a_step: a.strides[lane_dim],
             b_step: b.strides[row_dim],
@@ -193,29 +219,50 @@ impl Lowering<'_> {
             overwrites,
         };
         let width = dot.lengths[lane_dim].next_multiple_of(lanes);
-        self.rows(&dot.lengths, &[row_dim, lane_dim], &mut |this, batch| {
-            this.pieces("row", dot.lengths[row_dim], dot.tile_rows, &mut |this, row, rows| {
-                this.pieces("column", width, dot.tile_vectors * lanes, &mut |this, column, columns| {
-                    let at_row = with_coordinate(batch, row_dim, Lanes::Plain(row));
-                    let pointers = vec![
-                        this.address(a, &at_row),
-                        this.address(b, &with_coordinate(batch, lane_dim, Lanes::Plain(column))),
-                        this.address(c, &with_coordinate(&at_row, lane_dim, Lanes::Plain(column))),
-                    ];
-                    let function = this.microkernel(Microkernel { rows, vectors: columns / lanes, ..whole });
-                    this.code.push(Stmt::Call(Callee::Function(function), pointers));
-                });
+        let [rows_end, columns_end] = [row_dim, lane_dim].map(|dim| valid(self, needed[dim]));
+        let extents = self.extents(&dot.lengths, &needed);
+        self.rows(&extents, &[row_dim, lane_dim], &mut |this, batch| {
+            this.pieces("row", (dot.lengths[row_dim], rows_end), dot.tile_rows, &mut |this, row, rows| {
+                this.pieces(
+                    "column",
+                    (width, columns_end),
+                    dot.tile_vectors * lanes,
+                    &mut |this, column, columns| {
+                        let at_row = with_coordinate(batch, row_dim, Lanes::Plain(row));
+                        let pointers = [
+                            this.address(a, &at_row),
+                            this.address(b, &with_coordinate(batch, lane_dim, Lanes::Plain(column))),
+                            this.address(c, &with_coordinate(&at_row, lane_dim, Lanes::Plain(column))),
+                        ];
+                        let function =
+                            this.microkernel(Microkernel { rows, vectors: columns / lanes, ..whole });
+                        this.code.push(Stmt::Call(
+                            Callee::Function(function),
+                            pointers.into_iter().chain(steps).collect(),
+                        ));
+                    },
+                );
             });
         });
     }
 
-    /// Visits the start and the size of each piece: the whole ones in a loop, and then what is left.
-    fn pieces(&mut self, name: &str, total: u64, size: u64, visit: &mut dyn FnMut(&mut Self, Expr, u64)) {
-        let rest = total % size;
-        self.count(name, total - rest, size, |this, start| visit(this, start, size));
+    /// Visits the start and the size of each piece that begins before `end`: the whole ones in a loop, and
+    /// then what is left.
+    fn pieces(
+        &mut self,
+        name: &str,
+        (total, end): (u64, Option<Expr>),
+        size: u64,
+        visit: &mut dyn FnMut(&mut Self, Expr, u64),
+    ) {
+        let (rest, end) =
+            (total % size, end.filter(|_| total > size).unwrap_or_else(|| self.code.index(total)));
+        let [first, last] = [0, total - rest].map(|start| self.code.index(start));
+        let whole = [first, self.code.binary(BinaryOp::Min, end, last)];
+        self.between(name, whole, size, |this, start| visit(this, start, size));
         if rest > 0 {
-            let start = self.code.index(total - rest);
-            visit(self, start, rest);
+            let is_needed = self.code.compare(CompareOp::Lt, last, end);
+            self.when(is_needed, |this| visit(this, last, rest));
         }
     }
 

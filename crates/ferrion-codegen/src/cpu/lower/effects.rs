@@ -2,6 +2,7 @@
 
 use super::Lowering;
 use super::evaluate::Lanes;
+use super::nest::Extent;
 use crate::cpu::loops::{Callee, Expr, Node, Stmt, Ty, in_register};
 use ferrion_ir::{AtomicOp, BinaryOp, CompareOp, DType, Inst, MemoryOrder, Number, Op, PrintPart, Value};
 
@@ -24,23 +25,24 @@ impl Lowering<'_> {
         let Op::Atomic { op, ref access, value, expected, order } = data.op else { return };
         let (result, dtype) = (data.results[0], self.kernel.dtype(value));
         let olds = (self.facts.uses.count(result) > 0).then(|| self.buffer_for(result));
-        self.nest(&self.kernel.ty(value).lengths(), None, &mut |this, at| {
+        let lengths = self.kernel.ty(value).lengths();
+        let extents =
+            self.extents(&lengths, &self.facts.stored_lanes(access.mask.filter(|_| olds.is_none()), value));
+        self.nest(&extents, None, &mut |this, at| {
             let place = this.access_place(access, at);
             let operands: Vec<_> =
                 [value].into_iter().chain(expected).map(|operand| this.value_at(operand, at)).collect();
             let zero = this.code.number(Number::zero(dtype));
             let old = this.code.declare(zero, "old");
-            let then = this.block(|this| {
+            let is_touched = place.mask.unwrap_or_else(|| this.code.literal(Number::from_bool(true)));
+            this.when(is_touched, |this| {
                 let pointer = this.code.offset(place.pointer, place.index);
                 let pointer = this.code.point_to(pointer, word(dtype));
                 let found = this.update((op, order), dtype, pointer, &operands);
                 let found = this.decode(dtype, found);
                 this.code.assign(old, found);
             });
-            match place.mask {
-                Some(condition) => this.code.push(Stmt::If { condition, then, otherwise: Vec::new() }),
-                None => then.into_iter().for_each(|stmt| this.code.push(stmt)),
-            }
+
             if let Some(olds) = &olds {
                 let old = this.code.read(old);
                 this.write_buffer(olds, at, old);
@@ -153,10 +155,9 @@ impl Lowering<'_> {
             return self.append(cursor, element);
         };
         self.append_text(cursor, "[");
-        self.count("i", length, 1, |this, index| {
+        self.count("i", Extent::whole(length), 1, |this, index| {
             let condition = this.code.compare_int(CompareOp::Gt, index, 0);
-            let then = this.block(|this| this.append_text(cursor, ", "));
-            this.code.push(Stmt::If { condition, then, otherwise: Vec::new() });
+            this.when(condition, |this| this.append_text(cursor, ", "));
             this.append_block(cursor, value, &[at, &[Lanes::Plain(index)]].concat());
         });
         self.append_text(cursor, "]");

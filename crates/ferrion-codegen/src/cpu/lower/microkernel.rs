@@ -67,7 +67,8 @@ pub struct Microkernel {
     pub arithmetic: Arithmetic,
     pub rows: u64,
     pub vectors: u64,
-    pub steps: u64,
+    /// `None` if it is a fourth parameter.
+    pub steps: Option<u64>,
     pub a_row: i64,
     pub a_step: i64,
     pub b_step: i64,
@@ -105,7 +106,11 @@ impl Microkernel {
         let excesses =
             Vec::from_iter(bias.iter().flat_map(|_| columns()).map(|_| code.declare(zero, "excess")));
 
-        let [begin, end] = [0, self.steps].map(|bound| code.index(bound));
+        let begin = code.index(0);
+        let end = match self.steps {
+            Some(steps) => code.index(steps),
+            None => code.name(Ty::Scalar(DType::I64), "steps"),
+        };
         let step = code.open_loop("k", begin, end, 1);
         let [a_now, b_now] = [(a, self.a_step), (b, self.b_step)].map(|(pointer, stride)| {
             let distance = code.with_int(BinaryOp::Mul, step, stride);
@@ -133,7 +138,10 @@ impl Microkernel {
             }
             code.store(cell, total);
         }
-        builder.finish(format!("multiply_{}x{}", self.rows, self.vectors * lanes), vec![a, b, c])
+        builder.finish(
+            format!("multiply_{}x{}", self.rows, self.vectors * lanes),
+            [a, b, c].into_iter().chain(self.steps.is_none().then_some(end)).collect(),
+        )
     }
 
     fn accumulate(&self, code: &mut Builder, sums: &[Expr], left: Expr, right: &[Expr]) {

@@ -50,6 +50,8 @@ struct Lowering<'a> {
     destinations: HashMap<Value, Buffer>,
     /// The operands of dots that were packed ahead of a loop.
     packed: HashMap<(Inst, dot::Role), Buffer>,
+    /// For each limit, how many of its lanes can be true.
+    valid_lanes: HashMap<Value, Expr>,
     body: nest::Body,
     /// How many sweeps have been begun, and for each load those that read it.
     sweeps: u32,
@@ -98,6 +100,7 @@ pub fn lower(facts: &Analysis) -> Result<(Program, u64)> {
         destinations: HashMap::new(),
         packed: HashMap::new(),
         body: nest::Body::default(),
+        valid_lanes: HashMap::new(),
         sweeps: 0,
         passes: HashMap::new(),
         quoted: Loc::UNKNOWN,
@@ -212,9 +215,9 @@ impl Lowering<'_> {
             Op::If { condition, then, otherwise } => {
                 self.branch(*condition, [*then, *otherwise], &data.results)
             }
-            Op::Reduce { inputs, dim, combine } => self.reduce(inputs, *dim, *combine, &data.results),
+            Op::Reduce { inputs, dim, combine } => self.fold(inst, inputs, *dim, None, *combine),
             Op::Scan { inputs, dim, reverse, combine } => {
-                self.scan(inputs, (*dim, *reverse), *combine, &data.results)
+                self.fold(inst, inputs, *dim, Some(*reverse), *combine)
             }
             Op::Dot { .. } => self.dot(inst),
             Op::Store(access, value) => self.store(access, *value),
@@ -226,16 +229,20 @@ impl Lowering<'_> {
 
     /// Computes a lanewise operation or a reshape, if its result is stored.
     fn define(&mut self, result: Value) {
+        if self.facts.is_limit(result) {
+            self.count_valid_lanes(result);
+        }
         if self.kernel.ty(result).rank() == 0 {
             self.body = nest::Body::default();
             self.homes[result] = Home::Register(self.compute(result, &[]));
         } else if let Some(&Op::Reshape(source)) = self.kernel.op(result) {
             let flat = self.allocate_dense(result);
-            self.fill(&flat.reshaped(self.kernel.ty(source).lengths(), self.lanes), &self.source(source));
+            self.copy(&flat.reshaped(self.kernel.ty(source).lengths(), self.lanes), source);
             self.homes[result] = Home::Memory(flat);
         } else if self.facts.storage.is_stored(result) {
             let buffer = self.buffer_for(result);
-            self.fill(&buffer, &Source { along: None, ..self.source(result) });
+            let source = self.source(result);
+            self.fill(&buffer, &Source { along: None, ..source });
             self.homes[result] = Home::Memory(buffer);
         }
     }

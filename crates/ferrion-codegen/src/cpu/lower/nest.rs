@@ -7,8 +7,9 @@
 
 use super::Lowering;
 use super::evaluate::{Lanes, Ramp};
+use crate::cpu::limits::Limit;
 use crate::cpu::loops::{Block, Expr, Stmt};
-use ferrion_ir::{BinaryOp, CompareOp, DType, Value};
+use ferrion_ir::{BinaryOp, CompareOp, DType, Op, Value};
 use std::collections::HashMap;
 
 /// The loop body that is being lowered.
@@ -29,18 +30,32 @@ impl Default for Body {
     }
 }
 
+/// How much of a dimension a loop covers.
+#[derive(Clone, Copy)]
+pub struct Extent {
+    pub length: u64,
+    /// Where it may stop: an `I64` that is the length, or a positive multiple of the lane count below it.
+    pub end: Option<Expr>,
+}
+
+impl Extent {
+    pub fn whole(length: u64) -> Extent {
+        Extent { length, end: None }
+    }
+}
+
 /// A walk along one dimension by vectors.
 #[derive(Clone, Copy)]
 pub struct Sweep {
-    pub length: u64,
+    pub extent: Extent,
     /// Above 1, the body has to use [`Lowering::each_copy`].
     pub copies: u64,
     pub reverse: bool,
 }
 
 impl Sweep {
-    pub fn plain(length: u64) -> Sweep {
-        Sweep { length, copies: 1, reverse: false }
+    pub fn plain(extent: Extent) -> Sweep {
+        Sweep { extent, copies: 1, reverse: false }
     }
 }
 
@@ -51,6 +66,17 @@ impl Lowering<'_> {
         self.code.open();
         build(self);
         self.code.close()
+    }
+
+    pub(super) fn when(&mut self, condition: Expr, build: impl FnOnce(&mut Self)) {
+        match self.code.as_int(condition) {
+            Some(0) => {}
+            Some(_) => build(self),
+            None => {
+                let then = self.block(build);
+                self.code.push(Stmt::If { condition, then, otherwise: Vec::new() });
+            }
+        }
     }
 
     pub(super) fn between(
@@ -71,34 +97,92 @@ impl Lowering<'_> {
         }
     }
 
-    pub(super) fn count(&mut self, name: &str, end: u64, step: u64, body: impl FnOnce(&mut Self, Expr)) {
-        let bounds = [0, end].map(|bound| self.code.index(bound));
+    pub(super) fn end_of(&mut self, extent: Extent) -> Expr {
+        extent.end.unwrap_or_else(|| self.code.index(extent.length))
+    }
+
+    pub(super) fn count(
+        &mut self,
+        name: &str,
+        extent: Extent,
+        step: u64,
+        body: impl FnOnce(&mut Self, Expr),
+    ) {
+        let extent = if extent.length <= step { Extent::whole(extent.length) } else { extent };
+        let bounds = [self.code.index(0), self.end_of(extent)];
         self.between(name, bounds, step, body);
+    }
+
+    /// Counts the lanes in which the comparison `limit` can be true, though never less than one.
+    pub(super) fn count_valid_lanes(&mut self, limit: Value) {
+        let Some(&Op::Compare(_, index, end)) = self.kernel.op(limit) else { return };
+        let (length, origin) = (self.kernel.ty(limit).elements(), self.origin(1));
+        self.body = Body::default();
+        let [first, end] = [index, end].map(|operand| self.value_at(operand, &origin));
+        let code = &mut self.code;
+        let greatest = code.dtype(first).int_range().unwrap_or_default().1;
+        let wraps = code.compare_int(CompareOp::Gt, first, greatest - i128::from(length - 1));
+        let [first, end] = [first, end].map(|bound| code.convert(bound, DType::I64));
+        let last = code.with_int(BinaryOp::Add, first, length - 1);
+        let is_whole = code.compare(CompareOp::Lt, last, end);
+        let is_whole = code.binary(BinaryOp::Or, is_whole, wraps);
+        let least = code.with_int(BinaryOp::Add, first, 1);
+        let end = code.binary(BinaryOp::Max, end, least);
+        let (whole, part) = (code.index(length), code.binary(BinaryOp::Sub, end, first));
+        let valid = code.select(is_whole, whole, part);
+        code.bound(valid, (1, length.into()));
+        code.suggest(valid, "valid");
+        self.valid_lanes.insert(limit, valid);
+    }
+
+    /// Ends are rounded up to whole vectors along every dimension, so that a block covers what a loop of any
+    /// layout reads of it.
+    pub(super) fn extents(&mut self, lengths: &[u64], limit: &Limit) -> Vec<Extent> {
+        let extent = |(&length, limit): (&u64, &Option<Value>)| {
+            let end = limit
+                .filter(|_| length > self.lanes)
+                .map(|limit| self.whole_vectors(self.valid_lanes[&limit], 1, length));
+            Extent { length, end }
+        };
+        lengths.iter().zip(limit).map(extent).collect()
+    }
+
+    /// The lanes of the vectors that hold `elements`, at `group` to a lane, but no more than `length`.
+    pub(super) fn whole_vectors(&mut self, elements: Expr, group: u64, length: u64) -> Expr {
+        let raised = self.code.with_int(BinaryOp::Add, elements, group * self.lanes - 1);
+        let vectors = self.code.with_int(BinaryOp::Div, raised, group * self.lanes);
+        let end = self.code.with_int(BinaryOp::Mul, vectors, self.lanes);
+        self.code.with_int(BinaryOp::Min, end, length)
     }
 
     /// Loops over every dimension but those `skipped`, whose coordinates are 0. Inside, scalar loads move
     /// out of the loops that do not change them.
-    pub(super) fn rows(&mut self, lengths: &[u64], skipped: &[usize], visit: Visit<Self>) {
+    pub(super) fn rows(&mut self, extents: &[Extent], skipped: &[usize], visit: Visit<Self>) {
         let outer_floor = self.code.floor;
         self.code.floor = outer_floor.or(Some(self.code.depth()));
         self.body = Body::default();
-        self.rows_from(lengths, skipped, &mut Vec::new(), visit);
+        self.rows_from(extents, skipped, &mut Vec::new(), visit);
         self.body = Body::default();
         self.code.floor = outer_floor;
     }
 
-    fn rows_from(&mut self, lengths: &[u64], skipped: &[usize], at: &mut Vec<Lanes>, visit: Visit<Self>) {
-        let Some(&length) = lengths.get(at.len()) else { return visit(self, at) };
-        self.count("i", if skipped.contains(&at.len()) { 1 } else { length }, 1, |this, index| {
-            at.push(Lanes::Plain(index));
-            this.rows_from(lengths, skipped, at, visit);
-        });
+    fn rows_from(&mut self, extents: &[Extent], skipped: &[usize], at: &mut Vec<Lanes>, visit: Visit<Self>) {
+        let Some(&extent) = extents.get(at.len()) else { return visit(self, at) };
+        self.count(
+            "i",
+            if skipped.contains(&at.len()) { Extent::whole(1) } else { extent },
+            1,
+            |this, index| {
+                at.push(Lanes::Plain(index));
+                this.rows_from(extents, skipped, at, visit);
+            },
+        );
     }
 
     /// Visits every element: by vectors along one dimension, or else one by one.
-    pub(super) fn nest(&mut self, lengths: &[u64], along: Option<usize>, visit: Visit<Self>) {
-        self.rows(lengths, along.as_slice(), &mut |this, at| match along {
-            Some(dim) => this.sweep(at, dim, Sweep::plain(lengths[dim]), visit),
+    pub(super) fn nest(&mut self, extents: &[Extent], along: Option<usize>, visit: Visit<Self>) {
+        self.rows(extents, along.as_slice(), &mut |this, at| match along {
+            Some(dim) => this.sweep(at, dim, Sweep::plain(extents[dim]), visit),
             None => visit(this, at),
         });
     }
@@ -107,18 +191,19 @@ impl Lowering<'_> {
     pub(super) fn sweep(&mut self, at: &[Lanes], dim: usize, sweep: Sweep, visit: Visit<Self>) {
         let stride = sweep.copies * self.lanes;
         self.sweeps += 1;
-        self.count("v", sweep.length, stride, |this, index| {
-            let last = this.code.index((sweep.length - 1) / stride * stride);
+        self.count("v", sweep.extent, stride, |this, index| {
+            let last = this.code.index((sweep.extent.length - 1) / stride * stride);
             let base = if sweep.reverse { this.code.binary(BinaryOp::Sub, last, index) } else { index };
             let mut assumed = Vec::new();
             let fast = this.block(|this| {
-                let full =
-                    this.code.compare_int(CompareOp::Le, base, i128::from(sweep.length) - i128::from(stride));
+                let end = this.end_of(sweep.extent);
+                let latest = this.code.with_int(BinaryOp::Sub, end, stride);
+                let full = this.code.compare(CompareOp::Le, base, latest);
                 let assumptions =
                     Some((this.code.depth(), Vec::from_iter((sweep.copies > 1).then_some(full))));
                 this.body = Body {
                     copies: sweep.copies,
-                    position: Some((base, sweep.length)),
+                    position: Some((base, sweep.extent.length)),
                     assumptions,
                     ..Body::default()
                 };
@@ -139,14 +224,15 @@ impl Lowering<'_> {
     fn edge(&mut self, at: &[Lanes], dim: usize, sweep: Sweep, base: Expr, visit: Visit<Self>) {
         let outer_floor = self.code.floor.replace(self.code.depth());
         let mut one_vector = |this: &mut Self, base| {
-            this.body = Body { position: Some((base, sweep.length)), ..Body::default() };
+            this.body = Body { position: Some((base, sweep.extent.length)), ..Body::default() };
             visit(this, &with_coordinate(at, dim, Lanes::Ramp(Ramp { base, step: 1 })));
         };
         if sweep.copies == 1 {
             one_vector(self, base);
         } else {
             let end = self.code.with_int(BinaryOp::Add, base, sweep.copies * self.lanes);
-            let end = self.code.with_int(BinaryOp::Min, end, sweep.length);
+            let last = self.end_of(sweep.extent);
+            let end = self.code.binary(BinaryOp::Min, end, last);
             self.between("v", [base, end], self.lanes, one_vector);
         }
         self.body = Body::default();

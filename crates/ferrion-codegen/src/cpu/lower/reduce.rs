@@ -1,12 +1,12 @@
 //! Reductions and scans. Along the lanes they end in shuffles; across them they are elementwise work.
 
 use super::buffer::Buffer;
-use super::evaluate::Lanes;
-use super::nest::{Sweep, with_coordinate};
+use super::evaluate::{Lanes, Ramp};
+use super::nest::{Extent, Sweep, with_coordinate};
 use super::{Home, Lowering};
 use crate::cpu::layout::default_dim;
 use crate::cpu::loops::{Expr, Node, Ty};
-use ferrion_ir::{BinaryOp, Combine, CompareOp, DType, Number, Op, Value};
+use ferrion_ir::{BinaryOp, Combine, CompareOp, DType, Inst, Number, Op, Value};
 
 /// How many elements are combined with each other before they join the total, which hides its latency.
 const GROUP: u64 = 4;
@@ -21,7 +21,7 @@ type Tuple = Vec<Expr>;
 struct Fold<'f> {
     inputs: &'f [Value],
     outputs: &'f [Buffer],
-    lengths: &'f [u64],
+    extents: &'f [Extent],
     dim: usize,
     combine: Combine,
     /// Set for a scan.
@@ -29,31 +29,20 @@ struct Fold<'f> {
 }
 
 impl Lowering<'_> {
-    pub(super) fn reduce(&mut self, inputs: &[Value], dim: usize, combine: Combine, results: &[Value]) {
-        self.fold(inputs, dim, None, combine, results);
-    }
-
-    pub(super) fn scan(
+    /// `reverse` is set for a scan.
+    pub(super) fn fold(
         &mut self,
-        inputs: &[Value],
-        (dim, reverse): (usize, bool),
-        combine: Combine,
-        results: &[Value],
-    ) {
-        self.fold(inputs, dim, Some(reverse), combine, results);
-    }
-
-    fn fold(
-        &mut self,
+        inst: Inst,
         inputs: &[Value],
         dim: usize,
         reverse: Option<bool>,
         combine: Combine,
-        results: &[Value],
     ) {
+        let results = &self.kernel.insts[inst].results;
         let lengths = self.kernel.ty(inputs[0]).lengths();
         let outputs: Vec<_> = results.iter().map(|&result| self.buffer_for(result)).collect();
-        let fold = Fold { inputs, outputs: &outputs, lengths: &lengths, dim, combine, reverse };
+        let extents = self.extents(&lengths, &self.facts.visited(inst));
+        let fold = Fold { inputs, outputs: &outputs, extents: &extents, dim, combine, reverse };
         let mut along = self.facts.layout.preferred_by_all(inputs).or_else(|| default_dim(&lengths));
         // A region has no identity to fill the spare lanes with.
         if along == Some(dim) && lengths[dim] < self.lanes && matches!(combine, Combine::Region(_)) {
@@ -166,7 +155,7 @@ impl Lowering<'_> {
 
     /// The coordinate along the folded dimension at a step.
     fn coordinate(&mut self, fold: Fold, step: Expr) -> Lanes {
-        let last = self.code.index(fold.lengths[fold.dim] - 1);
+        let last = self.code.index(fold.extents[fold.dim].length - 1);
         Lanes::Plain(if fold.reverse == Some(true) {
             self.code.binary(BinaryOp::Sub, last, step)
         } else {
@@ -175,14 +164,15 @@ impl Lowering<'_> {
     }
 
     fn starts_at(&mut self, coordinate: Lanes, first: u64) -> Expr {
-        let (Lanes::Plain(base) | Lanes::Ramp(super::evaluate::Ramp { base, .. })) = coordinate;
+        let (Lanes::Plain(base) | Lanes::Ramp(Ramp { base, .. })) = coordinate;
         self.code.compare_int(CompareOp::Eq, base, first)
     }
 
     fn reduce_along_lanes(&mut self, fold: Fold) {
-        let length = fold.lengths[fold.dim];
-        let sweep = Sweep { copies: Self::group(fold, length / self.lanes), ..Sweep::plain(length) };
-        self.rows(fold.lengths, &[fold.dim], &mut |this, row| {
+        let length = fold.extents[fold.dim].length;
+        let sweep =
+            Sweep { copies: Self::group(fold, length / self.lanes), ..Sweep::plain(fold.extents[fold.dim]) };
+        self.rows(fold.extents, &[fold.dim], &mut |this, row| {
             let totals = this.totals(fold, true);
             this.sweep(row, fold.dim, sweep, &mut |this, at| {
                 let parts = this.each_copy(|this| this.inputs_at(fold, at));
@@ -209,22 +199,28 @@ impl Lowering<'_> {
     }
 
     fn scan_along_lanes(&mut self, fold: Fold) {
-        let (length, lanes, reverse) = (fold.lengths[fold.dim], self.lanes, fold.reverse == Some(true));
-        self.rows(fold.lengths, &[fold.dim], &mut |this, row| {
+        let (length, lanes, reverse) =
+            (fold.extents[fold.dim].length, self.lanes, fold.reverse == Some(true));
+        self.rows(fold.extents, &[fold.dim], &mut |this, row| {
             let carries = this.totals(fold, true);
-            this.sweep(row, fold.dim, Sweep { reverse, ..Sweep::plain(length) }, &mut |this, at| {
-                let inputs = this.inputs_at(fold, at);
-                let scanned = this.scan_vector(fold, inputs);
-                let is_first =
-                    this.starts_at(at[fold.dim], if reverse { (length - 1) / lanes * lanes } else { 0 });
-                let so_far = this.read_all(&carries);
-                let joined = this.join(fold, is_first, &so_far, &scanned);
-                this.write_outputs(fold, at, &joined);
-                // The same as the last lane of `joined`, but the shuffle does not wait for the carry.
-                let last = this.shuffle(&scanned, |_| if reverse { 0 } else { lanes - 1 });
-                let carried = this.join(fold, is_first, &so_far, &last);
-                this.assign_all(&carries, &carried);
-            });
+            this.sweep(
+                row,
+                fold.dim,
+                Sweep { reverse, ..Sweep::plain(fold.extents[fold.dim]) },
+                &mut |this, at| {
+                    let inputs = this.inputs_at(fold, at);
+                    let scanned = this.scan_vector(fold, inputs);
+                    let is_first =
+                        this.starts_at(at[fold.dim], if reverse { (length - 1) / lanes * lanes } else { 0 });
+                    let so_far = this.read_all(&carries);
+                    let joined = this.join(fold, is_first, &so_far, &scanned);
+                    this.write_outputs(fold, at, &joined);
+                    // The same as the last lane of `joined`, but the shuffle does not wait for the carry.
+                    let last = this.shuffle(&scanned, |_| if reverse { 0 } else { lanes - 1 });
+                    let carried = this.join(fold, is_first, &so_far, &last);
+                    this.assign_all(&carries, &carried);
+                },
+            );
         });
     }
 
@@ -252,13 +248,13 @@ impl Lowering<'_> {
 
     /// Takes one vector, or one element, all the way along the folded dimension.
     fn fold_in_registers(&mut self, fold: Fold, along: Option<usize>) {
-        let length = fold.lengths[fold.dim];
+        let length = fold.extents[fold.dim].length;
         let group = if length.is_multiple_of(GROUP) { Self::group(fold, length) } else { 1 };
-        let mut outer = fold.lengths.to_vec();
-        outer[fold.dim] = 1;
+        let mut outer = fold.extents.to_vec();
+        outer[fold.dim] = Extent::whole(1);
         self.nest(&outer, along, &mut |this, column| {
             let totals = this.totals(fold, along.is_some());
-            this.count("i", length, group, |this, first| {
+            this.count("i", fold.extents[fold.dim], group, |this, first| {
                 let places = Vec::from_iter((0..group).map(|member| {
                     let step = this.code.with_int(BinaryOp::Add, first, member);
                     with_coordinate(column, fold.dim, this.coordinate(fold, step))
@@ -282,8 +278,8 @@ impl Lowering<'_> {
 
     /// Keeps the totals in the outputs, so that tensors are read in the order in which they lie.
     fn fold_row_by_row(&mut self, fold: Fold, along: usize) {
-        self.rows(fold.lengths, &[fold.dim, along], &mut |this, row| {
-            this.count("i", fold.lengths[fold.dim], 1, |this, step| {
+        self.rows(fold.extents, &[fold.dim, along], &mut |this, row| {
+            this.count("i", fold.extents[fold.dim], 1, |this, step| {
                 let before = this.code.with_int(BinaryOp::Sub, step, 1);
                 let before = this.code.with_int(BinaryOp::Max, before, 0);
                 let [now, before] = [step, before].map(|step| this.coordinate(fold, step));
@@ -291,7 +287,7 @@ impl Lowering<'_> {
                 this.sweep(
                     &with_coordinate(row, fold.dim, now),
                     along,
-                    Sweep::plain(fold.lengths[along]),
+                    Sweep::plain(fold.extents[along]),
                     &mut |this, at| {
                         let next = this.inputs_at(fold, at);
                         let previous = Self::output_coordinates(fold, &with_coordinate(at, fold.dim, before));
