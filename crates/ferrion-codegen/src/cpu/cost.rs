@@ -2,7 +2,7 @@
 //! what it takes to start loops and rows, and what spills from the caches.
 
 use super::Analysis;
-use super::layout::{access_stride, contiguous_dim};
+use super::layout::{TRANSPOSE_CYCLES, access_stride, contiguous_dim};
 use super::storage::instructions;
 use ferrion_ir::{
     Access, Axis, BinaryOp, DType, GridDim, Inst, Kernel, Op, Region, Scalar, SecondaryMap, Size, Step,
@@ -122,6 +122,7 @@ impl Model<'_> {
             let data = &kernel.insts[inst];
             self.note_scalar(inst);
             tally.cycles += self.inst(inst, &mut tally);
+            self.turn_operands(inst, &mut tally);
             for &result in data.results.iter().filter(|&&result| kernel.ty(result).rank() > 0) {
                 let passes = self.passes(result);
                 if storage.is_stored(result) {
@@ -141,6 +142,26 @@ impl Model<'_> {
         let per_byte = missed(target.l1_bytes) / L2_BYTES_PER_CYCLE
             + missed(target.l2_bytes) / MEMORY_BYTES_PER_CYCLE * 2.0;
         tally.cycles + tally.traffic * per_byte
+    }
+
+    /// Adds the transposed copies that an instruction needs.
+    fn turn_operands(&self, inst: Inst, tally: &mut Tally) {
+        let Analysis { kernel, indices, .. } = self.analysis;
+        let data = &kernel.insts[inst];
+        let (operands, along) = match data.op {
+            Op::Store(ref access, value) => {
+                (vec![value], contiguous_dim(kernel, indices, access, &kernel.ty(value).lengths()))
+            }
+            ref op if op.is_elementwise() => (op.operands(), self.analysis.vector_dim(data.results[0])),
+            _ => return,
+        };
+        for operand in operands {
+            if along.zip(self.analysis.firm_dim(operand)).is_some_and(|(a, b)| a != b) {
+                tally.cycles += self.shape(operand).1 * TRANSPOSE_CYCLES;
+                tally.resident += self.bytes(operand);
+                tally.traffic += 2.0 * self.bytes(operand);
+            }
+        }
     }
 
     fn bytes(&self, value: Value) -> f64 {

@@ -13,7 +13,7 @@ pub const SHORTEST_VECTOR: u64 = 4;
 
 /// Cycles for one vector of an operand that is copied as it lies, and for one that is transposed.
 const COPY_CYCLES: f64 = 2.0;
-const TRANSPOSE_CYCLES: f64 = 5.0;
+pub const TRANSPOSE_CYCLES: f64 = 5.0;
 
 #[derive(Clone, Copy, PartialEq)]
 struct Preference {

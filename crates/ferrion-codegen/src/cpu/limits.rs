@@ -124,7 +124,7 @@ impl Analysis<'_> {
         loop {
             self.limits.needed.clear();
             self.pass_back_through(self.kernel.body);
-            if !insts.iter().fold(false, |grew, &inst| self.check_turns(inst) || grew) {
+            if !insts.iter().any(|&inst| self.check_turns(inst)) {
                 return;
             }
         }

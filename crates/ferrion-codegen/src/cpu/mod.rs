@@ -30,6 +30,9 @@ const MOST_ELEMENTS: u64 = 1 << 40;
 /// Offsets inside scratch memory are 32 bits wide.
 const MOST_SCRATCH_BYTES: u64 = 1 << 31;
 
+/// The compiler's time grows faster than a function's length, so past this it is asked to do less.
+const LONG_SOURCE_BYTES: usize = 64 << 10;
+
 /// A schedule's option: bit `n` makes the `n`th dot compute the transpose of what it would have.
 const FLIPPED_DOTS: &str = "cpu_flipped_dots";
 
@@ -47,7 +50,7 @@ struct Analysis<'a> {
 impl<'a> Analysis<'a> {
     fn of(kernel: &'a Kernel, schedule: &Schedule, target: &'a Target) -> Self {
         let (uses, indices) = (Uses::of(kernel), Indices::of(kernel));
-        let storage = Storage::of(kernel, &uses);
+        let storage = Storage::of(kernel, &uses, &indices);
         let mut analysis = Analysis {
             kernel,
             target,
@@ -76,9 +79,9 @@ pub fn compile(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<
     }
     let (source, entry) = print::print(&program, target);
     Ok(Plan {
+        options: compiler_options(target, &source),
         source,
         entry,
-        options: compiler_options(target),
         grid: prepared.grid.clone(),
         scratch_bytes,
         program_cycles: cost::program_cycles(&analysis, &cost::Hints::of(kernel)) as u64,
@@ -108,8 +111,9 @@ fn check_block_sizes(analysis: &Analysis) -> Result<()> {
 
 /// Multiplications and additions are fused only where the code says so. A block that is computed in two
 /// loops then has the same bits in both.
-fn compiler_options(target: &Target) -> Vec<String> {
-    let mut options = vec!["-std=gnu11", "-O2", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno"];
+fn compiler_options(target: &Target, source: &str) -> Vec<String> {
+    let level = if source.len() > LONG_SOURCE_BYTES { "-O1" } else { "-O2" };
+    let mut options = vec!["-std=gnu11", level, "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno"];
     options.extend(["-ffp-contract=off", "-fno-tree-vectorize", "-fno-stack-protector", "-lm"]);
     match target.isa {
         Isa::Avx512 => {

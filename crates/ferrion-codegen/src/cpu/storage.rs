@@ -4,7 +4,8 @@
 //! loop that needs it. A block is stored in scratch memory when its operation is not of that kind, when
 //! computing it again would cost more than reading it, or when a write could change it first.
 
-use crate::analysis::Uses;
+use super::layout::access_stride;
+use crate::analysis::{Indices, Uses};
 use ferrion_ir::{
     Access, BinaryOp, DType, Inst, Kernel, MemoryOrder, Op, Region, SecondaryMap, UnaryOp, Value,
 };
@@ -63,7 +64,7 @@ pub fn instructions(kernel: &Kernel, inst: Inst) -> u32 {
 }
 
 impl Storage {
-    pub fn of(kernel: &Kernel, uses: &Uses) -> Storage {
+    pub fn of(kernel: &Kernel, uses: &Uses, indices: &Indices) -> Storage {
         let mut storage = Storage { facts: SecondaryMap::new() };
         let insts = kernel.walk(kernel.body);
         insts.iter().for_each(|&inst| storage.look_forward(kernel, uses, inst));
@@ -80,8 +81,12 @@ impl Storage {
             storage.mark_addresses(kernel, inst);
             if let [result] = data.results[..] {
                 let (region, position) = uses.place(inst);
+                let last_use = storage.last_use(result);
+                let last_user = kernel.regions[region].insts.get(last_use);
+                let is_updated =
+                    last_user.is_some_and(|&user| storage.updates_in_place(kernel, indices, result, user));
+                let lifetime = position + 1..last_use + usize::from(!is_updated);
                 let facts = &mut storage.facts[result];
-                let lifetime = position + 1..=facts.last_use;
                 let is_overwritten = |access: &Access| {
                     let set = alias_set(kernel, access);
                     let overlaps = |other: Option<u32>| set.is_none() || other.is_none() || set == other;
@@ -136,6 +141,31 @@ impl Storage {
             }
         }
         leaves
+    }
+
+    /// Whether `user` stores each lane of the load `block` back where it came from, and so overwrites
+    /// nothing that is still to be read.
+    fn updates_in_place(&self, kernel: &Kernel, indices: &Indices, block: Value, user: Inst) -> bool {
+        let (Some(Op::Load(read)), Op::Store(written, value)) = (kernel.op(block), &kernel.insts[user].op)
+        else {
+            return false;
+        };
+        if (read.tensor, &read.indices, read.base) != (written.tensor, &written.indices, written.base) {
+            return false;
+        }
+        let lengths = kernel.ty(block).lengths();
+        let stride = |dim| Some((access_stride(kernel, indices, read, dim)?.unsigned_abs(), lengths[dim]));
+        let Some(mut dims) =
+            (0..lengths.len()).filter(|&dim| lengths[dim] > 1).map(stride).collect::<Option<Vec<_>>>()
+        else {
+            return false;
+        };
+        dims.sort_unstable();
+        let apart =
+            |span: u64, (stride, length): (u64, u64)| stride.checked_mul(length).filter(|_| stride >= span);
+        let roots = Vec::from_iter(written.mask.into_iter().chain([*value]));
+        dims.into_iter().try_fold(1, apart).is_some_and(|span| span <= i32::MAX as u64)
+            && !self.leaves(kernel, &roots).contains(&(block, false))
     }
 
     /// Finds what each block costs to compute from scratch memory, and those that must be stored.

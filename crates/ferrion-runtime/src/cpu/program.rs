@@ -91,7 +91,7 @@ impl Program {
                 }
             });
         };
-        threads::run(queue.threads as usize, &work);
+        threads::run(queue.threads as usize, threads, &work);
         if queue.take().is_some() {
             let cause = format!("there is no memory for {} bytes of scratch", self.scratch_bytes);
             return Err(Error::new(ErrorKind::DeviceError, cause).remedy("Choose smaller block sizes."));

@@ -6,6 +6,7 @@
 
 use std::cell::RefCell;
 use std::ffi::{c_uint, c_void};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
 use std::time::{Duration, Instant};
 
@@ -19,8 +20,9 @@ const OPENMP_LIBRARIES: [&str; 4] = ["libgomp.so.1", "libiomp5.so", "libomp.so",
 /// How long a worker polls before it sleeps.
 const SPIN: Duration = Duration::from_micros(50);
 
-/// Calls `work` on at least one and at most `threads` threads, and waits for them all.
-pub(super) fn run(threads: usize, work: Work) {
+/// Calls `work` on at least one and at most `threads` threads, and waits for them all. `team_size` is how
+/// many threads the process's other parallel work uses.
+pub(super) fn run(threads: usize, team_size: usize, work: Work) {
     thread_local!(static TEAM: RefCell<Option<Team>> = const { RefCell::new(None) });
     if threads <= 1 {
         return work();
@@ -30,7 +32,7 @@ pub(super) fn run(threads: usize, work: Work) {
         // A team from before a fork has lost its threads, perhaps in the middle of using their channels.
         std::mem::forget(team.take_if(|team| team.process != process));
         team.get_or_insert_with(|| Team { process, openmp: find_openmp(), workers: Vec::new() })
-            .run(threads, work);
+            .run(threads, team_size, work);
     });
 }
 
@@ -41,14 +43,21 @@ struct Team {
 }
 
 impl Team {
-    fn run(&mut self, threads: usize, mut work: Work) {
+    fn run(&mut self, threads: usize, team_size: usize, work: Work) {
         extern "C" fn call(work: *mut c_void) {
             // SAFETY: this is the pointer passed below, and `parallel` returns only after every call has.
             unsafe { (*work.cast::<Work>())() }
         }
         if let Some(parallel) = self.openmp {
+            // libgomp ends the threads that a smaller team leaves out, so all are called and some do nothing.
+            let arrived = AtomicUsize::new(0);
+            let mut work: Work = &|| {
+                if arrived.fetch_add(1, Ordering::Relaxed) < threads {
+                    work()
+                }
+            };
             // SAFETY: the function has this type in every OpenMP runtime that exports it.
-            return unsafe { parallel(call, (&raw mut work).cast(), threads as c_uint, 0) };
+            return unsafe { parallel(call, (&raw mut work).cast(), team_size as c_uint, 0) };
         }
         let lacking = (threads - 1).saturating_sub(self.workers.len());
         self.workers.extend((0..lacking).map_while(|_| Worker::spawn()));
@@ -127,14 +136,13 @@ fn may_be_forked() -> bool {
 mod tests {
     use super::*;
     use std::sync::Barrier;
-    use std::sync::atomic::{AtomicUsize, Ordering};
 
     #[test]
     fn each_launching_thread_gets_a_team_that_runs_at_once() {
         let launch = || {
             for threads in [1, 3, 2, 4] {
                 let (barrier, calls) = (Barrier::new(threads), AtomicUsize::new(0));
-                run(threads, &|| {
+                run(threads, 4, &|| {
                     barrier.wait();
                     calls.fetch_add(1, Ordering::Relaxed);
                 });

@@ -65,10 +65,13 @@ pub struct Place {
     pub mask: Option<Expr>,
 }
 
-/// A multiply-add instruction. All but the first treat each 32-bit lane as a group of narrow elements.
+/// A multiply-add instruction. The pairs and quads treat each 32-bit lane as a group of narrow elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Product {
     Fused,
+    /// The first operand is an `F64` scalar, and the others hold an `F64` in each two lanes. The C compiler
+    /// would keep a vector of `F64`, which takes two registers, in memory.
+    Doubles,
     Bf16Pairs,
     I16Pairs,
     I8Quads,

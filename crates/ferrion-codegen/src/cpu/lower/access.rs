@@ -2,10 +2,9 @@
 //! masked if it is not.
 
 use super::Lowering;
-use super::buffer::{Source, is_worth_transposing};
 use super::evaluate::Lanes;
 use crate::cpu::layout::contiguous_dim;
-use crate::cpu::loops::{Expr, Node, Place, Spread, Ty, in_memory, in_register};
+use crate::cpu::loops::{Expr, Node, Place, Spread, Ty, in_memory};
 use ferrion_ir::{Access, BinaryOp, CompareOp, DType, Number, Value};
 
 /// The addresses of one vector of an access: `start + step * lane + Σ vector * stride`, in elements.
@@ -187,18 +186,12 @@ impl Lowering<'_> {
         let (dtype, lengths) = (self.kernel.dtype(value), self.kernel.ty(value).lengths());
         let contiguous = contiguous_dim(self.kernel, &self.facts.indices, access, &lengths);
         let extents = self.extents(&lengths, &self.facts.stored_lanes(access.mask, value));
-        let mut source = Source { extents, ..self.source(value) };
-        let turned = (contiguous.zip(source.along))
-            .filter(|&dims| is_worth_transposing(in_register(dtype), &lengths, dims))
-            .map(|_| self.allocate("turned", in_register(dtype), &lengths, contiguous));
-        if let Some(turned) = &turned {
-            self.fill(turned, &source);
-            source = source.found_in(turned.clone());
-        }
-        self.nest(&source.extents, contiguous.or(self.facts.vector_dim(value)), &mut |this, at| {
-            let (value, place) = (this.read_source(&source, at), this.access_place(access, at));
-            this.write_place(place, dtype, value);
+        let along = contiguous.or(self.facts.vector_dim(value));
+        self.with_turned(&[value], &extents, along, |this| {
+            this.nest(&extents, along, &mut |this, at| {
+                let (value, place) = (this.value_at(value, at), this.access_place(access, at));
+                this.write_place(place, dtype, value);
+            });
         });
-        turned.iter().for_each(|turned| self.arena.release(turned));
     }
 }

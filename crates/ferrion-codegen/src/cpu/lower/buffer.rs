@@ -1,10 +1,11 @@
 //! Blocks in memory: where they lie, and how they are filled.
 
 use super::evaluate::Lanes;
-use super::nest::{Extent, Sweep, with_coordinate};
+use super::nest::{Extent, with_coordinate};
+use super::transpose::is_worth_transposing;
 use super::{Home, Lowering};
 use crate::cpu::layout::{SHORTEST_VECTOR, access_stride, default_dim};
-use crate::cpu::loops::{Callee, Expr, Node, Place, Spread, Stmt, Ty, in_memory};
+use crate::cpu::loops::{Expr, Node, Place, Spread, Ty, in_memory};
 use ferrion_ir::{BinaryOp, DType, Op, Value};
 use std::collections::BTreeMap;
 
@@ -337,74 +338,12 @@ impl Lowering<'_> {
         {
             return self.fill_transposed(buffer, source, dims);
         }
-        self.nest(&source.extents, buffer.along, &mut |this, at| {
-            let value = this.read_source(source, at);
-            this.write_buffer(buffer, at, value);
-        });
-    }
-
-    /// Reads along `from` and writes along `to`, turning squares of one vector's width in registers.
-    fn fill_transposed(&mut self, buffer: &Buffer, source: &Source, (to, from): (usize, usize)) {
-        let (lanes, lengths) = (self.lanes, &buffer.lengths);
-        let lying = match source.content {
-            Content::Block(value, dtype) if dtype == self.kernel.dtype(value) => self.in_place(value),
-            Content::Buffer(ref lying) => Some(lying.clone()),
-            _ => None,
-        };
-        let lying = lying.filter(|it| {
-            it.dtype.bytes() == 4 && it.has_vectors_along(from) && lengths[to].is_multiple_of(lanes)
-        });
-        let strip =
-            lying.is_none().then(|| self.allocate("strip", buffer.dtype, &[lanes, lengths[from]], Some(1)));
-        let left = |this: &mut Self, dim: usize, position: Expr| {
-            let length = this.code.index(lengths[dim]);
-            let left = this.code.binary(BinaryOp::Sub, length, position);
-            this.code.with_int(BinaryOp::Min, left, lanes)
-        };
-        self.rows(&source.extents, &[to, from], &mut |this, at| {
-            this.count("i", source.extents[to], lanes, |this, first_row| {
-                let zero = this.code.index(0);
-                if let Some(strip) = &strip {
-                    let rows = left(this, to, first_row);
-                    this.between("i", [zero, rows], 1, |this, row| {
-                        let at = with_coordinate(
-                            at,
-                            to,
-                            Lanes::Plain(this.code.binary(BinaryOp::Add, first_row, row)),
-                        );
-                        this.sweep(&at, from, Sweep::plain(source.extents[from]), &mut |this, at| {
-                            let value = this.read_source(source, at);
-                            this.write_buffer(strip, &[Lanes::Plain(row), at[from]], value);
-                        });
-                    });
-                }
-                this.count("v", source.extents[from], lanes, |this, column| {
-                    let corner = with_coordinate(
-                        &with_coordinate(at, to, Lanes::Plain(first_row)),
-                        from,
-                        Lanes::Plain(column),
-                    );
-                    let (read, pitch) = match (&lying, &strip) {
-                        (Some(lying), _) => (this.address(lying, &corner), lying.strides[to]),
-                        (None, Some(strip)) => (this.code.offset(strip.pointer, column), strip.strides[0]),
-                        (None, None) => unreachable!("a strip is allocated if the source lies nowhere"),
-                    };
-                    let (pitch, written) = (this.code.index(pitch), this.address(buffer, &corner));
-                    let arguments = vec![
-                        read,
-                        pitch,
-                        written,
-                        this.code.index(buffer.strides[from]),
-                        left(this, from, column),
-                    ];
-                    this.code.push(Stmt::Call(Callee::Transpose, arguments));
-                });
+        let roots = if let Content::Block(value, _) = source.content { vec![value] } else { Vec::new() };
+        self.with_turned(&roots, &source.extents, buffer.along, |this| {
+            this.nest(&source.extents, buffer.along, &mut |this, at| {
+                let value = this.read_source(source, at);
+                this.write_buffer(buffer, at, value);
             });
         });
-        strip.iter().for_each(|strip| self.arena.release(strip));
     }
-}
-
-pub fn is_worth_transposing(dtype: DType, lengths: &[u64], (a, b): (usize, usize)) -> bool {
-    a != b && dtype.bytes() == 4 && lengths[a].min(lengths[b]) >= SHORTEST_VECTOR
 }

@@ -2,7 +2,7 @@
 
 use crate::cpu::loops::{Builder, Expr, Function, Node, Place, Product, Spread, Ty, in_memory};
 use crate::cpu::{Isa, Target};
-use ferrion_ir::{BinaryOp, DType};
+use ferrion_ir::{BinaryOp, DType, Number};
 
 /// The top bit of each byte. Flipping it adds 128 to a signed byte.
 const BYTE_BIAS: u32 = 0x8080_8080;
@@ -26,6 +26,7 @@ impl Arithmetic {
                 (Some(if is_x86 { Product::U8I8Quads } else { Product::I8Quads }), operands)
             }
             DType::I8 if is_x86 && depth.is_multiple_of(2) => (Some(Product::I16Pairs), DType::I16),
+            DType::F64 => (Some(Product::Doubles), operands),
             _ => (result.is_float().then_some(Product::Fused), result),
         };
         Arithmetic { product, element, result }
@@ -87,15 +88,18 @@ impl Microkernel {
         let mut builder = Builder::new(lanes);
         let code = &mut builder;
         let Arithmetic { product, result, .. } = self.arithmetic;
-        let [a, b] = ["a", "b"].map(|name| code.name(Ty::Pointer(in_memory(self.arithmetic.lane())), name));
-        let c = code.name(Ty::Pointer(in_memory(result)), "c");
-        let columns = || (0..self.vectors).map(|vector| (vector * lanes) as i64);
-        let cells = Vec::from_iter(
-            (0..self.rows as i64).flat_map(|row| columns().map(move |column| row * self.c_row + column)),
-        );
-        let cells =
-            Vec::from_iter(cells.into_iter().map(|offset| place(code, c, offset, Spread::Contiguous)));
-        let zero = code.number(ferrion_ir::Number::zero(result));
+        let types = [("a", self.arithmetic.lane()), ("b", self.arithmetic.lane()), ("c", result)];
+        let params = types.map(|(name, dtype)| code.name(Ty::Pointer(in_memory(dtype)), name));
+        let (held, parts) = if product == Some(Product::Doubles) { (DType::I32, 2) } else { (result, 1) };
+        let [a, mut b, mut c] = params;
+        if parts > 1 {
+            [b, c] = [b, c].map(|pointer| code.point_to(pointer, held));
+        }
+        let columns = || (0..self.vectors as i64 * parts).map(|vector| vector * lanes as i64);
+        let cells = (0..self.rows as i64)
+            .flat_map(|row| columns().map(move |column| row * self.c_row * parts + column));
+        let cells = Vec::from_iter(cells.map(|offset| place(code, c, offset, Spread::Contiguous)));
+        let zero = code.number(Number::zero(held));
         let zero = code.splat(zero);
         let sums = Vec::from_iter(cells.iter().map(|&cell| {
             let start = if self.overwrites { zero } else { code.load(cell) };
@@ -103,6 +107,7 @@ impl Microkernel {
         }));
         // x86 multiplies unsigned bytes by signed ones, so `a` is raised by 128 and the excess summed apart.
         let bias = (product == Some(Product::U8I8Quads)).then(|| code.int(DType::I32, BYTE_BIAS));
+        let bias = bias.map(|bias| code.splat(bias));
         let excesses =
             Vec::from_iter(bias.iter().flat_map(|_| columns()).map(|_| code.declare(zero, "excess")));
 
@@ -112,7 +117,7 @@ impl Microkernel {
             None => code.name(Ty::Scalar(DType::I64), "steps"),
         };
         let step = code.open_loop("k", begin, end, 1);
-        let [a_now, b_now] = [(a, self.a_step), (b, self.b_step)].map(|(pointer, stride)| {
+        let [a_now, b_now] = [(a, self.a_step), (b, self.b_step * parts)].map(|(pointer, stride)| {
             let distance = code.with_int(BinaryOp::Mul, step, stride);
             code.offset(pointer, distance)
         });
@@ -123,7 +128,7 @@ impl Microkernel {
         for (row, sums) in sums.chunks(right.len()).enumerate() {
             let place = place(code, a_now, row as i64 * self.a_row, Spread::One);
             let left = code.load(place);
-            let left = code.splat(left);
+            let left = if parts > 1 { left } else { code.splat(left) };
             let left = bias.map_or(left, |bias| code.binary(BinaryOp::Xor, left, bias));
             self.accumulate(code, sums, left, &right);
         }
@@ -140,12 +145,11 @@ impl Microkernel {
         }
         builder.finish(
             format!("multiply_{}x{}", self.rows, self.vectors * lanes),
-            [a, b, c].into_iter().chain(self.steps.is_none().then_some(end)).collect(),
+            params.into_iter().chain(self.steps.is_none().then_some(end)).collect(),
         )
     }
 
     fn accumulate(&self, code: &mut Builder, sums: &[Expr], left: Expr, right: &[Expr]) {
-        let left = code.splat(left);
         for (&sum, &right) in sums.iter().zip(right) {
             let so_far = code.read(sum);
             let next = match self.arithmetic.product {

@@ -11,6 +11,7 @@ mod microkernel;
 mod nest;
 mod prefetch;
 mod reduce;
+mod transpose;
 
 use super::Analysis;
 use super::loops::{Builder, Expr, Function, Node, Place, Program, Spread, Stmt, Ty, in_memory};

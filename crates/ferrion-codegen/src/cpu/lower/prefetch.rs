@@ -7,7 +7,7 @@ use ferrion_ir::{BinaryOp, DType, Op, Value};
 
 impl Lowering<'_> {
     /// How many elements further on the load `block` reads in the next turn of the loop around it.
-    pub(super) fn distance_to_next(&mut self, block: Value) -> Option<Expr> {
+    fn distance_to_next(&mut self, block: Value) -> Option<Expr> {
         let (kernel, facts) = (self.kernel, self.facts);
         let access = kernel.op(block)?.access().filter(|access| access.base.is_none())?;
         let tensor = &kernel.tensors[access.tensor];

@@ -54,12 +54,12 @@ impl Lowering<'_> {
         let reads_tensors = leaves.iter().any(|&(leaf, _)| {
             matches!(self.homes[leaf], Home::Fused) && matches!(self.kernel.op(leaf), Some(Op::Load(_)))
         });
-        match along {
-            Some(along) if along == dim && reverse.is_some() => self.scan_along_lanes(fold),
-            Some(along) if along == dim => self.reduce_along_lanes(fold),
-            Some(along) if reads_tensors => self.fold_row_by_row(fold, along),
-            _ => self.fold_in_registers(fold, along),
-        }
+        self.with_turned(inputs, &extents, along, |this| match along {
+            Some(along) if along == dim && reverse.is_some() => this.scan_along_lanes(fold),
+            Some(along) if along == dim => this.reduce_along_lanes(fold),
+            Some(along) if reads_tensors => this.fold_row_by_row(fold, along),
+            _ => this.fold_in_registers(fold, along),
+        });
         results.iter().zip(outputs).for_each(|(&result, buffer)| self.settle(result, buffer));
     }
 

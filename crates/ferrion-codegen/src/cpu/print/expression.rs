@@ -245,6 +245,7 @@ impl Printer<'_> {
             Node::Narrow(narrow, a) => self.by_vector("narrow", narrow, a),
             Node::MultiplyAdd(product, operands) => match product {
                 Product::Fused => self.helper("fma", dtype, &operands),
+                Product::Doubles => self.helper("fma_packed", DType::F64, &operands),
                 Product::Bf16Pairs => self.helper("dot_pairs", DType::BF16, &operands),
                 Product::I16Pairs => self.helper("dot_pairs", DType::I16, &operands),
                 Product::I8Quads => self.helper("dot_quads", DType::I8, &operands),

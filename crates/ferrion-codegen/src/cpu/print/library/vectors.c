@@ -37,9 +37,11 @@ INLINE v$T select_$T(vbool mask, v$T a, v$T b) {
   return (v$T)((m & (vi64)a) | (~m & (vi64)b));
 }
 
-//: halves_$T; T = i64 u64 f64
+//: half_$T; T = i64 u64 f64
 // A vector of 64-bit lanes takes two registers.
 typedef $T half_$T __attribute__((vector_size(LANES * 4)));
+
+//: halves_$T; T = i64 u64 f64
 typedef union { v$T whole; half_$T half[2]; } halves_$T;
 
 //: compare_$T; T = i64 u64 f64
@@ -116,6 +118,13 @@ INLINE vf32 $F_f32(vf32 x) { vf32 r; __asm__("$f %0.4s, %1.4s" : "=w"(r) : "w"(x
 //: sqrt_f32; on avx512 avx2
 INLINE vf32 sqrt_f32(vf32 x) { vf32 r; __asm__("vsqrtps %1, %0" : "=v"(r) : "v"(x)); return r; }
 
+//: sqrt_f64; on avx512 avx2
+INLINE vf64 sqrt_f64(vf64 x) {
+  halves_f64 r = {x};
+  __asm__("vsqrtpd %0, %0\n\tvsqrtpd %1, %1" : "+v"(r.half[0]), "+v"(r.half[1]));
+  return r.whole;
+}
+
 //: FUSED; on avx512
 #define FUSED(kind, a, b, c) __builtin_ia32_vfmadd##kind##512_mask(a, b, c, -1, 4)
 
@@ -127,8 +136,11 @@ INLINE vf32 sqrt_f32(vf32 x) { vf32 r; __asm__("vsqrtps %1, %0" : "=v"(r) : "v"(
 #define FUSED_ps __builtin_aarch64_fmav4sf
 #define FUSED_pd __builtin_aarch64_fmav2df
 
-//: fma_$T; T = f32 f64; on portable
-INLINE v$T fma_$T(v$T a, v$T b, v$T c) { return a * b + c; }
+//: fma_f32; on portable
+INLINE vf32 fma_f32(vf32 a, vf32 b, vf32 c) { return a * b + c; }
+
+//: fma_packed_f64; on portable
+INLINE vi32 fma_packed_f64(f64 a, vi32 b, vi32 c) { return (vi32)(a * (half_f64)b + (half_f64)c); }
 
 //: fma_f32
 INLINE vf32 fma_f32(vf32 a, vf32 b, vf32 c) {
@@ -140,14 +152,13 @@ INLINE vf32 fma_f32(vf32 a, vf32 b, vf32 c) {
 #endif
 }
 
-//: fma_f64
-INLINE vf64 fma_f64(vf64 a, vf64 b, vf64 c) {
+//: fma_packed_f64
+INLINE vi32 fma_packed_f64(f64 a, vi32 b, vi32 c) {
 #ifdef __clang__
 #pragma clang fp contract(fast)
-  return a * b + c;
+  return (vi32)(a * (half_f64)b + (half_f64)c);
 #else
-  halves_f64 x = {a}, y = {b}, z = {c};
-  return (halves_f64){.half = {FUSED(pd, x.half[0], y.half[0], z.half[0]), FUSED(pd, x.half[1], y.half[1], z.half[1])}}.whole;
+  return (vi32)FUSED(pd, a - (half_f64){0}, (half_f64)b, (half_f64)c);
 #endif
 }
 

@@ -1,0 +1,186 @@
+"""What is particular to the CPU: threads, forks, instruction sets, and blocks far larger than their data."""
+
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import ferrion
+import ferrion.language as hl
+import pytest
+import torch
+
+pytestmark = pytest.mark.usefixtures("native")
+
+
+def compiled(fn, *block_sizes, **settings):
+    return ferrion.kernel(fn, config=ferrion.Config(block_sizes=list(block_sizes)), **settings)
+
+
+def product(a, b):
+    out = torch.empty([a.size(0), b.size(1)], dtype=torch.int32 if a.dtype == torch.int8 else torch.float32)
+    for i, j in hl.tile(out.size()):
+        acc = hl.zeros([i, j], dtype=out.dtype)
+        for k in hl.tile(a.size(1)):
+            acc = hl.dot(a[i, k], b[k, j], acc=acc)
+        out[i, j] = acc
+    return out
+
+
+def attention(q, k, v):
+    out = torch.empty_like(q)
+    width = hl.specialize(q.size(1))
+    for i in hl.tile(q.size(0)):
+        peak, total, acc = hl.full([i], float("-inf")), hl.zeros([i]), hl.zeros([i, width])
+        for j in hl.tile(k.size(0)):
+            s = q[i, :] @ k[j, :].T
+            higher = torch.maximum(peak, s.amax(1))
+            p, decay = torch.exp(s - higher[:, None]), torch.exp(peak - higher)
+            total = total * decay + p.sum(1)
+            acc = torch.addmm(acc * decay[:, None], p, v[j, :])
+            peak = higher
+        out[i, :] = acc / total[:, None]
+    return out
+
+
+LARGE_PRODUCT = compiled(product, 256, 256, 256)
+
+
+def poison_scratch():
+    """Leaves NaN wherever a later kernel might read what it has not written."""
+    nan = torch.full([256, 256], float("nan"))
+    assert LARGE_PRODUCT(nan, nan).isnan().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_products_in_blocks_larger_than_the_matrices(dtype, transposed):
+    kernel = compiled(product, 64, 128, 128, static_shapes=False)
+    for m, k, n in [(3, 5, 7), (67, 131, 17), (19, 35, 133)]:
+        a, b = torch.randint(-9, 9, [m, k]).to(dtype), torch.randint(-9, 9, [k, n]).to(dtype)
+        if transposed:
+            a, b = a.T.contiguous().T, b.T.contiguous().T
+        poison_scratch()
+        assert torch.equal(kernel(a, b).float(), a.float() @ b.float())
+
+
+@pytest.mark.parametrize("block_sizes", [(64, 512), (2, 512), (128, 32)])
+def test_attention_in_blocks_larger_than_the_sequence(block_sizes):
+    kernel = compiled(attention, *block_sizes, static_shapes=False)
+    for queries, keys in [(3, 5), (70, 83), (19, 515)]:
+        q, k, v = torch.randn(queries, 24), torch.randn(keys, 24), torch.randn(keys, 24)
+        poison_scratch()
+        torch.testing.assert_close(kernel(q, k, v), (q @ k.T).softmax(1) @ v, rtol=1e-4, atol=1e-4)
+
+
+def test_lanes_past_the_end_are_kept_where_they_count_later():
+    def count_all_lanes(x):
+        width = hl.register_block_size(x.size(1))
+        out = torch.empty([x.size(0)])
+        for r in hl.tile(x.size(0)):
+            part = hl.zeros([r, width])
+            for c in hl.tile(x.size(1), block_size=width):
+                part = part + x[r, c] + 1
+            out[r] = part.sum(1)
+        return out
+
+    x = torch.randn(37, 70)
+    torch.testing.assert_close(compiled(count_all_lanes, 64, 32)(x), x.sum(1) + 128)
+
+
+def test_updates_in_place_read_before_they_write():
+    def update(x, y, rows):
+        for i, j in hl.tile(x.size()):
+            x[i, j] = x[i, j] * 2 + y[j, i].T
+        for t in hl.tile(rows.size(0)):
+            y[rows[t], :] = y[rows[t], :] + 1
+        return x, y
+
+    x, y, rows = torch.randn(37, 50), torch.randn(50, 37), torch.tensor([3, 9, 3, 3])
+    want = x * 2 + y.T, y.index_put([rows], y[rows] + 1)
+    torch.testing.assert_close(compiled(update, 32, 32, 4)(x, y, rows), want)
+
+
+def test_slices_flips_and_pairs_of_blocks():
+    def rearrange(x):
+        out = torch.empty_like(x)
+        for r in hl.tile(x.size(0)):
+            even, odd = hl.split(x[r, :].reshape(r, 35, 2))
+            out[r, :] = torch.flip(hl.join(odd, even).reshape(r, 70), [1]) + torch.cat([even, odd], 1)
+        return out
+
+    x = torch.randn(5, 70)
+    even, odd = x[:, ::2], x[:, 1::2]
+    want = torch.stack([odd, even], -1).flatten(1).flip(1) + torch.cat([even, odd], 1)
+    assert torch.equal(compiled(rearrange, 2)(x), want)
+
+
+def test_launches_from_several_threads_do_not_share_scratch():
+    kernel = compiled(product, 32, 64, 64)
+    pairs = [(torch.randn(200, 150).round(), torch.randn(150, 170).round()) for _ in range(16)]
+    with ThreadPoolExecutor(4) as pool:
+        for (a, b), got in zip(pairs, pool.map(lambda pair: kernel(*pair), pairs), strict=True):
+            assert torch.equal(got, a @ b)
+
+
+def test_python_runs_while_a_kernel_does():
+    def wait_for_answer(flags):
+        for _ in hl.grid(1):
+            hl.atomic_xchg(flags, [0], 1)
+            turns = hl.zeros([], dtype=torch.int64)
+            while (hl.atomic_add(flags, [1], 0) == 0) & (turns < 2_000_000_000):
+                turns = turns + 1
+            flags[2] = hl.atomic_add(flags, [1], 0)
+
+    def answer():
+        while not flags[0] and not finished.wait(0.001):
+            pass
+        flags[1] = 7
+
+    flags, finished = torch.zeros(3, dtype=torch.int32), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(answer)
+        try:
+            compiled(wait_for_answer)(flags)
+        finally:
+            finished.set()
+    assert flags[2] == 7
+
+
+AFTER_A_FORK = """
+import os, torch, test_cpu
+torch.set_num_threads(2)
+a = torch.randn(300, 300).round()
+want, kernel = (a @ a).tolist(), test_cpu.compiled(test_cpu.product, 64, 64, 64)
+assert kernel(a, a).tolist() == want
+if os.fork() == 0:
+    os._exit(0 if kernel(a, a).tolist() == want else 1)
+assert os.wait()[1] == 0
+assert "#define LANES 4" in kernel.bind((a, a)).to_code()
+"""
+
+
+def test_a_forced_instruction_set_and_a_fork_after_threads_have_run():
+    environment = {
+        **os.environ,
+        "FERRION_CPU_ISA": "portable",
+        "FERRION_INTERPRET": "",
+        "FERRION_SIMULATE": "",
+    }
+    subprocess.run(
+        [sys.executable, "-c", AFTER_A_FORK],
+        cwd=os.path.dirname(__file__),
+        env=environment,
+        check=True,
+        timeout=300,
+    )
+
+
+def test_print_writes_whole_lines(capfd):
+    def show(x):
+        for t in hl.tile(x.size(0)):
+            print('50% "sure"??/', x[t, :], t.begin, x[t, 0] > 0)
+
+    compiled(show, 2)(torch.tensor([[0.1, -2.0], [float("inf"), 1e-3]]))
+    assert capfd.readouterr().out == '50% "sure"??/ [[0.1, -2.0], [inf, 0.001]] 0 [true, true]\n'
