@@ -2,6 +2,8 @@
 
 from . import exc, language
 from ._config import Config
+from ._explain import explain
+from ._export import export
 from ._integers import cdiv, next_power_of_2
 from ._kernel import Kernel, aot_kernel, jit, kernel
 from ._native import VERSION as __version__
@@ -16,6 +18,8 @@ __all__ = [
     "aot_kernel",
     "cdiv",
     "exc",
+    "explain",
+    "export",
     "jit",
     "kernel",
     "language",

@@ -7,7 +7,7 @@ alignment, offset width, multiples, capacities, alias sets, one device), so guar
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     import torch
@@ -19,6 +19,15 @@ Step = tuple[Literal["item", "attr", "size", "stride"], object]
 
 Path = tuple[Step, ...]
 """Leads from the tuple of a root loop's inputs to one value. A path that cannot be followed is a miss."""
+
+
+def follow(path: Path, value: Any) -> Any:
+    for kind, key in path:
+        if kind == "attr":
+            value = getattr(value, str(key))
+        else:
+            value = value[key] if kind == "item" else getattr(value, kind)(key)
+    return value
 
 
 @dataclass(frozen=True)

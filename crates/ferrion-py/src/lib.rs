@@ -2,6 +2,7 @@
 
 mod builder;
 mod dispatch;
+mod export;
 mod machine;
 mod tuning;
 
@@ -21,6 +22,11 @@ impl IrKernel {
             _ => None,
         };
         self.0.symbols.values().filter_map(tuned).collect()
+    }
+
+    /// The number and text of each line that it was traced from.
+    fn lines(&self) -> Vec<(u32, &str)> {
+        self.0.locations.values().map(|at| (at.line, at.text.as_str())).collect()
     }
 
     /// The positions of the tensors that it writes.
@@ -45,6 +51,7 @@ pub fn raise(error: ir::Error) -> PyErr {
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<IrKernel>()?;
     dispatch::register(module)?;
+    export::register(module)?;
     machine::register(module)?;
     tuning::register(module)?;
     builder::register(module)?;

@@ -106,6 +106,18 @@ impl Executable {
         self.0.gpu_plan().map(|plan| (plan.threads, plan.shared_bytes))
     }
 
+    #[getter]
+    fn scratch_bytes(&self) -> Option<u64> {
+        self.0.cpu_plan().map(|plan| plan.scratch_bytes)
+    }
+
+    /// Each fast path's line, whether it was taken, and its description.
+    #[getter]
+    fn remarks(&self) -> Vec<(u32, bool, &str)> {
+        let remarks = self.0.gpu_plan().into_iter().flat_map(|plan| &plan.remarks);
+        remarks.map(|remark| (remark.line, remark.taken, remark.text.as_str())).collect()
+    }
+
     /// The machine code, the compiler's log, registers and spilled bytes.
     #[getter]
     fn cubin(&self) -> Option<(&[u8], &str, u64, u64)> {

@@ -21,7 +21,7 @@ pub struct Launch<'a> {
 
 enum Code {
     Cuda(gpu::Plan, Arc<Function>),
-    Cpu(String, cpu::Program),
+    Cpu(codegen::cpu::Plan, cpu::Program),
     Interpreted(Kernel),
     Simulated(Kernel, gpu::Plan),
 }
@@ -44,7 +44,7 @@ impl Executable {
                 Engine::Cpu(target, compiler) => {
                     let plan = codegen::cpu::compile(kernel, schedule, &target)?;
                     let program = build_for_cpu(&plan, compiler, cache)?;
-                    (Code::Cpu(plan.source, program), None)
+                    (Code::Cpu(plan, program), None)
                 }
                 Engine::Interpreter => (
                     Code::Interpreted(kernel.specialise(&|site| schedule.block_sizes.get(&site).copied())?),
@@ -65,7 +65,7 @@ impl Executable {
     pub fn source(&self) -> String {
         match &self.code {
             Code::Cuda(plan, _) | Code::Simulated(_, plan) => plan.source.clone(),
-            Code::Cpu(source, _) => source.clone(),
+            Code::Cpu(plan, _) => plan.source.clone(),
             Code::Interpreted(kernel) => kernel.to_string(),
         }
     }
@@ -74,6 +74,13 @@ impl Executable {
         match &self.code {
             Code::Cuda(plan, _) | Code::Simulated(_, plan) => Some(plan),
             Code::Cpu(..) | Code::Interpreted(_) => None,
+        }
+    }
+
+    pub fn cpu_plan(&self) -> Option<&codegen::cpu::Plan> {
+        match &self.code {
+            Code::Cpu(plan, _) => Some(plan),
+            _ => None,
         }
     }
 

@@ -8,6 +8,7 @@ pub mod cuda;
 mod engine;
 pub mod environment;
 mod executable;
+pub mod export;
 mod staging;
 pub mod tuning;
 

@@ -10,22 +10,15 @@ at random and the others with zeros. Without --args, a kernel's `collect_fn` giv
 from __future__ import annotations
 
 import argparse
-import ast
-import re
-import runpy
-import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from .. import Kernel, exc
 from .._settings import EFFORTS
-from .._tuning.table import Table, parse_tensor
+from .._tuning.table import Table
+from .calls import check_arguments, kernels_in, parse_arguments, split_target
 from .devices import add_device_option, chosen_device
-
-_ARGUMENT = re.compile(r"""\w*\[[^\]]*\]|\([^)]*\)|"[^"]*"|'[^']*'|[^\s,]+""")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,8 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    file, _, name = options.target.partition(".py:")
-    path, device = Path(f"{file}.py" if name else options.target), chosen_device(options)
+    (path, name), device = split_target(options.target), chosen_device(options)
     kernels = _load(path, name)
     if options.args and len(kernels) > 1:
         raise exc.InvalidAPIUsage(f"{path} has several kernels", f"Name one: {path}:{kernels[0][0].name}")
@@ -45,7 +37,7 @@ def run(options: argparse.Namespace) -> int:
         kernel.settings.autotune_effort = options.effort
         calls: Iterable[Sequence[Any]]
         if options.args:
-            calls = ([_value(text, device) for text in _ARGUMENT.findall(call)] for call in options.args)
+            calls = (parse_arguments(call, device) for call in options.args)
         elif table.collect:
             calls = table.collect()
         else:
@@ -53,23 +45,14 @@ def run(options: argparse.Namespace) -> int:
                 f"`{kernel.name}` has no `collect_fn`", "Give its arguments with --args."
             )
         for args in calls:
-            try:
-                kernel.signature.bind(*args)
-            except TypeError as error:
-                raise exc.InvalidAPIUsage(f"the arguments do not suit `{kernel.name}`: {error}") from None
+            check_arguments(kernel, args)
             row = table.record(kernel, args, kernel.autotune(args))
             print(f"{table.path}: {row.kernel}({', '.join(row.arguments)}) on {row.device}", flush=True)
     return 0
 
 
 def _load(path: Path, name: str) -> list[tuple[Kernel[Any], Table]]:
-    if not path.is_file():
-        raise exc.InvalidAPIUsage(f"there is no file {path}")
-    sys.path.insert(0, str(path.absolute().parent))
-    values = runpy.run_path(str(path), run_name=path.stem)
-    found = {
-        key: (each, each._table) for key, each in values.items() if isinstance(each, Kernel) and each._table
-    }
+    found = {key: (each, each._table) for key, each in kernels_in(path).items() if each._table}
     if name and name not in found:
         remedy = (
             f"It has: {', '.join(found)}." if found else "Decorate the kernel with `@ferrion.aot_kernel`."
@@ -80,18 +63,3 @@ def _load(path: Path, name: str) -> list[tuple[Kernel[Any], Table]]:
             f"{path} has no `aot_kernel`", "Decorate a kernel with `@ferrion.aot_kernel`."
         )
     return [found[name]] if name else list(found.values())
-
-
-def _value(text: str, device: torch.device) -> Any:
-    name, sizes = parse_tensor(text) or (text.removeprefix("torch."), None)
-    dtype = vars(torch).get(name)
-    if isinstance(dtype, torch.dtype):
-        if sizes is None:
-            return dtype
-        make = torch.randn if dtype.is_floating_point else torch.zeros
-        return make(sizes, device=device).to(dtype)
-    try:
-        return ast.literal_eval(text)
-    except (ValueError, SyntaxError):
-        remedy = "Write a tensor as float32[128, 64], and a number or a string as in Python."
-        raise exc.InvalidAPIUsage(f"{text!r} is not an argument", remedy) from None

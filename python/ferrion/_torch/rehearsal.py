@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .. import exc
-from .._guards import Path
+from .._guards import follow
 from .._host import Program, Site
 from .._integers import next_power_of_2
 from .._journal import find, storage_of
@@ -133,16 +133,10 @@ class _TracedLaunches(NoLaunches):
 
     def launch(self, root: int, inputs: tuple[Any, ...]) -> None:
         trace = self._program.trace(root, inputs)
-        tensors = [_follow(path, inputs) for path in trace.tensors]
+        tensors = [follow(path, inputs) for path in trace.tensors]
         for path, tensor in zip(trace.tensors, tensors, strict=True):
             _refuse_captured(iter([tensor]), f"the tensor `{self._program.name_of(root, path)}`")
         self.written += [tensors[index] for index in trace.kernel.written()]
-
-
-def _follow(path: Path, value: Any) -> Any:
-    for kind, key in path:
-        value = value[key] if kind == "item" else getattr(value, str(key))
-    return value
 
 
 def effects_of(

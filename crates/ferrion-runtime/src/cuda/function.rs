@@ -162,15 +162,15 @@ fn pointer_to<T>(value: &T) -> *mut c_void {
 
 /// A tensor map's description in the driver's terms.
 #[derive(Debug, PartialEq)]
-struct MapShape {
-    data_type: c_uint,
-    sizes: [u64; MAX_MAP_RANK],
-    stride_bytes: [u64; MAX_MAP_RANK - 1],
-    swizzle: c_uint,
+pub(crate) struct MapShape {
+    pub data_type: c_uint,
+    pub sizes: [u64; MAX_MAP_RANK],
+    pub stride_bytes: [u64; MAX_MAP_RANK - 1],
+    pub swizzle: c_uint,
 }
 
 impl MapShape {
-    fn new(map: &TensorMap, scalars: &[u64]) -> Result<MapShape> {
+    pub fn new(map: &TensorMap, scalars: &[u64]) -> Result<MapShape> {
         let rank = map.sizes.len();
         // The values of CUtensorMapDataType and CUtensorMapSwizzle.
         let data_type = [(1, 0), (2, 1), (4, 2), (8, 4)].into_iter().find(|pair| pair.0 == map.element_bytes);

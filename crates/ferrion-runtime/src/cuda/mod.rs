@@ -24,10 +24,12 @@ macro_rules! library {
 mod device;
 mod driver;
 mod function;
+mod lines;
 pub mod nvrtc;
 
 pub use device::{Gpu, Stream};
 pub use function::Function;
+pub(crate) use function::MapShape;
 
 fn open_for_good(path: &std::path::Path) -> Result<&'static libloading::Library, String> {
     // SAFETY: NVIDIA's libraries ask nothing of their loader, and they are never unloaded.

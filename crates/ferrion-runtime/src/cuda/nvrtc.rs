@@ -1,6 +1,6 @@
 //! Compiles CUDA C++ with NVRTC, which needs neither a GPU nor a driver.
 
-use crate::environment::variable;
+use crate::environment::{flag, variable};
 use crate::{Cache, Key, Kind};
 use ferrion_codegen::gpu::Plan;
 use ferrion_ir::{Error, ErrorKind, Result};
@@ -141,15 +141,18 @@ impl Nvrtc {
             // A hit in the driver's own cache would come without the log.
             options.push("--no-cache");
         }
+        let with_lines = flag("LINE_INFO").then(|| super::lines::with_directives(plan));
+        options.extend(with_lines.is_some().then_some("--generate-line-info"));
+        let source = with_lines.as_ref().unwrap_or(&plan.source);
         let compiler = format!("NVRTC {:?} {options:?}", self.version);
-        let key = Key::of(&[&compiler, &plan.source]);
+        let key = Key::of(&[&compiler, source]);
         if let Some(stored) = cache.load(Kind::Binary, key)
             && let Some(end) = stored.iter().position(|&byte| byte == 0)
         {
             let log = String::from_utf8_lossy(&stored[..end]).into_owned();
             return Ok(Cubin { key, image: stored[end + 1..].to_vec(), log });
         }
-        let (image, log) = self.compile(&plan.source, &options)?;
+        let (image, log) = self.compile(source, &options)?;
         let label = format!("{} for the GPU", plan.entry);
         cache.store(Kind::Binary, key, &label, &[log.as_bytes(), &[0], &image].concat());
         Ok(Cubin { key, image, log })

@@ -1,0 +1,39 @@
+static const char *ferrion_status(cudaError_t status) { return status == cudaSuccess ? 0 : cudaGetErrorString(status); }
+
+// Code for Hopper's own instructions runs on no other generation.
+static const char *ferrion_check_device(int wanted) {
+  int device = 0, major = 0, minor = 0;
+  cudaError_t status = cudaGetDevice(&device);
+  if (!status) status = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
+  if (!status) status = cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device);
+  if (status) return ferrion_status(status);
+  int capability = 10 * major + minor;
+  return (wanted == 90 ? capability == 90 : capability >= wanted) ? 0 : "the kernel was exported for another GPU";
+}
+
+// Asking the runtime for the driver's function saves linking against the driver.
+[[maybe_unused]] static const char *ferrion_encode(CUtensorMap *map, int dtype, int rank, uint64_t address, const cuuint64_t *sizes,
+                                                   const cuuint64_t *strides, const cuuint32_t *box, int swizzle) {
+  static const auto encode = [] {
+    void *found = 0;
+#if CUDART_VERSION >= 12050
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault);
+#else
+    cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &found, cudaEnableDefault);
+#endif
+    return (decltype(&cuTensorMapEncodeTiled))found;
+  }();
+  if (!encode) return "the CUDA driver is too old for tensor maps";
+  const cuuint32_t ones[] = {1, 1, 1, 1, 1};
+  CUresult status = encode(map, (CUtensorMapDataType)dtype, rank, (void *)(address ? address : 4096), sizes, strides, box, ones,
+                           CU_TENSOR_MAP_INTERLEAVE_NONE, (CUtensorMapSwizzle)swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return status ? "the CUDA driver refused a tensor map" : 0;
+}
+
+// Setting an attribute also makes the device's context current, which encoding a tensor map needs.
+static const char *ferrion_prepare(const void *kernel, int shared_bytes, int cluster) {
+  cudaError_t status = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+  if (!status && cluster > 8) status = cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
+  return ferrion_status(status);
+}
