@@ -42,9 +42,9 @@ def explain(
     compiled = Compiled.of(kernel, args, configs_for(kernel, args, config), target, tune=tune)
     lines = [f"{kernel.name} on {compiled.hardware}", f"Config ({_ORIGINS[compiled.origin]}):"]
     lines += [f"  {compiled.built.config}", *_config_space(compiled, "configs" in show)]
-    roots = zip(kernel._started()._roots, compiled.traces, compiled.built.executables, strict=True)
-    for root, trace, executable in roots:
-        lines += ["", f"Loop at {root.location.file}:{root.location.line}", *_resources(executable)]
+    roots = zip(kernel._started().locations, compiled.traces, compiled.built.executables, strict=True)
+    for location, trace, executable in roots:
+        lines += ["", f"Loop at {location.file}:{location.line}", *_resources(executable)]
         lines += _remarks(executable, trace.kernel)
         lines += ["", "Tile IR:", _native.ir_text(trace.kernel).rstrip()] if "ir" in show else []
         lines += ["", "Source:", executable.source.rstrip()] if "source" in show else []

@@ -24,7 +24,12 @@ type Described = (String, String, Option<(Vec<i64>, Vec<i64>, u64)>);
 #[derive(FromPyObject)]
 enum Step<'py> {
     Zero(Address, u64),
-    Launch(Bound<'py, IrKernel>, Bound<'py, Executable>, Vec<Address>, Vec<(Bound<'py, PyAny>, Option<usize>)>),
+    Launch(
+        Bound<'py, IrKernel>,
+        Bound<'py, Executable>,
+        Vec<Address>,
+        Vec<(Bound<'py, PyAny>, Option<usize>)>,
+    ),
 }
 
 /// The header, the source, its extension and the command that builds it.
@@ -44,7 +49,11 @@ fn export_files(
 
 fn parameter((name, dtype, layout): Described) -> PyResult<Parameter> {
     let dtype = DType::from_name(&dtype).ok_or_else(|| raise(Error::internal("a parameter has no dtype")))?;
-    Ok(Parameter { name, dtype, layout: layout.map(|(sizes, strides, bytes)| Layout { sizes, strides, bytes }) })
+    Ok(Parameter {
+        name,
+        dtype,
+        layout: layout.map(|(sizes, strides, bytes)| Layout { sizes, strides, bytes }),
+    })
 }
 
 fn step(step: Step<'_>) -> PyResult<export::Step> {

@@ -109,7 +109,7 @@ class Interface:
     def _is_free(self, name: str) -> bool:
         """Whether the number goes to the loops as it is, and nothing was decided by its value."""
         body = self._kernel._source.parse().body
-        roots = {root.location.line for root in self._program._roots}
+        roots = {location.line for location in self._program.locations}
         on_host = [each.iter if isinstance(each, ast.For) and each.lineno in roots else each for each in body]
         if any(getattr(node, "id", None) == name for each in on_host for node in ast.walk(each)):
             return False

@@ -39,6 +39,7 @@ class Program:
         self.roots = len(rewritten.roots)
         self.needs_config = rewritten.needs_config
         self.constexpr_params = rewritten.constexpr_params
+        self.locations = [root.location for root in rewritten.roots]
         self._roots = rewritten.roots
         self._options = Options(function.__name__, static_shapes, index_dtype, dot_precision, fast_math)
         self._histories: list[dict[object, object]] = [{} for _ in self._roots]

@@ -13,9 +13,8 @@ pub fn device(function: &Function) -> Result<Device> {
     let mut defined = HashSet::new();
     for (index, step) in function.steps.iter().enumerate() {
         match step {
-            Step::Zero { place, bytes } => {
-                statements.push(format!("if (!error) memset((void *){}, 0, {bytes}u);", function.address(*place)))
-            }
+            Step::Zero { place, bytes } => statements
+                .push(format!("if (!error) memset((void *){}, 0, {bytes}u);", function.address(*place))),
             Step::Launch(launch) => {
                 let plan = launch.executable.cpu_plan().ok_or_else(|| {
                     Error::new(ErrorKind::Unsupported, "an interpreted kernel has no code to export")
@@ -30,7 +29,9 @@ pub fn device(function: &Function) -> Result<Device> {
     let supported = features.filter(|name| name.starts_with("avx") || *name == "fma");
     statements.splice(
         0..0,
-        supported.map(|name| format!("if (!__builtin_cpu_supports(\"{name}\")) return \"this CPU lacks {name}\";")),
+        supported.map(|name| {
+            format!("if (!__builtin_cpu_supports(\"{name}\")) return \"this CPU lacks {name}\";")
+        }),
     );
     options.retain(|option| option != "-lm");
     // Without some of the options the code would build, and give other results.

@@ -36,7 +36,8 @@ pub fn device(function: &Function) -> Result<Device> {
         "-std=c++17".into(),
         format!("-gencode=arch=compute_{architecture},code=[sm_{architecture},compute_{architecture}]"),
     ];
-    let arithmetic = options.iter().filter(|option| ["fmad", "ftz", "prec-", "fast"].iter().any(|it| option.contains(it)));
+    let arithmetic =
+        options.iter().filter(|option| ["fmad", "ftz", "prec-", "fast"].iter().any(|it| option.contains(it)));
     Ok(Device {
         extension: "cu",
         command: command.into_iter().chain(arithmetic.cloned()).collect(),
@@ -77,7 +78,11 @@ fn encode(index: usize, map: &TensorMap, scalars: &[u64]) -> Result<[String; 4]>
     let (rank, tensor) = (map.sizes.len(), map.tensor.index());
     Ok([
         format!("alignas(128) CUtensorMap map{index};"),
-        format!("static const cuuint64_t sizes{index}[] = {}, strides{index}[] = {};", list(sizes), list(stride_bytes)),
+        format!(
+            "static const cuuint64_t sizes{index}[] = {}, strides{index}[] = {};",
+            list(sizes),
+            list(stride_bytes)
+        ),
         format!("static const cuuint32_t box{index}[] = {};", list(&map.box_sizes)),
         format!(
             "if (!error) error = ferrion_encode(&map{index}, {data_type}, {rank}, arguments[{tensor}], \

@@ -175,7 +175,10 @@ impl Function {
         let mut tables = Vec::new();
         for (index, parameter, layout) in self.tensors() {
             let numbers = layout.sizes.iter().chain(&layout.strides).map(|number| format!("{number}, "));
-            tables.push(format!("static const int64_t layout{index}[] = {{{}0}};", numbers.collect::<String>()));
+            tables.push(format!(
+                "static const int64_t layout{index}[] = {{{}0}};",
+                numbers.collect::<String>()
+            ));
             let (dtype, rank) = (header::dtype_name(parameter.dtype), layout.sizes.len());
             refuse(
                 format!("!ferrion_is_laid_out(p{index}, {dtype}, {rank}, layout{index})"),
@@ -236,7 +239,9 @@ impl Function {
 impl Parameter {
     fn description(&self) -> String {
         match &self.layout {
-            Some(Layout { sizes, strides, .. }) => format!("{}{sizes:?} with strides {strides:?}", self.dtype),
+            Some(Layout { sizes, strides, .. }) => {
+                format!("{}{sizes:?} with strides {strides:?}", self.dtype)
+            }
             None => "any value".into(),
         }
     }
@@ -257,7 +262,8 @@ fn address(place: Place) -> String {
 }
 
 fn too_many_programs() -> Error {
-    Error::new(ErrorKind::LimitExceeded, "the loop has too many programs").remedy("Choose larger block sizes.")
+    Error::new(ErrorKind::LimitExceeded, "the loop has too many programs")
+        .remedy("Choose larger block sizes.")
 }
 
 /// Text that stays inside a comment of either kind.

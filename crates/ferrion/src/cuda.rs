@@ -1,0 +1,133 @@
+//! Views of `cudarc`'s buffers, and the copies and timing that tuning needs on their stream.
+
+use crate::arguments::Call;
+use crate::{Element, View};
+use cudarc::driver::sys::{CUevent_flags, CUstreamCaptureStatus};
+use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DriverError, SyncOnDrop};
+use ferrion_ir::{Error, ErrorKind, Result};
+use ferrion_runtime::Device;
+use ferrion_runtime::cuda::{Gpu, Stream};
+use smallvec::SmallVec;
+use std::sync::Arc;
+
+/// Well over any L2 cache. Writing it also keeps the GPU busy while the next launch is queued.
+const FLUSH_BYTES: usize = 1 << 28;
+
+/// The stream that a view is used on. Dropping it tells cudarc that the uses have been queued.
+pub struct Queue<'a> {
+    stream: &'a Arc<CudaStream>,
+    _uses: SyncOnDrop<'a>,
+}
+
+/// A call's stream, and the queues of the views that it was given by value.
+#[derive(Default)]
+pub struct Queues<'a> {
+    pub stream: Option<&'a Arc<CudaStream>>,
+    held: SmallVec<[Queue<'a>; 6]>,
+}
+
+impl<'a> Queues<'a> {
+    #[inline]
+    pub fn join(&mut self, queue: &Option<Queue<'a>>) -> Result<()> {
+        match queue {
+            Some(Queue { stream, .. })
+                if self.stream.get_or_insert(stream).cu_stream() != stream.cu_stream() =>
+            {
+                Err(Error::new(ErrorKind::DeviceMismatch, "the views are not all on one stream"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn hold(&mut self, queue: Option<Queue<'a>>) {
+        self.held.extend(queue);
+    }
+}
+
+impl<'a> View<'a> {
+    /// As [`View::new`], for a GPU's buffer. Kernels that take the view are queued on `stream`.
+    pub fn cuda<T: Element>(
+        stream: &'a Arc<CudaStream>,
+        data: &'a impl DevicePtr<T>,
+        sizes: impl AsRef<[usize]>,
+    ) -> Result<Self> {
+        check_device(stream, data.stream())?;
+        let (address, uses) = data.device_ptr(stream);
+        Ok(View::dense::<T>(address, data.len(), sizes.as_ref(), false)?.on(stream, uses))
+    }
+
+    /// As [`View::cuda`], for a tensor that the kernel may write.
+    pub fn cuda_mut<T: Element>(
+        stream: &'a Arc<CudaStream>,
+        data: &'a mut impl DevicePtrMut<T>,
+        sizes: impl AsRef<[usize]>,
+    ) -> Result<Self> {
+        check_device(stream, data.stream())?;
+        let length = data.len();
+        let (address, uses) = data.device_ptr_mut(stream);
+        Ok(View::dense::<T>(address, length, sizes.as_ref(), true)?.on(stream, uses))
+    }
+
+    fn on(mut self, stream: &'a Arc<CudaStream>, uses: SyncOnDrop<'a>) -> Self {
+        self.tensor.device = Device::Cuda(stream.context().ordinal() as u32);
+        self.queue = Some(Queue { stream, _uses: uses });
+        self
+    }
+}
+
+fn check_device(stream: &CudaStream, owner: &CudaStream) -> Result<()> {
+    if stream.context().ordinal() != owner.context().ordinal() {
+        return Err(Error::new(ErrorKind::DeviceMismatch, "the buffer and the stream are on different GPUs"));
+    }
+    Ok(())
+}
+
+impl Call<'_> {
+    pub(crate) fn is_capturing(&self) -> bool {
+        let idle = Ok(CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE);
+        self.queues.stream.is_some_and(|stream| stream.capture_status() != idle)
+    }
+
+    /// # Safety
+    /// `address` must start `bytes.len()` bytes of one of the call's tensors, on a GPU.
+    pub(crate) unsafe fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the address.
+        self.gpu().and_then(|(gpu, stream)| unsafe { gpu.download(address, bytes, stream) })
+    }
+
+    /// # Safety
+    /// As for [`Call::download`], and the tensor must be mutable.
+    pub(crate) unsafe fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the address.
+        self.gpu().and_then(|(gpu, stream)| unsafe { gpu.upload(address, bytes, stream) })
+    }
+
+    fn gpu(&self) -> Result<(&'static Gpu, Stream)> {
+        let stream = self.queues.stream.ok_or_else(|| Error::internal("the call is not on a GPU"))?;
+        Ok((Gpu::get(stream.context().ordinal() as u32)?, Stream(stream.cu_stream() as usize)))
+    }
+}
+
+/// The seconds that each turn's `run` takes with a cold L2 cache.
+pub fn time<T>(
+    stream: &Arc<CudaStream>,
+    turns: &[T],
+    reset: impl Fn() -> Result<()>,
+    run: impl Fn(&T) -> Result<()>,
+) -> Result<Vec<f64>> {
+    let failed =
+        |error: DriverError| Error::new(ErrorKind::DeviceError, format!("could not time a kernel: {error}"));
+    let mark = || stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT)).map_err(failed);
+    // With little memory free, a warm cache is better than no tuning.
+    let mut flush =
+        stream.alloc_zeros::<u8>(FLUSH_BYTES).or_else(|_| stream.alloc_zeros(1)).map_err(failed)?;
+    let mut events = Vec::new();
+    for turn in turns {
+        reset()?;
+        stream.memset_zeros(&mut flush).map_err(failed)?;
+        let start = mark()?;
+        run(turn)?;
+        events.push((start, mark()?));
+    }
+    events.iter().map(|(start, end)| Ok(f64::from(start.elapsed_ms(end).map_err(failed)?) * 1e-3)).collect()
+}

@@ -1,0 +1,67 @@
+"""What `ferrion explain` reports, and the way from machine code back to the kernel's lines."""
+
+import inspect
+import re
+import shutil
+import subprocess
+
+import ferrion
+import pytest
+import torch
+from ferrion import _debug
+from ferrion._cli import demo_kernels, main
+
+
+def matrices(inner):
+    return [torch.empty(shape, dtype=torch.bfloat16) for shape in [(1024, inner), (inner, 1024)]]
+
+
+def remarks_under(text, report):
+    return re.search(rf"{re.escape(text)}.*\n((?: {{6}}.*\n?)+)", report)[1]
+
+
+def test_it_says_which_fast_paths_a_line_took_and_why_it_missed_others():
+    matmul = ferrion.kernel(demo_kernels.matmul)
+    aligned, ragged = (ferrion.explain(matmul, matrices(inner), target="sm_90") for inner in (1024, 1023))
+    assert re.search(r"\d+ threads and \d+ bytes of shared memory", aligned)
+    assert re.search(r"[1-9]\d* registers", aligned)
+    assert re.search("took .*TMA", remarks_under("total = hl.dot", aligned))
+    assert re.search("missed .*TMA", remarks_under("total = hl.dot", ragged))
+
+
+def test_it_runs_nothing_and_finds_an_earlier_tuning(device, empty_cache, native):
+    x = torch.randn(37, 100, device=device)
+
+    def explained(**options):
+        return ferrion.explain(ferrion.kernel(demo_kernels.softmax, autotune_effort="quick"), [x], **options)
+
+    assert "untuned" in explained()
+    tuned = explained(tune=True)
+    assert "tuned now" in tuned
+    assert explained() == tuned.replace("tuned now", "tuned earlier")
+
+
+def test_the_command_shows_the_ir_the_source_and_the_configs(device, tmp_path, capsys):
+    file = tmp_path / "kernels.py"
+    file.write_text("import ferrion._cli.demo_kernels as d, ferrion\nsoftmax = ferrion.kernel(d.softmax)\n")
+    command = ["explain", f"{file}:softmax", "--device", device, "--args"]
+    options = ["--config", '{"block_sizes": [2]}', "--show", "ir", "source", "configs"]
+    assert main([*command, "float32[37, 100]", *options]) == 0
+    report, args = capsys.readouterr().out, [torch.empty(37, 100, device=device)]
+    assert _debug.ir(demo_kernels.softmax, args)[0].strip() in report
+    assert "// " in report.partition("Source:")[2]
+    assert re.search(r'given\):\n  .*"block_sizes":\[2\]', report)
+    assert main([*command, "float32[37, 100] 2"]) == 1
+    assert "do not suit `softmax`" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not shutil.which("readelf"), reason="needs readelf")
+def test_line_info_maps_machine_code_to_python_lines(tmp_path, monkeypatch):
+    monkeypatch.setenv("FERRION_LINE_INFO", "1")
+    (code,) = _debug.code(demo_kernels.attention, [torch.empty(2, 64, 16)] * 3, target="sm_80")
+    (tmp_path / "cubin").write_bytes(code.cubin)
+    table = subprocess.run(["readelf", "-wL", tmp_path / "cubin"], capture_output=True, text=True).stdout
+    lines = set(map(int, re.findall(r"demo_kernels\.py +(\d+)", table)))
+    source, first = inspect.getsourcelines(demo_kernels.attention)
+    assert lines <= set(range(first, first + len(source)))
+    assert lines >= {first + index for index, line in enumerate(source) if "exp2" in line}

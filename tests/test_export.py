@@ -1,0 +1,172 @@
+"""Exported kernels, built by the C or CUDA compiler alone and called from a C program."""
+
+import os
+import shutil
+import subprocess
+
+import ferrion
+import ferrion.language as hl
+import pytest
+import torch
+from ferrion import exc
+from ferrion._cli import demo_kernels, main
+from torch.testing import assert_close
+
+NVCC = os.environ.get("FERRION_TEST_NVCC") or shutil.which("nvcc")
+DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16"}
+kernel = ferrion.kernel(autotune_effort="none")
+
+PRELUDE = r"""
+#include <stdio.h>
+#include <stdlib.h>
+#ifdef __CUDACC__
+#define STREAM , 0
+static void *allocate(size_t bytes) { void *data; cudaMallocManaged(&data, bytes + 64); return data; }
+#else
+#define STREAM
+#define cudaDeviceSynchronize()
+static void *allocate(size_t bytes) { return aligned_alloc(64, bytes / 64 * 64 + 128); }
+#endif
+static void *transfer(const char *name, void *data, size_t bytes, int out) {
+  FILE *file = fopen(name, out ? "wb" : "rb");
+  if ((out ? fwrite(data, 1, bytes, file) : fread(data, 1, bytes, file)) != bytes) abort();
+  fclose(file);
+  return data;
+}
+#define CALL(f, ...) { const char *error = f(__VA_ARGS__ STREAM); puts(error ? error : "done"); }
+"""
+
+
+def run_program(folder, exports, tensors, statements):
+    """Runs C statements on the tensors, each under its name. Gives what they print, and updates the tensors."""
+    text = PRELUDE + "".join(f'#include "{each.header.name}"\n' for each in exports) + "int main(void) {\n"
+    for name, x in tensors.items():
+        (folder / name).write_bytes(bytes(x.cpu().view(torch.uint8).flatten().tolist()))
+        text += f"int64_t {name}_sizes[] = {{{', '.join(map(str, x.shape))}}};\n"
+        data = f'transfer("{name}", allocate({x.nbytes}), {x.nbytes}, 0)'
+        text += f"ferrion_tensor {name} = {{{data}, FERRION_{DTYPES[x.dtype]}, {x.ndim}, {name}_sizes, 0}};\n"
+    text += statements + "\ncudaDeviceSynchronize();\n"
+    text += "".join(f'transfer("{name}", {name}.data, {x.nbytes}, 1);\n' for name, x in tensors.items())
+    program = folder / f"main{exports[0].source.suffix}"
+    program.write_text(text + "}\n")
+    compiler, *options = exports[0].command
+    sources = [program, *(each.source for each in exports)]
+    subprocess.run([NVCC if compiler == "nvcc" else compiler, *options, *sources, "-lm"], cwd=folder, check=True)
+    printed = subprocess.run([folder / "a.out"], cwd=folder, capture_output=True, text=True, check=True).stdout
+    for name, x in tensors.items():
+        x.copy_(torch.frombuffer(bytearray((folder / name).read_bytes()), dtype=x.dtype).view(x.shape))
+    return printed.splitlines()
+
+
+@pytest.fixture
+def buildable(device):
+    if device != "cpu" and not NVCC:
+        pytest.skip("needs nvcc on the PATH, or FERRION_TEST_NVCC")
+    return device
+
+
+def test_softmax_and_matmul_match_pytorch_and_check_their_arguments(buildable, tmp_path):
+    x = torch.randn(37, 1000, device=buildable)
+    a, b = (torch.randn(shape, device=buildable).bfloat16() for shape in [(300, 200), (200, 136)])
+    y, c = torch.zeros_like(x), a.new_zeros(300, 136)
+    exports = [
+        ferrion.export(kernel(demo_kernels.softmax), [x], tmp_path),
+        ferrion.export(kernel(demo_kernels.matmul), [a, b], tmp_path),
+    ]
+    statements = """
+    CALL(softmax, x, y) CALL(matmul, a, b, c)
+    CALL(matmul, b, a, c) CALL(softmax, x, x)
+    ferrion_tensor other = y;
+    other.data = (char *)y.data + 4; CALL(softmax, x, other)
+    other.data = 0; CALL(softmax, x, other)
+    int64_t strides[] = {1, 37};
+    other = x; other.strides = strides; CALL(softmax, other, y)
+    other = x; other.dtype = FERRION_I32; CALL(softmax, other, y)
+    """
+    assert run_program(tmp_path, exports, {"x": x, "y": y, "a": a, "b": b, "c": c}, statements) == [
+        *["done"] * 2,
+        "matmul: `a` must be bf16[300, 200] with strides [200, 1]",
+        "softmax: `x` and `result` must not overlap",
+        "softmax: `result` must be aligned to 16 bytes",
+        "softmax: `result` is null",
+        *["softmax: `x` must be f32[37, 1000] with strides [1000, 1]"] * 2,
+    ]
+    assert_close(y, x.softmax(1))
+    assert_close(c, (a.double() @ b.double()).bfloat16())
+
+
+@kernel
+def shares(x, log, scale, power, negate):
+    """Two loops, a zeroed temporary, views, a written argument, and numbers of both kinds."""
+    rows = x.view(-1, x.size(-1))
+    totals, out = torch.zeros(rows.size(1), device=x.device), torch.empty_like(rows)
+    size, later, exponent = hl.register_block_size(rows.size(0)), log[4:], power * 2
+    for tile in hl.tile(rows.size(0), block_size=size):
+        hl.atomic_add(totals, [slice(None)], (rows[tile, :] * exponent).exp().sum(0))
+    for tile in hl.tile(rows.size(0), block_size=size):
+        share = (rows[tile, :] * exponent).exp() / totals[None, :] * scale
+        if negate:
+            share = -share
+        out[tile, :] = share
+        later[tile] += 1
+    return out.view(x.shape)
+
+
+def test_host_code_with_temporaries_views_and_numbers(buildable, tmp_path):
+    x, log = torch.randn(3, 37, 50, device=buildable), torch.zeros(115, device=buildable)
+    out = torch.zeros_like(x)
+    exported = ferrion.export(shares, [x, log, 1.0, 0.25, False], tmp_path)
+    assert "Compiled in: power = 0.25" in exported.header.read_text()
+    assert not log.any()
+    statements = "void *spare = allocate(SHARES_WORKSPACE_BYTES);" + "CALL(shares, x, log_, 3, 1, out, spare)" * 2
+    assert run_program(tmp_path, [exported], {"x": x, "log_": log, "out": out}, statements) == ["done"] * 2
+    assert_close(out, (x.view(-1, 50) / 2).softmax(0).view(x.shape) * -3)
+    assert log.tolist() == [0] * 4 + [2] * 111
+
+
+@pytest.mark.parametrize(
+    "work",
+    [torch.relu, lambda x: x.T.contiguous(), lambda x: x.add_(1), lambda x: x[0, 0].item(), torch.Tensor.tolist],
+)
+def test_other_host_work_is_refused_by_line(device, tmp_path, work):
+    @kernel
+    def copy(x):
+        out = torch.empty_like(x.contiguous())
+        for tile in hl.tile(x.size()):
+            out[tile] = x[tile]
+        return out, work(x)
+
+    x = torch.zeros(5, 7, device=device)
+    with pytest.raises(exc.Unsupported, match="host code") as caught:
+        ferrion.export(copy, [x], tmp_path)
+    assert caught.value.location.text.strip() == "return out, work(x)"
+    assert not x.any() and not list(tmp_path.iterdir())
+
+
+def test_tensors_that_a_caller_could_not_give_are_refused(device, tmp_path):
+    x, table = torch.zeros(2, 37, device=device)
+
+    @kernel
+    def add_table(x, y):
+        for tile in hl.tile(x.size(0)):
+            x[tile] = y[tile] + table[tile]
+
+    with pytest.raises(exc.Unsupported, match="`table` is neither"):
+        ferrion.export(add_table, [x, x.clone()], tmp_path)
+    with pytest.raises(exc.Unsupported, match="`y` shares memory with `x`"):
+        ferrion.export(add_table, [x, x], tmp_path)
+
+
+def test_the_command_writes_cuda_without_a_gpu_and_overwrites_only_exports(tmp_path, capsys):
+    file = tmp_path / "kernels.py"
+    file.write_text("import ferrion._cli.demo_kernels as d, ferrion\nmatmul = ferrion.kernel(d.matmul)\n")
+    command = ["export", str(file), "--args", "bfloat16[512, 256] bfloat16[256, 512]", "--target", "sm_90"]
+    command += ["--output", str(tmp_path)]
+    assert main(command) == main(command) == 0
+    assert "compute_90a" in capsys.readouterr().out
+    assert "ferrion_encode(&map0" in (tmp_path / "matmul.cu").read_text()
+    (tmp_path / "mine.h").write_text("mine")
+    for name, complaint in [("mine", "not an earlier export"), ("../up", "cannot name"), ("int", "cannot name")]:
+        assert main([*command, "--name", name]) == 1
+        assert complaint in capsys.readouterr().err
+    assert (tmp_path / "mine.h").read_text() == "mine"
