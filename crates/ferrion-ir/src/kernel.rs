@@ -5,6 +5,7 @@ use crate::{
     SymbolDef, Tensor, TensorParam, Type,
 };
 use cranelift_entity::{PrimaryMap, entity_impl};
+use std::collections::BTreeSet;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Value(u32);
@@ -67,6 +68,9 @@ pub struct Kernel {
     /// Whether the user allows approximate division and special functions.
     pub fast_math: bool,
     pub tensors: PrimaryMap<Tensor, TensorParam>,
+    /// The tensors that other ranks may access during the launch. An access to one of them through an
+    /// address reaches only such memory.
+    pub shared: BTreeSet<Tensor>,
     pub scalars: PrimaryMap<Scalar, ScalarParam>,
     /// A symbol's factors come before it.
     pub symbols: PrimaryMap<Symbol, SymbolDef>,
@@ -86,6 +90,7 @@ impl Kernel {
             loc: Loc::UNKNOWN,
             fast_math: false,
             tensors: PrimaryMap::new(),
+            shared: BTreeSet::new(),
             scalars: PrimaryMap::new(),
             symbols: PrimaryMap::new(),
             grid: Vec::new(),
@@ -170,6 +175,12 @@ impl Kernel {
             found.extend(self.insts[inst].op.regions().into_iter().flat_map(|inner| self.walk(inner)));
         }
         found
+    }
+
+    /// Whether a program may wait for its twin on another rank. All ranks must then run their programs in one
+    /// order, and must not let waiting ones keep earlier ones from running.
+    pub fn waits(&self) -> bool {
+        self.walk(self.body).into_iter().any(|inst| matches!(self.insts[inst].op, Op::Pause(_)))
     }
 
     /// The length of each symbol, given the block size that the config has for each site.

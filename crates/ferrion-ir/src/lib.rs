@@ -24,7 +24,7 @@ pub use dtype::DType;
 pub use error::{Error, ErrorKind, Location, Result};
 pub use interpret::interpret;
 pub use kernel::{Definition, Inst, InstData, Kernel, Loc, Region, RegionData, Value, ValueData};
-pub use memory::{Host, Memory, Span};
+pub use memory::{Host, Memory, Span, pause};
 pub use number::Number;
 pub use op::{
     Access, Asm, AtomicOp, BinaryOp, Combine, CompareOp, MemoryOrder, Op, Precision, PrintPart, UnaryOp,

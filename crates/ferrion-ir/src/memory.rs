@@ -4,7 +4,9 @@
 use crate::{DType, EntityRef, Number, PrimaryMap, Result, Tensor, TensorParam};
 use std::marker::PhantomData;
 use std::ops::Range;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::SeqCst};
+use std::time::{Duration, Instant};
 
 /// What a running kernel needs from its caller.
 pub trait Host {
@@ -15,6 +17,13 @@ pub trait Host {
     fn poll(&mut self) -> Result<()> {
         Ok(())
     }
+}
+
+/// The meaning of [`crate::Op::Pause`], where the host runs the kernel.
+pub fn pause(nanoseconds: i64) -> u64 {
+    static START: OnceLock<Instant> = OnceLock::new();
+    std::thread::sleep(Duration::from_nanos(nanoseconds.max(1) as u64));
+    START.get_or_init(Instant::now).elapsed().as_nanos() as u64
 }
 
 impl Host for Vec<String> {

@@ -241,6 +241,14 @@ pub enum Op {
     },
     /// One line per program. No result.
     Print(Vec<PrintPart>),
+    /// Orders all of the program's earlier accesses before its later ones, for every observer. No result.
+    Fence,
+    /// Stands in a loop that waits for another rank. It gives the processor up for about so many nanoseconds
+    /// and then reads a clock, in nanoseconds. Both are `I64` scalars.
+    Pause(Value),
+    /// Takes the program's number in the grid, an integer scalar. Gives a number that no program running at
+    /// the same time has, and that is the same on every rank with this schedule and target.
+    Slot(Value),
 
     /// Runs over Python's `range(begin, end, step)`, and not at all for a step of 0; the three are scalars
     /// of one dtype, `I32` or `I64`. The body takes the index and then the carried values, and yields
@@ -280,12 +288,14 @@ impl Op {
     /// Visits the direct operands: not the values that its regions read.
     pub fn for_each_operand_mut(&mut self, visit: &mut dyn FnMut(&mut Value)) {
         match self {
-            Op::Const(_) | Op::Param(_) | Op::ProgramId(_) | Op::Length(_) | Op::Iota => {}
+            Op::Const(_) | Op::Param(_) | Op::ProgramId(_) | Op::Length(_) | Op::Iota | Op::Fence => {}
             Op::View { source: a, .. }
             | Op::Reshape(a)
             | Op::Unary(_, a)
             | Op::Cast(a)
             | Op::Bitcast(a)
+            | Op::Pause(a)
+            | Op::Slot(a)
             | Op::If { condition: a, .. } => visit(a),
             Op::Gather { source: a, index: b, .. } | Op::Binary(_, a, b) | Op::Compare(_, a, b) => {
                 [a, b].into_iter().for_each(visit);
@@ -361,6 +371,14 @@ impl Op {
 
     /// Whether it must run even if its results are unused, its regions aside.
     pub fn has_effect(&self) -> bool {
-        matches!(self, Op::Store(..) | Op::Atomic { .. } | Op::Print(_) | Op::Asm(Asm { pure: false, .. }))
+        matches!(
+            self,
+            Op::Store(..)
+                | Op::Atomic { .. }
+                | Op::Print(_)
+                | Op::Fence
+                | Op::Pause(_)
+                | Op::Asm(Asm { pure: false, .. })
+        )
     }
 }

@@ -303,7 +303,17 @@ impl<'a> Verifier<'a> {
                 self.access(access, kernel.ty(*value))?;
                 same_types("the results", results, &[])
             }
-            Op::Print(_) => same_types("the results", results, &[]),
+            Op::Print(_) | Op::Fence => same_types("the results", results, &[]),
+            Op::Pause(nanoseconds) => {
+                let time = Type::scalar(DType::I64);
+                self.has_type(*nanoseconds, &time)?;
+                same_types("the results", results, &[&time])
+            }
+            Op::Slot(program) => {
+                let number = kernel.ty(*program);
+                require!(is_index(number.dtype) && number.rank() == 0, "it takes an i32 or i64 scalar");
+                same_types("the results", results, &[number])
+            }
             Op::For { begin, end, step, inits, body } => {
                 let index = kernel.ty(*begin);
                 require!(is_index(index.dtype) && index.rank() == 0, "the bounds must be i32 or i64 scalars");

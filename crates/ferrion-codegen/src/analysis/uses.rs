@@ -84,12 +84,19 @@ impl Uses {
     }
 }
 
-/// The alias sets that the kernel may write. A write through an address may reach any of them.
+/// The alias sets that may be written during a launch. A write through an address may reach any of them. What
+/// other ranks write can be seen only after an atomic or a fence.
 pub fn written_alias_sets(kernel: &Kernel) -> BTreeSet<u32> {
     let mut written = BTreeSet::new();
     for inst in kernel.walk(kernel.body) {
+        if matches!(kernel.insts[inst].op, Op::Atomic { .. } | Op::Fence) {
+            written.extend(kernel.shared.iter().map(|&tensor| kernel.tensors[tensor].alias_set));
+        }
         if let Op::Store(access, _) | Op::Atomic { access, .. } = &kernel.insts[inst].op {
             match access.base {
+                Some(_) if kernel.shared.contains(&access.tensor) => {
+                    written.extend(kernel.shared.iter().map(|&tensor| kernel.tensors[tensor].alias_set));
+                }
                 Some(_) => written.extend(kernel.tensors.values().map(|tensor| tensor.alias_set)),
                 None => written.extend([kernel.tensors[access.tensor].alias_set]),
             }

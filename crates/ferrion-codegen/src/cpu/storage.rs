@@ -277,7 +277,7 @@ fn writes_by_region(
                 alias_set(kernel, access)
             }
             // It may tell another program that any memory can be reused.
-            Op::Atomic { .. } => None,
+            Op::Atomic { .. } | Op::Fence => None,
             _ => continue,
         };
         for ancestor in std::iter::successors(Some(inst), |&inner| uses.owner(uses.place(inner).0)) {

@@ -101,11 +101,11 @@ fn check(kernel: &Kernel, schedule: &Schedule) -> Result<()> {
     Ok(())
 }
 
-/// How many blocks run each program of `kernel`. Only programs without dots are spread over several.
+/// How many blocks run each program of `kernel`. Only programs without dots or waits are spread over several.
 pub fn team(kernel: &Kernel, schedule: &Schedule, target: &Target) -> u32 {
     let has_dots =
         || kernel.walk(kernel.body).into_iter().any(|inst| matches!(kernel.insts[inst].op, Op::Dot { .. }));
-    let wanted = schedule.options.get(TEAM).filter(|_| target.is_hopper() && !has_dots());
+    let wanted = schedule.options.get(TEAM).filter(|_| target.is_hopper() && !has_dots() && !kernel.waits());
     wanted.map_or(1, |&blocks| blocks.clamp(1, 8) as u32)
 }
 
@@ -149,7 +149,9 @@ impl Choices {
             .first()
             .and_then(|&dim| kernel.grid[dim].static_count())
             .is_some_and(|count| count.is_multiple_of(2));
-        let cluster = if tma && pairs_up { option(CLUSTER, 1) } else { 1 };
+        // Blocks that wait for other ranks must all be on the GPU at once, and be numbered alike everywhere.
+        let waits = kernel.waits();
+        let cluster = if tma && pairs_up && !waits { option(CLUSTER, 1) } else { 1 };
         let stages = schedule
             .num_stages
             .unwrap_or(if sums > 0 { 4 } else { 1 })
@@ -165,7 +167,7 @@ impl Choices {
             store_buffers: option(STORE_BUFFERS, 2),
             coalesces_stores: true,
             blocks_per_multiprocessor: blocks,
-            resident_blocks: (schedule.persistent == Some(true) && team == 1)
+            resident_blocks: (waits || (schedule.persistent == Some(true) && team == 1))
                 .then_some((target.multiprocessors * blocks).next_multiple_of(cluster)),
             cluster,
             team,

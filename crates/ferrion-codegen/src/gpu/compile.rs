@@ -126,17 +126,27 @@ fn check_sizes(kernel: &Kernel, choices: &Choices) -> Result<()> {
 fn lower_to_fit(kernel: &Kernel, wanted: &Choices, target: &Target) -> Result<(Lowered, Vec<Remark>)> {
     let share = (target.shared_bytes + RESERVED_SHARED_BYTES) / wanted.blocks_per_multiprocessor
         - RESERVED_SHARED_BYTES;
+    let must_share = wanted.blocks_per_multiprocessor > 1 && kernel.waits();
     let mut choices = wanted.clone();
     loop {
         let context = Context::new(kernel, target, &choices);
         let decisions = context.decide();
         let lowered = lower(&context, &decisions)?;
         let leaner = choices.leaner();
-        if lowered.shared_bytes <= if leaner.is_some() { share } else { target.shared_bytes } {
+        if lowered.shared_bytes <= if leaner.is_some() || must_share { share } else { target.shared_bytes } {
             return Ok((lowered, context.remarks(&decisions, wanted.stages)));
         }
         match leaner {
             Some(leaner) => choices = leaner,
+            None if must_share => {
+                let cause = format!(
+                    "blocks that wait for other ranks must all be resident, and {} of {} bytes of shared memory \
+                     do not fit on a multiprocessor",
+                    wanted.blocks_per_multiprocessor, lowered.shared_bytes
+                );
+                let remedy = "Lower gpu_blocks_per_sm, or choose smaller block sizes.";
+                return Err(Error::new(ErrorKind::InvalidConfig, cause).remedy(remedy));
+            }
             None => {
                 let cause = format!(
                     "these block sizes need {} bytes of shared memory, and the GPU has {}",

@@ -77,6 +77,19 @@ impl Builder {
         (value, expected): (Operand, Option<Operand>),
         order: MemoryOrder,
     ) -> Result<Block> {
+        self.atomic_where(op, memory, subscript, (value, expected), order, None)
+    }
+
+    /// The same, and 0 where `extra_mask` is false.
+    pub fn atomic_where(
+        &mut self,
+        op: AtomicOp,
+        memory: Memory,
+        subscript: &[Index],
+        (value, expected): (Operand, Option<Operand>),
+        order: MemoryOrder,
+        extra_mask: Option<Operand>,
+    ) -> Result<Block> {
         let mut selection = self.selection(memory, subscript)?;
         let dtype = self.kernel.tensors[memory.tensor].dtype;
         if expected.is_some() != (op == AtomicOp::CompareExchange) {
@@ -95,7 +108,7 @@ impl Builder {
         let value = value.value;
         let expected = expected.map(|expected| self.stored(memory, expected, &selection.axes)).transpose()?;
         let expected = expected.map(|block| block.value);
-        let (access, masks) = self.access(memory, &selection, None)?;
+        let (access, masks) = self.access(memory, &selection, extra_mask)?;
         let ty = Type::new(dtype, selection.axes);
         let old = self.append(Op::Atomic { op, access, value, expected, order }, vec![ty])[0];
         self.zeroed.insert(old, masks);

@@ -37,6 +37,7 @@
 //! | `reduce`, `statistics`, `sort`, `dot` | Operations along an axis |
 //! | `tiles`, `control`, `indexing`, `memory` | Loops, branches and memory |
 //! | `random`, `packed` | Philox, inline PTX and packed formats |
+//! | `ranks` | What the protocols between ranks are made of |
 
 mod axes;
 mod broadcast;
@@ -56,6 +57,7 @@ mod params;
 mod polynomial;
 mod promote;
 mod random;
+mod ranks;
 mod reduce;
 mod reshape;
 mod select;

@@ -147,6 +147,14 @@ impl Machine<'_> {
                 self.store(access, *value);
                 Vec::new()
             }
+            Op::Fence => {
+                std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+                Vec::new()
+            }
+            Op::Pause(nanoseconds) => {
+                self.host.poll()?;
+                vec![vec![crate::pause(self.scalar(*nanoseconds))]]
+            }
             Op::Print(parts) => {
                 let line: String = parts.iter().map(|part| self.render(part)).collect();
                 self.host.print(&line);
@@ -183,7 +191,7 @@ impl Machine<'_> {
             Op::View { source, dims } => {
                 blocks::view(block(source), shape(source), dims, shape(&result), out)
             }
-            Op::Reshape(source) => out.copy_from_slice(block(source)),
+            Op::Reshape(source) | Op::Slot(source) => out.copy_from_slice(block(source)),
             Op::Gather { source, dim, index } => {
                 let cuts = [source, index].map(|value| Cut::new(shape(value), *dim));
                 blocks::gather(block(source), block(index), cuts, out);
@@ -203,7 +211,9 @@ impl Machine<'_> {
             Op::Atomic { op, access, value, expected, .. } => {
                 self.atomic(*op, access, *value, *expected, out)
             }
-            Op::Asm(_) | Op::Store(..) | Op::Print(_) => unreachable!("refused or run by the caller"),
+            Op::Asm(_) | Op::Store(..) | Op::Print(_) | Op::Fence | Op::Pause(_) => {
+                unreachable!("refused or run by the caller")
+            }
             Op::Reduce { .. } | Op::Scan { .. } | Op::For { .. } | Op::While { .. } | Op::If { .. } => {
                 unreachable!("run by the caller")
             }

@@ -152,6 +152,9 @@ fn plain_op(text: &mut Cursor, name: &str, result: Option<DType>) -> Result<Op> 
         "program_id" => Op::ProgramId(text.integer()?),
         "length" => Op::Length(axis(text)?),
         "iota" => Op::Iota,
+        "fence" => Op::Fence,
+        "pause" => Op::Pause(value(text)?),
+        "slot" => Op::Slot(value(text)?),
         "view" => Op::View {
             source: value(text)?,
             dims: text.bracketed(|text| (!text.eat("_")).then(|| text.integer()).transpose())?,
@@ -213,6 +216,9 @@ impl Parser<'_> {
         let own_line = text.location();
         kernel.name = text.expect("kernel")?.string()?;
         kernel.fast_math = text.eat("fast_math");
+        if text.eat("shared") {
+            kernel.shared.extend(text.bracketed(|text| text.entity::<crate::Tensor>("t"))?);
+        }
         let loc = text.clause("@", |text| text.entity("loc"))?;
         loop {
             text.end_line()?;

@@ -93,6 +93,9 @@ impl Display for Op {
             Op::ProgramId(dim) => write!(f, "program_id {dim}"),
             Op::Length(axis) => write!(f, "length {axis}"),
             Op::Iota => write!(f, "iota"),
+            Op::Fence => write!(f, "fence"),
+            Op::Pause(nanoseconds) => write!(f, "pause {nanoseconds}"),
+            Op::Slot(program) => write!(f, "slot {program}"),
             Op::View { source, dims } => {
                 let dims = dims.iter().map(|dim| dim.map_or("_".into(), |dim| dim.to_string()));
                 write!(f, "view {source} [{}]", list(dims))
@@ -210,6 +213,9 @@ impl Display for SymbolDef {
 impl Display for Kernel {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         write!(f, "kernel {:?}{}", self.name, flag("fast_math", self.fast_math))?;
+        if !self.shared.is_empty() {
+            write!(f, " shared [{}]", list(&self.shared))?;
+        }
         write_loc(f, self.loc)?;
         writeln!(f)?;
         for (id, tensor) in &self.tensors {

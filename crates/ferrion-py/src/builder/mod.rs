@@ -2,6 +2,7 @@
 
 mod convert;
 mod low_level;
+mod ranks;
 
 use crate::{IrKernel, raise};
 use convert::{BlockIn, In, IndexIn, Named, Out, TileRange, Value, blocks, operands, subscript};
@@ -16,6 +17,7 @@ type Object = PyResult<Py<PyAny>>;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     low_level::register(module)?;
+    ranks::register(module)?;
     module.add_class::<Builder>()?;
     module.add_class::<Value>()?;
     module.add_class::<TileRange>()

@@ -289,7 +289,9 @@ fn is_repeatable(outline: &Outline) -> bool {
     outline.roots.iter().all(|kernel| {
         kernel.walk(kernel.body).into_iter().all(|inst| match &kernel.insts[inst].op {
             Op::Print(_) => false,
-            Op::Store(access, _) | Op::Atomic { access, .. } => access.base.is_none(),
+            Op::Store(access, _) | Op::Atomic { access, .. } => {
+                access.base.is_none() || kernel.shared.contains(&access.tensor)
+            }
             _ => true,
         })
     })

@@ -116,6 +116,8 @@ pub enum Node {
     Atomic(AtomicOp, MemoryOrder, Vec<Expr>),
     /// Writes a scalar or a text as characters at a pointer, and gives the pointer past them.
     Append(Expr, Expr),
+    /// As the tile IR's operation.
+    Pause(Expr),
 }
 
 impl Spread {
@@ -153,6 +155,7 @@ impl Node {
             | Node::Bitcast(a)
             | Node::Widen(_, a)
             | Node::Narrow(_, a)
+            | Node::Pause(a)
             | Node::Peek(a) => vec![a],
             Node::Binary(_, a, b) | Node::Compare(_, a, b) | Node::Offset(a, b) | Node::Append(a, b) => {
                 vec![a, b]
@@ -164,7 +167,7 @@ impl Node {
     }
 
     pub fn has_effect(&self) -> bool {
-        matches!(self, Node::Atomic(..) | Node::Append(..))
+        matches!(self, Node::Atomic(..) | Node::Append(..) | Node::Pause(_))
     }
 }
 
@@ -186,6 +189,8 @@ pub enum Callee {
     Prefetch,
     /// `(begin, end)`: characters to standard output.
     Write,
+    /// `()`: a sequentially consistent fence.
+    Fence,
 }
 
 pub type Block = Vec<Stmt>;

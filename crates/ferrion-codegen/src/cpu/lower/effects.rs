@@ -1,8 +1,8 @@
 //! Atomics and printing, which go element by element.
 
-use super::Lowering;
 use super::evaluate::Lanes;
 use super::nest::Extent;
+use super::{Home, Lowering};
 use crate::cpu::loops::{Callee, Expr, Node, Stmt, Ty, in_register};
 use ferrion_ir::{AtomicOp, BinaryOp, CompareOp, DType, Inst, MemoryOrder, Number, Op, PrintPart, Value};
 
@@ -49,6 +49,16 @@ impl Lowering<'_> {
             }
         });
         olds.into_iter().for_each(|olds| self.settle(result, olds));
+    }
+
+    pub(super) fn fence(&mut self) {
+        self.code.push(Stmt::Call(Callee::Fence, Vec::new()));
+    }
+
+    pub(super) fn pause(&mut self, nanoseconds: Value, clock: Value) {
+        let nanoseconds = self.scalar(nanoseconds);
+        let now = self.code.pinned(Node::Pause(nanoseconds), Ty::Scalar(DType::I64));
+        self.homes[clock] = Home::Register(Lanes::Plain(now));
     }
 
     fn encode(&mut self, dtype: DType, value: Expr) -> Expr {

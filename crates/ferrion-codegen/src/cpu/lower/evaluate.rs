@@ -87,7 +87,7 @@ impl Lowering<'_> {
                     .for_each(|(dim, at)| inner[dim] = at);
                 return self.evaluate(source, &inner);
             }
-            Op::Reshape(source) => {
+            Op::Reshape(source) | Op::Slot(source) => {
                 let only = self.origin(kernel.ty(source).rank());
                 return self.evaluate(source, &only);
             }

@@ -224,6 +224,8 @@ impl Lowering<'_> {
             Op::Store(access, value) => self.store(access, *value),
             Op::Atomic { .. } => self.atomic(inst),
             Op::Print(parts) => self.print(parts),
+            Op::Fence => self.fence(),
+            Op::Pause(nanoseconds) => self.pause(*nanoseconds, data.results[0]),
             _ => self.define(data.results[0]),
         }
     }

@@ -259,6 +259,9 @@ impl Printer<'_> {
                     loose(format!("{} ? {element} : 0", self.operand(mask)))
                 })
             }
+            Node::Pause(nanoseconds) => {
+                tight(format!("{}({})", self.library.require("pause_for"), self.whole(nanoseconds)))
+            }
             Node::Peek(pointer) => {
                 tight(format!("__atomic_load_n({}, __ATOMIC_RELAXED)", self.whole(pointer)))
             }

@@ -14,12 +14,13 @@ use crate::cpu::{Isa, Target};
 use std::collections::{HashMap, HashSet};
 use std::sync::OnceLock;
 
-const FILES: [&str; 5] = [
+const FILES: [&str; 6] = [
     include_str!("library/vectors.c"),
     include_str!("library/memory.c"),
     include_str!("library/conversions.c"),
     include_str!("library/maths.c"),
     include_str!("library/text.c"),
+    include_str!("library/ranks.c"),
 ];
 
 #[derive(Clone)]

@@ -183,6 +183,7 @@ impl<'a> Printer<'a> {
                     Callee::Function(index) => self.callees[*index].clone(),
                     Callee::Transpose => self.library.require("transpose"),
                     Callee::Prefetch => self.library.require("prefetch"),
+                    Callee::Fence => self.library.require("fence_ranks"),
                     Callee::Write => self.library.require("write_line"),
                 };
                 self.call(name, arguments).text + ";"

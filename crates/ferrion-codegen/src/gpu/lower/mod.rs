@@ -10,6 +10,7 @@ mod elementwise;
 mod global;
 mod hazards;
 mod ping_pong;
+mod ranks;
 mod registers;
 mod rings;
 mod shared;
@@ -103,6 +104,7 @@ pub fn lower(cx: &Context<'_>, decided: &Decisions) -> Result<Lowered> {
         locations: kernel.locations.clone(),
         vars,
         body,
+        system_scope: !kernel.shared.is_empty(),
         min_blocks: cx.choices.blocks_per_multiprocessor,
     };
     Ok(Lowered { program, threads, shared_bytes: lowering.arena.size(), tensor_maps: lowering.tensor_maps })
@@ -171,6 +173,9 @@ impl Lowering<'_> {
             Op::While { inits, condition, body } => self.while_loop(inits, *condition, *body, results),
             Op::If { condition, then, otherwise } => self.branch(*condition, [*then, *otherwise], results),
             Op::Print(parts) => self.print(parts),
+            Op::Fence => self.fence(),
+            Op::Pause(nanoseconds) => self.pause(*nanoseconds, results[0]),
+            Op::Slot(_) => unreachable!("slots are numbered with the programs"),
             Op::Asm(asm) => self.asm(asm, results),
             Op::Unary(..)
             | Op::Binary(..)

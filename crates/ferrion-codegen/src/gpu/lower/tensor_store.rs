@@ -18,7 +18,7 @@ impl Lowering<'_> {
             cx.op(inst).access().map(|x| x.base.is_none().then(|| cx.kernel.tensors[x.tensor].alias_set))
         };
         let is_apart = |&other: &Inst| {
-            let may_publish = matches!(cx.op(other), ferrion_ir::Op::Atomic { .. });
+            let may_publish = matches!(cx.op(other), ferrion_ir::Op::Atomic { .. } | ferrion_ir::Op::Fence);
             other == inst
                 || (!may_publish
                     && alias_set(other).is_none_or(|set| set.is_some() && Some(set) != alias_set(inst)))

@@ -40,6 +40,12 @@ impl Printer<'_> {
                 self.include(callee);
             }
         }
-        self.define(name, || text.trim_end().into());
+        let (scope, suffix) = self.scope();
+        self.define(name, || text.trim_end().replace("$SCOPE", scope).replace("$SUFFIX", suffix));
+    }
+
+    /// The scope of atomics and fences, as PTX spells it and as CUDA's functions end.
+    pub(super) fn scope(&self) -> (&'static str, &'static str) {
+        if self.program.system_scope { ("sys", "_system") } else { ("gpu", "") }
     }
 }

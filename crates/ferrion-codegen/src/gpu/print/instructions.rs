@@ -160,7 +160,8 @@ impl Printer<'_> {
         };
         let ((held, passed), count) = (register(dtype), 1 + u32::from(op == AtomicOp::CompareExchange));
         let instruction = format!(
-            "atom.{order}.gpu.global.{operation} %0, [%1], {};",
+            "atom.{order}.{}.global.{operation} %0, [%1], {};",
+            self.scope().0,
             list(2..2 + count, |i| format!("%{i}"))
         );
         let inputs = list(0..count, |i| format!("\"{held}\"(x{i})"));

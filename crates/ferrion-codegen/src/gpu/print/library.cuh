@@ -109,12 +109,20 @@ template <class T, class Word, class Update> DEVICE T atomic_update(u64 address,
   do {
     expected = seen;
     Word changed = bit_cast<Word>((T)update(bit_cast<T>((Word)(expected >> shift)))) & mask;
-    seen = atomicCAS((Word*)word, expected, (expected & ~(mask << shift)) | changed << shift);
+    seen = atomicCAS$SUFFIX((Word*)word, expected, (expected & ~(mask << shift)) | changed << shift);
   } while (seen != expected);
   return bit_cast<T>((Word)(seen >> shift));
 }
 
-DEVICE void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+DEVICE void fence() { asm volatile("fence.acq_rel.$SCOPE;" ::: "memory"); }
+
+// A sleeping warp keeps no other from running, so nothing is gained by a long sleep.
+DEVICE i64 pause_for(i64 nanoseconds) {
+  i64 now;
+  if (nanoseconds >= 1000) asm volatile("nanosleep.u32 1000;");
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
 
 DEVICE void barrier(int id, int threads) { asm volatile("bar.sync %0, %1;" :: "r"(id), "r"(threads) : "memory"); }
 

@@ -206,6 +206,10 @@ impl Printer<'_> {
 
     fn synchronisation(&mut self, stmt: &Stmt) -> String {
         match stmt {
+            Stmt::Pause { nanoseconds, clock } => {
+                let clock = self.var_name(*clock).to_string();
+                format!("{clock} = {}", self.apply("pause_for", [nanoseconds]))
+            }
             Stmt::Fence => self.call("fence", &[]),
             Stmt::Barrier { id, threads } => self.apply("barrier", [id, &Expr::int(*threads)]),
             Stmt::BarrierArrive { id, threads } => self.apply("barrier_arrive", [id, &Expr::int(*threads)]),

@@ -146,6 +146,7 @@ fn operands(stmt: &Stmt) -> Vec<Expr> {
     match stmt {
         Stmt::Store { address, predicate, values, .. } => list(&[address, &holds(predicate)], values),
         Stmt::Atomic { address, value, expected, .. } => list(&[address, value], expected.as_slice()),
+        Stmt::Pause { nanoseconds, .. } => list(&[nanoseconds], &[]),
         Stmt::Barrier { id, .. } | Stmt::BarrierArrive { id, .. } => list(&[id], &[]),
         Stmt::AsyncCopy { shared, global, predicate, .. } => list(&[shared, global, &holds(predicate)], &[]),
         Stmt::LoadMatrix { address, .. } | Stmt::MbarrierInit { address, .. } => list(&[address], &[]),
@@ -199,6 +200,7 @@ impl<'a> Flattener<'a> {
                 Stmt::Line(loc) => self.loc = *loc,
                 Stmt::Assign { var, .. }
                 | Stmt::Load { into: var, .. }
+                | Stmt::Pause { clock: var, .. }
                 | Stmt::Atomic { old: Some(var), .. } => {
                     self.assigned[*var] = true;
                 }
@@ -480,7 +482,7 @@ impl<'a> Flattener<'a> {
                 let arguments =
                     operands(stmt).iter().map(|expr| self.register(expr)).collect::<Outcome<_>>()?;
                 let into = match stmt {
-                    Stmt::Atomic { old: Some(old), .. } => self.home(*old),
+                    Stmt::Atomic { old: Some(var), .. } | Stmt::Pause { clock: var, .. } => self.home(*var),
                     Stmt::LoadMatrix { into, first, count, .. } => self.element(*into, first, *count)?,
                     Stmt::Mma(mma) => self.element(mma.acc, &mma.first, 4)?,
                     Stmt::Wgmma(wgmma) => self.element(wgmma.acc, &Expr::int(wgmma.first), wgmma.n / 2)?,

@@ -205,6 +205,10 @@ impl Machine<'_> {
         match *stmt {
             Stmt::Store { space, ref values, .. } => self.store(warp, space, values[0].dtype, arguments)?,
             Stmt::Atomic { op, ref value, .. } => self.atomic(warp, op, value.dtype, arguments, into)?,
+            Stmt::Pause { .. } => {
+                let asked = warp.read(arguments[0], warp.active)?[warp.active.trailing_zeros() as usize];
+                warp.write(into, &[ferrion_ir::pause(asked as i64); _], warp::ALL)?;
+            }
             Stmt::AsyncCopy { bytes, .. } => self.async_copy(warp, bytes, arguments)?,
             Stmt::AsyncCommit => lanes_of(warp.active).for_each(|lane| warp.copy_groups[lane] += 1),
             Stmt::AsyncWait { pending } => self.async_wait(warp, pending),

@@ -42,4 +42,6 @@ pub struct Program {
     /// How many blocks must fit on a multiprocessor, as `__launch_bounds__` takes it. Each thread starts
     /// with `65536 / (threads * min_blocks)` registers at most, rounded down to a multiple of 8.
     pub min_blocks: u32,
+    /// Whether atomics and fences reach other GPUs and the host.
+    pub system_scope: bool,
 }

@@ -107,8 +107,13 @@ pub enum Stmt {
         expected: Option<Expr>,
         old: Option<Var>,
     },
-    /// `fence.acq_rel.gpu`.
+    /// `fence.acq_rel`, in the program's scope.
     Fence,
+    /// `nanosleep`, and then `%globaltimer` into `clock`, a declared scalar. Both are `I64`.
+    Pause {
+        nanoseconds: Expr,
+        clock: Var,
+    },
 
     /// `bar.sync`, for `threads` threads. It orders shared and global memory among them.
     Barrier {

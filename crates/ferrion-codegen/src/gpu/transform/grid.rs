@@ -12,7 +12,8 @@ use ferrion_ir::{
 pub fn linearise(kernel: &Kernel, choices: &Choices) -> Kernel {
     let mut rewriter = Rewriter::new(kernel);
     let rw = &mut rewriter;
-    let unevenness = uneven_dims(kernel);
+    // Ranks may differ in their loops, but must deal their programs alike.
+    let unevenness = if kernel.waits() { vec![None; kernel.grid.len()] } else { uneven_dims(kernel) };
     let mut counts: Vec<Value> = kernel.grid.iter().map(|dim| count(rw, dim)).collect();
     if let Some(&first) = choices.order.first() {
         counts[first] = apply(rw, BinaryOp::Div, counts[first], choices.cluster);
@@ -32,7 +33,7 @@ pub fn linearise(kernel: &Kernel, choices: &Choices) -> Kernel {
                 *id = rw.binary(BinaryOp::Add, first, rank);
             }
         }
-        rw.inline(&mut ProgramIds(ids), kernel.body, &[]);
+        rw.inline(&mut ProgramIds { ids, cluster }, kernel.body, &[]);
     };
     let programs = kernel.grid.iter().try_fold(1u64, |all, dim| all.checked_mul(dim.static_count()?));
     let mut clusters = programs.map_or(i32::MAX as u64, |programs| programs / u64::from(choices.cluster));
@@ -143,17 +144,24 @@ fn count(rw: &mut Rewriter<'_>, dim: &GridDim) -> Value {
     apply(rw, BinaryOp::Max, narrow, 1)
 }
 
-struct ProgramIds(Vec<Value>);
+struct ProgramIds {
+    ids: Vec<Value>,
+    cluster: Value,
+}
 
 impl Pass for ProgramIds {
     fn inst(&mut self, rw: &mut Rewriter<'_>, inst: Inst) {
         let data = &rw.old.insts[inst];
-        if let Op::ProgramId(dim) = data.op {
-            let id = rw.cast(self.0[dim], rw.old.dtype(data.results[0]));
-            rw.bind(data.results[0], id);
-        } else {
-            rw.copy(self, inst);
-        }
+        let id = match data.op {
+            Op::ProgramId(dim) => self.ids[dim],
+            Op::Slot(_) => self.cluster,
+            _ => {
+                rw.copy(self, inst);
+                return;
+            }
+        };
+        let id = rw.cast(id, rw.old.dtype(data.results[0]));
+        rw.bind(data.results[0], id);
     }
 }
 

@@ -29,6 +29,7 @@ fn is_fence(op: &Op) -> bool {
     match op {
         Op::Atomic { order, .. } => *order != MemoryOrder::Relaxed,
         Op::Asm(asm) => !asm.pure,
+        Op::Fence => true,
         _ => false,
     }
 }

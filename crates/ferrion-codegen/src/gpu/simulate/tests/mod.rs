@@ -65,7 +65,16 @@ impl Rig {
         };
         let Kernel { name, scalars, locations, .. } = Kernel::new("test");
         let (tensors, vars) = (tensors.iter().map(tensor).collect(), Default::default());
-        let program = Program { name, tensors, scalars, locations, vars, body: Vec::new(), min_blocks: 1 };
+        let program = Program {
+            name,
+            tensors,
+            scalars,
+            locations,
+            vars,
+            body: Vec::new(),
+            min_blocks: 1,
+            system_scope: false,
+        };
         let plan = Plan {
             remarks: Vec::new(),
             blocks_per_program: 1,
