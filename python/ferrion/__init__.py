@@ -1,6 +1,6 @@
 """Ferrion compiles machine-learning kernels, written as PyTorch over tiles, for NVIDIA GPUs and CPUs."""
 
-from . import exc, language
+from . import exc, language, symm_mem
 from ._config import Config
 from ._explain import explain
 from ._export import export
@@ -24,4 +24,5 @@ __all__ = [
     "kernel",
     "language",
     "next_power_of_2",
+    "symm_mem",
 ]

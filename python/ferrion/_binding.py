@@ -16,6 +16,7 @@ from ._engine import gpu_of
 from ._guards import Trace
 from ._host import Site
 from ._journal import is_capturing
+from ._ranks.tuning import open_session
 from ._trace.root import Generality
 from ._tuning.report import say
 from ._tuning.session import HostValues, NoLoopReached, Session
@@ -124,7 +125,7 @@ class Binding(_native.Binding):
     def tune(self, args: Args, kwargs: dict[str, Any], **changes: Any) -> Config:
         """Chooses the config ahead of a call."""
         with _Turns.lock:
-            session = Session(self._kernel, args, kwargs, self.configs, self._host)
+            session = open_session(self._kernel, args, kwargs, self.configs, self._host)
             built = session.choose(**changes)[0]
             self.adopt(built, session.traces(built), session.gpu)
             return Config.from_json(built.config)
@@ -165,7 +166,11 @@ class Binding(_native.Binding):
         """Builds every root loop under the best config. Gives the binding that took them, and the sizes."""
         kernel = self._kernel
         try:
-            session = Session(kernel, args, kwargs, self.configs, self._host, trace, self._generality())
+            # One rank alone may need a new variant, so a distributed kernel keeps the config agreed on.
+            agreed = [self.config] if self.config is not None and kernel._started().distribution else None
+            session = (Session if agreed else open_session)(
+                kernel, args, kwargs, agreed or self.configs, self._host, trace, self._generality()
+            )
             built, origin = session.choose()
         except NoLoopReached:
             return self, dict(self._host.sizes)

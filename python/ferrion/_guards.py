@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import torch
 
     from ._native import IrKernel
+    from ._trace.ranks import Shared
 
 Step = tuple[Literal["item", "attr", "size", "stride"], object]
 """`value[key]`, `getattr(value, key)`, `value.size(key)` or `value.stride(key)`."""
@@ -54,3 +55,5 @@ class Trace:
     """Where the tensors are; `None` if the loop touches no tensor."""
     new_tensors: tuple[int, ...] = ()
     """The tensor parameters that host code has surely allocated in the same call."""
+    shared: Shared | None = None
+    """What a distributed kernel has to do with other ranks."""

@@ -18,6 +18,7 @@ from ._bound import BoundKernel
 from ._config import Config, ConfigLike
 from ._guards import Trace
 from ._host import Program, remember_source
+from ._ranks.launch import group_key
 from ._settings import Settings
 from ._torch import call_if_tracing, register, show_to_dynamo
 from ._tuning.table import Batched, Table
@@ -119,11 +120,12 @@ class Kernel(_native.Dispatcher, Generic[_R]):
             index_dtype=settings.index_dtype,
             dot_precision=settings.precision,
             fast_math=settings.fast_math,
+            distributed=bool(settings.distributed),
         )
         code = self.fn.__code__
         marked = [name in program.constexpr_params for name in code.co_varnames[: code.co_argcount]]
         by_shape = settings.static_shapes or bool(self._table and self._table.rows)
-        user_key = self._user_key if self.key else None
+        user_key = self._group_key if program.distribution else self._user_key if self.key else None
         self._install(_hidden_from_dynamo(program.host), by_shape, marked, constexpr, user_key)
 
     @_hidden_from_dynamo
@@ -138,6 +140,10 @@ class Kernel(_native.Dispatcher, Generic[_R]):
     @_hidden_from_dynamo
     def _user_key(self, *args: Any, **kwargs: Any) -> Hashable:
         return self.key and self.key(*self.normalize_args(*args, **kwargs))
+
+    @_hidden_from_dynamo
+    def _group_key(self, *args: Any, **kwargs: Any) -> Hashable:
+        return group_key(*args, **kwargs), self._user_key(*args, **kwargs)
 
     def _slot(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Hashable, Config | None]:
         """What tells this call's binding from the others, and the table's config for it."""

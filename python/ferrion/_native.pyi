@@ -319,3 +319,27 @@ class DiskCache:
 def prefer_nvrtc(libraries: list[Path]) -> None: ...
 def find_nvrtc() -> tuple[Path, tuple[int, int]]: ...
 def find_driver() -> tuple[tuple[int, int], int]: ...
+
+# The parts of the protocols between ranks.
+
+def share(builder: Builder, tensor: int) -> None:
+    """Notes that other ranks may access the tensor during the launch."""
+
+def fence(builder: Builder) -> None: ...
+def pause(builder: Builder, nanoseconds: Operand) -> Operand:
+    """Gives the clock afterwards, in nanoseconds."""
+
+def place_in_grid(builder: Builder) -> list[Operand]:
+    """The program's number, the number of programs, and a slot that no program beside it has."""
+
+def grid_bounds(builder: Builder) -> list[Operand]: ...
+def atomic_where(
+    builder: Builder,
+    op: str,
+    memory: MemoryParam,
+    index: Sequence[Index],
+    values: tuple[Operand, Operand | None],
+    order: str,
+    mask: Operand | None,
+) -> Value:
+    """`values` are the operand and, for "cas", the expected one."""

@@ -42,7 +42,7 @@ _HELION_ONLY: dict[str, Any] = {
         autotune_log_search_space_verbose autotune_max_generations autotune_precompile
         autotune_rebenchmark_threshold autotune_search_acf autotune_suspicious_rebenchmark_ratio
         autotune_with_torch_compile_fusion autotuner_fn debug_dtype_asserts disable_autotuner_heuristics
-        distributed pallas_collective_id pallas_interpret pallas_topk_recall_target print_repro
+        pallas_collective_id pallas_interpret pallas_topk_recall_target print_repro
         torch_compile_fusion triton_do_not_specialize""".split()  # noqa: SIM905
     ),
 }
@@ -90,6 +90,7 @@ class Settings:
     index_dtype: torch.dtype | None = None
     dot_precision: str = "tf32"
     fast_math: bool = False
+    distributed: bool = False
     print_output_code: bool = False
     ref_mode: RefMode = RefMode.OFF
     force_autotune: bool = False

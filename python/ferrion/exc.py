@@ -321,6 +321,36 @@ class InternalError(BaseError):
     remedy = "This is a bug in Ferrion; please report it."
 
 
+# Other ranks
+
+
+class NotSymmetric(BaseError):
+    remedy = "Allocate it with `ferrion.symm_mem.empty`, and give it to `rendezvous` on every rank."
+
+
+class RankError(BaseError):
+    remedy = "The group's results are void until every rank has called `ferrion.symm_mem.reset`."
+
+
+class RankTimeout(RankError):
+    remedy = (
+        "Look for a rank that has ended, or that makes other calls or has other shapes. "
+        "FERRION_RANK_TIMEOUT sets the seconds, and `ferrion.symm_mem.reset` lets the group go on."
+    )
+
+
+class RankDisagreement(RankError):
+    remedy = "All ranks of a group must make the same calls, with the same shapes and configs."
+
+
+class SignalPadTooSmall(RankError):
+    remedy = "Choose larger block sizes, or call `ferrion.symm_mem.set_signal_pad_size` before allocating."
+
+
+class RepeatedRendezvous(BaseWarning):
+    """Symmetric memory is allocated for each call, which costs far more than the call."""
+
+
 # Ferrion accepts what Helion reports with these. They exist for `except` clauses and `ignore_warnings`.
 
 

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from .. import exc
+from .._ranks.allocations import get_remote_tensors
 from .._trace import intrinsics, low_level, random
 from .._trace.device_builtins import library_stand_in
 from .._trace.libraries import is_library
@@ -31,12 +32,14 @@ from .syntax import PREFIX, at, load, method_call, statements, store
 _DEVICE_MODULES = (intrinsics.__name__, low_level.__name__, random.__name__)
 _CALL = PREFIX + "call"
 _WRAPPED = PREFIX + "wrapped"
+_PYTORCHS_REMOTE_TENSORS = "ops.symm_mem.get_remote_tensors"
 
 
 _HELPERS = {
     PREFIX + "constexpr": host.constexpr,
     PREFIX + "missing": MISSING,
     PREFIX + "name_error": NameError,
+    PREFIX + "remote_tensors": get_remote_tensors,
     PREFIX + "type": type,
     **seeds.HELPERS,
 }
@@ -253,6 +256,9 @@ class HostRewriter(ast.NodeTransformer):
         if site is not None:
             self.needs_config = True
             return at(method_call(_CALL, "block_size", site, *arguments), node)
+        if isinstance(node.func, ast.Attribute) and ast.unparse(node.func).endswith(_PYTORCHS_REMOTE_TENSORS):
+            # Ours works on the CPU, follows a view's offset and strides, and makes the views only once.
+            return at(ast.Call(load(PREFIX + "remote_tensors"), arguments, []), node)
         if self._source.calls(node, host.register_tunable):
             self.needs_config = True
             in_order = sorted(node.keywords, key=lambda keyword: keyword.arg != "name")

@@ -9,10 +9,12 @@ from typing import Any, cast
 import torch
 
 from .._guards import Path, Trace
+from .._ranks.launch import with_ranks
 from .._trace.root import Generality, Options, Role
 from .._trace.tracer import trace
 from .allocations import allocated_names, mark_new_tensors
 from .discovery import Discovery, discover, first_inputs
+from .distribution import Distribution, distribution, remote_copies
 from .host_rewrite import HostRewriter
 from .source import Source, remember_source
 
@@ -31,6 +33,7 @@ class Program:
         index_dtype: torch.dtype | None = None,
         dot_precision: str = "tf32",
         fast_math: bool = False,
+        distributed: bool = False,
     ) -> None:
         source = source or remember_source(function)
         rewritten = HostRewriter(source)
@@ -41,6 +44,10 @@ class Program:
         self.constexpr_params = rewritten.constexpr_params
         self.locations = [root.location for root in rewritten.roots]
         self._roots = rewritten.roots
+        self.distribution = distribution(source, distributed)
+        if self.distribution:
+            self.host = with_ranks(self.host, self.distribution is Distribution.PEER_VIEWS and self.roots > 1)
+            self._roots = [root._replace(copies=remote_copies(source)) for root in self._roots]
         self._options = Options(function.__name__, static_shapes, index_dtype, dot_precision, fast_math)
         self._histories: list[dict[object, object]] = [{} for _ in self._roots]
 
@@ -51,7 +58,8 @@ class Program:
 
     def name_of(self, root: int, path: Path) -> str:
         """The variable of a root loop at which `path` starts."""
-        return self._roots[root].inputs[cast(int, path[0][1])].name
+        inputs, index = self._roots[root].inputs, cast(int, path[0][1])
+        return inputs[index].name if index < len(inputs) else "<symmetric memory>"
 
     def specialized(self, args: Sequence[Any]) -> tuple[str, ...]:
         """What host code gives to `hl.specialize` for these arguments."""

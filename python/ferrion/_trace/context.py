@@ -25,6 +25,8 @@ class Context:
     """Gives the proxy of a real tensor."""
     seeds: Any = None
     """The `random.Seeds` of a root loop that calls PyTorch's random functions."""
+    ranks: Any = None
+    """The `ranks.Ranks` of a distributed kernel."""
     _place: tuple[CodeType, int] | None = None
     _libraries: dict[object, bool] = field(default_factory=dict)
     _columns: dict[int, tuple[CodeType, list[int | None]]] = field(default_factory=dict)

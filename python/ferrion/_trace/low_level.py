@@ -10,6 +10,7 @@ import torch
 from .. import _native, exc
 from .context import current
 from .dtypes import ir_dtype, optional_dtype
+from .remote import symm_mem_sync
 from .values import Block, Memory, as_block, builder, unwrap
 
 
@@ -94,4 +95,8 @@ def inline_triton(*_args: object, **_kwargs: object) -> NoReturn:
     raise exc.Unsupported("Ferrion does not compile through Triton, so it cannot include Triton code", remedy)
 
 
-triton_kernel = inline_triton
+def triton_kernel(triton_source_or_fn: object, args: Any = (), output_like: object = None) -> None:
+    """Takes only `symm_mem_sync`, which Ferrion has in its own form."""
+    if triton_source_or_fn is not symm_mem_sync:
+        inline_triton()
+    symm_mem_sync(**args) if isinstance(args, dict) else symm_mem_sync(*args)

@@ -74,6 +74,8 @@ class Root(NamedTuple):
     inputs: tuple[Input, ...]
     fixed: dict[str, Any]
     """The libraries that the body names."""
+    copies: dict[int, bool] | None = None
+    """The sites of remote copies, if the kernel is distributed. Its inputs are then followed by two more."""
 
 
 class Generality(IntEnum):

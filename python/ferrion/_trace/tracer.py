@@ -17,6 +17,7 @@ from .errors import explain
 from .inputs import Inputs
 from .parameters import Parameters
 from .random import Seeds
+from .ranks import Ranks
 from .root import CONTROL, Generality, Lessons, Options, Retrace, Root
 from .values import building
 
@@ -52,10 +53,11 @@ def _attempt(
         with building(builder, device, _refuse_tensor):
             with torch._C.DisableTorchFunction():
                 inputs = Inputs(parameters, history)
-                variables.update(inputs.variables(root, values))
+                variables.update(inputs.variables(root, values[: len(root.inputs)]))
             current().seeds = None if inputs.seeds is None else Seeds(inputs.seeds, control.indices)
+            ranks = current().ranks = None if root.copies is None else Ranks(parameters, values, root.copies)
             exec(root.code, variables)
-        return parameters.finish()
+        return (ranks or parameters).finish()
     except Exception as error:
         if control.learn_from(error) or parameters.learn_from(error):
             raise Retrace from None

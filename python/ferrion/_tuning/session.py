@@ -226,8 +226,11 @@ class Session:
             baseline = baseline and functools.partial(
                 baseline, *self._kernel.normalize_args(*self._args, **self._kwargs)
             )
-            self._bench = Bench(self._settings, self.gpu, [self._args, self._kwargs], baseline)
+            self._bench = self._new_bench(self._settings, self.gpu, [self._args, self._kwargs], baseline)
         return self._bench
+
+    def _new_bench(self, *arguments: Any) -> Bench:
+        return Bench(*arguments)
 
     def _run(self, built: _native.Built) -> Run:
         if built.config not in self._runs:

@@ -13,6 +13,7 @@ import ferrion
 
 from .. import autotuner, exc, language
 from .._bound import BoundKernel
+from .._trace.remote import symm_mem_sync
 from ..autotuner import config_fragment
 from . import _testing
 
@@ -51,6 +52,9 @@ def modules() -> dict[str, ModuleType]:
         "helion.runtime.kernel": runtime,
         # Kernels that branch on the back end should take their GPU path.
         "helion.runtime.settings": {"Settings": ferrion.Settings, "_get_backend": lambda: "triton"},
+        "helion.runtime.dist_utils": {"symm_mem_sync": symm_mem_sync},
+        "helion.runtime.triton": {},
+        "helion.runtime.triton.dist_utils": {"symm_mem_sync": symm_mem_sync},
     }
     made: dict[str, ModuleType] = {}
     for name, content in contents.items():

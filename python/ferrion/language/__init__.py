@@ -39,11 +39,20 @@ from .._trace.low_level import (
     triton_kernel,
 )
 from .._trace.random import rand, rand4x, randint
+from .._trace.remote import (
+    ProcessGroupName,
+    make_async_remote_copy,
+    rank_barrier,
+    remote_barrier,
+    signal,
+    wait,
+)
 from .._trace.tile import Tile, tile_begin, tile_block_size, tile_count, tile_end, tile_id, tile_index
 from .host import barrier, constexpr, register_block_size, register_tunable, specialize
 from .loops import grid, jagged_tile, static_range, tile
 
 __all__ = [
+    "ProcessGroupName",
     "StackTensor",
     "Tile",
     "arange",
@@ -73,15 +82,19 @@ __all__ = [
     "load",
     "load_bfloat16_x16_to_float16",
     "load_float4_e2m1fn_x16_to_float16",
+    "make_async_remote_copy",
     "pdl_launch_dependents",
     "pdl_wait",
     "prefetch",
     "rand",
     "rand4x",
     "randint",
+    "rank_barrier",
     "reduce",
     "register_block_size",
     "register_tunable",
+    "remote_barrier",
+    "signal",
     "specialize",
     "split",
     "stacktensor_like",
@@ -96,5 +109,6 @@ __all__ = [
     "tile_id",
     "tile_index",
     "triton_kernel",
+    "wait",
     "zeros",
 ]

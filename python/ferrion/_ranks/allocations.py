@@ -1,0 +1,143 @@
+"""Allocates symmetric memory, and exchanges each allocation once per group."""
+
+from __future__ import annotations
+
+import collections
+import warnings
+import weakref
+from typing import Any
+
+import torch
+
+from .. import exc
+from . import segments
+from .group import Group, resolve
+from .handle import Handle, registry
+
+_WASTEFUL_EXCHANGES = 8
+
+cpu_pad_size = 1 << 20
+"""Pages that no barrier touches cost nothing."""
+
+_segments: dict[int, segments.Segment] = {}
+_handles: dict[int, dict[Group, Handle]] = {}
+"""Both go by the address of this rank's storage, and last as long as that does."""
+_freed: collections.Counter[int] = collections.Counter()
+
+
+def torch_symm_mem() -> Any:
+    import torch.distributed._symmetric_memory as module
+
+    return module
+
+
+def _original(name: str) -> Any:
+    """PyTorch's own function, also after `patch_torch`."""
+    module = torch_symm_mem()
+    return getattr(module, f"_before_ferrion_{name}", getattr(module, name))
+
+
+def allocate(size: int, device: torch.device) -> torch.Tensor:
+    if device.type == "cuda":
+        memory: torch.Tensor = _original("empty")(max(size, 1), dtype=torch.uint8, device=device)
+        return memory
+    if device.type != "cpu":
+        raise exc.Unsupported(f"there is no symmetric memory on {device}", "Use an NVIDIA GPU or the CPU.")
+    segment = segments.Segment(size, cpu_pad_size)
+    storage = (memory := segment.parts()[0]).untyped_storage()
+    _segments[storage.data_ptr()] = segment
+    weakref.finalize(storage, _segments.pop, storage.data_ptr(), None)
+    return memory
+
+
+def rendezvous(tensor: torch.Tensor, name: object = None) -> Handle:
+    group, region = resolve(name), registry.find(tensor.data_ptr())
+    if region and region.handle.group is group and region.owner == group.rank and not region.is_pad:
+        return region.handle
+    storage = tensor.untyped_storage()
+    start = storage.data_ptr()
+    if group not in _handles.get(start, ()):
+        _require_symmetric(tensor, group)
+        group.control(tensor.device)
+        handle = Handle(group, *exchange(tensor, group))
+        if start not in _handles:
+            weakref.finalize(storage, _forget, start, storage.nbytes()).atexit = False
+        _handles.setdefault(start, {})[group] = handle
+        _warn_if_wasteful(storage.nbytes())
+    registry.add(_handles[start][group])
+    return _handles[start][group]
+
+
+def exchange(tensor: torch.Tensor, group: Group) -> tuple[list[torch.Tensor], list[torch.Tensor], Any]:
+    """Every rank's buffer and pad, and PyTorch's handle if there is one."""
+    if (stranger := group.stranger()) is not None:
+        cause = f"rank {stranger} is on another node than rank 0, and a kernel cannot load across a network"
+        raise exc.NotSymmetric(cause, "Use a group within one node, or `ferrion.collectives`.")
+    facts = {
+        "its device": tensor.device.type,
+        "its shape": list(tensor.shape),
+        "its dtype": str(tensor.dtype),
+        "its size in bytes": tensor.untyped_storage().nbytes(),
+    }
+    segment = _segments.get(tensor.untyped_storage().data_ptr())
+    facts["the size of its signal pad"] = segment and segment.description[-1]
+    group.board.agree("to exchange an allocation", facts, group.timeout)
+    return _exchange_on_cpu(segment, group) if segment else _exchange_on_gpu(tensor, group)
+
+
+def _exchange_on_cpu(segment: segments.Segment, group: Group) -> tuple[list[Any], list[Any], None]:
+    descriptions = group.board.exchange("to name an allocation", segment.description, group.timeout)
+    parts, problem = [], None
+    for rank, description in enumerate(descriptions):
+        try:
+            parts.append(segment.parts() if rank == group.rank else segments.attach(description))
+        except (OSError, RuntimeError) as error:
+            problem = f"rank {group.rank} cannot map the memory of rank {rank}: {error}"
+    for problem in filter(None, group.board.exchange("to map an allocation", problem, group.timeout)):  # noqa: B020
+        raise exc.RankError(problem, "All ranks must be processes of one user, and see each other in /proc.")
+    return [buffer for buffer, _ in parts], [pad for _, pad in parts], None
+
+
+def _exchange_on_gpu(tensor: torch.Tensor, group: Group) -> tuple[list[Any], list[Any], Any]:
+    storage = tensor.untyped_storage()
+    with warnings.catch_warnings():
+        # PyTorch 2.9 needs this call, and later versions deprecate it.
+        warnings.simplefilter("ignore")
+        torch_symm_mem().enable_symm_mem_for_group(group.name)
+        native = _original("rendezvous")(tensor, group.name)
+    if native is None:
+        raise _not_symmetric(tensor, group)
+    offset, ranks = storage.data_ptr() - native.buffer_ptrs[group.rank], range(group.size)
+    buffers = [native.get_buffer(rank, [storage.nbytes()], torch.uint8, offset) for rank in ranks]
+    return buffers, [native.get_signal_pad(rank).view(torch.uint8) for rank in ranks], native
+
+
+def _require_symmetric(tensor: torch.Tensor, group: Group) -> None:
+    if not tensor.is_cuda and tensor.untyped_storage().data_ptr() not in _segments:
+        raise _not_symmetric(tensor, group)
+
+
+def _not_symmetric(tensor: torch.Tensor, group: Group) -> exc.NotSymmetric:
+    return exc.NotSymmetric(
+        f"rank {group.rank} gives an ordinary tensor of shape {list(tensor.shape)} where its own symmetric "
+        "memory is needed"
+    )
+
+
+def _forget(start: int, size: int) -> None:
+    _freed[size] += 1
+    for handle in _handles.pop(start, {}).values():
+        registry.remove(handle)
+
+
+def _warn_if_wasteful(size: int) -> None:
+    if _freed[size] == _WASTEFUL_EXCHANGES:
+        _freed[size] += 1
+        cause = f"symmetric memory of {size} bytes is allocated, exchanged and freed again and again"
+        remedy = "Allocate it once and keep it: an exchange takes milliseconds."
+        warnings.warn(exc.RepeatedRendezvous(cause, remedy), stacklevel=4)
+
+
+def get_remote_tensors(tensor: torch.Tensor, group: object = None) -> tuple[torch.Tensor, ...]:
+    """For each rank in order, its part of the allocation that `tensor` is of this rank's."""
+    return rendezvous(tensor, group).views_like(tensor)

@@ -1,0 +1,304 @@
+"""What a trace knows of the other ranks, and the one loop in which device code waits for them.
+
+A wait polls until it succeeds, its deadline passes or the group's fault word is set. Whoever gives up sets
+that word on every rank before doing anything else, so no rank can take what follows for a result. The
+program then goes on without waiting, and the host raises.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import linecache
+import sys
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import torch
+
+from .. import _native, exc
+from .._guards import Path, Step, Trace
+from .._ranks import faults, handle
+from .._ranks.faults import Kind
+from .context import current
+from .functions import creation
+from .libraries import is_library_module
+from .parameters import HostTensor, Parameters
+from .values import Block, Scalar, builder, minimum, subscript, unwrap, wrap
+
+if TYPE_CHECKING:
+    from .._ranks.launch import Link, Position, Views
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+COLLECTIVE_MARK = "_ferrion_is_collective"
+
+# Ranks often outnumber cores, so a wait spins for a few microseconds, then yields, and then sleeps.
+_SPINS, _YIELDS = 128, 128
+_NAP_NS, _LONGEST_NAP_NS = 20_000, 1_000_000
+
+Attempt = Callable[..., tuple[Sequence[Any], Any]]
+"""Takes a wait's state, polls once, and gives the next state and a code of `faults`."""
+
+
+def operation(*, collective: bool) -> Callable[[_F], _F]:
+    """Marks a function that makes a kernel distributed. All ranks must make a `collective` one."""
+
+    def mark(function: _F) -> _F:
+        setattr(function, COLLECTIVE_MARK, collective)
+        return function
+
+    return mark
+
+
+class Shared(NamedTuple):
+    """What a root loop has to do with other ranks."""
+
+    link: Link
+    facts: dict[str, Any]
+    """What all of them must agree on."""
+
+
+class Pad(NamedTuple):
+    words: HostTensor
+    table: HostTensor
+    """The address of each rank's words."""
+    length: int
+
+    def of(self, ranks: Any) -> Any:
+        return self.words._tensor_param(), unwrap(self.table[ranks])
+
+
+def ranks() -> Ranks:
+    found: Ranks | None = current().ranks
+    if found is None:
+        cause = "this reaches other ranks, but the kernel's source does not show that"
+        raise exc.InvalidAPIUsage(cause, "Give the kernel the setting `distributed=True`.")
+    return found
+
+
+def atomic(
+    op: str, memory: Any, index: Sequence[Any], value: Any, order: str, *, expected: Any = None, mask: Any = None
+) -> Block:
+    memory = memory._memory() if isinstance(memory, HostTensor) else memory
+    values = unwrap(value), None if expected is None else unwrap(expected)
+    mask = None if mask is None else unwrap(mask)
+    return Block(_native.atomic_where(builder(), op, memory, subscript(index), values, order, mask))
+
+
+@contextlib.contextmanager
+def when(condition: Any) -> Iterator[None]:
+    builder().begin_if(unwrap(condition))
+    yield
+    builder().begin_else()
+    builder().end_if([], [], [])
+
+
+def number(value: Any, dtype: torch.dtype = torch.int64) -> Block:
+    """An int, a scalar or a block of one element, as a block of rank 0."""
+    return value.reshape([]).to(dtype) if isinstance(value, Block) else creation.full([], value, dtype)
+
+
+def user_frame() -> FrameType | None:
+    frame: FrameType | None = sys._getframe(1)
+    while frame and is_library_module(frame.f_globals.get("__name__")):
+        frame = frame.f_back
+    return frame
+
+
+def _user_line() -> exc.Location | None:
+    if (frame := user_frame()) is None:
+        return None
+    file, line = frame.f_code.co_filename, frame.f_lineno
+    text = linecache.getline(file, line).rstrip("\r\n")
+    return exc.Location(file, line, len(text) - len(text.lstrip()), text)
+
+
+class Ranks:
+    def __init__(self, parameters: Parameters, values: Sequence[Any], copies: dict[int, bool]) -> None:
+        """`values` are the launch's inputs, which end with a link and views."""
+        self.link: Link = values[-2]
+        self.rank, self.size = self.link.group.rank, self.link.group.size
+        self.copies: dict[object, bool] = dict(copies.items())
+        """The sites of remote copies, each with whether it signals its arrival."""
+        self._views: Views = values[-1]
+        self._parameters, self._values = parameters, values
+        self._link_path: Path = (("item", len(values) - 2),)
+        self._tensors: dict[Path, HostTensor] = {}
+        self._user_tensors = len(parameters.seen)
+        parameters.guard((*self._link_path, ("attr", "layout")), "equals", self.link.layout)
+
+    def finish(self) -> Trace:
+        parameters, shapes = self._parameters, {}
+        for position, tensor in enumerate(parameters.seen):
+            if region := handle.registry.find(tensor.span.start):
+                if tensor._param is not None:
+                    _native.share(parameters.builder, tensor._param)
+                if position < self._user_tensors and region.handle.group is self.link.group:
+                    shapes[tensor.name] = f"{tensor._dtype}{list(tensor._actual['size'])}"
+        bounds = [parameters.builder.example(each) for each in _native.grid_bounds(parameters.builder)]
+        facts = {"the bounds of its loop": bounds, "its symmetric tensors": sorted(shapes.values())}
+        return dataclasses.replace(parameters.finish(), shared=Shared(self.link, facts))
+
+    # Parameters
+
+    def _follow(self, path: Path) -> Any:
+        found: Any = self._values
+        with torch._C.DisableTorchFunction():
+            for kind, key in path:
+                found = found[key] if kind == "item" else getattr(found, str(key))
+        return found
+
+    def _tensor(self, name: str, path: Path) -> HostTensor:
+        if path not in self._tensors:
+            tensor = self._follow(path)
+            with torch._C.DisableTorchFunction():
+                self._tensors[path] = HostTensor(self._parameters, path, name, tensor)
+        return self._tensors[path]
+
+    def _linked(self, *steps: str | int) -> Path:
+        named: list[Step] = [("attr", step) if isinstance(step, str) else ("item", step) for step in steps]
+        return (*self._link_path, *named)
+
+    def _scalar(self, name: str, *steps: str) -> Any:
+        return self._parameters.scalar(self._linked(*steps), name, self._follow(self._linked(*steps)))
+
+    @functools.cached_property
+    def _timeout(self) -> Any:
+        return self._scalar("timeout", "group", "timeout_ns")
+
+    @functools.cached_property
+    def _record(self) -> Any:
+        return self._scalar("fault_record", "control", "record_address")
+
+    @functools.cached_property
+    def place(self) -> list[Any]:
+        """The program's number, the number of programs, and its slot."""
+        return [wrap(each) for each in _native.place_in_grid(builder())]
+
+    def _position(self, tensor: Any) -> Position:
+        if not isinstance(tensor, HostTensor):
+            raise exc.InvalidAPIUsage(f"expected a tensor from the host, not {tensor!r}")
+        if len(tensor.path) > 2 or any(kind != "item" or type(key) is not int for kind, key in tensor.path):
+            cause = f"`{tensor.name}` is reached through another object, but other ranks are to access it"
+            raise exc.InvalidAPIUsage(cause, "Bind it to a name before the loop.")
+        return tuple(int(str(key)) for _, key in tensor.path)
+
+    def region(self, tensor: Any, may_be_pad: bool = False) -> handle.Region:
+        """Where `tensor` lies in this rank's symmetric memory."""
+        region = self.link.regions.get(self._position(tensor))
+        if region is None or region.owner != region.handle.rank or (region.is_pad and not may_be_pad):
+            raise exc.NotSymmetric(f"on rank {self.rank}, `{tensor.name}` is not the rank's own symmetric memory")
+        if region.handle.group is not self.link.group:
+            cause = f"`{tensor.name}` was exchanged in another group than the one that runs this kernel"
+            raise exc.NotSymmetric(cause, "A kernel works in one group; pass that group's name to it.")
+        return region
+
+    def is_beside(self, tensor: Any, other: Any) -> bool:
+        """Whether `other` lies in the allocation of the symmetric `tensor`."""
+        region = handle.registry.find(other.span.start) if isinstance(other, HostTensor) else None
+        return region is not None and region.handle is self.region(tensor).handle
+
+    def view(self, tensor: Any, rank: int | None = None, form: str = "shaped") -> HostTensor:
+        """The part of `tensor` on `rank`; as it is, "flat", or as "bytes". Only here may it be ordinary."""
+        key = (self._position(tensor), form)
+        if rank is not None:
+            self.region(tensor)
+        try:
+            with torch._C.DisableTorchFunction():
+                parts = len(self._views[key])
+        except KeyError:
+            raise exc.InvalidAPIUsage(f"`{tensor.name}` is not contiguous") from None
+        part = rank if rank is not None else self.rank if parts > 1 else 0
+        path: Path = (("item", len(self._values) - 1), ("item", key), ("item", part))
+        return self._tensor(f"{tensor.name}_{part}", path)
+
+    def pad(self, of: Any = None) -> Pad:
+        """The pad of a symmetric tensor or of a `signal_pad_ptrs_dev`; for `None`, the group's own."""
+        if isinstance(of, (int, Scalar)):
+            address = builder().example(unwrap(of))
+            given = ((self._values[at[0]], each) for at, each in self.link.regions.items())
+            tables = (each for value, each in given if type(value) is int and value == address)
+            region = next((each for each in tables if each.handle.group is self.link.group), None)
+            if region is None:
+                cause = f"on rank {self.rank}, the signal pads are not those of an allocation of this group"
+                raise exc.NotSymmetric(cause, "Pass the `signal_pad_ptrs_dev` of a handle to the kernel.")
+            owner = region.handle
+        else:
+            owner = self.link.control.handle if of is None else self.region(of, may_be_pad=True).handle
+        index = self.link.handles.index(owner)
+        words = self._tensor("signal_pad", self._linked("handles", index, "_pad"))
+        table = self._tensor("signal_pads", self._linked("handles", index, "_pad_table"))
+        return Pad(words, table, owner.signal_pad_size // 4)
+
+    def token(self, tensor: Any = None) -> Any:
+        """What ranks give each other in a barrier: not 0, and most likely equal only for equal launches."""
+        sizes = tensor.shape if isinstance(tensor, HostTensor) else ()
+        token: Any = number(zlib.crc32(self._parameters.options.name.encode(errors="replace")))
+        for each in (self.place[1], *map(wrap, _native.grid_bounds(builder())), *sizes):
+            token = (token * 1_000_003 + each) & 0x3FFF_FFFF
+        return (token | 0x4000_0000).to(torch.int32)
+
+    def lanes(self) -> Block:
+        """One for each rank."""
+        return creation.index_range(self.size, dtype=torch.int32)
+
+    # Faults and waits
+
+    def on_rank(self, rank: Any, act: Callable[[int], object]) -> None:
+        """Traces `act` for the rank, or for each that a run-time `rank` may be."""
+        if isinstance(rank, int):
+            act(self.link.group.checked(rank))
+            return
+        rank = number(rank)
+        self.require((rank >= 0) & (rank < self.size), Kind.NO_SUCH_RANK)
+        for each in range(self.size):
+            with when(rank == each):
+                act(each)
+
+    def require(self, holds: Any, kind: Kind) -> None:
+        with when(holds ^ True):
+            self._give_up(number(faults.code(kind), torch.int32))
+
+    def _fault_word(self) -> HostTensor:
+        return self._tensor("fault", self._linked("control", "word"))
+
+    def _give_up(self, code: Block) -> None:
+        """Tells all ranks of `code` unless it is 0, and this rank's host of whichever fault came first."""
+        own, table = self._fault_word(), self._tensor("faults", self._linked("handles", 0, "_buffer_table"))
+        origin = self.rank << faults.RANK_SHIFT | faults.site(_user_line()) << faults.SITE_SHIFT
+        word = code.to(torch.int64) | origin | minimum(self.place[0], faults.LAST_PROGRAM) << faults.PROGRAM_SHIFT
+        everyone = own._tensor_param(), unwrap(table[self.lanes()])
+        atomic("cas", everyone, [0], word, "relaxed", expected=0, mask=code != 0)
+        _native.fence(builder())
+        first = atomic("or", own, [0], 0, "relaxed")
+        builder().store((own._tensor_param(), number(self._record).value), [0], first.value, None)
+
+    def wait(self, attempt: Attempt, state: Sequence[Any]) -> list[Any]:
+        """Repeats `attempt` while it gives the code of being late, and gives its last state."""
+        start = [number(True, torch.bool), number(0, torch.int32), *map(number, (0, 0, 0)), *state]
+        goes_on = builder().begin_while([unwrap(each) for each in start])[0]
+        _, _, _, turn, since, *state = map(wrap, builder().begin_while_body(goes_on))
+        state, code = attempt(*state)
+        code = code.to(torch.int32)
+        fault = atomic("or", self._fault_word(), [0], 0, "relaxed")
+        is_late = (code >> faults.KIND_SHIFT == Kind.LATE.value) & (fault == 0)
+        builder().begin_if(unwrap(is_late))
+        now = number(wrap(_native.pause(builder(), unwrap(_nap(turn)))))
+        builder().begin_else()
+        now = wrap(builder().end_if([unwrap(now)], [unwrap(since)], ["now"])[0])
+        since = torch.where(turn == 0, now, since)
+        following = [is_late & (now - since < self._timeout), code, fault, turn + 1, since, *state]
+        _, code, fault, _, _, *state = map(wrap, builder().end_loop([unwrap(each) for each in following], []))
+        with when((code != 0) | (fault != 0)):
+            self._give_up(code)
+        return state
+
+
+def _nap(turn: Any) -> Any:
+    """In nanoseconds. It grows with the time that has gone by, so it adds little to any wait."""
+    sleep = minimum(_NAP_NS + (turn - (_SPINS + _YIELDS)) * (_NAP_NS // 16), _LONGEST_NAP_NS)
+    return torch.where(turn < _SPINS + _YIELDS, (turn >= _SPINS).to(torch.int64), sleep)

@@ -1,0 +1,12 @@
+"""Collectives, alone and fused with the work beside them, written in the kernel language.
+
+All ranks of `group` (by default the world) make each call, in one order and with equal shapes. A group within
+one node works through `workspace`, a tensor from `ferrion.symm_mem.empty`, or else through one that is kept
+here. Any other group uses `torch.distributed`. Sums of narrow floats over symmetric memory are taken in
+float32 and in rank order, so all ranks get the same bits. Nothing here is differentiable.
+"""
+
+from ._products import all_gather_matmul, matmul_reduce_scatter
+from ._sums import all_reduce, all_reduce_bias_rmsnorm
+
+__all__ = ["all_gather_matmul", "all_reduce", "all_reduce_bias_rmsnorm", "matmul_reduce_scatter"]

@@ -1,0 +1,140 @@
+"""Runs a test on several ranks. Four processes serve all tests, with a sub-group for each size."""
+
+import datetime
+import functools
+import importlib
+import inspect
+import multiprocessing.connection
+import os
+import random
+import tempfile
+import time
+import traceback
+from typing import Any, NamedTuple
+
+import pytest
+import torch
+import torch.distributed as dist
+from ferrion import symm_mem
+
+DEVICE = os.environ.get("FERRION_TEST_DEVICE", "cpu")
+MEMBERS = {1: [2], 2: [1, 3], 3: [0, 2, 3], 4: [0, 1, 2, 3]}
+# Processes take turns on one GPU, where a barrier therefore costs milliseconds.
+CALLS = int(os.environ.get("FERRION_TEST_CALLS", 1000 if DEVICE == "cpu" else 10))
+TIMEOUT = 120
+
+
+class Rank(NamedTuple):
+    rank: int
+    size: int
+    group: Any
+
+    @property
+    def name(self):
+        return self.group.group_name
+
+    @property
+    def left(self):
+        return (self.rank - 1) % self.size
+
+    @property
+    def right(self):
+        return (self.rank + 1) % self.size
+
+    def share(self, values):
+        """Symmetric memory that holds `values`, on every rank by the time that any goes on."""
+        tensor = symm_mem.empty(values.shape, dtype=values.dtype, device=DEVICE).copy_(values)
+        symm_mem.rendezvous(tensor, self.group)
+        self.meet()
+        return tensor
+
+    def meet(self):
+        symm_mem.check(self.group)
+        dist.barrier(self.group)
+
+    def each(self, *shape, seed=0, dtype=torch.float32):
+        """Random values for every rank, which every rank knows."""
+        generator = torch.Generator().manual_seed(seed)
+        return torch.randn(self.size, *shape, generator=generator).to(dtype).to(DEVICE)
+
+    def dawdle(self, chance=1.0):
+        if random.random() < chance:
+            time.sleep(random.random() * 0.003)
+
+
+def _serve(rank, pipe, path, environment):
+    os.environ.update(environment)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
+    os.environ["FERRION_AUTOTUNE_EFFORT"] = "none"
+    os.environ["FERRION_RANK_TIMEOUT"] = str(TIMEOUT / 2)
+    random.seed(rank)
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=TIMEOUT)
+    dist.init_process_group("gloo", f"file://{path}", timeout, world_size=4, rank=rank)
+    groups = {size: dist.new_group(members, timeout) for size, members in MEMBERS.items()}
+    groups["apart"] = dist.new_group(MEMBERS[4], timeout)
+    while True:
+        module, name, key, parameters = pipe.recv()
+        try:
+            group = groups[key]
+            scenario = getattr(importlib.import_module(module), name).scenario
+            scenario(Rank(group.rank(), group.size(), group), **parameters)
+            pipe.send(None)
+        except BaseException:
+            pipe.send(traceback.format_exc())
+
+
+@functools.cache
+def _pool():
+    context, folder = multiprocessing.get_context("forkserver"), tempfile.TemporaryDirectory()
+    context.set_forkserver_preload(["torch", "pytest", "ferrion.collectives"])
+    pipes, processes = [], []
+    for rank in range(4):
+        ours, theirs = context.Pipe()
+        arguments = (rank, theirs, f"{folder.name}/store", dict(os.environ))
+        processes.append(context.Process(target=_serve, args=arguments, daemon=True))
+        processes[-1].start()
+        theirs.close()
+        pipes.append(ours)
+    return pipes, processes, folder
+
+
+def stop_pool():
+    for process in _pool()[1]:
+        process.kill()
+    _pool.cache_clear()
+
+
+def _run(scenario, key, parameters):
+    pipes = [_pool()[0][rank] for rank in MEMBERS.get(key, MEMBERS[4])]
+    for pipe in pipes:
+        pipe.send((scenario.__module__, scenario.__name__, key, parameters))
+    deadline = time.monotonic() + TIMEOUT
+    while pipes and (ready := multiprocessing.connection.wait(pipes, deadline - time.monotonic())):
+        pipes.remove(ready[0])
+        try:
+            failure = ready[0].recv()
+        except EOFError:
+            failure = "a rank has died"
+        if failure:
+            stop_pool()
+            pytest.fail(failure, pytrace=False)
+    if pipes:
+        stop_pool()
+        pytest.fail("a rank hangs")
+
+
+def on_ranks(*sizes):
+    """Makes a test of a function of a `Rank`, and of whatever else it is parametrised with."""
+
+    def decorate(scenario):
+        def test(size, **parameters):
+            _run(scenario, size, parameters)
+
+        own = list(inspect.signature(scenario).parameters.values())
+        test.__signature__ = inspect.Signature([own[0].replace(name="size"), *own[1:]])
+        test.__name__, test.__doc__, test.scenario = scenario.__name__, scenario.__doc__, scenario
+        return pytest.mark.parametrize("size", sizes)(test)
+
+    return decorate

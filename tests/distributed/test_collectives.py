@@ -1,0 +1,150 @@
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from ferrion import collectives, exc, symm_mem
+from ferrion._ranks.group import resolve
+from ferrion.collectives import _products, _sums
+from ferrion.collectives._workspace import carve
+from ranks import CALLS, DEVICE, on_ranks
+from torch.testing import assert_close
+
+ALGORITHMS = ["one_shot", "two_shot"]
+FP8 = torch.float8_e4m3fn
+
+
+def whole_numbers(r, *shape, seed=0, dtype=torch.float32):
+    """Their products and sums are exact, so any lost or stale term shows."""
+    return r.each(*shape, seed=seed).mul(2).round().to(dtype)
+
+
+def rmsnorm(total, bias, weight):
+    return torch.nn.functional.rms_norm(total + bias, total.shape[-1:], weight, 1e-5)
+
+
+def assert_signals_are_zero(r):
+    r.meet()
+    assert not any(handle.get_signal_pad(r.rank, dtype=torch.int32).any() for handle in resolve(r.group).handles)
+    r.meet()
+
+
+@on_ranks(1, 2, 3, 4)
+def test_all_reduce_back_to_back(r):
+    """The algorithms and sizes take turns in one workspace, and the ranks use unequal numbers of threads."""
+    torch.set_num_threads(1 + r.rank % 2)
+    xs = [whole_numbers(r, 7, 143), whole_numbers(r, 529)]
+    for call in range(2 * CALLS):
+        r.dawdle(0.01)
+        x = xs[call % 3 == 0] + call
+        got = collectives.all_reduce(x[r.rank], r.group, algorithm=ALGORITHMS[call % 2])
+        assert torch.equal(got, x.sum(0)), call
+    torch.set_num_threads(1)
+    assert_signals_are_zero(r)
+
+
+@on_ranks(3)
+def test_all_reduce_in_place_sums_narrow_floats_in_float32(r):
+    x = r.each(300_001, dtype=torch.bfloat16)
+    own = x[r.rank].clone()
+    assert collectives.all_reduce(own, r.name, out=own) is own
+    assert torch.equal(own, sum(x.float()).bfloat16())
+    assert collectives.all_reduce(own[:0], r.group).shape == (0,)
+
+
+@on_ranks(2)
+def test_all_reduce_is_right_for_any_config(r):
+    torch.set_num_threads(1 + 2 * r.rank)
+    x = whole_numbers(r, 40_001)
+    parts = carve(resolve(r.group), x.device, None, (x.shape[1:], x.dtype))[1][0]
+    for kernel in (_sums.one_shot_all_reduce, _sums.two_shot_all_reduce):
+        arguments = (x[r.rank].clone(), torch.empty_like(x[0]), parts)
+        kernel.bind(arguments).compile_config({"block_sizes": [32]})(*arguments)
+        assert torch.equal(arguments[1], x.sum(0))
+    torch.set_num_threads(1)
+
+
+@on_ranks(2, 3, 4)
+def test_all_reduce_bias_rmsnorm(r):
+    x, (bias, weight) = r.each(13, 50), r.each(2, 50, seed=1)[0]
+    for call in range(2 * CALLS):
+        r.dawdle(0.01)
+        x = x.roll(1, 1)
+        got = collectives.all_reduce_bias_rmsnorm(x[r.rank], bias, weight, group=r.group, algorithm=ALGORITHMS[call % 2])
+        assert torch.allclose(got, rmsnorm(x.sum(0), bias, weight), atol=1e-5), call
+    assert_signals_are_zero(r)
+
+
+def check_products(r, calls, dtype=torch.float16, rows=37):
+    a, b = whole_numbers(r, rows, 24), whole_numbers(r, 24, 19, seed=1)
+    scales, factor, share = {}, torch.ones(r.size, 1, 1, device=DEVICE), -(-rows // r.size)
+    scale_a, scale_b = factor, factor
+    if dtype == FP8:
+        scale_a, scale_b = (2 ** whole_numbers(r, *shape, seed=2).clamp(-1, 1) for shape in [(rows, 1), (1, 19)])
+        scales = {"scale_a": scale_a[r.rank], "scale_b": scale_b[r.rank], "out_dtype": torch.float32}
+    for call in range(calls):
+        r.dawdle(0.01)
+        a = a.roll(1, 2)
+        own = a[r.rank].to(dtype), b[r.rank].to(dtype)
+        want = ((a * scale_a) @ (b * scale_b)).sum(0)[r.rank * share :][:share]
+        assert torch.equal(collectives.matmul_reduce_scatter(*own, r.group, **scales).float(), want), call
+        want = (a * scale_a).flatten(0, 1) @ (b * scale_b)[r.rank]
+        assert torch.equal(collectives.all_gather_matmul(*own, r.group, **scales).float(), want), call
+
+
+@on_ranks(2, 3, 4)
+def test_products_back_to_back(r):
+    check_products(r, CALLS)
+    assert_signals_are_zero(r)
+
+
+@on_ranks(3)
+def test_fp8_products_with_a_rank_that_owns_no_row(r):
+    check_products(r, 3, FP8, rows=4)
+
+
+@on_ranks(2)
+def test_a_tile_may_hold_the_rows_of_several_ranks(r):
+    a, b = whole_numbers(r, 37, 24), whole_numbers(r, 24, 19, seed=1)
+    inboxes = carve(resolve(r.group), a.device, None, ((2, 19, 19), a.dtype))[1][0]
+    arguments = (a[r.rank], b[r.rank], None, None, inboxes)
+    _products.matmul_to_owners.bind(arguments).compile_config({"block_sizes": [16, 16, 16]})(*arguments)
+    r.meet()
+    want = (a @ b)[:, r.rank * 19 :][:, :19]
+    assert torch.equal(inboxes[r.rank][:, : want.size(1)], want)
+    r.meet()
+
+
+@on_ranks(2)
+def test_callers_workspace(r):
+    x, workspace = whole_numbers(r, 529), r.share(torch.zeros(4096, dtype=torch.uint8))
+    assert torch.equal(collectives.all_reduce(x[r.rank], r.group, workspace=workspace), x.sum(0))
+    assert torch.equal(workspace[: 529 * 4].view(torch.float32), x[r.rank])
+    with pytest.raises(exc.InvalidAPIUsage, match="workspace of 8192 bytes"):
+        collectives.all_reduce(x.new_ones(2048), r.group, workspace=workspace)
+    with pytest.raises(exc.InvalidAPIUsage, match="no algorithm 'ring'"):
+        collectives.all_reduce(x, r.group, algorithm="ring")
+    with pytest.raises(exc.ShapeMismatch, match="`weight`"):
+        collectives.all_reduce_bias_rmsnorm(x, None, x, group=r.group)
+    with pytest.raises(exc.ShapeMismatch, match="cannot multiply"):
+        collectives.all_gather_matmul(x, x, r.group)
+
+
+@on_ranks("apart")
+def test_two_nodes_take_the_path_through_gloo(r):
+    os.environ["FERRION_NODE"] = "ab"[r.rank // 2]
+    try:
+        assert not symm_mem.shares_memory(r.group)
+    finally:
+        del os.environ["FERRION_NODE"]
+    x, (bias, weight) = whole_numbers(r, 13, 50), r.each(2, 50, seed=1)[0]
+    by_gloo = x[r.rank].clone()
+    dist.all_reduce(by_gloo, group=r.group)
+    assert torch.equal(collectives.all_reduce(x[r.rank], r.group), by_gloo)
+    got = collectives.all_reduce_bias_rmsnorm(x[r.rank], bias, weight, group=r.group)
+    assert_close(got, rmsnorm(by_gloo, bias, weight))
+    if DEVICE == "cpu":  # Gloo has neither of their collectives for CUDA tensors.
+        check_products(r, 1)
+        check_products(r, 1, FP8, rows=4)
+    with pytest.raises(exc.NotSymmetric, match="rank 2 is on another node"):
+        symm_mem.rendezvous(symm_mem.empty(4, device=DEVICE), r.group)
