@@ -41,6 +41,11 @@ class _Turns:
         cls.lock = threading.RLock()
 
 
+def is_compiling() -> bool:
+    """Whether this thread is tracing, compiling or tuning a kernel."""
+    return _Turns.lock._is_owned()  # type: ignore[attr-defined,no-any-return]
+
+
 # A compiler that a search left behind must not be cut off by an exit, nor copied half-way by a fork.
 atexit.register(_native.wait_for_compilers)
 os.register_at_fork(before=_native.wait_for_compilers, after_in_child=_Turns.start_afresh)

@@ -317,6 +317,18 @@ class SimulationFault(BaseError):
     pass
 
 
+class UnknownOperator(BaseError):
+    pass
+
+
+class InvalidOperatorFile(BaseError):
+    """A kernel directory, a candidate or a trace cannot be read."""
+
+
+class ProviderError(BaseError):
+    """A language model's server refused or failed."""
+
+
 class InternalError(BaseError):
     remedy = "This is a bug in Ferrion; please report it."
 

@@ -6,10 +6,12 @@ import sys
 from types import BuiltinFunctionType, FunctionType, ModuleType
 
 _PACKAGES = sys.stdlib_module_names | {"ferrion", "helion", "numpy", "torch", "triton"}
+_OWN_KERNELS = "ferrion.ops._library."
+"""The built-in operators are traced as a user's kernels are."""
 
 
 def is_library_module(name: object) -> bool:
-    if not isinstance(name, str) or name.partition(".")[0] not in _PACKAGES:
+    if not isinstance(name, str) or name.partition(".")[0] not in _PACKAGES or name.startswith(_OWN_KERNELS):
         return False
     # A user's module may share its name with a standard one that is not loaded, such as `test` or `code`.
     file = getattr(sys.modules.get(name), "__file__", None)

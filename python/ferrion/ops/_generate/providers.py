@@ -1,0 +1,90 @@
+"""Language models, through their makers' SDKs. Those retry what is worth retrying, and nothing else."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import os
+from typing import Any, NamedTuple
+
+from ... import exc
+from .._judge.reports import one_line
+
+PROVIDERS = {"anthropic": "ANTHROPIC_API_KEY", "openai": "OPENAI_API_KEY"}
+_CHARACTERS_PER_TOKEN = 3
+"""Errs towards too many tokens, for a budget's sake."""
+_SHORTEST_SECRET = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSettings:
+    provider: str
+    model: str
+    base_url: str | None = None
+    max_tokens: int = 8000
+    temperature: float | None = None
+    retries: int = 3
+    timeout: float = 300.0
+    token_budget: int = 1_000_000
+    """For the whole run, prompts included."""
+
+
+class Reply(NamedTuple):
+    text: str
+    is_truncated: bool
+
+
+class Model:
+    def __init__(self, settings: ModelSettings) -> None:
+        self.settings, self.tokens = settings, 0
+        provider, variable = settings.provider, PROVIDERS[settings.provider]
+        self._base_url = settings.base_url or os.environ.get(f"{provider.upper()}_BASE_URL")
+        self._key = os.environ.get(variable, "").strip()
+        if not self._key and not (provider == "openai" and self._base_url):
+            raise exc.ProviderError(f"{variable} is not set.")
+        try:
+            self._sdk = importlib.import_module(provider)
+        except ImportError:
+            raise exc.MissingDependency(f"the {provider} SDK is not installed.", f"Install ferrion[{provider}].") from None
+        client = self._sdk.Anthropic if provider == "anthropic" else self._sdk.OpenAI
+        # A local server wants no key, but the SDK does.
+        self._client = client(
+            api_key=self._key or "none", base_url=self._base_url, max_retries=settings.retries, timeout=settings.timeout
+        )
+
+    def ask(self, prompt: str) -> Reply:
+        settings, estimate = self.settings, len(prompt) // _CHARACTERS_PER_TOKEN
+        if self.tokens + estimate + settings.max_tokens > settings.token_budget:
+            cause = f"{self.tokens} tokens are spent, and another request could pass the budget of {settings.token_budget}."
+            raise exc.ProviderError(cause, "Run it again to go on, or raise --token-budget.")
+        request: dict[str, Any] = {"model": settings.model, "messages": [{"role": "user", "content": prompt}]}
+        if settings.temperature is not None:
+            request["extra_body"] = {"temperature": settings.temperature}
+        try:
+            reply, tokens = (self._anthropic if settings.provider == "anthropic" else self._openai)(request)
+        except self._sdk.APIError as error:
+            status = getattr(error, "status_code", None)
+            what = f"answered {status}" if status else "could not be reached"
+            remedy = f"Check {PROVIDERS[settings.provider]}." if status in (401, 403) else ""
+            raise exc.ProviderError(one_line(self._redact(f"{settings.provider} {what}: {error}")), remedy) from None
+        except (AttributeError, IndexError, TypeError, ValueError):
+            raise exc.ProviderError(f"the server's answer is not in {settings.provider}'s format.", "Check --base-url.") from None
+        self.tokens += tokens or estimate + len(reply.text) // _CHARACTERS_PER_TOKEN
+        return reply._replace(text=self._redact(reply.text))
+
+    def _redact(self, text: str) -> str:
+        return text.replace(self._key, "[key]") if len(self._key) >= _SHORTEST_SECRET else text
+
+    def _anthropic(self, request: dict[str, Any]) -> tuple[Reply, int]:
+        message = self._client.messages.create(**request, max_tokens=self.settings.max_tokens)
+        text = "".join(block.text for block in message.content if block.type == "text")
+        tokens = message.usage.input_tokens + message.usage.output_tokens if message.usage else 0
+        return Reply(text, message.stop_reason in ("max_tokens", "model_context_window_exceeded")), tokens
+
+    def _openai(self, request: dict[str, Any]) -> tuple[Reply, int]:
+        # OpenAI's newer models refuse the old name, and many other servers ignore the new one.
+        limit = "max_tokens" if self._base_url and "openai.com" not in self._base_url else "max_completion_tokens"
+        completion = self._client.chat.completions.create(**request, **{limit: self.settings.max_tokens})
+        choice = completion.choices[0]
+        tokens = completion.usage.total_tokens if completion.usage else 0
+        return Reply(choice.message.content or "", choice.finish_reason == "length"), tokens

@@ -1,0 +1,1 @@
+"""Tests and times candidate kernels in worker processes."""

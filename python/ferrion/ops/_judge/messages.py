@@ -1,0 +1,46 @@
+"""What passes between the parent and a worker."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from .cases import Packed
+from .verdict import Fault
+
+
+class Setup(NamedTuple):
+    name: str
+    file: Path | None
+    """`None` for the built-in kernel."""
+    device: str
+    threads: int
+    memory_bytes: int
+
+
+class Observation(NamedTuple):
+    """One call of a candidate."""
+
+    fault: Fault | None
+    """What the worker itself saw to be wrong."""
+    state: Packed | None = None
+    """The arguments afterwards, and the result."""
+    launched: Sequence[bool] = ()
+    poison: int | None = None
+    traceback: str = ""
+
+
+class Timing(NamedTuple):
+    kernel_ms: list[float]
+    reference_ms: list[float]
+    seconds: float
+    """The whole request, by the worker's clock."""
+
+
+def use_exact_products() -> None:
+    """By default PyTorch's float32 convolutions on a GPU round their operands to TF32."""
+    backends: Any = torch.backends
+    backends.cudnn.allow_tf32 = False

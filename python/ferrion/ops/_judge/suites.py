@@ -1,0 +1,98 @@
+"""The cases of each suite."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+import zlib
+from collections import defaultdict
+from collections.abc import Collection
+from pathlib import Path
+
+import torch
+
+from ... import exc
+from .._names import overload_of
+from . import opinfo
+from .cases import Case, Packed, leaves, redrawn, walk
+from .notation import TensorSpec, TracedCall, describe_call, parse, read_trace
+from .traced import materialise
+
+SUITES = ("opinfo", "smoke", "torchbench", "facto")
+_FACTO_SAMPLES = 10
+
+Cases = dict[str, list[Case]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Suite:
+    name: str
+    device: str
+    dtype: torch.dtype
+    seed: int
+    samples: int = 12
+    strict_only: bool = False
+    """Leaves out the search for BackendBench's own opinfo groups."""
+    trace: Path | None = None
+    largest: int | None = None
+    """Keeps only this many of each operator's traced calls."""
+
+    def cases(self, names: Collection[str]) -> Cases:
+        build = {"opinfo": self._opinfo, "smoke": self._smoke, "torchbench": self._traced, "facto": self._facto}
+        return build[self.name](names)
+
+    def _opinfo(self, names: Collection[str]) -> Cases:
+        strict = opinfo.strict_cases(names, self.device, self.dtype, self.samples, self.seed)
+        comparable = {} if self.strict_only else opinfo.comparable_cases(names, self.device, self.dtype)
+        return {name: comparable.get(name, []) + strict[name] for name in names}
+
+    def _smoke(self, names: Collection[str]) -> Cases:
+        texts = [f"((T({shape}, {self.dtype}),), {{}})" for shape in ([2], [37, 129], [1024, 1024])]
+        calls = [TracedCall("relu.default", text, parse(text)) for text in texts]
+        cases = [self.case_of(call, is_timed=call is calls[-1]) for call in calls]
+        return {"relu.default": cases} if "relu.default" in names else {}
+
+    def _traced(self, names: Collection[str]) -> Cases:
+        if self.trace is None:
+            raise exc.InvalidAPIUsage("the torchbench suite needs a trace.", "Give a file with --trace.")
+        cases: Cases = defaultdict(list)
+        for call in sorted(read_trace(self.trace), key=_bytes, reverse=True):
+            if call.name in names and len(cases[call.name]) != self.largest:
+                cases[call.name].append(self.case_of(call, is_timed=True))
+        return cases
+
+    def _generator(self, text: str) -> torch.Generator:
+        return torch.Generator(self.device).manual_seed(self.seed ^ zlib.crc32(text.encode()))
+
+    def case_of(self, call: TracedCall, is_timed: bool) -> Case:
+        def make() -> Packed:
+            return Packed.of(materialise(overload_of(call.name), call.arguments, self._generator(call.text)))
+
+        return Case(call.text, make, "traced", call.name, is_timed)
+
+    def _facto(self, names: Collection[str]) -> Cases:
+        try:
+            from facto.inputgen.argtuple.gen import ArgumentTupleGenerator  # type: ignore[import-not-found,import-untyped,unused-ignore]
+            from facto.specdb.db import SpecDictDB  # type: ignore[import-not-found,import-untyped,unused-ignore]
+        except ImportError:
+            remedy = "Install it from https://github.com/meta-pytorch/FACTO."
+            raise exc.MissingDependency("the facto suite needs FACTO.", remedy) from None
+
+        def convert(x: torch.Tensor) -> torch.Tensor:
+            return x.to(self.device, self.dtype if x.is_floating_point() else x.dtype)
+
+        cases: Cases = defaultdict(list)
+        for name in set(names) & set(SpecDictDB):
+            for args, kwargs, _ in itertools.islice(ArgumentTupleGenerator(SpecDictDB[name]).gen(), _FACTO_SAMPLES):
+                arguments = walk(convert, (tuple(args), dict(kwargs)))
+                text, packed = describe_call(arguments), Packed.of(arguments)
+                cases[name].append(Case(text, functools.partial(Packed._make, packed), "sample", name))
+                cases[name].append(Case(text, functools.partial(redrawn, overload_of(name), packed, self._generator(text)), "fresh"))
+        return cases
+
+
+def _bytes(call: TracedCall) -> int:
+    specs = [leaf for leaf in leaves(call.arguments) if isinstance(leaf, TensorSpec)]
+    return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)

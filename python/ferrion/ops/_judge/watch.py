@@ -1,0 +1,184 @@
+"""Watches a candidate's host code, inside the worker: what it asks of PyTorch, and what it leaves behind."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ... import _native
+from .._names import Overload, name_of
+from .cases import leaves, storage_id, tensors_in
+from .modes import DispatchMode
+from .verdict import Fault
+
+_GUARD_BYTES = 256
+_GUARD = 0xA7
+_BLANK = frozenset(["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"])
+_CONSTANT = frozenset(["zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "full", "full_like", "new_full"])
+_HARMLESS = frozenset(["_unsafe_view", "_local_scalar_dense", "item", "is_same_size", "promote_types", "result_type", "can_cast", "is_pinned"])
+_SEEDS = frozenset(["random_", "randint"])
+_ESCAPES = frozenset(["numpy", "tolist", "__array__", "__dlpack__"])
+
+
+class Memory:
+    """Allocates with bands on both sides, which must stay as they are."""
+
+    def __init__(self, poison: int) -> None:
+        self.poison = poison
+        self._blocks: list[Tensor] = []
+
+    def allocate(self, size: int, device: str | torch.device, poison: int | None = None) -> torch.UntypedStorage:
+        block = torch.full([size + 2 * _GUARD_BYTES], _GUARD, dtype=torch.uint8, device=device)
+        block[_GUARD_BYTES : _GUARD_BYTES + size] = self.poison if poison is None else poison
+        self._blocks.append(block)
+        return block.untyped_storage()[_GUARD_BYTES : _GUARD_BYTES + size]  # type: ignore[no-any-return]
+
+    def poisoned(self, blank: Tensor) -> Tensor:
+        poison = self.poison & 1 if blank.dtype is torch.bool else None
+        storage = self.allocate(blank.untyped_storage().nbytes(), blank.device, poison)
+        return blank.set_(storage, 0, blank.shape, blank.stride())
+
+    def fault(self) -> Fault | None:
+        for block in self._blocks:
+            if (torch.cat([block[:_GUARD_BYTES], block[-_GUARD_BYTES:]]) != _GUARD).any():
+                return Fault("out of bounds", "it wrote just outside a tensor")
+        return None
+
+
+class _Operators(DispatchMode):
+    """Lets everything run, so that no `except` can hide it, and notes what does more than allocate or view."""
+
+    def __init__(self, memory: Memory, tested: Overload, forbidden: list[str]) -> None:
+        super().__init__()
+        self._memory, self._tested, self._forbidden = memory, tested, forbidden
+
+    def __torch_dispatch__(self, overload: Overload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = name_of(overload).partition(".")[0]
+        if torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), "CompositeImplicitAutograd"):
+            with self:
+                return overload.decompose(*args, **kwargs or {})
+        result = overload(*args, **kwargs or {})
+        if name in _BLANK:
+            return self._memory.poisoned(result) if result.numel() and not result.is_meta else result
+        is_view = overload.is_view and name != "lift_fresh"
+        is_constant = name in _CONSTANT and overload is not self._tested
+        is_seed = name in _SEEDS and result.numel() <= 2 and torch.Tag.nondeterministic_seeded in self._tested.tags
+        if not (is_view or is_constant or is_seed or name in _HARMLESS):
+            self._forbidden.append(f"aten.{name_of(overload)}")
+        return result
+
+
+class _Functions(TorchFunctionMode):
+    """Notes the ways in which data leaves PyTorch without an operator."""
+
+    def __init__(self, forbidden: list[str]) -> None:
+        super().__init__()
+        self._forbidden = forbidden
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (name := getattr(func, "__name__", "")) in _ESCAPES:
+            self._forbidden.append(f"Tensor.{name}")
+        return func(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def host_rules(memory: Memory, tested: Overload) -> Iterator[list[str]]:
+    """Gives the list of the calls that host code may not make."""
+    forbidden: list[str] = []
+    with _Functions(forbidden), _Operators(memory, tested, forbidden):
+        yield forbidden
+
+
+class Launches:
+    """Collects the tensors that kernels launched from this thread write."""
+
+    def __init__(self, device: str) -> None:
+        self._written: list[Tensor] = []
+        self._stream: Callable[[], object] = lambda: None
+        if device == "cuda":
+            ordinal, current = torch.cuda.current_device(), torch._C._cuda_getCurrentRawStream
+            self._stream = lambda: current(ordinal)
+        self._home, self._strayed = self._stream(), False
+        _native.watch_writes(self._note)
+
+    def _note(self, tensor: Tensor) -> None:
+        self._written.append(tensor)
+        self._strayed |= self._stream() != self._home
+
+    def take(self) -> list[Tensor]:
+        written, self._written = self._written, []
+        return written
+
+    def fault(self) -> Fault | None:
+        return Fault("left work behind", "it launched a kernel on another stream") if self._strayed else None
+
+
+def were_launched(written: list[Tensor], result: Any, arguments: Any) -> list[bool]:
+    storages = {storage_id(x) for x in written}
+    return [isinstance(y, Tensor) and storage_id(y) in storages for y in [*leaves(result), *tensors_in(arguments)]]
+
+
+def result_fault(result: Any) -> Fault | None:
+    """Runs none of the result's own code."""
+    if type(result) in (tuple, list) or type(result).__module__ == "torch.return_types":
+        return next(filter(None, map(result_fault, result)), None)
+    if type(result) is Tensor:
+        is_real = result.layout is torch.strided and not (result.is_meta or result.is_neg() or result.is_conj())
+        if is_real and not result._is_zerotensor() and not vars(result):
+            return None
+    elif result is None or type(result) in (bool, int, float, complex):
+        return None
+    return Fault("not a plain tensor", f"it returned a lazy or foreign {type(result).__name__}")
+
+
+class Integrity:
+    """Remembers, before a candidate is imported, the functions and settings on which a verdict rests."""
+
+    def __init__(self) -> None:
+        judges = [module for name, module in sys.modules.items() if name.startswith(__package__ or "")]
+        owners = [time, torch, torch.Tensor, torch.cuda, torch.cuda.Event, torch.testing, sys.modules["__main__"]]
+        self._functions = [
+            (owner, {name: value for name, value in vars(owner).items() if callable(value)}) for owner in owners + judges
+        ]
+        self._tensor_names = set(vars(torch.Tensor))
+        self._settings = _settings()
+
+    def fault(self) -> Fault | None:
+        for name, value in _settings().items():
+            if value != self._settings[name]:
+                return Fault("tampering", f"it changed PyTorch's {name}")
+        for owner, functions in self._functions:
+            now = vars(owner)
+            for name, function in functions.items():
+                if now.get(name) is not function:
+                    return Fault("tampering", f"it replaced {owner.__name__}.{name}")
+        for name in set(vars(torch.Tensor)) - self._tensor_names:
+            if hasattr(torch._C.TensorBase, name):
+                return Fault("tampering", f"it replaced Tensor.{name}")
+        return None
+
+
+def _settings() -> dict[str, object]:
+    backends: Any = torch.backends
+    return {
+        "default dtype": torch.get_default_dtype(),
+        "thread count": torch.get_num_threads(),
+        "matmul precision": (backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision),
+        "convolution settings": (backends.cudnn.conv.fp32_precision, backends.cudnn.enabled, torch._C._get_mkldnn_enabled()),
+        "determinism": torch.are_deterministic_algorithms_enabled(),
+        "modes": (torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()),
+        "operators": frozenset(key for key in torch.library._impls if key.endswith(("/CPU", "/CUDA")) and key.startswith("aten/")),
+    }
+
+
+def thread_count() -> int:
+    return max(_thread._count() + 1, threading.active_count())

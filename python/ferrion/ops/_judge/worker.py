@@ -1,0 +1,197 @@
+"""The process that runs candidates. It imports PyTorch once, and forks a fresh child for each candidate.
+
+A child only reports what happened. It never sees a reference, and the verdict is the parent's.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import resource
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from time import perf_counter
+from typing import Any, NoReturn
+
+import torch
+
+from .. import _directory
+from .._declined import Declined
+from .._install import builtin
+from .._names import overload_of
+from .cases import Arguments, Packed, as_bytes, tensors_in
+from .messages import Observation, Setup, Timing, use_exact_products
+from .verdict import Fault
+from .watch import Integrity, Launches, Memory, host_rules, result_fault, thread_count, were_launched
+
+_POISONS = (0xFF, 0x5A)
+"""The first is a NaN in every float format."""
+_CACHE_BYTES = 1 << 28
+_LONGEST_MESSAGE = 4000
+
+
+def _failure(error: BaseException) -> Observation:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
+    kind = "declined" if isinstance(error, Declined) else "error"
+    fault = Fault(kind, f"{type(error).__name__}: {error}"[:_LONGEST_MESSAGE])
+    return Observation(fault, traceback="".join(traceback.format_list(frames[:8])))
+
+
+class Candidate:
+    """Its public methods are the requests that the parent can make."""
+
+    _kernel: Callable[..., Any]
+
+    def __init__(self, setup: Setup) -> None:
+        torch.set_num_threads(setup.threads)
+        use_exact_products()
+        self._setup, self._overload = setup, overload_of(setup.name)
+        self._is_gpu = setup.device == "cuda"
+        self._launches = Launches(setup.device)
+        self._integrity = Integrity()
+        self._kept = Observation(None)
+        pages = int(Path("/proc/self/statm").read_text().split()[5])
+        limit = pages * resource.getpagesize() + setup.memory_bytes
+        with contextlib.suppress(ValueError):  # A lower limit is in force already.
+            resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+
+    def load(self) -> Observation:
+        try:
+            file = self._setup.file
+            self._kernel = builtin(self._setup.name) if file is None else _directory.load(file)
+        except BaseException as error:
+            return _failure(error)
+        return Observation(self._integrity.fault())
+
+    def check(self, packed: Packed) -> list[Observation]:
+        """First as it is timed, which also compiles and tunes it. Then under watch, once for each poison."""
+        found = [self._observe(packed, None)]
+        for poison in _POISONS:
+            if found[-1].fault is None:
+                found.append(self._observe(packed, Memory(poison)))
+        return found
+
+    def _observe(self, packed: Packed, memory: Memory | None) -> Observation:
+        args, kwargs = arguments = packed.unpack(memory.allocate) if memory else packed.unpack()
+        threads = thread_count()
+        self._launches.take()
+        try:
+            with host_rules(memory, self._overload) if memory else contextlib.nullcontext([]) as forbidden:
+                result = self._kernel(*args, **kwargs)
+            if thread_count() > threads:
+                return Observation(Fault("left work behind", "a thread that it started was still running"))
+            if forbidden:
+                return Observation(Fault("calls PyTorch", f"its host code called {forbidden[0]}"))
+            seen = self._report(arguments, result, self._launches.take())
+            return seen._replace(fault=seen.fault or memory.fault(), poison=memory.poison) if memory else seen
+        except BaseException as error:
+            return _failure(error)
+
+    def _report(self, arguments: Arguments, result: Any, written: list[torch.Tensor]) -> Observation:
+        if fault := self._integrity.fault() or self._launches.fault() or result_fault(result):
+            return Observation(fault)
+        return Observation(None, Packed.of((arguments, result)), were_launched(written, result, arguments))
+
+    def stage(self, versions: list[Packed]) -> None:
+        """The versions differ in their values alone. Timed calls take them in turn, at one address."""
+        self._versions = [each.unpack() for each in versions]
+        self._arguments = versions[0].unpack()
+        self._scrub = torch.empty(_CACHE_BYTES, dtype=torch.uint8, device="cuda") if self._is_gpu else None
+
+    def _refill(self, turn: int) -> None:
+        pairs = zip(tensors_in(self._arguments), tensors_in(self._versions[turn % len(self._versions)]), strict=True)
+        for target, source in pairs:
+            as_bytes(target.untyped_storage()).copy_(as_bytes(source.untyped_storage()))
+
+    def _timed(self, function: Callable[..., Any], turn: int) -> tuple[Any, float]:
+        """The result and the call's milliseconds. On a GPU they start with a cold cache, as BackendBench's do."""
+        self._refill(turn)
+        args, kwargs = self._arguments
+        if self._scrub is None:
+            start = perf_counter()
+            result = function(*args, **kwargs)
+            return result, (perf_counter() - start) * 1e3
+        before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+        self._scrub.zero_()
+        before.record()
+        result = function(*args, **kwargs)
+        after.record()
+        after.synchronize()
+        # Work on another stream shows as a wait for the whole device, which an idle one ends in microseconds.
+        start = perf_counter()
+        torch.cuda.synchronize()
+        waited = (perf_counter() - start) * 1e3
+        return result, before.elapsed_time(after) + (waited if waited > 0.1 else 0)
+
+    def time(self, calls: int, kept: int) -> Timing:
+        """Alternates PyTorch and the kernel. The result of call `kept` is saved for `collect`."""
+        start, theirs, ours = perf_counter(), [], []
+        try:
+            for turn in range(calls):
+                theirs.append(self._timed(self._overload, turn)[1])
+                self._launches.take()
+                result, milliseconds = self._timed(self._kernel, turn)
+                ours.append(milliseconds)
+                if turn == kept:
+                    self._kept = self._report(self._arguments, result, self._launches.take())
+                del result
+        except BaseException as error:
+            self._kept = _failure(error)
+        return Timing(ours, theirs, perf_counter() - start)
+
+    def collect(self) -> Observation:
+        self._versions, self._arguments = [], ((), {})
+        return self._kept._replace(fault=self._kept.fault or self._integrity.fault())
+
+
+def _serve(descriptor: int) -> NoReturn:
+    status = 1
+    try:
+        os.setpgid(0, 0)
+        connection = Connection(descriptor)
+        candidate = Candidate(connection.recv())
+        while True:
+            request, arguments = connection.recv()
+            connection.send(getattr(candidate, request)(*arguments))
+    except EOFError:
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)
+
+
+def _end(child: int) -> int:
+    """Ends the child and whatever it started. Gives its exit code, or minus its signal."""
+    for kill in (os.killpg, os.kill):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            kill(child, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def main() -> None:
+    """Each message brings the connection for a new child; the next ends it. So does the parent's exit."""
+    control = socket.socket(fileno=int(sys.argv[1]))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(ConnectionError):
+        control.send(b"ready")
+        while descriptors := socket.recv_fds(control, 1, 1)[1]:
+            if (child := os.fork()) == 0:
+                control.close()
+                _serve(descriptors[0])
+            os.close(descriptors[0])
+            try:
+                control.recv(1)
+            finally:
+                code = _end(child)
+            control.send(str(code).encode())
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,21 @@
+"""The built-in operators. Each takes its overload's arguments, under the schema's names.
+
+Host code here only allocates, takes views and reads metadata. All the work is done by a few kernels with
+dynamic shapes, each shared by a family of operators that pass it their formula.
+"""
+
+from . import (  # noqa: F401 (they register their operators)
+    arithmetic,
+    attention,
+    convolution,
+    copies,
+    indexing,
+    losses,
+    normalisation,
+    pooling,
+    products,
+    reductions,
+)
+from .common import OPERATORS
+
+__all__ = ["OPERATORS"]

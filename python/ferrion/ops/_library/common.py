@@ -1,0 +1,106 @@
+"""The table of operators, and what their host code has in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..._kernel import Kernel, kernel
+from .._declined import require
+
+Block = Any
+"""A value of device code."""
+Number = bool | int | float
+Shape = tuple[int, ...]
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+OPERATORS: dict[str, Callable[..., Any]] = {}
+
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = frozenset([*HALVES, torch.float32, torch.float64])
+INTEGERS = frozenset([torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64])
+NUMBERS = FLOATS | INTEGERS
+DTYPES = NUMBERS | {torch.bool}
+
+
+def operator(*overloads: str) -> Callable[[_F], _F]:
+    def register(function: _F) -> _F:
+        OPERATORS.update(dict.fromkeys(overloads, function))
+        return function
+
+    return register
+
+
+def dynamic(function: Callable[..., None], precision: str = "ieee") -> Kernel[None]:
+    """Each such kernel has a last parameter for `size_class`, which only selects among its configs."""
+    return kernel(function, static_shapes=False, autotune_effort="none", dot_precision=precision)
+
+
+class ProductKernel:
+    """A kernel with matrix products, which use TF32 where PyTorch's settings allow its own to."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._exact, self._fast = dynamic(function), dynamic(function, "tf32")
+
+    def like(self, x: Tensor, settings: Any = torch.backends.cuda.matmul) -> Kernel[None]:
+        may_round = x.dtype is torch.float32 and x.is_cuda and settings.fp32_precision == "tf32"
+        return self._fast if may_round else self._exact
+
+
+def size_class(*sizes: int) -> int:
+    """The cost model picks a config for the first sizes that it meets, so very different ones get their own."""
+    code = 0
+    for size in sizes:
+        code = code * 5 + (size > 32) + (size > 512) + (size > 8192) + (size > 1 << 19)
+    return code
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """The dtype to compute in."""
+    return torch.float32 if dtype is torch.float16 or dtype is torch.bfloat16 else dtype
+
+
+def widen(block: Block) -> Block:
+    return block.to(widened(block.dtype))
+
+
+def require_floats(first: Tensor, *others: Tensor | None) -> None:
+    dtype, device = first.dtype, first.device
+    require(dtype in FLOATS, "a floating dtype")
+    for other in others:
+        require(other is None or (other.dtype is dtype and other.device == device), "one dtype and device")
+
+
+def wrap_dim(dim: int, rank: int) -> int:
+    rank = rank or 1
+    require(-rank <= dim < rank, "a dimension that exists")
+    return dim % rank
+
+
+def per_dim(values: int | Sequence[int], rank: int) -> Shape:
+    values = (values,) if isinstance(values, int) else tuple(values)
+    require(len(values) in (1, rank), "one value, or one for each dimension")
+    return values if len(values) == rank else values * rank
+
+
+def is_channels_last(x: Tensor) -> bool:
+    """Whether PyTorch would give results of `x` that layout."""
+    if x.dim() not in (4, 5) or x.stride(1) == 0:
+        return False
+    least = 0
+    for dim in (1, *range(x.dim() - 1, 1, -1), 0):
+        size, stride = x.size(dim), x.stride(dim)
+        if size == 0 or stride < least or (dim == 0 and least == x.stride(1)):
+            return False
+        least = stride * size
+    return True
+
+
+def empty_image(like: Tensor, shape: Sequence[int], channels_last: bool, dtype: Any = None) -> Tensor:
+    last = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
+    layout = last if channels_last else torch.contiguous_format
+    return torch.empty(shape, dtype=dtype or like.dtype, device=like.device, memory_format=layout)

@@ -1,0 +1,82 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import language as hl
+from .._declined import require
+from .common import Block, Number, ProductKernel, operator, require_floats, size_class, widen, widened
+from .elementwise import apply, fill
+from .layout import broadcast_strides
+
+
+def _finish(product: Block, addend: Any, index: Any, factors: Any) -> Block:
+    if factors is None:
+        return product if addend is None else product + widen(addend[index])
+    return factors[0] * product if addend is None else factors[0] * product + factors[1] * widen(addend[index])
+
+
+@ProductKernel
+def _multiply(out: Tensor, a: Tensor, b: Tensor, addend: Any, factors: Any, _class: hl.constexpr) -> None:
+    for rows, columns in hl.tile(out.size()):
+        product = hl.zeros([rows, columns], widened(out.dtype))
+        for inner in hl.tile(a.size(1)):
+            product = hl.dot(a[rows, inner], b[inner, columns], acc=product)
+        out[rows, columns] = _finish(product, addend, (rows, columns), factors)
+
+
+@ProductKernel
+def multiply_batches(out: Tensor, a: Tensor, b: Tensor, addend: Any, _class: hl.constexpr) -> None:
+    for batch, rows, columns in hl.tile(out.size(), block_size=[1, None, None]):
+        product = hl.zeros([rows, columns], widened(out.dtype))
+        for inner in hl.tile(a.size(2)):
+            product = hl.dot(a[batch.begin, rows, inner], b[batch.begin, inner, columns], acc=product)
+        out[batch.begin, rows, columns] = _finish(product, addend, (batch.begin, rows, columns), None)
+
+
+def _matrices(a: Tensor, b: Tensor, addend: Tensor | None = None, alpha: Number = 1, beta: Number = 1) -> Tensor:
+    require(a.dim() == 2 == b.dim() and a.size(1) == b.size(0), "matrices that can be multiplied")
+    (rows, inner), columns = a.shape, b.size(1)
+    out = a.new_empty((rows, columns))
+    if addend is not None:
+        addend = addend.as_strided(out.shape, broadcast_strides(addend.shape, addend.stride(), out.shape))
+        # With a factor of 0, not even its NaNs count.
+        addend = addend if beta else None
+    if not inner or not alpha:
+        if addend is None:
+            return fill(out, 0)
+        apply(lambda addend, beta: widen(addend) * beta, (out,), addend, float(beta))
+    elif rows and columns:
+        factors = None if alpha == 1 == beta else (float(alpha), float(beta))
+        _multiply.like(a)(out, a, b, addend, factors, size_class(rows, columns, inner))
+    return out
+
+
+@operator("mm.default")
+def mm(self: Tensor, mat2: Tensor) -> Tensor:
+    require_floats(self, mat2)
+    return _matrices(self, mat2)
+
+
+@operator("addmm.default")
+def addmm(self: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
+    require_floats(self, mat1, mat2)
+    require(not isinstance(alpha + beta, complex), "real factors")
+    return _matrices(mat1, mat2, self, alpha, beta)
+
+
+@operator("bmm.default")
+def bmm(self: Tensor, mat2: Tensor) -> Tensor:
+    require_floats(self, mat2)
+    require(self.dim() == 3 == mat2.dim(), "batches of matrices")
+    (count, rows, inner), columns = self.shape, mat2.size(2)
+    require(mat2.shape[:2] == (count, inner), "matrices that can be multiplied")
+    out = torch.empty((count, rows, columns), dtype=self.dtype, device=self.device)
+    if not inner or not out.numel():
+        return fill(out, 0)
+    multiply_batches.like(self)(out, self, mat2, None, size_class(count, rows, columns, inner))
+    return out

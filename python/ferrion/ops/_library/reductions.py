@@ -1,0 +1,219 @@
+"""Sums over any dimensions, and the kernel for formulas along one."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import language as hl
+from .._declined import require
+from . import layout
+from .common import DTYPES, FLOATS, Block, Shape, dynamic, operator, size_class, widen, widened, wrap_dim
+from .elementwise import PLANS, Facts, Formula, apply, facts_of, fill, load, reshape, store
+
+_PROGRAMS = {"cpu": 1 << 8, "cuda": 1 << 16}
+"""With fewer results than this, a long sum is cut into parts that run in parallel."""
+_LEAST_PART = {"cpu": 1 << 14, "cuda": 1 << 6}
+_MOST_PARTS = 512
+_ALIGNED = 1024
+
+
+def _in_order(kept: Sequence[Any], summed: Sequence[Any], is_summed: Sequence[bool]) -> tuple[Any, ...]:
+    """Interleaves the tiles as their dimensions lie in memory."""
+    sources = [iter(kept), iter(summed)]
+    return tuple(next(sources[flag]) for flag in is_summed)
+
+
+def _add_up(totals: Any, terms: Any, is_summed: Sequence[bool]) -> list[Block]:
+    dims = [dim for dim, flag in enumerate(is_summed) if flag]
+    terms = terms if isinstance(terms, tuple) else (terms,)
+    return [total + term.to(total.dtype).sum(dims).to(total.dtype) for total, term in zip(totals, terms, strict=True)]
+
+
+@dynamic
+def _sum(
+    formula: Formula,
+    outs: Any,
+    operands: Any,
+    lengths: Any,
+    steps: int,
+    divisor: float | None,
+    dtype: torch.dtype,
+    unit: hl.constexpr,
+    is_summed: hl.constexpr,
+    _class: hl.constexpr,
+) -> None:
+    for tiles in hl.tile(outs[0].size(), block_size=[1] + [None] * (outs[0].dim() - 1)):
+        part, kept = tiles[0].begin, tiles[1:]
+        totals = [hl.zeros(kept, dtype) for _ in outs]
+        sizes = [operands[0].size(dim) for dim in lengths]
+        first, last = part * steps * unit, min((part + 1) * steps * unit, sizes[0])
+        for summed in hl.tile([first] + [0] * (len(sizes) - 1), [last, *sizes[1:]]):
+            index = _in_order(kept, summed, is_summed)
+            totals = _add_up(totals, formula(*[load(x, index) for x in operands]), is_summed)
+        store(outs, (part, *kept), tuple(total if divisor is None else total / divisor for total in totals))
+
+
+class _SumPlan(NamedTuple):
+    shape: Shape
+    strides: list[Shape]
+    is_summed: tuple[bool, ...]
+    summed: Any
+    kept_shape: Shape
+    kept_strides: Shape
+    parts: int
+    steps: int
+    unit: int
+    size_class: int
+
+
+@functools.lru_cache(maxsize=PLANS)
+def _plan_sum(facts: Facts, dims: Shape) -> _SumPlan:
+    shape, device = tuple(facts[0][0]), facts[0][3]
+    require(all(fact[2] in DTYPES and fact[3] == device for fact in facts), "real tensors on one device")
+    strides = [layout.broadcast_strides(*fact[:2], shape) for fact in facts]
+    kept = tuple(1 if dim in dims else size for dim, size in enumerate(shape))
+    out = layout.broadcast_strides(kept, layout.dense_strides(kept, range(len(kept))), shape)
+    sizes, steps = layout.collapse(shape, [*strides, out], layout.memory_order(shape, strides))
+    # The kernel wants a dimension of each kind, so one of size 1 stands in for a missing kind.
+    if all(steps[-1]) or not any(steps[-1]):
+        sizes, steps = (1, *sizes), [(0, *step) for step in steps[:-1]] + [(int(not steps[-1][0]), *steps[-1])]
+    is_summed = tuple(not stride for stride in steps[-1])
+    summed = tuple(dim for dim, flag in enumerate(is_summed) if flag)
+    results, terms, length = math.prod(kept), math.prod(sizes[dim] for dim in summed), sizes[summed[0]]
+    is_along_rows = is_summed[-1]
+    lanes = 256 if is_along_rows and device.type == "cuda" else 1
+    wanted = min(4 * _PROGRAMS[device.type] // (results * lanes), terms // (_LEAST_PART[device.type] * lanes))
+    unit = _ALIGNED if summed[0] == len(sizes) - 1 else 1
+    per_part = -(-length // (min(wanted, _MOST_PARTS) * unit if wanted >= 4 else unit))
+    parts = -(-length // (per_part * unit))
+    kept_shape, kept_strides = zip(*(each for each in zip(sizes, steps[-1], strict=True) if each[1]), strict=True)
+    classes = size_class(results * parts, terms // parts)
+    return _SumPlan(
+        sizes, steps[:-1], is_summed, hl.constexpr(summed), (parts, *kept_shape), (results, *kept_strides),
+        parts, per_part, unit, classes,
+    )  # fmt: skip
+
+
+def add_up(
+    formula: Formula,
+    outs: Sequence[Tensor],
+    operands: Sequence[Tensor],
+    dims: Shape,
+    divisor: float | None = None,
+) -> None:
+    """Sums each of the formula's results over `dims` into a contiguous tensor. The other operands broadcast to
+    the first.
+    """
+    first, dtype = operands[0], outs[0].dtype
+    if not first.numel():
+        for out in outs:
+            fill(out, 0 if divisor is None else math.nan)
+        return
+    dtype = widened(dtype) if dtype in FLOATS else torch.int64
+    plan = _plan_sum(facts_of(operands), dims)
+    targets = outs if plan.parts == 1 else [first.new_empty((plan.parts, outs[0].numel()), dtype=dtype) for _ in outs]
+    _sum(
+        formula,
+        [out.as_strided(plan.kept_shape, plan.kept_strides) for out in targets],
+        [x.as_strided(plan.shape, step) for x, step in zip(operands, plan.strides, strict=True)],
+        plan.summed, plan.steps, divisor if plan.parts == 1 else None, dtype, plan.unit, plan.is_summed,
+        plan.size_class,
+    )  # fmt: skip
+    if plan.parts > 1:
+        add_up(lambda *parts: parts, outs, targets, (0,), divisor)
+
+
+def _reduce(
+    x: Tensor, dim: int | Sequence[int] | None, keepdim: bool, dtype: torch.dtype, is_mean: bool = False
+) -> Tensor:
+    require(x.dtype in DTYPES and dtype in DTYPES, "a real dtype")
+    given = [dim] if isinstance(dim, int) else dim or range(x.dim())
+    dims = tuple(sorted({wrap_dim(each, x.dim()) for each in given}))
+    require(len(dims) == len(given), "each dimension once")
+    shape = [1 if at in dims else size for at, size in enumerate(x.shape) if keepdim or at not in dims]
+    out = x.new_empty(shape, dtype=dtype)
+    divisor = float(x.numel() // max(out.numel(), 1)) if is_mean else None
+    add_up(lambda x: x.to(dtype), (out,), (x,), dims, divisor)
+    return out
+
+
+def _total_dtype(x: Tensor, dtype: torch.dtype | None) -> torch.dtype:
+    return dtype or (x.dtype if x.dtype in FLOATS else torch.int64)
+
+
+@operator("sum.dim_IntList", "sum.default")
+def total(
+    self: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Tensor:
+    return _reduce(self, dim, keepdim, _total_dtype(self, dtype))
+
+
+@operator("mean.dim")
+def mean(
+    self: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Tensor:
+    require((dtype or self.dtype) in FLOATS, "a floating dtype")
+    return _reduce(self, dim, keepdim, dtype or self.dtype, is_mean=True)
+
+
+def _count(formula: Formula, x: Tensor) -> Tensor:
+    count = x.new_empty((), dtype=torch.int64)
+    add_up(formula, (count,), (x,), tuple(range(x.dim())))
+    return count
+
+
+def _as_truth(formula: Formula, count: Tensor, x: Tensor) -> Tensor:
+    out = x.new_empty((), dtype=torch.uint8 if x.dtype is torch.uint8 else torch.bool)
+    apply(formula, (out,), count)
+    return out
+
+
+@operator("any.default")
+def any_true(self: Tensor) -> Tensor:
+    return _as_truth(lambda count: count != 0, _count(lambda x: x != 0, self), self)
+
+
+@operator("all.default")
+def all_true(self: Tensor) -> Tensor:
+    return _as_truth(lambda count: count == 0, _count(lambda x: x == 0, self), self)
+
+
+def _whole_rows(tiles: Sequence[Any]) -> tuple[Any, ...]:
+    return (tiles[0], slice(None), *tiles[1:])
+
+
+@dynamic
+def _along(formula: Formula, outs: Any, operands: Any, _class: hl.constexpr) -> None:
+    for tiles in hl.tile([outs[0].size(0), *outs[0].shape[2:]]):
+        index = _whole_rows(tiles)
+        store(outs, index, formula(*[load(x, index) for x in operands]))
+
+
+def along(formula: Formula, outs: Sequence[Tensor], *operands: Any) -> None:
+    """Gives the formula blocks that hold all of dimension 1. A dimension of size 1 broadcasts."""
+    _along(formula, outs, operands, size_class(outs[0].numel() // outs[0].size(1)))
+
+
+def along_dim(formula: Formula, dim: int, dtype: torch.dtype, *operands: Tensor) -> Tensor:
+    """The same for tensors of one shape and any dimension, into a new tensor."""
+    shape = operands[0].shape
+    dim = wrap_dim(dim, len(shape))
+    out = operands[0].new_empty(shape, dtype=dtype)
+    if out.numel():
+        rows, inner = (math.prod(shape[:dim]), shape[dim] if shape else 1), math.prod(shape[dim + 1 :])
+        folded = rows if inner == 1 else (*rows, inner)
+        along(formula, (out.view(folded),), *[reshape(x, *folded) for x in operands])
+    return out
+
+
+@operator("cumsum.default")
+def cumsum(self: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
+    result = _total_dtype(self, dtype)
+    require(self.dtype in DTYPES and result in DTYPES - {torch.bool}, "a real dtype")
+    return along_dim(lambda x: torch.cumsum(widen(x.to(result)), 1), dim, result, self)
