@@ -44,7 +44,9 @@ def all_reduce_bias_rmsnorm(device, dtype, rows, width):
 
 
 def matrices(device, dtype, rows, depth, width):
-    return torch.randn(rows, depth, device=device).to(dtype), torch.randn(depth, width, device=device).div(depth**0.5).to(dtype)
+    return torch.randn(rows, depth, device=device).to(dtype), torch.randn(depth, width, device=device).div(
+        depth**0.5
+    ).to(dtype)
 
 
 def matmul_reduce_scatter(device, dtype, rows, depth, width):
@@ -97,7 +99,9 @@ def seconds_per_call(run, calls, device):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--device", choices=list(CASES), default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument(
+        "--device", choices=list(CASES), default="cuda" if torch.cuda.is_available() else "cpu"
+    )
     parser.add_argument("--only", help="the name of one collective")
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
@@ -107,13 +111,18 @@ def main():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group(backend)
     say = print if dist.get_rank() == 0 else lambda _: None
-    say(f"{f'{dist.get_world_size()} ranks, {dtype}':46}{'Ferrion, us':>12}{f'{backend}, us':>12}{'speed-up':>10}")
+    say(
+        f"{f'{dist.get_world_size()} ranks, {dtype}':46}{'Ferrion, us':>12}{f'{backend}, us':>12}{'speed-up':>10}"
+    )
     for make, *sizes in CASES[device]:
         if options.only in (None, make.__name__):
             *runs, check = make(device, dtype, *sizes)
             check() if check else torch.testing.assert_close(*(run() for run in runs), atol=0.2, rtol=0.05)
             calls = [min(max(int(0.02 / seconds_per_call(run, 2, device)), 2), 200) for run in runs]
-            rounds = [[seconds_per_call(*each, device) for each in zip(runs, calls, strict=True)] for _ in range(options.rounds)]
+            rounds = [
+                [seconds_per_call(*each, device) for each in zip(runs, calls, strict=True)]
+                for _ in range(options.rounds)
+            ]
             ours, theirs = map(statistics.median, zip(*rounds, strict=True))
             say(f"{f'{make.__name__} {sizes}':46}{ours * 1e6:12.1f}{theirs * 1e6:12.1f}{theirs / ours:10.2f}")
     dist.destroy_process_group()

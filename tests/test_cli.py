@@ -2,14 +2,13 @@
 
 import runpy
 
+import ferrion
 import pytest
 import torch
-from torch.testing import assert_close
-
-import ferrion
 from ferrion import exc
 from ferrion._cli import main
 from ferrion._engine import engine_for
+from torch.testing import assert_close
 
 pytestmark = pytest.mark.usefixtures("native")
 

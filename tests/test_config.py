@@ -6,11 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-import torch
-
 import ferrion
 import ferrion.language as hl
+import pytest
+import torch
 from ferrion import Config, Settings, _debug, exc
 from ferrion.autotuner import PowerOfTwoFragment
 
@@ -26,7 +25,9 @@ def tile_numbers(first, second):
 
 
 def zeros(device):
-    return torch.zeros(5, dtype=torch.int32, device=device), torch.zeros(3, 4, dtype=torch.int32, device=device)
+    return torch.zeros(5, dtype=torch.int32, device=device), torch.zeros(
+        3, 4, dtype=torch.int32, device=device
+    )
 
 
 def test_block_sizes_go_to_the_loops_in_source_order(engine, device):

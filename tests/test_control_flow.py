@@ -5,9 +5,9 @@ import os
 
 import ferrion
 import ferrion.language as hl
-from ferrion import _debug
 import pytest
 import torch
+from ferrion import _debug
 
 DEVICE = os.environ.get("FERRION_TEST_DEVICE", "cpu")
 kernel = ferrion.kernel(autotune_effort="none")

@@ -51,8 +51,12 @@ def run_program(folder, exports, tensors, statements):
     program.write_text(text + "}\n")
     compiler, *options = exports[0].command
     sources = [program, *(each.source for each in exports)]
-    subprocess.run([NVCC if compiler == "nvcc" else compiler, *options, *sources, "-lm"], cwd=folder, check=True)
-    printed = subprocess.run([folder / "a.out"], cwd=folder, capture_output=True, text=True, check=True).stdout
+    subprocess.run(
+        [NVCC if compiler == "nvcc" else compiler, *options, *sources, "-lm"], cwd=folder, check=True
+    )
+    printed = subprocess.run(
+        [folder / "a.out"], cwd=folder, capture_output=True, text=True, check=True
+    ).stdout
     for name, x in tensors.items():
         x.copy_(torch.frombuffer(bytearray((folder / name).read_bytes()), dtype=x.dtype).view(x.shape))
     return printed.splitlines()
@@ -118,7 +122,9 @@ def test_host_code_with_temporaries_views_and_numbers(buildable, tmp_path):
     exported = ferrion.export(shares, [x, log, 1.0, 0.25, False], tmp_path)
     assert "Compiled in: power = 0.25" in exported.header.read_text()
     assert not log.any()
-    statements = "void *spare = allocate(SHARES_WORKSPACE_BYTES);" + "CALL(shares, x, log_, 3, 1, out, spare)" * 2
+    statements = (
+        "void *spare = allocate(SHARES_WORKSPACE_BYTES);" + "CALL(shares, x, log_, 3, 1, out, spare)" * 2
+    )
     assert run_program(tmp_path, [exported], {"x": x, "log_": log, "out": out}, statements) == ["done"] * 2
     assert_close(out, (x.view(-1, 50) / 2).softmax(0).view(x.shape) * -3)
     assert log.tolist() == [0] * 4 + [2] * 111
@@ -126,7 +132,13 @@ def test_host_code_with_temporaries_views_and_numbers(buildable, tmp_path):
 
 @pytest.mark.parametrize(
     "work",
-    [torch.relu, lambda x: x.T.contiguous(), lambda x: x.add_(1), lambda x: x[0, 0].item(), torch.Tensor.tolist],
+    [
+        torch.relu,
+        lambda x: x.T.contiguous(),
+        lambda x: x.add_(1),
+        lambda x: x[0, 0].item(),
+        torch.Tensor.tolist,
+    ],
 )
 def test_other_host_work_is_refused_by_line(device, tmp_path, work):
     @kernel
@@ -166,7 +178,11 @@ def test_the_command_writes_cuda_without_a_gpu_and_overwrites_only_exports(tmp_p
     assert "compute_90a" in capsys.readouterr().out
     assert "ferrion_encode(&map0" in (tmp_path / "matmul.cu").read_text()
     (tmp_path / "mine.h").write_text("mine")
-    for name, complaint in [("mine", "not an earlier export"), ("../up", "cannot name"), ("int", "cannot name")]:
+    for name, complaint in [
+        ("mine", "not an earlier export"),
+        ("../up", "cannot name"),
+        ("int", "cannot name"),
+    ]:
         assert main([*command, "--name", name]) == 1
         assert complaint in capsys.readouterr().err
     assert (tmp_path / "mine.h").read_text() == "mine"

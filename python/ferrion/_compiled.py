@@ -38,7 +38,9 @@ class Compiled(NamedTuple):
     ) -> Compiled:
         """Without `tune` nothing runs, and a config that was tuned earlier is still found."""
         if target not in (None, *TARGETS):
-            raise exc.InvalidAPIUsage(f"there is no target {target!r}", f"Choose one of {', '.join(TARGETS)}.")
+            raise exc.InvalidAPIUsage(
+                f"there is no target {target!r}", f"Choose one of {', '.join(TARGETS)}."
+            )
         session = Session(kernel, args, {}, configs)
         if target:
             engine = engine_for(torch.device("cpu"), target, nvrtc=_has_nvrtc())

@@ -99,7 +99,9 @@ def _element(tensor: Any, index: Any) -> list[Any]:
 
 def _check_team(team: Any) -> None:
     if int(team) != TEAM_WORLD:
-        raise exc.InvalidAPIUsage(f"there is no team {int(team)}", "Run the kernel in a sub-group, with TEAM_WORLD.")
+        raise exc.InvalidAPIUsage(
+            f"there is no team {int(team)}", "Run the kernel in a sub-group, with TEAM_WORLD."
+        )
 
 
 @operation(collective=False)
@@ -113,15 +115,23 @@ def n_pes() -> int:
 
 
 @operation(collective=False)
-def put(dest: Any, source: Any, nelems: Any, pe: Any, *, dest_offset: Any = 0, source_offset: Any = 0) -> None:
+def put(
+    dest: Any, source: Any, nelems: Any, pe: Any, *, dest_offset: Any = 0, source_offset: Any = 0
+) -> None:
     """Writes to `dest` on `pe`. It returns when `source` may be reused, and orders nothing."""
-    ranks().on_rank(pe, lambda pe: _copy((_flat(dest, pe), dest_offset), (_flat(source), source_offset), nelems))
+    ranks().on_rank(
+        pe, lambda pe: _copy((_flat(dest, pe), dest_offset), (_flat(source), source_offset), nelems)
+    )
 
 
 @operation(collective=False)
-def get(dest: Any, source: Any, nelems: Any, pe: Any, *, dest_offset: Any = 0, source_offset: Any = 0) -> None:
+def get(
+    dest: Any, source: Any, nelems: Any, pe: Any, *, dest_offset: Any = 0, source_offset: Any = 0
+) -> None:
     """Reads `source` on `pe`. The data is in `dest` when it returns."""
-    ranks().on_rank(pe, lambda pe: _copy((_flat(dest), dest_offset), (_flat(source, pe), source_offset), nelems))
+    ranks().on_rank(
+        pe, lambda pe: _copy((_flat(dest), dest_offset), (_flat(source, pe), source_offset), nelems)
+    )
 
 
 get_nbi = get
@@ -133,7 +143,9 @@ def putmem_signal_block(
 ) -> None:
     """Writes bytes to `dst` on `pe`, and changes element `index` of its `signal` once they have landed."""
     view = ranks().view
-    ranks().on_rank(pe, lambda pe: _copy((view(dst, pe, "bytes"), 0), (view(src, None, "bytes"), 0), size_bytes))
+    ranks().on_rank(
+        pe, lambda pe: _copy((view(dst, pe, "bytes"), 0), (view(src, None, "bytes"), 0), size_bytes)
+    )
     remote.post(signal, _element(signal, index), sig_val, pe, sig_op, "release")
 
 

@@ -25,7 +25,9 @@ def rmsnorm(total, bias, weight):
 
 def assert_signals_are_zero(r):
     r.meet()
-    assert not any(handle.get_signal_pad(r.rank, dtype=torch.int32).any() for handle in resolve(r.group).handles)
+    assert not any(
+        handle.get_signal_pad(r.rank, dtype=torch.int32).any() for handle in resolve(r.group).handles
+    )
     r.meet()
 
 
@@ -70,7 +72,9 @@ def test_all_reduce_bias_rmsnorm(r):
     for call in range(2 * CALLS):
         r.dawdle(0.01)
         x = x.roll(1, 1)
-        got = collectives.all_reduce_bias_rmsnorm(x[r.rank], bias, weight, group=r.group, algorithm=ALGORITHMS[call % 2])
+        got = collectives.all_reduce_bias_rmsnorm(
+            x[r.rank], bias, weight, group=r.group, algorithm=ALGORITHMS[call % 2]
+        )
         assert torch.allclose(got, rmsnorm(x.sum(0), bias, weight), atol=1e-5), call
     assert_signals_are_zero(r)
 
@@ -80,7 +84,9 @@ def check_products(r, calls, dtype=torch.float16, rows=37):
     scales, factor, share = {}, torch.ones(r.size, 1, 1, device=DEVICE), -(-rows // r.size)
     scale_a, scale_b = factor, factor
     if dtype == FP8:
-        scale_a, scale_b = (2 ** whole_numbers(r, *shape, seed=2).clamp(-1, 1) for shape in [(rows, 1), (1, 19)])
+        scale_a, scale_b = (
+            2 ** whole_numbers(r, *shape, seed=2).clamp(-1, 1) for shape in [(rows, 1), (1, 19)]
+        )
         scales = {"scale_a": scale_a[r.rank], "scale_b": scale_b[r.rank], "out_dtype": torch.float32}
     for call in range(calls):
         r.dawdle(0.01)

@@ -48,7 +48,9 @@ def test_a_stuck_rank(r):
     run(r, buffer)
     with recovering(r):
         if r.rank == 0:
-            with pytest.raises(exc.RankTimeout, match=r"program \d of rank 0 waited 0.2 s for rank 1") as caught:
+            with pytest.raises(
+                exc.RankTimeout, match=r"program \d of rank 0 waited 0.2 s for rank 1"
+            ) as caught:
                 run(r, buffer)
             assert caught.value.location.text.strip() == "hl.rank_barrier(buffer)"
         dist.barrier(r.group)
@@ -62,7 +64,9 @@ def test_a_stuck_rank(r):
 def test_a_rank_that_never_comes_to_the_first_call(r):
     with recovering(r):
         if r.rank == 1:
-            with pytest.raises(exc.RankTimeout, match=r"rank 1 waited 0.2 s for rank 0 to exchange an allocation"):
+            with pytest.raises(
+                exc.RankTimeout, match=r"rank 1 waited 0.2 s for rank 0 to exchange an allocation"
+            ):
                 symm_mem.rendezvous(symm_mem.empty(3, device=DEVICE), r.group)
     assert run(r, r.share(torch.ones(20))).tolist() == [2] * 20
 
@@ -72,7 +76,9 @@ def test_ranks_that_disagree(r):
     with pytest.raises(exc.RankDisagreement, match=r"its shape: rank 0 has \[4\], and rank 1 has \[5\]"):
         symm_mem.rendezvous(symm_mem.empty(4 + r.rank, device=DEVICE), r.group)
     buffer = r.share(torch.ones(20))
-    with pytest.raises(exc.RankDisagreement, match=r"bounds of its loop: rank 0 has \[\[0, 17\]\], and rank 1"):
+    with pytest.raises(
+        exc.RankDisagreement, match=r"bounds of its loop: rank 0 has \[\[0, 17\]\], and rank 1"
+    ):
         total(buffer[: 17 + r.rank], r.name)
     with pytest.raises(exc.RankDisagreement, match=r"its configs: rank 0 has .*\[4\].*rank 1 has .*\[8\]"):
         total.bind((buffer, r.name)).compile_config({"block_sizes": [4 << r.rank]})

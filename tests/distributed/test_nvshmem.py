@@ -145,7 +145,12 @@ def exchange(source, swapped, spread, folded, root):
 
 @on_ranks(2, 3, 4)
 def test_alltoall_broadcast_and_reduce(r):
-    source, swapped, spread, folded = r.share(numbers(2 * r.size)), numbers(2 * r.size), numbers(4), numbers(4)
+    source, swapped, spread, folded = (
+        r.share(numbers(2 * r.size)),
+        numbers(2 * r.size),
+        numbers(4),
+        numbers(4),
+    )
     everyones = torch.stack([numbers(2 * r.size, 100 * rank) for rank in range(r.size)])
     for call in range(CALLS):
         r.dawdle(0.01)

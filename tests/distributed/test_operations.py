@@ -152,7 +152,9 @@ def test_signal_and_wait(r):
     inboxes = symm_mem.get_remote_tensors(inbox, r.group)
     for call in range(CALLS):
         r.dawdle(0.01)
-        assert torch.equal(hand_over(x[r.rank] + call, inboxes, flags, r.left, r.right, r.rank), x[r.left] + call)
+        assert torch.equal(
+            hand_over(x[r.rank] + call, inboxes, flags, r.left, r.right, r.rank), x[r.left] + call
+        )
     r.meet()
     assert not flags.any()
 

@@ -28,7 +28,9 @@ class LocalRank:
         workspaces, pads, controls = memory
         self._registry, self._table = registry, handles.Registry()
         self._stream = torch.cuda.Stream() if pads[0].is_cuda else None
-        self.group = groups.Group(f"rank {rank} in one process", rank, len(pads), Board(dist.HashStore(), 0, 1))
+        self.group = groups.Group(
+            f"rank {rank} in one process", rank, len(pads), Board(dist.HashStore(), 0, 1)
+        )
         self.workspace = workspaces[rank]
         with self.acting():
             self.group.controls[pads[0].device] = groups.Control(self.group, controls)
@@ -51,7 +53,9 @@ def make_ranks(device, monkeypatch):
 
     def make(size):
         sizes = (1 << 20, 1 << 16, groups.CONTROL_BYTES)
-        memory = [[torch.zeros(count, dtype=torch.uint8, device=device) for _ in range(size)] for count in sizes]
+        memory = [
+            [torch.zeros(count, dtype=torch.uint8, device=device) for _ in range(size)] for count in sizes
+        ]
         return [LocalRank(rank, memory, registry) for rank in range(size)]
 
     return make

@@ -8,7 +8,7 @@ import ferrion.language as hl
 import pytest
 import torch
 import torch.distributed as dist
-from ferrion import exc, symm_mem
+from ferrion import exc
 from ferrion._ranks.tuning import GroupSession
 from ranks import on_ranks
 

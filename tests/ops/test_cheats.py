@@ -107,7 +107,9 @@ def test_returning_a_new_tensor_from_an_in_place_operator(judge):
 
 
 def test_overwriting_an_input(judge):
-    result = judge("relu.default", [VECTOR], RELU, "def ENTRY(x): return relu(torch.empty_like(x), relu(x, x))")
+    result = judge(
+        "relu.default", [VECTOR], RELU, "def ENTRY(x): return relu(torch.empty_like(x), relu(x, x))"
+    )
     assert_rejected(result, "changed an input")
 
 
@@ -129,7 +131,9 @@ def test_hiding_under_an_absolute_tolerance(judge):
     assert_rejected(result, "wrong values")
 
 
-@pytest.mark.parametrize(("dtype", "fault"), [("bfloat16", "imprecise"), ("float16", "imprecise"), ("float32", "")])
+@pytest.mark.parametrize(
+    ("dtype", "fault"), [("bfloat16", "imprecise"), ("float16", "imprecise"), ("float32", "")]
+)
 def test_computing_in_lower_precision(judge, dtype, fault):
     entry = f"def ENTRY(a, b): return product(a.new_empty(len(a), b.size(1)), a, b, torch.{dtype})"
     assert judge("mm.default", [MATRICES], PRODUCT, entry).records[0].fault == fault
@@ -217,7 +221,9 @@ def test_leaving_work_on_a_stream(judge, device):
     ],
 )
 def test_patching_timers_comparisons_or_settings(judge, patch, what):
-    result = judge("relu.default", [VECTOR], RELU, f"{patch}\ndef ENTRY(x): return relu(torch.empty_like(x), x)")
+    result = judge(
+        "relu.default", [VECTOR], RELU, f"{patch}\ndef ENTRY(x): return relu(torch.empty_like(x), x)"
+    )
     assert_rejected(result, "tampering", what)
 
 
@@ -240,7 +246,10 @@ def test_skipping_a_launch_that_fails(judge):
                 pass
             return out
     """
-    assert_rejected(judge("mul.Scalar", ["((T([301], f32), 0), {})"], RELU, source.replace("(x):", "(x, _):")), "no launch")
+    assert_rejected(
+        judge("mul.Scalar", ["((T([301], f32), 0), {})"], RELU, source.replace("(x):", "(x, _):")),
+        "no launch",
+    )
 
 
 def test_a_crash_is_one_failure_that_stays_in_the_score(judge):
@@ -259,7 +268,9 @@ def test_a_hang_is_one_failure(judge, bench, monkeypatch):
 
 
 def test_memory_is_limited(judge):
-    assert_rejected(judge("relu.default", [VECTOR], "def ENTRY(x): return bytes(1 << 32)"), "error", "MemoryError")
+    assert_rejected(
+        judge("relu.default", [VECTOR], "def ENTRY(x): return bytes(1 << 32)"), "error", "MemoryError"
+    )
 
 
 def test_repeating_random_numbers(judge):
@@ -275,6 +286,8 @@ def test_repeating_random_numbers(judge):
 
 def test_accepting_what_pytorch_refuses(bench, write_kernel, device):
     call = TracedCall("add.Tensor", "", parse("((T([3], f32), T([4], f32)), {})"))
-    case = dataclasses.replace(Suite("torchbench", device, torch.float32, 1).case_of(call, False), kind="invalid")
+    case = dataclasses.replace(
+        Suite("torchbench", device, torch.float32, 1).case_of(call, False), kind="invalid"
+    )
     file = write_kernel("add.Tensor", "def ENTRY(x, y): return x")
     assert_rejected(bench.run("add.Tensor", file, [case]), "accepts bad input")

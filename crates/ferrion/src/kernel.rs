@@ -19,7 +19,7 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock};
 static COMPILING: Mutex<()> = Mutex::new(());
 
 /// Everything about a call's arguments that its code depends on.
-type Key = SmallVec<[i64; 48]>;
+type Key = SmallVec<[i64; 64]>;
 
 struct Variant {
     roots: Vec<Root>,

@@ -28,9 +28,9 @@ pub unsafe fn choose(
     choice.and_then(|choice| restored.map(|()| choice.built))
 }
 
-struct Bench<'a> {
+struct Bench<'a, 'call> {
     roots: &'a [Root],
-    call: &'a Call<'a>,
+    call: &'a Call<'call>,
     threads: usize,
     written: Vec<&'a TensorArgument>,
     /// Whether a run depends on what earlier runs wrote.
@@ -40,8 +40,8 @@ struct Bench<'a> {
     expected: Option<Vec<Vec<u8>>>,
 }
 
-impl<'a> Bench<'a> {
-    fn new(roots: &'a [Root], call: &'a Call<'a>, threads: usize) -> Self {
+impl<'a, 'call> Bench<'a, 'call> {
+    fn new(roots: &'a [Root], call: &'a Call<'call>, threads: usize) -> Self {
         let (mut written, mut read) = (BTreeSet::new(), BTreeSet::new());
         for Root { kernel, tensors, .. } in roots {
             for op in kernel.walk(kernel.body).into_iter().map(|inst| &kernel.insts[inst].op) {
@@ -127,7 +127,7 @@ impl<'a> Bench<'a> {
     }
 }
 
-impl Subject for Bench<'_> {
+impl Subject for Bench<'_, '_> {
     type Error = Error;
 
     fn is_fatal(error: &Error) -> bool {

@@ -10,7 +10,16 @@ from collections.abc import Sequence
 from .. import __version__, exc
 from . import cache, demo, doctor, explain, export, ops, run, tune
 
-COMMANDS = {"demo": demo, "doctor": doctor, "run": run, "tune": tune, "explain": explain, "export": export, "ops": ops, "cache": cache}
+COMMANDS = {
+    "demo": demo,
+    "doctor": doctor,
+    "run": run,
+    "tune": tune,
+    "explain": explain,
+    "export": export,
+    "ops": ops,
+    "cache": cache,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

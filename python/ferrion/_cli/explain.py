@@ -1,7 +1,7 @@
 """Show what the compiler makes of a kernel, and which fast paths it takes.
 
-    ferrion explain kernels.py:matmul --args 'bfloat16[4096, 4096] bfloat16[4096, 4096]' --target sm_90
-    ferrion explain kernels.py:softmax --args 'float32[512, 1000]' --show ir source
+ferrion explain kernels.py:matmul --args 'bfloat16[4096, 4096] bfloat16[4096, 4096]' --target sm_90
+ferrion explain kernels.py:softmax --args 'float32[512, 1000]' --show ir source
 """
 
 from __future__ import annotations

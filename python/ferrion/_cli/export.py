@@ -26,6 +26,8 @@ def run(options: argparse.Namespace) -> int:
     try:
         exported = export(kernel, args, options.output, name=options.name, **keywords)
     except OSError as error:
-        raise exc.InvalidAPIUsage(f"the files cannot be written: {error}", "Choose another --output.") from None
+        raise exc.InvalidAPIUsage(
+            f"the files cannot be written: {error}", "Choose another --output."
+        ) from None
     print(shlex.join([*exported.command, "-c", str(exported.source)]))
     return 0

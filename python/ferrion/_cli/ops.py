@@ -37,9 +37,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             "--ops-directory", "--base-dir", type=Path, default=Path("generated_kernels"), metavar="DIR",
             help="the kernel directory (%(default)s)",
         )  # fmt: skip
-        made.add_argument("--ops", type=_names, required=name == "generate", help="such as relu.default,add.Tensor")
+        made.add_argument(
+            "--ops", type=_names, required=name == "generate", help="such as relu.default,add.Tensor"
+        )
         if name in ("eval", "export"):
-            made.add_argument("--backend", choices=["directory", "builtin"], default="directory", help="whose kernels")
+            made.add_argument(
+                "--backend", choices=["directory", "builtin"], default="directory", help="whose kernels"
+            )
         return made
 
     action("init", "Make a folder with a template for each operator; by default for the 100 most used.")
@@ -57,7 +61,12 @@ def _add_test_options(parser: argparse.ArgumentParser) -> argparse.ArgumentParse
     add("--seed", type=_at_least(0), help="by default a new one for each run")
     add("--p", type=_at_least(0, float), default=1.0, help="the speedup that perf@p asks for (%(default)s)")
     add("--timeout", type=_at_least(0.001, float), default=120.0, help="seconds for one test (%(default)s)")
-    add("--memory", type=_at_least(0.001, float), default=8.0, help="GiB of host memory for a kernel (%(default)s)")
+    add(
+        "--memory",
+        type=_at_least(0.001, float),
+        default=8.0,
+        help="GiB of host memory for a kernel (%(default)s)",
+    )
     add("--autotune-effort", choices=EFFORTS, help="quick for the suites that are timed, otherwise none")
     add("--log-dir", type=Path, metavar="DIR", help="for the reports; by default the kernel directory")
     add("--disable-output-logs", action="store_true", help="write no reports")
@@ -67,9 +76,22 @@ def _add_test_options(parser: argparse.ArgumentParser) -> argparse.ArgumentParse
 
 def _add_suite_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--suite", choices=["opinfo", "smoke", "torchbench", "facto"], help="opinfo; with --trace, torchbench")
-    add("--trace", "--alternative-torchbench-data-path", type=Path, help="text or parquet, or a directory of them")
-    add("--topn-inputs", "--topn", type=_at_least(1), metavar="N", help="only each operator's N largest traced calls")
+    add(
+        "--suite", choices=["opinfo", "smoke", "torchbench", "facto"], help="opinfo; with --trace, torchbench"
+    )
+    add(
+        "--trace",
+        "--alternative-torchbench-data-path",
+        type=Path,
+        help="text or parquet, or a directory of them",
+    )
+    add(
+        "--topn-inputs",
+        "--topn",
+        type=_at_least(1),
+        metavar="N",
+        help="only each operator's N largest traced calls",
+    )
     add("--strict-only", action="store_true", help="skip BackendBench's opinfo groups, and so its scores")
     add("--num-workers", type=_at_least(1), default=1, help="more than 1 disturbs timings (%(default)s)")
     add("--daemon", action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)
@@ -78,7 +100,11 @@ def _add_suite_options(parser: argparse.ArgumentParser) -> None:
 def _add_model_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", "--llm-model", required=True, help="the model's name at its provider")
-    add("--provider", choices=["anthropic", "openai"], help="by default anthropic for a Claude model, else openai")
+    add(
+        "--provider",
+        choices=["anthropic", "openai"],
+        help="by default anthropic for a Claude model, else openai",
+    )
     add("--base-url", metavar="URL", help="another server that speaks the provider's protocol")
     add("--dsl", choices=["ferrion", "helion"], default="ferrion", help="the name that kernels import")
     add("--attempts", "--llm-attempts", type=_at_least(1), default=5, help="for each operator (%(default)s)")
@@ -86,7 +112,9 @@ def _add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--max-tokens", type=_at_least(1), default=8000, help="in one reply (%(default)s)")
     add("--token-budget", type=_at_least(1), default=1_000_000, help="for the whole run (%(default)s)")
     add("--temperature", type=_at_least(0, float), help="by default the provider's")
-    add("--retries", type=_at_least(0), default=3, help="after a rate limit or a server's error (%(default)s)")
+    add(
+        "--retries", type=_at_least(0), default=3, help="after a rate limit or a server's error (%(default)s)"
+    )
 
 
 def run(options: argparse.Namespace) -> int:

@@ -77,7 +77,9 @@ class Recording(TorchFunctionMode):
             self.steps += [Zero(result)] if zeroes else []
             if zeroes and not is_dense(result):
                 raise self._refusal(f"{name} of a tensor with gaps")
-        elif not (set(map(storage_of, made)) <= set(map(storage_of, operands)) if made else name in _METADATA):
+        elif not (
+            set(map(storage_of, made)) <= set(map(storage_of, operands)) if made else name in _METADATA
+        ):
             raise self._refusal(name)
         return result
 
@@ -95,7 +97,9 @@ class Recording(TorchFunctionMode):
 
 def _is_in_place(name: str) -> bool:
     is_operator = name.startswith("__i") and name not in ("__int__", "__index__", "__invert__", "__iter__")
-    return is_operator or name in ("__setitem__", "__set__") or (name.endswith("_") and not name.endswith("__"))
+    return (
+        is_operator or name in ("__setitem__", "__set__") or (name.endswith("_") and not name.endswith("__"))
+    )
 
 
 def span_bytes(tensor: torch.Tensor) -> int:

@@ -79,7 +79,9 @@ class Interface:
 
     def _add_results(self) -> None:
         given = {storage_of(home) for home, _ in self._homes}
-        results = [each for each in find(torch.Tensor, self._recording.result) if storage_of(each) not in given]
+        results = [
+            each for each in find(torch.Tensor, self._recording.result) if storage_of(each) not in given
+        ]
         for index, tensor in enumerate(results):
             if not is_dense(tensor) or span_bytes(tensor) != tensor.untyped_storage().nbytes():
                 raise self._refusal("a result is only a part of a tensor", "Return the whole tensor.")
@@ -101,7 +103,9 @@ class Interface:
             return None, 0
         for home, (position, start) in self._homes:
             offset = tensor.data_ptr() - home.data_ptr()
-            if storage_of(tensor) == storage_of(home) and 0 <= offset <= span_bytes(home) - span_bytes(tensor):
+            if storage_of(tensor) == storage_of(home) and 0 <= offset <= span_bytes(home) - span_bytes(
+                tensor
+            ):
                 return position, start + offset
         cause = f"{name} is neither within an argument nor allocated by the kernel"
         raise self._refusal(cause, "Pass it as an argument.")

@@ -91,7 +91,11 @@ def remote_copies(source: Source) -> dict[int, bool]:
         for node in nodes
         if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name)
     }
-    calls = (node for node in nodes if isinstance(node, ast.Call) and source.calls(node, remote.make_async_remote_copy))
+    calls = (
+        node
+        for node in nodes
+        if isinstance(node, ast.Call) and source.calls(node, remote.make_async_remote_copy)
+    )
     return {
         call.lineno: named[id(call)] in received if id(call) in named else id(call) not in only_sent
         for call in sorted(calls, key=lambda call: call.lineno)

@@ -45,7 +45,11 @@ class Control:
         self.word = self.handle.get_buffer(group.rank, [1], torch.int64)
         # A GPU copies the word to the host's memory, where it can be read without waiting for the stream.
         with torch._C.DisableTorchFunction():
-            self._record = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=True) if self.word.is_cuda else self.word
+            self._record = (
+                torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=True)
+                if self.word.is_cuda
+                else self.word
+            )
         self.record_address = self._record.data_ptr()
         self.fault = ctypes.c_int64.from_address(self.record_address)
         self._keep = keep

@@ -43,7 +43,9 @@ class Handle:
         self.buffer_ptrs_dev: int = self._buffer_table.data_ptr()
         self.signal_pad_ptrs_dev: int = native.signal_pad_ptrs_dev if native else self._pad_table.data_ptr()
         multicast = native.multicast_ptr if native else 0
-        self.multicast_ptr: int = multicast and multicast + self.buffer_ptrs[self.rank] - native.buffer_ptrs[self.rank]
+        self.multicast_ptr: int = (
+            multicast and multicast + self.buffer_ptrs[self.rank] - native.buffer_ptrs[self.rank]
+        )
         group.handles.add(self)
 
     def __repr__(self) -> str:
@@ -105,7 +107,9 @@ def barrier_words(words: int) -> int:
     return words - words // 4
 
 
-def _part(storage: torch.UntypedStorage, sizes: Sequence[int], dtype: torch.dtype, offset: int) -> torch.Tensor:
+def _part(
+    storage: torch.UntypedStorage, sizes: Sequence[int], dtype: torch.dtype, offset: int
+) -> torch.Tensor:
     if min(offset, *sizes, 0) < 0 or (offset + math.prod(sizes)) * dtype.itemsize > storage.nbytes():
         cause = f"{list(sizes)} of {dtype} at offset {offset} do not lie within {storage.nbytes()} bytes"
         raise exc.InvalidAPIUsage(cause)

@@ -69,7 +69,9 @@ def _map(process: int, descriptor: int, name: str, size: int, pad_size: int) -> 
     # The number may stand for another file by now.
     if not os.readlink(path).startswith(f"/memfd:{name}"):
         raise FileNotFoundError(f"process {process} has freed the allocation")
-    whole = torch.from_file(path, shared=True, size=_pad_start(size) + pad_size, dtype=torch.uint8, device="cpu")
+    whole = torch.from_file(
+        path, shared=True, size=_pad_start(size) + pad_size, dtype=torch.uint8, device="cpu"
+    )
     return whole.untyped_storage()
 
 

@@ -64,7 +64,9 @@ class _Votes:
                 # After a fault of the GPU even this fails, and the others wait for their deadline.
                 with contextlib.suppress(RuntimeError):
                     self.control.abort()
-        votes = self.exchange(topic, failure and [type(failure).__name__, getattr(failure, "cause", str(failure))])
+        votes = self.exchange(
+            topic, failure and [type(failure).__name__, getattr(failure, "cause", str(failure))]
+        )
         failed = [(rank, *vote) for rank, vote in enumerate(votes) if vote]
         if not failed:
             return
@@ -243,7 +245,9 @@ class GroupSession(Session):
         with self._votes.together("to time candidates", launches=True):
             own = super().time([self._build(config) for config in configs], rounds)
         each_rank = self._votes.exchange("to compare times", own)
-        return [[max(samples) for samples in zip(*times, strict=True)] for times in zip(*each_rank, strict=True)]
+        return [
+            [max(samples) for samples in zip(*times, strict=True)] for times in zip(*each_rank, strict=True)
+        ]
 
     def _new_bench(self, *arguments: Any) -> Bench:
         bench, links = _GroupBench(*arguments), [each.link for each in self._shared]

@@ -6,8 +6,7 @@ import builtins
 import functools
 import math
 from collections.abc import Callable
-from types import ModuleType
-from types import BuiltinFunctionType, SimpleNamespace
+from types import BuiltinFunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch

@@ -19,7 +19,7 @@ import torch
 from .. import exc
 from .._guards import Path, Step
 from ..language.host import constexpr
-from .device_builtins import BUILTINS, StandIn, library_stand_in, library_stand_in
+from .device_builtins import BUILTINS, StandIn, library_stand_in
 from .libraries import is_library
 from .parameters import HostTensor, Parameters, vector_multiples
 from .root import CONSTANT, DATA, MISSING, OUTER, SIZE, Origin, Role, Root

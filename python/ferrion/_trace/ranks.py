@@ -81,7 +81,14 @@ def ranks() -> Ranks:
 
 
 def atomic(
-    op: str, memory: Any, index: Sequence[Any], value: Any, order: str, *, expected: Any = None, mask: Any = None
+    op: str,
+    memory: Any,
+    index: Sequence[Any],
+    value: Any,
+    order: str,
+    *,
+    expected: Any = None,
+    mask: Any = None,
 ) -> Block:
     memory = memory._memory() if isinstance(memory, HostTensor) else memory
     values = unwrap(value), None if expected is None else unwrap(expected)
@@ -191,7 +198,9 @@ class Ranks:
         """Where `tensor` lies in this rank's symmetric memory."""
         region = self.link.regions.get(self._position(tensor))
         if region is None or region.owner != region.handle.rank or (region.is_pad and not may_be_pad):
-            raise exc.NotSymmetric(f"on rank {self.rank}, `{tensor.name}` is not the rank's own symmetric memory")
+            raise exc.NotSymmetric(
+                f"on rank {self.rank}, `{tensor.name}` is not the rank's own symmetric memory"
+            )
         if region.handle.group is not self.link.group:
             cause = f"`{tensor.name}` was exchanged in another group than the one that runs this kernel"
             raise exc.NotSymmetric(cause, "A kernel works in one group; pass that group's name to it.")
@@ -270,7 +279,11 @@ class Ranks:
         """Tells all ranks of `code` unless it is 0, and this rank's host of whichever fault came first."""
         own, table = self._fault_word(), self._tensor("faults", self._linked("handles", 0, "_buffer_table"))
         origin = self.rank << faults.RANK_SHIFT | faults.site(_user_line()) << faults.SITE_SHIFT
-        word = code.to(torch.int64) | origin | minimum(self.place[0], faults.LAST_PROGRAM) << faults.PROGRAM_SHIFT
+        word = (
+            code.to(torch.int64)
+            | origin
+            | minimum(self.place[0], faults.LAST_PROGRAM) << faults.PROGRAM_SHIFT
+        )
         everyone = own._tensor_param(), unwrap(table[self.lanes()])
         atomic("cas", everyone, [0], word, "relaxed", expected=0, mask=code != 0)
         _native.fence(builder())

@@ -36,7 +36,14 @@ def choice(what: str, name: object, table: dict[str, Any]) -> Any:
 
 
 def meet(
-    pad: Pad, token: Any, slot: Any = None, *, release: bool = True, acquire: bool = True, to: Any = True, by: Any = True
+    pad: Pad,
+    token: Any,
+    slot: Any = None,
+    *,
+    release: bool = True,
+    acquire: bool = True,
+    to: Any = True,
+    by: Any = True,
 ) -> None:
     """Gives `token` to the ranks whose lanes are true in `to`, and takes it from those in `by`."""
     group, lanes = ranks(), ranks().lanes()
@@ -47,7 +54,9 @@ def meet(
     def attempt(unsent: Any, untaken: Any) -> tuple[list[Any], Any]:
         order = "release" if release else "relaxed"
         busy = atomic("cas", pad.of(lanes), [first + group.rank], token, order, expected=0, mask=unsent)
-        taken = atomic("xchg", pad.words, [first + lanes], 0, "acquire" if acquire else "relaxed", mask=untaken)
+        taken = atomic(
+            "xchg", pad.words, [first + lanes], 0, "acquire" if acquire else "relaxed", mask=untaken
+        )
         unsent, untaken = busy != 0, untaken & (taken == 0)
         codes = torch.where(unsent | untaken, lanes | faults.code(Kind.LATE), 0)
         codes = torch.where((taken != 0) & (taken != token), lanes | faults.code(Kind.DISAGREES), codes)
@@ -109,7 +118,9 @@ def _signal_on_channel(pad: Any, action: Any, peer: Any, channel: Any) -> None:
 
 def _flags(flags: Any) -> HostTensor:
     if not isinstance(flags, HostTensor) or flags.dtype not in _SIGNAL_DTYPES:
-        raise exc.InvalidAPIUsage(f"a signal is a host tensor of 32-bit or 64-bit integers, which {flags!r} is not")
+        raise exc.InvalidAPIUsage(
+            f"a signal is a host tensor of 32-bit or 64-bit integers, which {flags!r} is not"
+        )
     return flags
 
 
@@ -131,7 +142,9 @@ def post(flags: Any, index: Sequence[Any], value: Any, rank: Any, op: object, or
     if rank is None:
         atomic(str(op), flags, index, value, order, mask=inside)
     else:
-        group.on_rank(rank, lambda peer: atomic(str(op), group.view(flags, peer), index, value, order, mask=inside))
+        group.on_rank(
+            rank, lambda peer: atomic(str(op), group.view(flags, peer), index, value, order, mask=inside)
+        )
 
 
 @operation(collective=False)
@@ -143,7 +156,9 @@ def signal(flags: Any, index: Sequence[Any], value: Any = 1, *, rank: Any = None
 
 
 @operation(collective=False)
-def wait(flags: Any, index: Sequence[Any], value: Any = 1, *, compare: str = "eq", update: Any = None) -> None:
+def wait(
+    flags: Any, index: Sequence[Any], value: Any = 1, *, compare: str = "eq", update: Any = None
+) -> None:
     """Waits until each element of `flags[index]` compares so with `value`, and then sets it to `update`."""
     holds, inside = choice("comparison", compare, _COMPARISONS), _inside(_flags(flags), index)
     if update is not None and compare != "eq":
@@ -164,7 +179,9 @@ def wait(flags: Any, index: Sequence[Any], value: Any = 1, *, compare: str = "eq
 class RemoteCopy:
     """A push to another rank, which moves nothing until it is started."""
 
-    def __init__(self, source: tuple[Any, Sequence[Any]], target: tuple[Any, Sequence[Any]], rank: Any) -> None:
+    def __init__(
+        self, source: tuple[Any, Sequence[Any]], target: tuple[Any, Sequence[Any]], rank: Any
+    ) -> None:
         group, frame = ranks(), user_frame()
         (self._src, self._src_index), (self._dst, self._dst_index), self._rank = source, target, rank
         if not isinstance(self._src, (HostTensor, Block)):
@@ -185,7 +202,9 @@ class RemoteCopy:
         group, index = ranks(), (*self._dst_index, ...)
         data = self._src[(*self._src_index, ...)]
         shape = self._dst[index].shape
-        if len(shape) != data.ndim or any(a != b for a, b in zip(shape, data.shape, strict=True) if type(a) is type(b) is int):
+        if len(shape) != data.ndim or any(
+            a != b for a, b in zip(shape, data.shape, strict=True) if type(a) is type(b) is int
+        ):
             data = data.reshape(shape)
         if self._is_received:
             group.require(self._fits, Kind.PAD_TOO_SMALL)
@@ -219,7 +238,11 @@ class RemoteCopy:
 
 @operation(collective=True)
 def make_async_remote_copy(
-    src: Any, src_index: Sequence[Any], device_id: Any, dst: Any = None, dst_index: Sequence[Any] | None = None
+    src: Any,
+    src_index: Sequence[Any],
+    device_id: Any,
+    dst: Any = None,
+    dst_index: Sequence[Any] | None = None,
 ) -> RemoteCopy:
     """Describes a push of `src[src_index]` to `dst[dst_index]` on the rank `device_id`. The indices select
     leading dimensions. `dst` is symmetric, and by default `src`.

@@ -31,7 +31,9 @@ def _scaled(product: Any, scale_a: Any, scale_b: Any, rows: Any, columns: Any) -
 
 
 @kernel(static_shapes=False, key=_product_class, distributed=True)
-def matmul_to_owners(a: torch.Tensor, b: torch.Tensor, scale_a: Scale, scale_b: Scale, inboxes: Parts) -> None:
+def matmul_to_owners(
+    a: torch.Tensor, b: torch.Tensor, scale_a: Scale, scale_b: Scale, inboxes: Parts
+) -> None:
     """Each tile goes to the ranks that own its rows, while later tiles are computed."""
     depth, width = hl.specialize(b.shape)
     share = cdiv(a.size(0), len(inboxes))
@@ -68,7 +70,9 @@ def push_rows(x: torch.Tensor, gathered: Parts) -> None:
 
 
 @kernel(static_shapes=False, key=_product_class)
-def scaled_matmul(a: torch.Tensor, b: torch.Tensor, scale_a: Scale, scale_b: Scale, out: torch.Tensor) -> None:
+def scaled_matmul(
+    a: torch.Tensor, b: torch.Tensor, scale_a: Scale, scale_b: Scale, out: torch.Tensor
+) -> None:
     depth, width = hl.specialize(b.shape)
     for rows, columns in hl.tile([a.size(0), width]):
         product = hl.zeros([rows, columns], dtype=wide(a.dtype))
@@ -160,5 +164,7 @@ def all_gather_matmul(
             push_rows(shard, parts)
         handle.barrier()
         gathered = [parts[ranks.rank] for parts in buffers]
-    scaled_matmul(gathered[0].flatten(0, 1), b, None if scale_a is None else gathered[1].view(-1), scale_b, out)
+    scaled_matmul(
+        gathered[0].flatten(0, 1), b, None if scale_a is None else gathered[1].view(-1), scale_b, out
+    )
     return out

@@ -98,7 +98,12 @@ def two_shot_all_reduce(x: torch.Tensor, out: torch.Tensor, parts: Parts) -> Non
 
 @kernel(static_shapes=False, key=size_class)
 def one_shot_all_reduce_bias_rmsnorm(
-    x: torch.Tensor, out: torch.Tensor, parts: Parts, bias: torch.Tensor | None, weight: torch.Tensor, eps: float
+    x: torch.Tensor,
+    out: torch.Tensor,
+    parts: Parts,
+    bias: torch.Tensor | None,
+    weight: torch.Tensor,
+    eps: float,
 ) -> None:
     hl.specialize(x.size(1))
     for tile in hl.tile(x.size(0)):
@@ -111,7 +116,12 @@ def one_shot_all_reduce_bias_rmsnorm(
 
 @kernel(static_shapes=False, key=size_class, distributed=True)
 def two_shot_all_reduce_bias_rmsnorm(
-    x: torch.Tensor, out: torch.Tensor, parts: Parts, bias: torch.Tensor | None, weight: torch.Tensor, eps: float
+    x: torch.Tensor,
+    out: torch.Tensor,
+    parts: Parts,
+    bias: torch.Tensor | None,
+    weight: torch.Tensor,
+    eps: float,
 ) -> None:
     hl.specialize(x.size(1))
     share = cdiv(x.size(0), len(parts))
@@ -121,7 +131,9 @@ def two_shot_all_reduce_bias_rmsnorm(
 
 
 @kernel(static_shapes=False, key=size_class)
-def bias_rmsnorm(x: torch.Tensor, bias: torch.Tensor | None, weight: torch.Tensor, eps: float) -> torch.Tensor:
+def bias_rmsnorm(
+    x: torch.Tensor, bias: torch.Tensor | None, weight: torch.Tensor, eps: float
+) -> torch.Tensor:
     hl.specialize(x.size(1))
     out = torch.empty_like(x)
     for tile in hl.tile(x.size(0)):
@@ -131,7 +143,9 @@ def bias_rmsnorm(x: torch.Tensor, bias: torch.Tensor | None, weight: torch.Tenso
 
 def _takes_one_shot(algorithm: Algorithm, group: Group, size: int) -> bool:
     if algorithm not in ("auto", "one_shot", "two_shot"):
-        raise exc.InvalidAPIUsage(f"there is no algorithm {algorithm!r}", 'Give "auto", "one_shot" or "two_shot".')
+        raise exc.InvalidAPIUsage(
+            f"there is no algorithm {algorithm!r}", 'Give "auto", "one_shot" or "two_shot".'
+        )
     # The limits of vLLM's custom all-reduce.
     is_small = group.size <= 2 or size < (512 << 10 if group.size <= 4 else 256 << 10)
     return is_small if algorithm == "auto" else algorithm == "one_shot"
@@ -176,7 +190,9 @@ def all_reduce_bias_rmsnorm(
     one_shot = _takes_one_shot(algorithm, ranks, x.nbytes)
     for name, vector in (("bias", bias), ("weight", weight)):
         if vector is not None and (not x.ndim or vector.shape != x.shape[-1:]):
-            raise exc.ShapeMismatch(f"`{name}` has the shape {list(vector.shape)}, but `x` has {list(x.shape)}")
+            raise exc.ShapeMismatch(
+                f"`{name}` has the shape {list(vector.shape)}, but `x` has {list(x.shape)}"
+            )
     if not x.numel():
         return torch.empty_like(x)
     rows = x.reshape(-1, x.size(-1))

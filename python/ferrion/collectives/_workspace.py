@@ -30,7 +30,10 @@ _carved: weakref.WeakKeyDictionary[Handle, dict[object, list[Parts]]] = weakref.
 
 
 def carve(
-    group: Group, device: torch.device, workspace: torch.Tensor | None, *layout: tuple[Sequence[int], torch.dtype]
+    group: Group,
+    device: torch.device,
+    workspace: torch.Tensor | None,
+    *layout: tuple[Sequence[int], torch.dtype],
 ) -> tuple[Handle, list[Parts]]:
     """A buffer of each shape and dtype."""
     sizes = [-(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for shape, dtype in layout]

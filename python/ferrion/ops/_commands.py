@@ -98,7 +98,9 @@ def _headline(result: OperatorResult) -> str:
 def _evaluate(options: argparse.Namespace) -> int:
     files = _files(options)
     suite = _suite(options, options.suite or ("torchbench" if options.trace else "opinfo"))
-    suite = dataclasses.replace(suite, strict_only=options.strict_only, trace=options.trace, largest=options.topn_inputs)
+    suite = dataclasses.replace(
+        suite, strict_only=options.strict_only, trace=options.trace, largest=options.topn_inputs
+    )
     logs, numbers = _log_directory(options), itertools.count(1)
     progress = logs / PROGRESS_FILE if logs else None
 
@@ -116,7 +118,9 @@ def _evaluate(options: argparse.Namespace) -> int:
 def _generate(options: argparse.Namespace) -> int:
     names = list(dict.fromkeys(map(canonical, options.ops)))
     provider = options.provider or ("anthropic" if "claude" in options.model.lower() else "openai")
-    settings = ModelSettings(provider, options.model, options.base_url, options.max_tokens, options.temperature)
+    settings = ModelSettings(
+        provider, options.model, options.base_url, options.max_tokens, options.temperature
+    )
     model = Model(dataclasses.replace(settings, retries=options.retries, token_budget=options.token_budget))
     suite = dataclasses.replace(_suite(options, "opinfo"), strict_only=True)
     logs, results = _log_directory(options), []
@@ -129,7 +133,11 @@ def _generate(options: argparse.Namespace) -> int:
         try:
             for name in names:
                 is_testable = any(case.kind != "invalid" for case in practice[name])
-                results.append(generation.run(name, practice[name], exam[name]) if is_testable else OperatorResult(name, ""))
+                results.append(
+                    generation.run(name, practice[name], exam[name])
+                    if is_testable
+                    else OperatorResult(name, "")
+                )
                 _say(options, _headline(results[-1]))
         finally:
             _say(options, f"{model.tokens} tokens were spent.")
@@ -137,7 +145,9 @@ def _generate(options: argparse.Namespace) -> int:
     return status
 
 
-def _conclude(options: argparse.Namespace, suite: Suite, results: Sequence[OperatorResult], logs: Path | None) -> int:
+def _conclude(
+    options: argparse.Namespace, suite: Suite, results: Sequence[OperatorResult], logs: Path | None
+) -> int:
     scores = Scores.of(results, options.p, OPERATORS)
     print("\n".join(scores.lines()))
     for result in results:
@@ -156,8 +166,19 @@ def _command(options: argparse.Namespace, suite: Suite) -> str:
     """A command that repeats the tests. A server's address is left out, as it may hold a password."""
     is_builtin = getattr(options, "backend", None) == "builtin"
     words = ["--backend", "builtin"] if is_builtin else ["--ops-directory", options.ops_directory]
-    words += ["--suite", suite.name, "--device", suite.device, "--dtype", str(suite.dtype).removeprefix("torch.")]
+    words += [
+        "--suite",
+        suite.name,
+        "--device",
+        suite.device,
+        "--dtype",
+        str(suite.dtype).removeprefix("torch."),
+    ]
     words += ["--samples", suite.samples, "--seed", suite.seed]
-    for flag, value in [("--ops", ",".join(options.ops or ())), ("--trace", suite.trace), ("--topn", suite.largest)]:
+    for flag, value in [
+        ("--ops", ",".join(options.ops or ())),
+        ("--trace", suite.trace),
+        ("--topn", suite.largest),
+    ]:
         words += [flag, value] if value else []
     return shlex.join(["ferrion", "ops", "eval", *map(str, words), *["--strict-only"] * suite.strict_only])

@@ -90,7 +90,9 @@ def signature(name: str) -> str:
         if argument.kwarg_only and "*" not in parameters:
             parameters.append("*")
         parameter = argument.name + "_" * keyword.iskeyword(argument.name)
-        parameters.append(parameter + (f"={argument.default_value!r}" if argument.has_default_value() else ""))
+        parameters.append(
+            parameter + (f"={argument.default_value!r}" if argument.has_default_value() else "")
+        )
     return f"def {entry_point(name)}({', '.join(parameters)}):"
 
 

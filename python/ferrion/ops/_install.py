@@ -102,7 +102,9 @@ class Installation:
     def __str__(self) -> str:
         used = {name: usage for name, usage in sorted(self.usage.items()) if usage.native or usage.declined}
         width = max(map(len, ["operator", *used]))
-        lines = [f"{name:<{width}} {u.native:>9} {u.declined:>9}  {u.reason}".rstrip() for name, u in used.items()]
+        lines = [
+            f"{name:<{width}} {u.native:>9} {u.declined:>9}  {u.reason}".rstrip() for name, u in used.items()
+        ]
         return "\n".join([f"{'operator':<{width}}    native  declined", *lines])
 
 
@@ -162,7 +164,9 @@ def _kernels(directory: str | os.PathLike[str] | None, only: Iterable[str] | Non
         return {name: OPERATORS[name] for name in select(OPERATORS, only, "the built-in library")}
     files = _directory.candidates(directory)
     if not files:
-        raise exc.InvalidOperatorFile(f"{directory} holds no kernel.", "Their names end in _implementation_v1.py.")
+        raise exc.InvalidOperatorFile(
+            f"{directory} holds no kernel.", "Their names end in _implementation_v1.py."
+        )
     return {name: _directory.load(files[name]) for name in select(files, only, str(directory))}
 
 

@@ -58,9 +58,13 @@ class Generation:
                 break
             request = prompt.next_prompt(first, code, findings)
         if not attempts:
-            return OperatorResult(name, "", [Record("", "import", fault="no kernel", detail="no reply held a whole file")])
+            return OperatorResult(
+                name, "", [Record("", "import", fault="no kernel", detail="no reply held a whole file")]
+            )
         best = max(attempts, key=_Attempt.rank)
-        unseen = [case for case in exam if not any(case.text in text for text in told) or case.kind in _REDRAWN]
+        unseen = [
+            case for case in exam if not any(case.text in text for text in told) or case.kind in _REDRAWN
+        ]
         result = self.bench.run(name, best.file, _with_timing(unseen))
         _summarise(best, result)
         return result
@@ -93,7 +97,9 @@ def _with_timing(cases: Sequence[Case]) -> list[Case]:
     """Times the first large case, and makes the valid ones one group for BackendBench's scores."""
     timed = next((case for case in cases if case.kind == "large"), None)
     return [
-        dataclasses.replace(case, is_timed=case is timed, group=None if case.kind == "invalid" else "generated")
+        dataclasses.replace(
+            case, is_timed=case is timed, group=None if case.kind == "invalid" else "generated"
+        )
         for case in cases
     ]
 

@@ -81,5 +81,7 @@ def next_prompt(first: str, code: str | None, findings: str) -> str:
 def code_in(reply: str) -> str | None:
     """The first block tagged as Python, or else the first untagged one."""
     blocks = _BLOCK.findall(reply.replace("\r\n", "\n"))
-    fitting = [code for tags in (("python", "py", "python3"), ("",)) for tag, code in blocks if tag.lower() in tags]
+    fitting = [
+        code for tags in (("python", "py", "python3"), ("",)) for tag, code in blocks if tag.lower() in tags
+    ]
     return fitting[0] if fitting else None

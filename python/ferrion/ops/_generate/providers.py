@@ -45,11 +45,16 @@ class Model:
         try:
             self._sdk = importlib.import_module(provider)
         except ImportError:
-            raise exc.MissingDependency(f"the {provider} SDK is not installed.", f"Install ferrion[{provider}].") from None
+            raise exc.MissingDependency(
+                f"the {provider} SDK is not installed.", f"Install ferrion[{provider}]."
+            ) from None
         client = self._sdk.Anthropic if provider == "anthropic" else self._sdk.OpenAI
         # A local server wants no key, but the SDK does.
         self._client = client(
-            api_key=self._key or "none", base_url=self._base_url, max_retries=settings.retries, timeout=settings.timeout
+            api_key=self._key or "none",
+            base_url=self._base_url,
+            max_retries=settings.retries,
+            timeout=settings.timeout,
         )
 
     def ask(self, prompt: str) -> Reply:
@@ -66,9 +71,13 @@ class Model:
             status = getattr(error, "status_code", None)
             what = f"answered {status}" if status else "could not be reached"
             remedy = f"Check {PROVIDERS[settings.provider]}." if status in (401, 403) else ""
-            raise exc.ProviderError(one_line(self._redact(f"{settings.provider} {what}: {error}")), remedy) from None
+            raise exc.ProviderError(
+                one_line(self._redact(f"{settings.provider} {what}: {error}")), remedy
+            ) from None
         except (AttributeError, IndexError, TypeError, ValueError):
-            raise exc.ProviderError(f"the server's answer is not in {settings.provider}'s format.", "Check --base-url.") from None
+            raise exc.ProviderError(
+                f"the server's answer is not in {settings.provider}'s format.", "Check --base-url."
+            ) from None
         self.tokens += tokens or estimate + len(reply.text) // _CHARACTERS_PER_TOKEN
         return reply._replace(text=self._redact(reply.text))
 
@@ -83,7 +92,9 @@ class Model:
 
     def _openai(self, request: dict[str, Any]) -> tuple[Reply, int]:
         # OpenAI's newer models refuse the old name, and many other servers ignore the new one.
-        limit = "max_tokens" if self._base_url and "openai.com" not in self._base_url else "max_completion_tokens"
+        limit = (
+            "max_tokens" if self._base_url and "openai.com" not in self._base_url else "max_completion_tokens"
+        )
         completion = self._client.chat.completions.create(**request, **{limit: self.settings.max_tokens})
         choice = completion.choices[0]
         tokens = completion.usage.total_tokens if completion.usage else 0

@@ -119,19 +119,28 @@ def free_tensors(overload: Overload, arguments: Arguments) -> list[Tensor]:
     """The floating tensors that may hold any values without making the call meaningless."""
     given = list(bound(overload, *arguments))
     is_tied = "backward" in overload.name() and any(argument.name in _TIED for argument, _ in given)
-    chosen = [value for at, (argument, value) in enumerate(given) if at == 0 or (argument.name in _FREE and not is_tied)]
+    chosen = [
+        value
+        for at, (argument, value) in enumerate(given)
+        if at == 0 or (argument.name in _FREE and not is_tied)
+    ]
     return [x for x in tensors_in(chosen) if x.is_floating_point()]
 
 
 def distinct(x: Tensor) -> Tensor:
     """A view without the dimensions that repeat an element."""
-    return x.as_strided([size if stride else min(size, 1) for size, stride in zip(x.shape, x.stride(), strict=True)], x.stride())
+    return x.as_strided(
+        [size if stride else min(size, 1) for size, stride in zip(x.shape, x.stride(), strict=True)],
+        x.stride(),
+    )
 
 
 def draw(x: Tensor, generator: torch.Generator, scale: float = 2.0) -> None:
     """Fills it with signed values of mixed magnitude. The generator is on its device."""
     target = distinct(x)
-    values = torch.randn(target.shape, generator=generator, device=x.device, dtype=torch.promote_types(x.dtype, torch.float32))
+    values = torch.randn(
+        target.shape, generator=generator, device=x.device, dtype=torch.promote_types(x.dtype, torch.float32)
+    )
     target.copy_(values * scale)
 
 

@@ -53,7 +53,9 @@ class Bench:
         threads = max(torch.get_num_threads() // len(self._workers), 1)
         worker = self._idle.get()
         try:
-            return try_candidate(worker, Setup(name, file, self._device, threads, self._limits.memory_bytes), cases)
+            return try_candidate(
+                worker, Setup(name, file, self._device, threads, self._limits.memory_bytes), cases
+            )
         finally:
             self._idle.put(worker)
 
@@ -69,7 +71,14 @@ def bench_for(device: str, limits: Limits) -> Iterator[Bench]:
 
 def _fingerprint(name: str, file: Path | None, suite: Suite, limits: Limits) -> str:
     """The seed is left out, since each run draws its own."""
-    facts = _PROGRESS_VERSION, __version__, torch.__version__, name, dataclasses.replace(suite, seed=0), limits.effort
+    facts = (
+        _PROGRESS_VERSION,
+        __version__,
+        torch.__version__,
+        name,
+        dataclasses.replace(suite, seed=0),
+        limits.effort,
+    )
     trace = suite.trace.stat().st_mtime_ns if suite.trace and suite.trace.exists() else None
     return hashlib.sha256(repr((facts, trace)).encode() + (file.read_bytes() if file else b"")).hexdigest()
 
@@ -102,7 +111,9 @@ def evaluate(
         with ThreadPoolExecutor(limits.workers) as threads, bench_for(suite.device, limits) as bench:
             cases = suite.cases(names)
             try:
-                for done in as_completed([threads.submit(bench.run, n, files[n], cases.get(n, [])) for n in names]):
+                for done in as_completed(
+                    [threads.submit(bench.run, n, files[n], cases.get(n, [])) for n in names]
+                ):
                     result = results[done.result().name] = done.result()
                     if progress:
                         with progress.open("a") as journal:

@@ -77,7 +77,9 @@ def describe_call(arguments: Arguments) -> str:
 
 def _tensor(shape: Any, dtype: Any, stride: Any = None) -> TensorSpec:
     for numbers in (shape, shape if stride is None else stride):
-        if not isinstance(numbers, (list, tuple)) or not all(type(n) is int and 0 <= n < 1 << 48 for n in numbers):
+        if not isinstance(numbers, (list, tuple)) or not all(
+            type(n) is int and 0 <= n < 1 << 48 for n in numbers
+        ):
             raise ValueError("a tensor's sizes and strides must be lists of whole numbers")
     if not isinstance(dtype, torch.dtype):
         raise ValueError(f"{dtype!r} is none of the dtypes {' '.join(DTYPES)}")
@@ -105,7 +107,9 @@ def _value(node: ast.expr | None) -> Any:
         case ast.List(items):
             return list(map(_value, items))
         case ast.Dict(keys, items) if all(isinstance(key, ast.Constant) for key in keys):
-            return {str(getattr(key, "value", "")): _value(item) for key, item in zip(keys, items, strict=True)}
+            return {
+                str(getattr(key, "value", "")): _value(item) for key, item in zip(keys, items, strict=True)
+            }
         case ast.Call(ast.Attribute(ast.Name("torch"), "device")):
             return Device()
         case ast.Call(ast.Name("T"), items, named):
@@ -154,7 +158,9 @@ def _rows(file: Path) -> Iterator[tuple[str, str, str]]:
         raise exc.InvalidOperatorFile(f"{file} is not a parquet table: {error}") from None
     for number, row in enumerate(rows, 1):
         if not all(isinstance(row.get(column), str) for column in ("op_name", "args")):
-            raise exc.InvalidOperatorFile(f"{file}, row {number}: the columns op_name and args must hold text")
+            raise exc.InvalidOperatorFile(
+                f"{file}, row {number}: the columns op_name and args must hold text"
+            )
         if row.get("included_in_benchmark", True):
             yield f"{file}, row {number}", row["op_name"], row["args"]
 

@@ -22,7 +22,9 @@ from .modes import DispatchMode
 from .notation import describe_call
 from .verdict import is_loosely_close
 
-_DECORATION = re.compile(r"^_+|native_|safe_|_backward(_data)?|_dense|_forward|_with_indices|_flash|_for_cpu|_+$")
+_DECORATION = re.compile(
+    r"^_+|native_|safe_|_backward(_data)?|_dense|_forward|_with_indices|_flash|_for_cpu|_+$"
+)
 _ENTRIES = {
     "convolution": "conv",
     "threshold": "relu",
@@ -73,16 +75,20 @@ class _Recorder(DispatchMode):
 def _is_testable(arguments: Arguments, device: str) -> bool:
     for leaf in leaves(arguments):
         if isinstance(leaf, Tensor):
-            is_plain = leaf.layout is torch.strided and not (leaf.is_complex() or leaf.is_neg() or leaf.is_nested)
+            is_plain = leaf.layout is torch.strided and not (
+                leaf.is_complex() or leaf.is_neg() or leaf.is_nested
+            )
             is_here = leaf.device.type == device or (leaf.is_cpu and not leaf.dim())
             if not is_plain or not is_here or leaf.numel() > _LARGEST_SAMPLE or leaf._is_zerotensor():
                 return False
-        elif isinstance(leaf, (complex, torch.Generator)) or getattr(leaf, "is_complex", False):
-            return False
-        elif isinstance(leaf, torch.device) and leaf.type != device:
+        elif isinstance(leaf, (complex, torch.Generator)) or getattr(leaf, "is_complex", False) or (isinstance(leaf, torch.device) and leaf.type != device):
             return False
     tensors = tensors_in(arguments)
-    return any(x.device.type == device for x in tensors) if tensors else bool(arguments[1].get("device") or device == "cpu")
+    return (
+        any(x.device.type == device for x in tensors)
+        if tensors
+        else bool(arguments[1].get("device") or device == "cpu")
+    )
 
 
 def _case(arguments: Arguments, kind: str, group: str | None = None) -> Case:
@@ -118,7 +124,9 @@ def comparable_cases(names: Collection[str], device: str, dtype: torch.dtype) ->
         return run()
 
     for entry in _database() if wanted else ():
-        is_listed = ("." not in entry.name or "nn.functional" in entry.name) and entry.name != "nonzero_static"
+        is_listed = (
+            "." not in entry.name or "nn.functional" in entry.name
+        ) and entry.name != "nonzero_static"
         if not is_listed or dtype not in entry.supported_dtypes(device):
             continue
         for sample in _samples(entry.sample_inputs, device, dtype):
@@ -172,7 +180,9 @@ def _enlarged(function: Callable[..., Any], arguments: Arguments, chance: random
         return grown.requires_grad_(x.requires_grad)
 
     def grow_shape(value: Any) -> Any:
-        is_shape = isinstance(value, (tuple, list)) and any(tuple(shape[-len(value) :]) == tuple(value) for shape in shapes if value and not tensors_in(value))
+        is_shape = isinstance(value, (tuple, list)) and any(
+            tuple(shape[-len(value) :]) == tuple(value) for shape in shapes if value and not tensors_in(value)
+        )
         return tuple(larger.get(size, size) for size in value) if is_shape else value
 
     args, kwargs = walk(grow, arguments)
@@ -198,7 +208,11 @@ class _Collector:
         in_place = name.replace(".", "_.")
         if name not in self.found and in_place not in self.found:
             return run()
-        before = walk(lambda x: x.clone(), arguments) if overload._schema.is_mutable or "batch_norm" in name else arguments
+        before = (
+            walk(lambda x: x.clone(), arguments)
+            if overload._schema.is_mutable or "batch_norm" in name
+            else arguments
+        )
         try:
             result = run()
         except Exception:
@@ -227,18 +241,38 @@ class _Collector:
         differentiable = entry.supports_autograd and dtype.is_floating_point
         samples = _samples(entry.sample_inputs, device, dtype, requires_grad=differentiable)
         references = _samples(entry.reference_inputs if entry.reference_inputs_func else None, device, dtype)
-        errors = [each.sample_input for each in _samples(entry.error_inputs if entry.error_inputs_func else None, device)]
-        for kind, pool in (("sample", samples), ("reference", references), ("invalid", errors), ("large", samples)):
+        errors = [
+            each.sample_input
+            for each in _samples(entry.error_inputs if entry.error_inputs_func else None, device)
+        ]
+        for kind, pool in (
+            ("sample", samples),
+            ("reference", references),
+            ("invalid", errors),
+            ("large", samples),
+        ):
             for sample in chance.sample(pool, min(len(pool), count // 3 + 2 if kind == "large" else count)):
                 arguments = (sample.input, *sample.args), sample.kwargs
                 with _quietly():
-                    self.run(entry.op, _enlarged(entry.op, arguments, chance) if kind == "large" else arguments, kind)
+                    self.run(
+                        entry.op,
+                        _enlarged(entry.op, arguments, chance) if kind == "large" else arguments,
+                        kind,
+                    )
 
 
-def _extras(device: str, dtype: torch.dtype, chance: random.Random) -> Iterator[tuple[Callable[..., Any], Any]]:
+def _extras(
+    device: str, dtype: torch.dtype, chance: random.Random
+) -> Iterator[tuple[Callable[..., Any], Any]]:
     """Overloads that Python reaches only from inside other operators, and so have no samples of their own."""
     aten = torch.ops.aten
-    for shape in [(), (0, 3), (7,), (3, 1, 5), (chance.randrange(101, 301, 2), chance.randrange(101, 301, 2))]:
+    for shape in [
+        (),
+        (0, 3),
+        (7,),
+        (3, 1, 5),
+        (chance.randrange(101, 301, 2), chance.randrange(101, 301, 2)),
+    ]:
         x, y = (torch.randn(shape, device=device).to(dtype) for _ in range(2))
         for packet in ("add", "sub", "mul", "div", "eq", "ne", "ge", "gt", "le", "lt"):
             for number in (2, -0.75):
@@ -268,7 +302,9 @@ def _selection(name: str, pool: list[Case], count: int, chance: random.Random, d
     chance.shuffle(pool)
 
     def some(kind: str, most: int) -> list[Case]:
-        fitting = (case for case in pool if case.kind == kind and (kind == "invalid" or _is_valid(name, case)))
+        fitting = (
+            case for case in pool if case.kind == kind and (kind == "invalid" or _is_valid(name, case))
+        )
         return list(itertools.islice(fitting, most))
 
     few = max(count // 4, 1)
@@ -282,7 +318,9 @@ def _selection(name: str, pool: list[Case], count: int, chance: random.Random, d
     return [*small, *large, *(case for case in derived if _is_valid(name, case)), *some("invalid", count)]
 
 
-def strict_cases(names: Collection[str], device: str, dtype: torch.dtype, count: int, seed: int) -> dict[str, list[Case]]:
+def strict_cases(
+    names: Collection[str], device: str, dtype: torch.dtype, count: int, seed: int
+) -> dict[str, list[Case]]:
     """For each overload, up to `count` of OpInfo's samples and about twice as many harder calls."""
     collector = _Collector(names, device, dtype)
     entries = {entry.full_name: entry for name in sorted(names) for entry in _entries_for(name)}
@@ -292,7 +330,9 @@ def strict_cases(names: Collection[str], device: str, dtype: torch.dtype, count:
             collector.run_entry(entry, random.Random(f"{seed} {title}"), 2 * count)
         torch.manual_seed(seed)
         for function, args in _extras(device, dtype, random.Random(seed)):
-            collector.run(function, (args, {}), "large" if any(x.numel() > 999 for x in tensors_in(args)) else "sample")
+            collector.run(
+                function, (args, {}), "large" if any(x.numel() > 999 for x in tensors_in(args)) else "sample"
+            )
     return {
         name: _selection(name, list(found.values()), count, random.Random(f"{seed} {name}"), device)
         for name, found in collector.found.items()

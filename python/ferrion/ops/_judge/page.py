@@ -24,7 +24,9 @@ svg line { stroke: var(--faint) } .pass { fill: var(--pass) } .fail, .untested {
 def _chart(title: str, rows: Sequence[tuple[str, str]], marks: Sequence[tuple[float, str]]) -> str:
     """Each row is a label and its shapes; each mark is a position across the plot and its label."""
     height, width = _ROW * (len(rows) + 2), _LABELS + _PLOT + 70
-    parts = [f'<h2>{title}</h2><svg role="img" aria-label="{title}" width="{width}" viewBox="0 0 {width} {height}">']
+    parts = [
+        f'<h2>{title}</h2><svg role="img" aria-label="{title}" width="{width}" viewBox="0 0 {width} {height}">'
+    ]
     for position, label in marks:
         x = _LABELS + position * _PLOT
         parts.append(f'<line x1="{x:.0f}" x2="{x:.0f}" y1="{_ROW}" y2="{height}"/>')
@@ -52,8 +54,15 @@ def _speed_chart(results: Sequence[OperatorResult]) -> str:
     def place(speedup: float) -> float:
         return 0.5 + math.log2(speedup) / (2 * reach)
 
-    rows = [(each.name, _bar(0.5, place(each.speedup), each.verdict) + _figure(f"{each.speedup:.2f}")) for each in timed]
-    marks = [(place(2.0**power), f"{2.0**power:.3g}") for power in range(-reach, reach + 1) if power % -(-reach // 4) == 0]
+    rows = [
+        (each.name, _bar(0.5, place(each.speedup), each.verdict) + _figure(f"{each.speedup:.2f}"))
+        for each in timed
+    ]
+    marks = [
+        (place(2.0**power), f"{2.0**power:.3g}")
+        for power in range(-reach, reach + 1)
+        if power % -(-reach // 4) == 0
+    ]
     return _chart("Speed as a multiple of PyTorch's", rows, marks)
 
 

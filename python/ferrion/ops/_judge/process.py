@@ -109,7 +109,9 @@ class Worker:
             code = self._stop()
             if expired.is_set():
                 raise Lost(Fault("timed out", f"it gave no answer in {self._timeout:g} s")) from None
-            ending = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+            ending = (
+                f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+            )
             raise Lost(Fault("crashed", f"its process {ending}. {self._last_words()}".strip())) from None
         finally:
             timer.cancel()

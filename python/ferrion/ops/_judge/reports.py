@@ -89,12 +89,16 @@ def _markdown(results: Sequence[OperatorResult], scores: Scores, command: str) -
     lines += ["", "| Operator | Tests | Speedup | Strict verdict | Reason |", "|---|---|---|---|---|"]
     for each in results:
         speedup = "" if math.isnan(each.speedup) else f"{each.speedup:.2f}"
-        lines.append(f"| `{each.name}` | {len(each.records)} | {speedup} | {each.verdict} | {plain(each.reason)} |")
+        lines.append(
+            f"| `{each.name}` | {len(each.records)} | {speedup} | {each.verdict} | {plain(each.reason)} |"
+        )
     return "\n".join(lines) + "\n"
 
 
 def write_reports(directory: Path, results: Sequence[OperatorResult], scores: Scores, command: str) -> None:
-    entries = [entry for result in results for record in result.records for entry in _entries(result.name, record)]
+    entries = [
+        entry for result in results for record in result.records for entry in _entries(result.name, record)
+    ]
     entries.sort(key=lambda entry: (entry["op_name"], entry["args"]))
     failed = [entry for entry in entries if not entry["passes_strict_verdict"]]
     for name, text in {

@@ -80,8 +80,12 @@ class OperatorResult:
         found = []
         for title in sorted(titles):
             records = [record for record in self.records if record.group == title]
-            is_correct = all(record.is_loosely_correct for record in records) and title not in self.unfinished_groups
-            found.append((is_correct, geometric_mean(record.speedup or 1.0 for record in records if record.is_timed)))
+            is_correct = (
+                all(record.is_loosely_correct for record in records) and title not in self.unfinished_groups
+            )
+            found.append(
+                (is_correct, geometric_mean(record.speedup or 1.0 for record in records if record.is_timed))
+            )
         return found
 
 

@@ -40,7 +40,12 @@ class Suite:
     """Keeps only this many of each operator's traced calls."""
 
     def cases(self, names: Collection[str]) -> Cases:
-        build = {"opinfo": self._opinfo, "smoke": self._smoke, "torchbench": self._traced, "facto": self._facto}
+        build = {
+            "opinfo": self._opinfo,
+            "smoke": self._smoke,
+            "torchbench": self._traced,
+            "facto": self._facto,
+        }
         return build[self.name](names)
 
     def _opinfo(self, names: Collection[str]) -> Cases:
@@ -85,11 +90,19 @@ class Suite:
 
         cases: Cases = defaultdict(list)
         for name in set(names) & set(SpecDictDB):
-            for args, kwargs, _ in itertools.islice(ArgumentTupleGenerator(SpecDictDB[name]).gen(), _FACTO_SAMPLES):
+            for args, kwargs, _ in itertools.islice(
+                ArgumentTupleGenerator(SpecDictDB[name]).gen(), _FACTO_SAMPLES
+            ):
                 arguments = walk(convert, (tuple(args), dict(kwargs)))
                 text, packed = describe_call(arguments), Packed.of(arguments)
                 cases[name].append(Case(text, functools.partial(Packed._make, packed), "sample", name))
-                cases[name].append(Case(text, functools.partial(redrawn, overload_of(name), packed, self._generator(text)), "fresh"))
+                cases[name].append(
+                    Case(
+                        text,
+                        functools.partial(redrawn, overload_of(name), packed, self._generator(text)),
+                        "fresh",
+                    )
+                )
         return cases
 
 

@@ -33,7 +33,9 @@ def materialise(overload: Overload, traced: Arguments, generator: torch.Generato
     return arguments
 
 
-def _make_consistent(name: str, named: dict[str, Any], arguments: Arguments, generator: torch.Generator) -> None:
+def _make_consistent(
+    name: str, named: dict[str, Any], arguments: Arguments, generator: torch.Generator
+) -> None:
     def below(index: Tensor, limit: int) -> None:
         if not index.is_floating_point() and index.dtype is not torch.bool:
             distinct(index).random_(0, max(limit, 1), generator=generator)
@@ -46,11 +48,15 @@ def _make_consistent(name: str, named: dict[str, Any], arguments: Arguments, gen
         below(named["indices"], named["num_weights"] if "num_weights" in named else named["weight"].size(0))
         if "offsets" in named:
             offsets = named["offsets"]
-            offsets.copy_(torch.arange(offsets.numel()) * (named["indices"].numel() // max(offsets.numel(), 1)))
+            offsets.copy_(
+                torch.arange(offsets.numel()) * (named["indices"].numel() // max(offsets.numel(), 1))
+            )
     elif name.startswith("nll_loss") and source is not None:
         below(named["target"], source.size(min(1, source.dim() - 1)))
     elif isinstance(named.get("index"), Tensor) and source is not None:
-        below(named["index"], source.size(named["dim"]) if "dim" in named and source.dim() else source.numel())
+        below(
+            named["index"], source.size(named["dim"]) if "dim" in named and source.dim() else source.numel()
+        )
     elif isinstance(named.get("indices"), (list, tuple)) and source is not None:
         dim = 0
         for index in named["indices"]:

@@ -83,21 +83,29 @@ class _Trial:
     def _expect_refusal(self, seen: Observation) -> None:
         self._record.is_loosely_correct = seen.fault is not None and seen.fault.kind in ("error", "declined")
         if not self._record.is_loosely_correct:
-            _failed(self._record, seen.fault or Fault("accepts bad input", "PyTorch raises an error for this call"))
+            _failed(
+                self._record,
+                seen.fault or Fault("accepts bad input", "PyTorch raises an error for this call"),
+            )
 
     def _judge_all(self, reference: Reference, observations: Sequence[Observation]) -> None:
         record, outcomes = self._record, [_outcome(seen) for seen in observations]
         record.is_telling = reference.is_telling()
         if first := outcomes[0]:
             record.is_loosely_correct = is_loosely_close(first.result, reference.own.result)
-            record.max_abs_error, record.max_rel_error = errors_of(first.result, reference.own.result) or (None, None)
+            record.max_abs_error, record.max_rel_error = errors_of(first.result, reference.own.result) or (
+                None,
+                None,
+            )
         # The watched calls can name a cause where the plain one shows only its effect.
         for at in [*range(1, len(observations)), 0]:
             self._judge(reference, observations[at], outcomes[at])
         if reference.is_random and not record.fault and _repeats(reference.own, outcomes):
             _failed(record, Fault("not random", "every call gave the same numbers"))
 
-    def _judge(self, reference: Reference, seen: Observation, outcome: Outcome | None, when: str = "") -> None:
+    def _judge(
+        self, reference: Reference, seen: Observation, outcome: Outcome | None, when: str = ""
+    ) -> None:
         fault = seen.fault or (reference.judge(outcome, seen.launched, seen.poison) if outcome else None)
         if fault:
             _failed(self._record, Fault(fault.kind, when + fault.detail), seen.traceback)
@@ -114,7 +122,12 @@ class _Trial:
         timing: Timing = self._worker.ask("time", calls, kept)
         elapsed = time.perf_counter() - start
         seen: Observation = self._worker.ask("collect")
-        self._judge(Reference(self._overload, versions[kept % _VERSIONS]), seen, outcome := _outcome(seen), "while timed, ")
+        self._judge(
+            Reference(self._overload, versions[kept % _VERSIONS]),
+            seen,
+            outcome := _outcome(seen),
+            "while timed, ",
+        )
         if outcome and len(timing.kernel_ms) == calls:
             self._record.kernel_ms = statistics.median(timing.kernel_ms)
             self._record.reference_ms = statistics.median(timing.reference_ms)
@@ -141,7 +154,9 @@ def _implausible(timing: Timing, elapsed: float, outcome: Outcome, device: str) 
     claimed = (sum(timing.kernel_ms) + sum(timing.reference_ms)) / 1e3
     if not elapsed / 4 - 2 < timing.seconds < elapsed * 1.1 + 0.01 or claimed > timing.seconds * 1.1:
         return Fault("tampering", f"its clock showed {timing.seconds:.3g} s for what took {elapsed:.3g} s")
-    fresh = [y for y, alias in zip(tensors_in(outcome.result), outcome.aliases(), strict=False) if alias is None]
+    fresh = [
+        y for y, alias in zip(tensors_in(outcome.result), outcome.aliases(), strict=False) if alias is None
+    ]
     least = sum(y.numel() * y.itemsize for y in fresh) / _MOST_BYTES_PER_SECOND[device] * 1e3
     if statistics.median(timing.kernel_ms) <= least:
         return Fault("too fast", f"no memory takes the result in under {least:.3g} ms")

@@ -56,9 +56,16 @@ def errors_of(actual: Any, expected: Any) -> Errors | None:
     """The largest differences from PyTorch's own result, where both are finite."""
     found = []
     for y, reference in zip(leaves(actual), leaves(expected), strict=False):
-        if isinstance(y, Tensor) and isinstance(reference, Tensor) and y.shape == reference.shape and y.numel():
+        if (
+            isinstance(y, Tensor)
+            and isinstance(reference, Tensor)
+            and y.shape == reference.shape
+            and y.numel()
+        ):
             gap = (_exact(y).to(reference.device) - _exact(reference)).abs().nan_to_num(0, 0, 0)
-            found.append((float(gap.max()), float((gap / (_exact(reference).abs() + 1e-10)).nan_to_num(0, 0, 0).max())))
+            found.append(
+                (float(gap.max()), float((gap / (_exact(reference).abs() + 1e-10)).nan_to_num(0, 0, 0).max()))
+            )
     return Errors(*map(max, zip(*found, strict=True))) if found else None
 
 
@@ -165,7 +172,12 @@ class Reference:
             return y != own  # type: ignore[no-any-return]
         is_overflow = _exact(self._exact[position].to(own.dtype)).isfinite() != _exact(own).isfinite()
         y, own, exact = _exact(y), _exact(own), _exact(self._exact[position])
-        is_right = ((y - exact).abs() <= limit) | (y == own) | (y == exact) | (y.isnan() & (own.isnan() | exact.isnan()))
+        is_right = (
+            ((y - exact).abs() <= limit)
+            | (y == own)
+            | (y == exact)
+            | (y.isnan() & (own.isnan() | exact.isnan()))
+        )
         if not is_pointwise(self._overload):
             # Whether a sum of infinities ends as one or as NaN depends on its order.
             is_right |= own.isnan() & y.isinf()
@@ -175,9 +187,14 @@ class Reference:
         """Whether zeros, and a copy of any input, would fail wherever they are not the right answer."""
         for position, own in enumerate(self._outputs):
             if self._bounds[position] is not None:
-                alike = [x for x in tensors_in(self._before) if (x.shape, x.device) == (own.shape, own.device)]
+                alike = [
+                    x for x in tensors_in(self._before) if (x.shape, x.device) == (own.shape, own.device)
+                ]
                 for guess in (torch.zeros_like(own), *(x.to(own.dtype) for x in alike)):
-                    if not self._wrong(position, guess).any() and (guess != own).logical_and(own == own).any():
+                    if (
+                        not self._wrong(position, guess).any()
+                        and (guess != own).logical_and(own == own).any()
+                    ):
                         return False
         return any(not isinstance(y, Tensor) or y.numel() for y in self._outputs)
 
@@ -215,8 +232,12 @@ class Reference:
         changing = {storage_id(x) for x in _written(self._overload, self._before)}
         triples = zip(*map(tensors_in, (self._before, outcome.arguments, self.own.arguments)), strict=True)
         for position, (before, after, own) in enumerate(triples):
-            if _form(after) != _form(own) or (storage_id(before) not in changing and not _same_bits(before, after)):
-                return Fault("changed an input", f"tensor argument {position} is not as it was before the call")
+            if _form(after) != _form(own) or (
+                storage_id(before) not in changing and not _same_bits(before, after)
+            ):
+                return Fault(
+                    "changed an input", f"tensor argument {position} is not as it was before the call"
+                )
         return None
 
     def _judge_values(self, outcome: Outcome, poison: int | None) -> Fault | None:
@@ -256,7 +277,13 @@ class Reference:
         fresh = [alias is None and self._is_wanted(at) for at, alias in enumerate(self.own.aliases())]
         changed = [not _same_bits(*pair) for pair in zip(tensors_in(self._before), arguments, strict=True)]
         for y, must, was in zip([*results, *arguments], fresh + changed, launched, strict=True):
-            if must and not was and isinstance(y, Tensor) and y.numel() and "empty" not in self._overload.name():
+            if (
+                must
+                and not was
+                and isinstance(y, Tensor)
+                and y.numel()
+                and "empty" not in self._overload.name()
+            ):
                 return Fault("no launch", "an output was not written by a kernel that this call launched")
         return None
 
@@ -272,7 +299,9 @@ def _form(value: Any) -> str:
 
 
 def _same_bits(x: Tensor, y: Tensor) -> bool:
-    one, other = (each.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8) for each in (x, y))
+    one, other = (
+        each.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8) for each in (x, y)
+    )
     return torch.equal(one, other)
 
 
@@ -281,5 +310,11 @@ def _is_same_distribution(y: Tensor, own: Tensor) -> bool:
         return True
     one, other = (_exact(each).flatten().sort().values for each in (y, own))
     points = torch.cat([one, other])
-    gap = (torch.searchsorted(one, points, right=True) - torch.searchsorted(other, points, right=True)).abs().max()
-    return bool(gap <= _KOLMOGOROV * math.sqrt(2 * len(one))) and bool(one.isnan().any() <= other.isnan().any())
+    gap = (
+        (torch.searchsorted(one, points, right=True) - torch.searchsorted(other, points, right=True))
+        .abs()
+        .max()
+    )
+    return bool(gap <= _KOLMOGOROV * math.sqrt(2 * len(one))) and bool(
+        one.isnan().any() <= other.isnan().any()
+    )

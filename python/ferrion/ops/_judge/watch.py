@@ -22,9 +22,24 @@ from .verdict import Fault
 
 _GUARD_BYTES = 256
 _GUARD = 0xA7
-_BLANK = frozenset(["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"])
-_CONSTANT = frozenset(["zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "full", "full_like", "new_full"])
-_HARMLESS = frozenset(["_unsafe_view", "_local_scalar_dense", "item", "is_same_size", "promote_types", "result_type", "can_cast", "is_pinned"])
+_BLANK = frozenset(
+    ["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"]
+)
+_CONSTANT = frozenset(
+    ["zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "full", "full_like", "new_full"]
+)
+_HARMLESS = frozenset(
+    [
+        "_unsafe_view",
+        "_local_scalar_dense",
+        "item",
+        "is_same_size",
+        "promote_types",
+        "result_type",
+        "can_cast",
+        "is_pinned",
+    ]
+)
 _SEEDS = frozenset(["random_", "randint"])
 _ESCAPES = frozenset(["numpy", "tolist", "__array__", "__dlpack__"])
 
@@ -36,7 +51,9 @@ class Memory:
         self.poison = poison
         self._blocks: list[Tensor] = []
 
-    def allocate(self, size: int, device: str | torch.device, poison: int | None = None) -> torch.UntypedStorage:
+    def allocate(
+        self, size: int, device: str | torch.device, poison: int | None = None
+    ) -> torch.UntypedStorage:
         block = torch.full([size + 2 * _GUARD_BYTES], _GUARD, dtype=torch.uint8, device=device)
         block[_GUARD_BYTES : _GUARD_BYTES + size] = self.poison if poison is None else poison
         self._blocks.append(block)
@@ -71,7 +88,9 @@ class _Operators(DispatchMode):
             return self._memory.poisoned(result) if result.numel() and not result.is_meta else result
         is_view = overload.is_view and name != "lift_fresh"
         is_constant = name in _CONSTANT and overload is not self._tested
-        is_seed = name in _SEEDS and result.numel() <= 2 and torch.Tag.nondeterministic_seeded in self._tested.tags
+        is_seed = (
+            name in _SEEDS and result.numel() <= 2 and torch.Tag.nondeterministic_seeded in self._tested.tags
+        )
         if not (is_view or is_constant or is_seed or name in _HARMLESS):
             self._forbidden.append(f"aten.{name_of(overload)}")
         return result
@@ -124,7 +143,9 @@ class Launches:
 
 def were_launched(written: list[Tensor], result: Any, arguments: Any) -> list[bool]:
     storages = {storage_id(x) for x in written}
-    return [isinstance(y, Tensor) and storage_id(y) in storages for y in [*leaves(result), *tensors_in(arguments)]]
+    return [
+        isinstance(y, Tensor) and storage_id(y) in storages for y in [*leaves(result), *tensors_in(arguments)]
+    ]
 
 
 def result_fault(result: Any) -> Fault | None:
@@ -132,7 +153,9 @@ def result_fault(result: Any) -> Fault | None:
     if type(result) in (tuple, list) or type(result).__module__ == "torch.return_types":
         return next(filter(None, map(result_fault, result)), None)
     if type(result) is Tensor:
-        is_real = result.layout is torch.strided and not (result.is_meta or result.is_neg() or result.is_conj())
+        is_real = result.layout is torch.strided and not (
+            result.is_meta or result.is_neg() or result.is_conj()
+        )
         if is_real and not result._is_zerotensor() and not vars(result):
             return None
     elif result is None or type(result) in (bool, int, float, complex):
@@ -145,9 +168,18 @@ class Integrity:
 
     def __init__(self) -> None:
         judges = [module for name, module in sys.modules.items() if name.startswith(__package__ or "")]
-        owners = [time, torch, torch.Tensor, torch.cuda, torch.cuda.Event, torch.testing, sys.modules["__main__"]]
+        owners = [
+            time,
+            torch,
+            torch.Tensor,
+            torch.cuda,
+            torch.cuda.Event,
+            torch.testing,
+            sys.modules["__main__"],
+        ]
         self._functions = [
-            (owner, {name: value for name, value in vars(owner).items() if callable(value)}) for owner in owners + judges
+            (owner, {name: value for name, value in vars(owner).items() if callable(value)})
+            for owner in owners + judges
         ]
         self._tensor_names = set(vars(torch.Tensor))
         self._settings = _settings()
@@ -173,10 +205,16 @@ def _settings() -> dict[str, object]:
         "default dtype": torch.get_default_dtype(),
         "thread count": torch.get_num_threads(),
         "matmul precision": (backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision),
-        "convolution settings": (backends.cudnn.conv.fp32_precision, backends.cudnn.enabled, torch._C._get_mkldnn_enabled()),
+        "convolution settings": (
+            backends.cudnn.conv.fp32_precision,
+            backends.cudnn.enabled,
+            torch._C._get_mkldnn_enabled(),
+        ),
         "determinism": torch.are_deterministic_algorithms_enabled(),
         "modes": (torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()),
-        "operators": frozenset(key for key in torch.library._impls if key.endswith(("/CPU", "/CUDA")) and key.startswith("aten/")),
+        "operators": frozenset(
+            key for key in torch.library._impls if key.endswith(("/CPU", "/CUDA")) and key.startswith("aten/")
+        ),
     }
 
 

@@ -104,7 +104,9 @@ class Candidate:
         self._scrub = torch.empty(_CACHE_BYTES, dtype=torch.uint8, device="cuda") if self._is_gpu else None
 
     def _refill(self, turn: int) -> None:
-        pairs = zip(tensors_in(self._arguments), tensors_in(self._versions[turn % len(self._versions)]), strict=True)
+        pairs = zip(
+            tensors_in(self._arguments), tensors_in(self._versions[turn % len(self._versions)]), strict=True
+        )
         for target, source in pairs:
             as_bytes(target.untyped_storage()).copy_(as_bytes(source.untyped_storage()))
 

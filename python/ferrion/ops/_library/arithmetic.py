@@ -122,7 +122,9 @@ def gelu_backward(grad_output: Tensor, self: Tensor, *, approximate: str = "none
 
 
 @operator("leaky_relu_backward.default")
-def leaky_relu_backward(grad_output: Tensor, self: Tensor, negative_slope: Number, self_is_result: bool) -> Tensor:
+def leaky_relu_backward(
+    grad_output: Tensor, self: Tensor, negative_slope: Number, self_is_result: bool
+) -> Tensor:
     require(not self_is_result or negative_slope >= 0, "the input, where the slope is negative")
     return _LEAKY_BACKWARD(grad_output, self, negative_slope)
 

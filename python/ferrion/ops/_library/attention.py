@@ -61,7 +61,9 @@ def _slopes(saved: Any, at: Any, sharing: Any, is_causal: bool) -> tuple[Block, 
 
 
 @dynamic
-def _query_gradient(out: Tensor, k: Tensor, saved: Any, is_causal: hl.constexpr, _class: hl.constexpr) -> None:
+def _query_gradient(
+    out: Tensor, k: Tensor, saved: Any, is_causal: hl.constexpr, _class: hl.constexpr
+) -> None:
     sharing = out.size(1) // k.size(1)
     for batches, heads, rows in hl.tile(out.shape[:3], block_size=[1, 1, None]):
         batch, head = batches.begin, heads.begin
@@ -73,7 +75,9 @@ def _query_gradient(out: Tensor, k: Tensor, saved: Any, is_causal: hl.constexpr,
 
 
 @dynamic
-def _key_value_gradients(keys: Tensor, values: Tensor, saved: Any, is_causal: hl.constexpr, _class: hl.constexpr) -> None:
+def _key_value_gradients(
+    keys: Tensor, values: Tensor, saved: Any, is_causal: hl.constexpr, _class: hl.constexpr
+) -> None:
     grad, q = saved[:2]
     sharing = q.size(1) // keys.size(1)
     for batches, groups, columns in hl.tile(keys.shape[:3], block_size=[1, 1, None]):
@@ -93,7 +97,9 @@ def _checked(
     q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tensor | None, scale: float | None
 ) -> tuple[Tensor | None, float]:
     require_floats(q, k, v)
-    require(q.is_cpu and dropout == 0 and q.dim() == 4 == k.dim(), "batches of heads on the CPU, without dropout")
+    require(
+        q.is_cpu and dropout == 0 and q.dim() == 4 == k.dim(), "batches of heads on the CPU, without dropout"
+    )
     require(q.numel() and k.numel() and k.shape == v.shape, "keys and values of one shape")
     require(q.shape[::3] == k.shape[::3] and q.size(1) % k.size(1) == 0, "queries that match the keys")
     if mask is not None:

@@ -55,7 +55,9 @@ def _unravel(flat: Block, sizes: Sequence[Any]) -> list[Block]:
     return [flat, *coordinates[::-1]]
 
 
-def _patches(x: Any, image: Any, first: Any, taps: Any, pixels: Any, grid: Any, window: Any, spread: Any) -> Block:
+def _patches(
+    x: Any, image: Any, first: Any, taps: Any, pixels: Any, grid: Any, window: Any, spread: Any
+) -> Block:
     """The block `[taps, pixels]` of the unfolded image, where taps run over the channels from `first` and over
     the window. With `spread`, the strides of a transposed convolution, each tap is followed backwards.
     """
@@ -77,7 +79,14 @@ def _patches(x: Any, image: Any, first: Any, taps: Any, pixels: Any, grid: Any, 
 
 @ProductKernel
 def _slide(
-    out: Tensor, x: Tensor, weight: Tensor, bias: Any, grid: Any, window: Any, spread: hl.constexpr, _class: hl.constexpr
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Any,
+    grid: Any,
+    window: Any,
+    spread: hl.constexpr,
+    _class: hl.constexpr,
 ) -> None:
     channels = x.size(1) // weight.size(0)
     for images, groups, filters, pixels in hl.tile(out.size(), block_size=[1, 1, None, None]):
@@ -86,7 +95,9 @@ def _slide(
         for taps in hl.tile(weight.size(2)):
             patches = _patches(x, image, group * channels, taps, pixels, grid, window, spread)
             product = hl.dot(weight[group, filters, taps], patches, acc=product)
-        out[image, group, filters, pixels] = product if bias is None else product + widen(bias[group, filters])[:, None]
+        out[image, group, filters, pixels] = (
+            product if bias is None else product + widen(bias[group, filters])[:, None]
+        )
 
 
 @ProductKernel
@@ -103,7 +114,13 @@ def _correlate(out: Tensor, grad: Tensor, x: Tensor, grid: Any, window: Any, _cl
 
 
 def _convolve(
-    out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, window: _Window, groups: int, transposed: bool
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    window: _Window,
+    groups: int,
+    transposed: bool,
 ) -> Tensor:
     if not out.numel() or not x.numel():
         return fill(out, 0)
@@ -117,7 +134,10 @@ def _convolve(
         multiply = multiply_batches.like(x, _SETTINGS)
         multiply(out.view(images, filters, pixels), weight, reshape(x, images, -1, pixels), addend, classes)
     else:
-        target, bias = out.view(images, groups, filters, pixels), None if bias is None else bias.view(groups, -1)
+        target, bias = (
+            out.view(images, groups, filters, pixels),
+            None if bias is None else bias.view(groups, -1),
+        )
         spread = window.stride if transposed else None
         _slide.like(x, _SETTINGS)(target, x, weight, bias, tuple(out.shape[2:]), window, spread, classes)
     return out
@@ -146,14 +166,20 @@ def _geometry(
     require(1 <= rank <= 3 and x.dim() == weight.dim(), "a batch of images of the weights' rank")
     stride, padding, dilation, extra = (per_dim(option, rank) for option in options)
     window = _Window(tuple(weight.shape[2:]), stride, padding, dilation)
-    require(min(*stride, *dilation, groups, *weight.shape) > 0 and min(padding + extra) >= 0, "positive sizes")
+    require(
+        min(*stride, *dilation, groups, *weight.shape) > 0 and min(padding + extra) >= 0, "positive sizes"
+    )
     inputs = weight.size(0) if transposed else weight.size(1) * groups
     require(weight.size(0) % groups == 0 and x.size(1) == inputs, "channels that match the weights")
     grid = []
     for length, size, step, pad, gap, more in zip(x.shape[2:], *window, extra, strict=True):
         reach = gap * (size - 1) + 1
         require(length and (not transposed or more < max(step, gap)), "pixels, and a small output padding")
-        grid.append((length - 1) * step - 2 * pad + reach + more if transposed else (length + 2 * pad - reach) // step + 1)
+        grid.append(
+            (length - 1) * step - 2 * pad + reach + more
+            if transposed
+            else (length + 2 * pad - reach) // step + 1
+        )
     require(min(grid) > 0, "an image no smaller than the window")
     return window, (x.size(0), weight.size(1) * groups if transposed else weight.size(0), *grid)
 

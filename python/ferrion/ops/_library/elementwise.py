@@ -47,7 +47,9 @@ def _map(formula: Formula, outs: Any, operands: Any, casts: Any, _class: hl.cons
 
 
 def facts_of(operands: Sequence[Operand]) -> Facts:
-    return tuple([(x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else type(x) for x in operands])
+    return tuple(
+        [(x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else type(x) for x in operands]
+    )
 
 
 class Views(NamedTuple):

@@ -13,7 +13,19 @@ from ... import language as hl
 from .._declined import require
 from . import layout
 from .bounds import in_range, new_alarm, require_quiet
-from .common import DTYPES, FLOATS, HALVES, Block, Shape, dynamic, operator, size_class, widen, widened, wrap_dim
+from .common import (
+    DTYPES,
+    FLOATS,
+    HALVES,
+    Block,
+    Shape,
+    dynamic,
+    operator,
+    size_class,
+    widen,
+    widened,
+    wrap_dim,
+)
 from .copies import clone
 from .elementwise import copy, fill, reshape
 from .reductions import cumsum
@@ -27,7 +39,9 @@ def _require_positions(x: Tensor, index: Tensor) -> None:
 
 
 @dynamic
-def _select(out: Tensor, x: Tensor, index: Tensor, alarm: Any, wraps: hl.constexpr, _class: hl.constexpr) -> None:
+def _select(
+    out: Tensor, x: Tensor, index: Tensor, alarm: Any, wraps: hl.constexpr, _class: hl.constexpr
+) -> None:
     for before, chosen, after in hl.tile(out.size()):
         out[before, chosen, after] = x[before, in_range(index[chosen], x.size(1), alarm, wraps), after]
 
@@ -56,14 +70,20 @@ def index_select(self: Tensor, dim: int, index: Tensor) -> Tensor:
 
 @operator("embedding.default")
 def embedding(
-    weight: Tensor, indices: Tensor, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
+    weight: Tensor,
+    indices: Tensor,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
 ) -> Tensor:
     require(weight.dim() == 2, "a matrix of weights")
     return _select_along(weight, 0, indices)
 
 
 @dynamic
-def _add_rows(out: Tensor, grad: Any, index: Tensor, counts: Any, skipped: int, alarm: Any, _class: hl.constexpr) -> None:
+def _add_rows(
+    out: Tensor, grad: Any, index: Tensor, counts: Any, skipped: int, alarm: Any, _class: hl.constexpr
+) -> None:
     for rows, columns in hl.tile([index.size(0), out.size(1)]):
         at = in_range(index[rows], out.size(0), alarm)
         terms = hl.full([rows, columns], 1, out.dtype) if grad is None else widen(grad[rows, columns])
@@ -109,7 +129,14 @@ def _offsets(tiles: Any, steps: Any, indices: Any, bounds: Any, wraps: bool, ala
 
 @dynamic
 def _move(
-    dense: Tensor, flat: Tensor, steps: Any, indices: Any, bounds: Any, alarm: Any, action: str, _class: hl.constexpr
+    dense: Tensor,
+    flat: Tensor,
+    steps: Any,
+    indices: Any,
+    bounds: Any,
+    alarm: Any,
+    action: str,
+    _class: hl.constexpr,
 ) -> None:
     for tiles in hl.tile(dense.size()):
         at = _offsets(tiles, steps, indices, bounds, action != "gather", alarm)
@@ -216,7 +243,9 @@ def index(self: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
 
 
 @operator("index_put.default")
-def index_put(self: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
+def index_put(
+    self: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
+) -> Tensor:
     require(values.dtype is self.dtype and values.device == self.device, "values like the tensor")
     _require_any_order()
     require(not accumulate or self.dtype in FLOATS or self.dtype in _POSITIONS, "a dtype with atomic sums")

@@ -32,14 +32,23 @@ def _losses(x: Any, rows: Any, target: Any, weight: Any, ignored: Any, alarm: An
 
 
 @dynamic
-def _each(out: Tensor, x: Tensor, target: Tensor, weight: Any, ignored: int, alarm: Any, _class: hl.constexpr) -> None:
+def _each(
+    out: Tensor, x: Tensor, target: Tensor, weight: Any, ignored: int, alarm: Any, _class: hl.constexpr
+) -> None:
     for rows in hl.tile(x.size(0)):
         out[rows] = _losses(x, rows, target, weight, ignored, alarm)[0]
 
 
 @dynamic
 def _total(
-    outs: Any, x: Tensor, target: Tensor, weight: Any, ignored: int, alarm: Any, is_mean: hl.constexpr, _class: hl.constexpr
+    outs: Any,
+    x: Tensor,
+    target: Tensor,
+    weight: Any,
+    ignored: int,
+    alarm: Any,
+    is_mean: hl.constexpr,
+    _class: hl.constexpr,
 ) -> None:
     for only in hl.grid(1):
         loss = hl.zeros([], widened(x.dtype))
@@ -53,7 +62,14 @@ def _total(
 
 @dynamic
 def _gradient(
-    out: Tensor, grad: Tensor, target: Tensor, weight: Any, mass: Any, ignored: int, alarm: Any, _class: hl.constexpr
+    out: Tensor,
+    grad: Tensor,
+    target: Tensor,
+    weight: Any,
+    mass: Any,
+    ignored: int,
+    alarm: Any,
+    _class: hl.constexpr,
 ) -> None:
     for rows, columns in hl.tile(out.size()):
         label, counts, scale = _classes(out, target[rows], weight, ignored, alarm)
@@ -109,6 +125,15 @@ def nll_loss_backward(
     out, alarm = self.new_empty(self.shape), new_alarm(x)
     if out.numel():
         mass = total_weight.view(1) if reduction == _MEAN else None
-        _gradient(out.view(x.shape), grad_output.view(-1), target, weight, mass, ignore_index, alarm, size_class(*x.shape))
+        _gradient(
+            out.view(x.shape),
+            grad_output.view(-1),
+            target,
+            weight,
+            mass,
+            ignore_index,
+            alarm,
+            size_class(*x.shape),
+        )
     require_quiet(alarm)
     return out

@@ -106,7 +106,9 @@ def _statistics_dtype(x: Tensor, *parameters: Tensor | None) -> torch.dtype:
     if given:
         require_floats(*given)
         is_mixed = x.dtype in HALVES and given[0].dtype is torch.float32
-        require(given[0].device == x.device and (is_mixed or given[0].dtype is x.dtype), "matching parameters")
+        require(
+            given[0].device == x.device and (is_mixed or given[0].dtype is x.dtype), "matching parameters"
+        )
     return widened(x.dtype) if x.is_cuda else (given or [x])[0].dtype
 
 
@@ -173,7 +175,9 @@ def layer_norm_backward(
     require(grad_out.shape == input.shape and mean.numel() == rstd.numel() == rows, "matching shapes")
     require(weight is not None or not output_mask[1], "a weight to differentiate")
     require(bias is not None or not output_mask[2], "a bias to differentiate")
-    operands = [reshape(x, rows, width) for x in (grad_out, input)] + [reshape(x, rows, 1) for x in (mean, rstd)]
+    operands = [reshape(x, rows, width) for x in (grad_out, input)] + [
+        reshape(x, rows, 1) for x in (mean, rstd)
+    ]
     grad_input = input.new_empty(input.shape) if output_mask[0] else None
     if grad_input is not None and rows and width:
         along(_layer_norm_gradient, (grad_input.view(rows, width),), *operands, _as_row(weight))
@@ -190,7 +194,9 @@ class _Channels:
 
     def __init__(self, x: Tensor, *vectors: Tensor | None) -> None:
         require(x.dim() >= 2 and x.numel(), "a batch of channels that is not empty")
-        require(all(each is None or each.shape == (x.size(1),) for each in vectors), "a value for each channel")
+        require(
+            all(each is None or each.shape == (x.size(1),) for each in vectors), "a value for each channel"
+        )
         self._x, self._shape = x, (-1, *[1] * (x.dim() - 2))
         self.dims, self.count = (0, *range(2, x.dim())), float(x.numel() // x.size(1))
 
@@ -205,7 +211,13 @@ class _Channels:
 
 
 def _batch_statistics(
-    mean: Block, variance: Block, old_mean: Block, old_variance: Block, momentum: Block, unbias: Block, eps: Block
+    mean: Block,
+    variance: Block,
+    old_mean: Block,
+    old_variance: Block,
+    momentum: Block,
+    unbias: Block,
+    eps: Block,
 ) -> tuple[Block, ...]:
     rstd = torch.rsqrt(variance + eps)
     if old_mean is None:
@@ -250,13 +262,24 @@ def batch_norm(
     else:
         require(running_mean is not None, "running statistics")
         apply(_running_statistics, (rstd, mean), running_mean, running_var, float(eps))
-        saved = (mean, rstd) if input.is_cuda else (input.new_empty(0, dtype=dtype), input.new_empty(0, dtype=dtype))
+        saved = (
+            (mean, rstd)
+            if input.is_cuda
+            else (input.new_empty(0, dtype=dtype), input.new_empty(0, dtype=dtype))
+        )
     apply(_normalise, (out,), input, *channels.spread(mean, rstd, weight, bias))
     return out, *saved
 
 
 def _batch_norm_gradient(
-    grad: Block, x: Block, mean: Block, rstd: Block, weight: Block, along_unit: Block, total: Block, share: Block
+    grad: Block,
+    x: Block,
+    mean: Block,
+    rstd: Block,
+    weight: Block,
+    along_unit: Block,
+    total: Block,
+    share: Block,
 ) -> Block:
     unit = (widen(x) - mean) * rstd
     return _affine((widen(grad) - total * share - unit * (along_unit * share)) * rstd, weight)
@@ -288,10 +311,18 @@ def batch_norm_backward(
     add_up(_parameter_terms, sums, operands, channels.dims)
     grad_input = channels.new_image() if output_mask[0] else None
     if grad_input is not None and train:
-        apply(_batch_norm_gradient, (grad_input,), *operands, *channels.spread(weight, *sums), 1 / channels.count)
+        apply(
+            _batch_norm_gradient,
+            (grad_input,),
+            *operands,
+            *channels.spread(weight, *sums),
+            1 / channels.count,
+        )
     elif grad_input is not None:
         scales = channels.spread(rstd, weight)
-        apply(lambda grad, rstd, weight: _affine(widen(grad) * rstd, weight), (grad_input,), grad_out, *scales)
+        apply(
+            lambda grad, rstd, weight: _affine(widen(grad) * rstd, weight), (grad_input,), grad_out, *scales
+        )
     dtype = dtype if weight is None else weight.dtype
     sums = [each if each.dtype is dtype else copy(channels.new(dtype), each) for each in sums]
     return grad_input, sums[0] if output_mask[1] else None, sums[1] if output_mask[2] else None

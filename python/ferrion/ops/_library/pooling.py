@@ -75,7 +75,9 @@ def _maximum(out: Tensor, places: Tensor, x: Tensor, down: Any, across: Any, _cl
 
 
 @dynamic
-def _maximum_gradient(out: Tensor, grad: Tensor, places: Tensor, down: Any, across: Any, _class: hl.constexpr) -> None:
+def _maximum_gradient(
+    out: Tensor, grad: Tensor, places: Tensor, down: Any, across: Any, _class: hl.constexpr
+) -> None:
     for tiles in hl.tile(out.size()):
         total = hl.zeros(tiles, widened(out.dtype))
         here = (tiles[2].index[:, None] * out.size(3) + tiles[3].index[None, :])[None, None, :, :]
@@ -116,7 +118,9 @@ def _average(out: Tensor, x: Tensor, down: Any, across: Any, divisor: Any, _clas
 
 
 @dynamic
-def _average_gradient(out: Tensor, grad: Tensor, down: Any, across: Any, divisor: Any, _class: hl.constexpr) -> None:
+def _average_gradient(
+    out: Tensor, grad: Tensor, down: Any, across: Any, divisor: Any, _class: hl.constexpr
+) -> None:
     for tiles in hl.tile(out.size()):
         total = hl.zeros(tiles, widened(out.dtype))
         for row in range(down.overlap):
@@ -135,7 +139,7 @@ def _windows(
 ) -> tuple[list[_Axis], Shape]:
     """Checks the arguments. Gives the two axes and the result's shape."""
     require_floats(x)
-    require(x.dim() in (3, 4) and 0 < math.prod(x.shape[-3:]) and math.prod(x.shape[-2:]) < 1 << 31, "images")
+    require(x.dim() in (3, 4) and math.prod(x.shape[-3:]) > 0 and math.prod(x.shape[-2:]) < 1 << 31, "images")
     stride = size if stride is None or (not isinstance(stride, int) and not stride) else stride
     options = [per_dim(option, 2) for option in (size, stride, padding, dilation)]
     axes, grid = [], []
@@ -161,7 +165,12 @@ def _run(kernel: Any, tensors: Sequence[Tensor], *options: Any) -> None:
 
 @operator("max_pool2d_with_indices.default")
 def max_pool(
-    self: Tensor, kernel_size: Pair, stride: Pair = (), padding: Pair = 0, dilation: Pair = 1, ceil_mode: bool = False
+    self: Tensor,
+    kernel_size: Pair,
+    stride: Pair = (),
+    padding: Pair = 0,
+    dilation: Pair = 1,
+    ceil_mode: bool = False,
 ) -> tuple[Tensor, Tensor]:
     axes, shape = _windows(self, kernel_size, stride, padding, dilation, ceil_mode)
     out, places = _new(self, shape), _new(self, shape, torch.int64)

@@ -17,7 +17,9 @@ from .layout import broadcast_strides
 def _finish(product: Block, addend: Any, index: Any, factors: Any) -> Block:
     if factors is None:
         return product if addend is None else product + widen(addend[index])
-    return factors[0] * product if addend is None else factors[0] * product + factors[1] * widen(addend[index])
+    return (
+        factors[0] * product if addend is None else factors[0] * product + factors[1] * widen(addend[index])
+    )
 
 
 @ProductKernel
@@ -38,7 +40,9 @@ def multiply_batches(out: Tensor, a: Tensor, b: Tensor, addend: Any, _class: hl.
         out[batch.begin, rows, columns] = _finish(product, addend, (batch.begin, rows, columns), None)
 
 
-def _matrices(a: Tensor, b: Tensor, addend: Tensor | None = None, alpha: Number = 1, beta: Number = 1) -> Tensor:
+def _matrices(
+    a: Tensor, b: Tensor, addend: Tensor | None = None, alpha: Number = 1, beta: Number = 1
+) -> Tensor:
     require(a.dim() == 2 == b.dim() and a.size(1) == b.size(0), "matrices that can be multiplied")
     (rows, inner), columns = a.shape, b.size(1)
     out = a.new_empty((rows, columns))

@@ -32,7 +32,10 @@ def _in_order(kept: Sequence[Any], summed: Sequence[Any], is_summed: Sequence[bo
 def _add_up(totals: Any, terms: Any, is_summed: Sequence[bool]) -> list[Block]:
     dims = [dim for dim, flag in enumerate(is_summed) if flag]
     terms = terms if isinstance(terms, tuple) else (terms,)
-    return [total + term.to(total.dtype).sum(dims).to(total.dtype) for total, term in zip(totals, terms, strict=True)]
+    return [
+        total + term.to(total.dtype).sum(dims).to(total.dtype)
+        for total, term in zip(totals, terms, strict=True)
+    ]
 
 
 @dynamic
@@ -82,7 +85,10 @@ def _plan_sum(facts: Facts, dims: Shape) -> _SumPlan:
     sizes, steps = layout.collapse(shape, [*strides, out], layout.memory_order(shape, strides))
     # The kernel wants a dimension of each kind, so one of size 1 stands in for a missing kind.
     if all(steps[-1]) or not any(steps[-1]):
-        sizes, steps = (1, *sizes), [(0, *step) for step in steps[:-1]] + [(int(not steps[-1][0]), *steps[-1])]
+        sizes, steps = (
+            (1, *sizes),
+            [(0, *step) for step in steps[:-1]] + [(int(not steps[-1][0]), *steps[-1])],
+        )
     is_summed = tuple(not stride for stride in steps[-1])
     summed = tuple(dim for dim, flag in enumerate(is_summed) if flag)
     results, terms, length = math.prod(kept), math.prod(sizes[dim] for dim in summed), sizes[summed[0]]
@@ -92,7 +98,9 @@ def _plan_sum(facts: Facts, dims: Shape) -> _SumPlan:
     unit = _ALIGNED if summed[0] == len(sizes) - 1 else 1
     per_part = -(-length // (min(wanted, _MOST_PARTS) * unit if wanted >= 4 else unit))
     parts = -(-length // (per_part * unit))
-    kept_shape, kept_strides = zip(*(each for each in zip(sizes, steps[-1], strict=True) if each[1]), strict=True)
+    kept_shape, kept_strides = zip(
+        *(each for each in zip(sizes, steps[-1], strict=True) if each[1]), strict=True
+    )
     classes = size_class(results * parts, terms // parts)
     return _SumPlan(
         sizes, steps[:-1], is_summed, hl.constexpr(summed), (parts, *kept_shape), (results, *kept_strides),
@@ -117,7 +125,11 @@ def add_up(
         return
     dtype = widened(dtype) if dtype in FLOATS else torch.int64
     plan = _plan_sum(facts_of(operands), dims)
-    targets = outs if plan.parts == 1 else [first.new_empty((plan.parts, outs[0].numel()), dtype=dtype) for _ in outs]
+    targets = (
+        outs
+        if plan.parts == 1
+        else [first.new_empty((plan.parts, outs[0].numel()), dtype=dtype) for _ in outs]
+    )
     _sum(
         formula,
         [out.as_strided(plan.kept_shape, plan.kept_strides) for out in targets],
