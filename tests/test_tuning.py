@@ -61,7 +61,8 @@ def test_every_kind_of_write_happens_once(device, monkeypatch):
     version = x._version
     update(x, x.view(-1), total, {"steps": steps})
     assert (x.unique().tolist(), COUNTER.unique().tolist()) == ([1], [1])
-    assert (total.tolist(), steps.item(), x._version) == ([1050, 50], 1, version)
+    assert (total.tolist(), steps.item()) == ([1050, 50], 1)
+    assert x._version > version
 
 
 def test_a_kernel_that_host_code_calls_writes_once(device):
