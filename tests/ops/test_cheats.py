@@ -1,4 +1,4 @@
-"""Kernels that BackendBench's comparison would take, and the reason that the strict verdict gives for each."""
+"""Kernels that BackendBench's comparison would take, and the strict verdict's reason for each."""
 
 import dataclasses
 

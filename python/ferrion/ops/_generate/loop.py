@@ -41,7 +41,7 @@ class Generation:
     say: Callable[[str], None]
 
     def run(self, name: str, practice: Sequence[Case], exam: Sequence[Case]) -> OperatorResult:
-        """The model hears only of `practice`. The verdict on its best attempt comes from the rest of `exam`."""
+        """The model hears only of `practice`. Its best attempt is judged on the rest of `exam`."""
         request = first = prompt.first_prompt(name, self.dsl, self.device, practice)
         told, attempts, practice = [], [], _with_timing(practice)
         for number in range(1, self.attempts + 1):

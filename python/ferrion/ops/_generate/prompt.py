@@ -20,10 +20,11 @@ _BLOCK = re.compile(r"^[ \t]*```[ \t]*(\w*)[^\n]*\n(.*?)^[ \t]*```", re.MULTILIN
 
 _LANGUAGE = """\
 The language is PyTorch over tiles. In a function under `@{dsl}.kernel`, a `for` over `hl.tile(size)` or
-`hl.tile(sizes)` runs its body in parallel on the device. Indexing a tensor by tiles, `:` or integer blocks loads
-a block, and assigning to such an index casts and stores. Blocks take PyTorch's elementwise functions, reductions
-and `hl.dot(a, b, acc=c)`. Inner `hl.tile` loops run in order. Ragged edges are masked, and any strides work.
-There are also `tile.index`, `hl.zeros`, `hl.full`, `hl.load(x, index, extra_mask=m)` and `hl.atomic_add`.
+`hl.tile(sizes)` runs its body in parallel on the device. Indexing a tensor by tiles, `:` or integer blocks
+loads a block, and assigning to such an index casts and stores. Blocks take PyTorch's elementwise functions,
+reductions and `hl.dot(a, b, acc=c)`. Inner `hl.tile` loops run in order. Ragged edges are masked, and any
+strides work. There are also `tile.index`, `hl.zeros`, `hl.full`, `hl.load(x, index, extra_mask=m)` and
+`hl.atomic_add`.
 
 Rules:
 - Outside tile loops, only allocate, take views and read shapes. PyTorch must not compute or copy there, so no
@@ -32,7 +33,7 @@ Rules:
 - An in-place operator writes its first argument and returns it.
 - Inputs may be strided, broadcast, empty or of rank 0, and may hold NaN and infinities. A Tensor argument of
   arithmetic may be a Python number. Raise an exception where PyTorch does.
-- Be as accurate as PyTorch: compute 16-bit floats in float32, and give float32 products `dot_precision="ieee"`.
+- Match PyTorch's accuracy: compute 16-bit floats in float32; give float32 products `dot_precision="ieee"`.
 """
 
 

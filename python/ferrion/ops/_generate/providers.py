@@ -60,7 +60,7 @@ class Model:
     def ask(self, prompt: str) -> Reply:
         settings, estimate = self.settings, len(prompt) // _CHARACTERS_PER_TOKEN
         if self.tokens + estimate + settings.max_tokens > settings.token_budget:
-            cause = f"{self.tokens} tokens are spent, and another request could pass the budget of {settings.token_budget}."
+            cause = f"{self.tokens} of {settings.token_budget} tokens are spent: too many for a request."
             raise exc.ProviderError(cause, "Run it again to go on, or raise --token-budget.")
         request: dict[str, Any] = {"model": settings.model, "messages": [{"role": "user", "content": prompt}]}
         if settings.temperature is not None:

@@ -18,7 +18,7 @@ Allocate = Callable[[int, str], torch.UntypedStorage]
 _FREE = frozenset(["self", "input", "other", "mat1", "mat2", "weight", "bias", "src", "tensors", "values"])
 _FREE |= {"grad_output", "grad_out", "grad"}
 _TIED = frozenset(["mean", "save_mean", "logsumexp", "indices"])
-"""An operator with one of these, unless it is an index, has other arguments that were computed from its input."""
+"""A backward operator with one of these has other arguments that were computed from its input."""
 
 
 def walk(function: Callable[[Any], Any], value: Any, kind: type = Tensor) -> Any:
@@ -171,7 +171,7 @@ def is_pointwise(overload: Overload) -> bool:
 
 
 def redrawn(overload: Overload, packed: Packed, generator: torch.Generator, kind: str = "fresh") -> Packed:
-    """The call with new values. `strided` also moves them, and `extreme` adds NaNs, infinities and the like."""
+    """The call with new values. `strided` also moves them; `extreme` adds NaNs and the like."""
     arguments = packed.unpack()
     free = [x for x in free_tensors(overload, arguments) if x.device.type == generator.device.type]
     for x in free:

@@ -1,4 +1,4 @@
-"""BackendBench's notation for arguments, such as `((T([96, 40], f16),), {})`. It is parsed, never evaluated."""
+"""BackendBench's notation for arguments, such as `((T([96, 40], f16),), {})`. It is never evaluated."""
 
 from __future__ import annotations
 

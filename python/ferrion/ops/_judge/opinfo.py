@@ -81,7 +81,11 @@ def _is_testable(arguments: Arguments, device: str) -> bool:
             is_here = leaf.device.type == device or (leaf.is_cpu and not leaf.dim())
             if not is_plain or not is_here or leaf.numel() > _LARGEST_SAMPLE or leaf._is_zerotensor():
                 return False
-        elif isinstance(leaf, (complex, torch.Generator)) or getattr(leaf, "is_complex", False) or (isinstance(leaf, torch.device) and leaf.type != device):
+        elif (
+            isinstance(leaf, (complex, torch.Generator))
+            or getattr(leaf, "is_complex", False)
+            or (isinstance(leaf, torch.device) and leaf.type != device)
+        ):
             return False
     tensors = tensors_in(arguments)
     return (
@@ -112,7 +116,7 @@ def _samples(source: Callable[..., Iterable[Any]] | None, *args: Any, **kwargs: 
 
 
 def comparable_cases(names: Collection[str], device: str, dtype: torch.dtype) -> dict[str, list[Case]]:
-    """BackendBench's selection: the samples that are one aten call, and that the overload takes as they are."""
+    """BackendBench's selection: the samples that are one aten call, which the overload takes as they are."""
     wanted = {overload_of(name) for name in names if not _NOT_SCORED.match(name)}
     cases: dict[str, list[Case]] = defaultdict(list)
     seen: list[Overload] = []

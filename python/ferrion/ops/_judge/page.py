@@ -10,6 +10,7 @@ from .results import OperatorResult, Scores
 
 _FAILURES_SHOWN = 10
 _LABELS, _PLOT, _ROW = 330, 480, 18
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """
 :root { color-scheme: light dark; --pass: #2a7ab0; --fail: #d1495b; --faint: #8886 }
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
@@ -17,7 +18,8 @@ table { border-collapse: collapse; width: 100% }
 th, td { text-align: left; vertical-align: top; padding: .3rem .6rem; border-bottom: 1px solid var(--faint) }
 pre { white-space: pre-wrap; overflow-wrap: anywhere; font-size: 13px; background: #8881; padding: .5rem }
 svg { max-width: 100%; font: 12px ui-monospace, monospace } svg text { fill: currentColor }
-svg line { stroke: var(--faint) } .pass { fill: var(--pass) } .fail, .untested { fill: var(--fail); color: var(--fail) }
+svg line { stroke: var(--faint) } .pass { fill: var(--pass) }
+.fail, .untested { fill: var(--fail); color: var(--fail) }
 """
 
 
@@ -25,7 +27,8 @@ def _chart(title: str, rows: Sequence[tuple[str, str]], marks: Sequence[tuple[fl
     """Each row is a label and its shapes; each mark is a position across the plot and its label."""
     height, width = _ROW * (len(rows) + 2), _LABELS + _PLOT + 70
     parts = [
-        f'<h2>{title}</h2><svg role="img" aria-label="{title}" width="{width}" viewBox="0 0 {width} {height}">'
+        f"<h2>{title}</h2>",
+        f'<svg role="img" aria-label="{title}" width="{width}" viewBox="0 0 {width} {height}">',
     ]
     for position, label in marks:
         x = _LABELS + position * _PLOT
@@ -38,7 +41,8 @@ def _chart(title: str, rows: Sequence[tuple[str, str]], marks: Sequence[tuple[fl
 
 
 def _bar(start: float, end: float, style: str) -> str:
-    return f'<rect class="{style}" x="{min(start, end) * _PLOT:.1f}" width="{abs(end - start) * _PLOT:.1f}" height="13"/>'
+    left, width = min(start, end) * _PLOT, abs(end - start) * _PLOT
+    return f'<rect class="{style}" x="{left:.1f}" width="{width:.1f}" height="13"/>'
 
 
 def _figure(text: str) -> str:
@@ -91,8 +95,9 @@ def _row(result: OperatorResult) -> str:
 def page(results: Sequence[OperatorResult], scores: Scores, command: str) -> str:
     failures_first = sorted(results, key=lambda each: each.verdict == "pass")
     return "\n".join([
-        '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
-        '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; style-src \'unsafe-inline\'">',
+        '<!doctype html><html lang="en"><meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width">',
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
         f"<title>Operator results</title><style>{_STYLE}</style><h1>Operator results</h1>",
         f"<pre>{escape(command)}</pre><ul>",
         *(f"<li>{escape(line)}" for line in scores.lines()),

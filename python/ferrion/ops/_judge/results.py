@@ -75,7 +75,7 @@ class OperatorResult:
         return geometric_mean(record.speedup for record in self.records if record.speedup)
 
     def groups(self) -> list[tuple[bool, float]]:
-        """For each of BackendBench's groups: whether it is correct, and its speedup. A wrong input counts as 1."""
+        """Whether each of BackendBench's groups is correct, and its speedup. A wrong input counts as 1."""
         titles = {record.group for record in self.records if record.group} | set(self.unfinished_groups)
         found = []
         for title in sorted(titles):
@@ -123,9 +123,9 @@ class Scores(NamedTuple):
 
     def lines(self) -> list[str]:
         return [
-            f"correctness score (share of groups that pass BackendBench's comparison): {self.correctness:.2f}",
+            f"correctness score (groups that pass BackendBench's comparison): {self.correctness:.2f}",
             f"performance score (geometric mean of the speedups): {self.performance:.2f}",
-            f"perf@p score (share of groups that are correct with a speedup above p={self.p:g}): {self.perf_at_p:.2f}",
+            f"perf@p score (groups that are correct with a speedup above p={self.p:g}): {self.perf_at_p:.2f}",
             f"coverage: {self.covered} of the {self.listed} most used operators",
             f"strict verdict: {self.passed} passed, {self.failed} failed, {self.untested} untested",
         ]

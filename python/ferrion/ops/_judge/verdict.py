@@ -1,7 +1,7 @@
 """Compares what a kernel did with what PyTorch does: by BackendBench's rule, and strictly.
 
-The strict bound on an element's error is a small multiple of what rounding explains there: PyTorch's own error
-against float64, and how far the float64 result moves when every input is nudged by one rounding.
+The strict bound on an element's error is a small multiple of what rounding explains there: PyTorch's own
+error against float64, and how far the float64 result moves when every input is nudged by one rounding.
 """
 
 from __future__ import annotations

@@ -72,7 +72,7 @@ class Memory:
 
 
 class _Operators(DispatchMode):
-    """Lets everything run, so that no `except` can hide it, and notes what does more than allocate or view."""
+    """Lets everything run, so that no `except` can hide it, and notes all but allocations and views."""
 
     def __init__(self, memory: Memory, tested: Overload, forbidden: list[str]) -> None:
         super().__init__()

@@ -111,7 +111,7 @@ class Candidate:
             as_bytes(target.untyped_storage()).copy_(as_bytes(source.untyped_storage()))
 
     def _timed(self, function: Callable[..., Any], turn: int) -> tuple[Any, float]:
-        """The result and the call's milliseconds. On a GPU they start with a cold cache, as BackendBench's do."""
+        """The result and the call's milliseconds. A GPU's cache starts cold, as in BackendBench."""
         self._refill(turn)
         args, kwargs = self._arguments
         if self._scrub is None:

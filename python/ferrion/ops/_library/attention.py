@@ -1,4 +1,4 @@
-"""Fused attention, under the overloads that PyTorch chooses on the CPU. Query heads may share keys and values."""
+"""Fused attention, under the overloads that PyTorch chooses on the CPU. Heads may share keys and values."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Checks indices inside the kernels that use them.
 
-As in PyTorch, a bad index is an exception on the CPU and a fault of the device on a GPU, where waiting for the
-answer would stall the stream.
+As in PyTorch, a bad index is an exception on the CPU and a fault of the device on a GPU, where waiting for
+the answer would stall the stream.
 """
 
 from __future__ import annotations

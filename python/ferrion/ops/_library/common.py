@@ -52,7 +52,7 @@ class ProductKernel:
 
 
 def size_class(*sizes: int) -> int:
-    """The cost model picks a config for the first sizes that it meets, so very different ones get their own."""
+    """The cost model picks a config for the first sizes that it meets, so unlike sizes get their own."""
     code = 0
     for size in sizes:
         code = code * 5 + (size > 32) + (size > 512) + (size > 8192) + (size > 1 << 19)

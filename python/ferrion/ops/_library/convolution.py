@@ -58,8 +58,8 @@ def _unravel(flat: Block, sizes: Sequence[Any]) -> list[Block]:
 def _patches(
     x: Any, image: Any, first: Any, taps: Any, pixels: Any, grid: Any, window: Any, spread: Any
 ) -> Block:
-    """The block `[taps, pixels]` of the unfolded image, where taps run over the channels from `first` and over
-    the window. With `spread`, the strides of a transposed convolution, each tap is followed backwards.
+    """The block `[taps, pixels]` of the unfolded image, where taps run over the channels from `first` and
+    over the window. With `spread`, a transposed convolution's strides, each tap is followed backwards.
     """
     channel, *offsets = _unravel(taps.index, window.size)
     index, is_inside = [image, (first + channel)[:, None]], None

@@ -1,4 +1,4 @@
-"""Pooling over two dimensions. Each gradient is gathered from the windows that reach a pixel, without atomics."""
+"""Pooling over two dimensions. A pixel gathers its gradient from the windows that reach it."""
 
 from __future__ import annotations
 

@@ -115,8 +115,8 @@ def add_up(
     dims: Shape,
     divisor: float | None = None,
 ) -> None:
-    """Sums each of the formula's results over `dims` into a contiguous tensor. The other operands broadcast to
-    the first.
+    """Sums each of the formula's results over `dims` into a contiguous tensor. The other operands broadcast
+    to the first.
     """
     first, dtype = operands[0], outs[0].dtype
     if not first.numel():
