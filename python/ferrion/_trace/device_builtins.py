@@ -6,7 +6,7 @@ import builtins
 import functools
 import math
 from collections.abc import Callable
-from types import BuiltinFunctionType, ModuleType, SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -74,14 +74,6 @@ _MATH = {
 }
 """Left alone, these would compile the kernel again for each new value of an argument."""
 
-_MATH_MODULE = SimpleNamespace(**(vars(math) | {plain.__name__: device for plain, device in _MATH.items()}))
-
-
-def library_stand_in(value: Any) -> Any:
-    if isinstance(value, BuiltinFunctionType):
-        return _MATH.get(value, value)
-    return _MATH_MODULE if value is math else value
-
 
 def host_type(value: object) -> type:
     """The type of what `value` stands for."""
@@ -117,9 +109,12 @@ class _Torch(ModuleType):
 
 
 _FACTORIES = (torch.empty, torch.ones, torch.rand, torch.randn, torch.zeros)
-_LIBRARY_STAND_INS = {id(torch): _Torch("torch")} | {
-    id(each): _with_shape_in_a_list(each) for each in _FACTORIES
-}
+_MATH_MODULE = SimpleNamespace(**(vars(math) | {plain.__name__: device for plain, device in _MATH.items()}))
+_LIBRARY_STAND_INS = (
+    {id(torch): _Torch("torch"), id(math): _MATH_MODULE}
+    | {id(each): _with_shape_in_a_list(each) for each in _FACTORIES}
+    | {id(plain): device for plain, device in _MATH.items()}
+)
 
 
 def library_stand_in(value: object) -> Any:
