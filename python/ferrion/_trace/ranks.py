@@ -145,7 +145,7 @@ class Ranks:
                 if tensor._param is not None:
                     _native.share(parameters.builder, tensor._param)
                 if position < self._user_tensors and region.handle.group is self.link.group:
-                    shapes[tensor.name] = f"{tensor._dtype}{list(tensor._actual['size'])}"
+                    shapes[tensor.name] = f"{tensor._dtype}{list(tensor.actual['size'])}"
         bounds = [parameters.builder.example(each) for each in _native.grid_bounds(parameters.builder)]
         facts = {"the bounds of its loop": bounds, "its symmetric tensors": sorted(shapes.values())}
         return dataclasses.replace(parameters.finish(), shared=Shared(self.link, facts))
