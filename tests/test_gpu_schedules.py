@@ -3,6 +3,9 @@
 On a CPU the kernels run in the simulator, which also reports races and deadlocks.
 """
 
+import os
+import random
+
 import ferrion
 import ferrion.language as hl
 import pytest
@@ -260,3 +263,65 @@ def test_a_config_that_cannot_run_is_refused_before_anything_is_written(device, 
     with pytest.raises(ferrion.exc.InvalidConfig, match=cause):
         run(product, (a, a, out), block_sizes, **config)
     assert not out.any()
+
+
+def random_options(dice, way):
+    choices = {
+        "num_warps": [1, 2, 4, 4, 8, 8, 16],
+        "num_stages": [1, 2, 3, 4, 6],
+        "pid_type": ["flat", "persistent_blocked", "persistent_interleaved"],
+        "l2_groupings": [[2], [3], [8]],
+        "gpu_cluster": [1, 2],
+        "gpu_skew": [0, 1],
+        "gpu_ping_pong": [0, 1],
+        "gpu_store_buffers": [0, 1, 2, 4],
+        "gpu_blocks_per_sm": [1, 2],
+        "gpu_blocks_per_program": [1, 2, 4],
+    }
+    return {key: dice.choice(values) for key, values in choices.items() if dice.random() < 0.6} | way
+
+
+def random_product(dice, device, length, options):
+    dtype = dice.choice([torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn, torch.int8])
+    sizes = length(), min(length(), 208), length()
+    block_sizes = [dice.choice([16, 64, 128]), dice.choice([16, 64, 128, 256]), dice.choice([32, 64, 128])]
+    transposed, out_dtype = dice.choice(["", "a", "b", "ab"]), dice.choice([torch.float16, torch.float32])
+    check_product(device, sizes, dtype, block_sizes, transposed, out_dtype, **options)
+
+
+def random_attention(dice, device, length, options):
+    shape, causal = (dice.randint(1, 3), length(), dice.choice([16, 40, 64, 128])), dice.random() < 0.5
+    q, k, v = (torch.randn(shape, device=device).half() for _ in range(3))
+    want = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), is_causal=causal)
+    block_sizes = [1, dice.choice([16, 64, 128]), dice.choice([32, 64, 128])]
+    got = run(attention, (q, k, v, causal), block_sizes, **options)
+    torch.testing.assert_close(got.double(), want, rtol=2e-3, atol=2e-3)
+
+
+def random_rows(dice, device, length, options):
+    dtype = dice.choice([torch.float32, torch.bfloat16, torch.int8])
+    x = small_integers(length() // 4 + 1, length() * 2, dtype=dtype, device=device)
+    options |= {"reduction_loops": [dice.choice([None, None, 64, 256])], "l2_groupings": []}
+    scanned, totals = run(row_statistics, (x,), [dice.choice([1, 1, 2, 8])], **options)
+    x = x.float()
+    torch.testing.assert_close(scanned, (x - x.amax(1, keepdim=True)).cumsum(1).T, rtol=0, atol=0)
+    torch.testing.assert_close(totals, x.sum(0), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("way", [{}, AMPERE], ids=["sm_90", "sm_80"])
+@pytest.mark.parametrize("check", [random_product, random_attention, random_rows])
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FERRION_TEST_SEEDS", "2"))))
+def test_random_configs(device, seed, check, way):
+    dice = random.Random(f"{seed} {check.__name__} {way}")
+    longest = 200 if device == "cpu" else 2500
+
+    def length():
+        return dice.randint(1, longest) if dice.random() < 0.3 else dice.randint(1, longest // 16) * 16
+
+    for _ in range(10):
+        try:
+            options = random_options(dice, way) | {"static_shapes": dice.random() < 0.7}
+            return check(dice, device, length, options)
+        except ferrion.exc.InvalidConfig:
+            continue
+    pytest.fail("ten configs in a row were refused")
