@@ -34,7 +34,8 @@ def source(tmp_path, monkeypatch):
 
 def write_table(source, device, config='{"block_sizes": [2]}', version=1, encoding="utf-8"):
     name = engine_for(torch.empty(0, device=device).device).name
-    row = f'{{"kernel": "scale", "device": "{name}", "arguments": ["float32[8, 16]", "float"],\r\n"config": {config}}}'
+    call = f'"kernel": "scale", "device": "{name}", "arguments": ["float32[8, 16]", "float"]'
+    row = f'{{{call},\r\n"config": {config}}}'
     text = f'{{"ferrion_table": {version}, "rows": [\r\n{row}\r\n]}}'
     source.with_suffix(".ferrion.json").write_bytes(text.encode(encoding))
 

@@ -38,7 +38,7 @@ static void *transfer(const char *name, void *data, size_t bytes, int out) {
 
 
 def run_program(folder, exports, tensors, statements):
-    """Runs C statements on the tensors, each under its name. Gives what they print, and updates the tensors."""
+    """Runs C statements on the tensors, each under its name. Gives what they print, and updates them."""
     text = PRELUDE + "".join(f'#include "{each.header.name}"\n' for each in exports) + "int main(void) {\n"
     for name, x in tensors.items():
         (folder / name).write_bytes(bytes(x.cpu().view(torch.uint8).flatten().tolist()))

@@ -19,6 +19,7 @@ pub struct Launch<'a> {
     pub scalars: &'a [u64],
 }
 
+#[expect(clippy::large_enum_variant, reason = "an executable is made once and kept behind an `Arc`")]
 enum Code {
     Cuda(gpu::Plan, Arc<Function>),
     Cpu(codegen::cpu::Plan, cpu::Program),
@@ -144,8 +145,8 @@ fn build_for_cpu(plan: &codegen::cpu::Plan, compiler: &cpu::Compiler, cache: &Ca
 /// # Safety
 /// As for [`Executable::launch`].
 unsafe fn on_host(kernel: &Kernel, launch: &Launch, run: impl FnOnce(&Memory) -> Result<()>) -> Result<()> {
-    // SAFETY: these are the caller's tensors, or copies that are laid out alike.
     let run = |addresses: &[u64]| {
+        // SAFETY: these are the caller's tensors, or copies that are laid out alike.
         run(&unsafe { Memory::from_addresses(&kernel.tensors, addresses, launch.scalars) })
     };
     match launch.device {

@@ -33,6 +33,9 @@ pub struct Progress {
     pub elapsed: Duration,
 }
 
+/// What compiling a point gives.
+pub type Compiled<S> = Result<<S as Space>::Built, <S as Space>::Error>;
+
 /// The configs of one kernel on one device. An error from any method drops the point that it concerns,
 /// unless it [`Space::is_fatal`].
 pub trait Space {
@@ -43,7 +46,7 @@ pub trait Space {
     fn is_fatal(error: &Self::Error) -> bool;
 
     /// The work of compiling `point`, which runs on another thread.
-    fn job(&mut self, point: &Self::Point) -> Result<Job<Result<Self::Built, Self::Error>>, Self::Error>;
+    fn job(&mut self, point: &Self::Point) -> Result<Job<Compiled<Self>>, Self::Error>;
 
     fn traits(&self, built: &Self::Built) -> Traits;
 

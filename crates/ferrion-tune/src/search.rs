@@ -1,7 +1,7 @@
 //! The search itself.
 
 use crate::pool::{Arrival, Pool};
-use crate::{Limits, Progress, Space};
+use crate::{Compiled, Limits, Progress, Space};
 use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
@@ -178,7 +178,7 @@ impl<S: Space> Search<'_, S> {
     fn receive_all(
         &mut self,
         points: &[S::Point],
-        arrived: &mut VecDeque<(usize, Result<S::Built, S::Error>)>,
+        arrived: &mut VecDeque<(usize, Compiled<S>)>,
         deadline: Duration,
     ) -> Result<(), S::Error> {
         while (self.runners.is_empty() || !self.is_past(deadline))

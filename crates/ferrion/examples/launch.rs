@@ -42,8 +42,8 @@ fn main() -> Outcome {
             Ok(unsafe { kernel.launch((a, b, View::cuda_mut(&stream, &mut out, [1024])?)) }?)
         })?);
         stream.synchronize()?;
-        // SAFETY: the kernel takes three addresses, and reads none.
         bare.push(time(|| {
+            // SAFETY: the kernel takes three addresses, and reads none.
             Ok(unsafe {
                 result::launch_kernel(empty, (1, 1, 1), (128, 1, 1), 0, stream.cu_stream(), &mut parameters)
             }?)
