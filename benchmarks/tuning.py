@@ -180,7 +180,8 @@ def main() -> None:
         "--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu"
     )
     parser.add_argument("--figures", default="1,2,3,4,5", type=lambda text: set(map(int, text.split(","))))
-    parser.add_argument("--only", dest="names", default=list(WORKLOADS), type=lambda text: text.split(","))
+    yardstick = [workload.name for workload in workloads.WORKLOADS]
+    parser.add_argument("--only", dest="names", default=yardstick, type=lambda text: text.split(","))
     parser.add_argument("--full-seconds", type=float, default=20, help="the full effort's budget; 0 skips it")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()

@@ -233,7 +233,7 @@ def row_statistics(x):
     ("block_size", "config"),
     [
         (1, {"num_warps": 1, "num_stages": 3, **PERSISTENT}),
-        (1, {"num_warps": 32, "gpu_stream_stores": 1}),
+        (1, {"num_warps": 32}),
         (4, {"num_warps": 4, "reduction_loops": [256], "num_stages": 2}),
         (32, {"num_warps": 8}),
         (1, {"num_warps": 2, "gpu_blocks_per_program": 4}),

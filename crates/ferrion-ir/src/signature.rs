@@ -69,6 +69,7 @@ impl Size {
     }
 
     /// The value at a launch. `scalars` holds each scalar parameter as [`crate::Number::bits`] gives it.
+    #[inline]
     pub fn at_launch(self, scalars: &[u64]) -> i64 {
         match self {
             Size::Const(value) => value,

@@ -25,6 +25,7 @@ pub struct TensorArgument {
 
 impl TensorArgument {
     /// The elements from the first to the last, both included.
+    #[inline]
     fn span(&self) -> u64 {
         let mut last = 0u64;
         for (&size, &stride) in self.sizes.iter().zip(&self.strides) {
@@ -37,6 +38,7 @@ impl TensorArgument {
     }
 
     /// Which fast paths its layout allows: a few bits, whatever its sizes.
+    #[inline]
     fn layout_class(&self) -> u64 {
         let (mut inner, mut lengths) = (0, 0);
         for (dim, (&size, &stride)) in self.sizes.iter().zip(&self.strides).enumerate() {
@@ -103,6 +105,7 @@ impl Signature {
 
     /// If every stated fact holds, the arguments' class. Code for weaker facts would be right for stronger
     /// ones, but slow; so a caller uses a kernel only for the class of arguments that it was traced with.
+    #[inline]
     pub fn admit(&self, device: Device, tensors: &[TensorArgument], scalars: &[u64]) -> Option<u64> {
         let agree = |stated: &[Size], actual: &[i64]| {
             stated.len() == actual.len() && stated.iter().zip(actual).all(|(a, &b)| a.at_launch(scalars) == b)

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from .. import exc
+from .. import _native, exc
 from .._ranks.allocations import get_remote_tensors
 from .._trace import intrinsics, low_level, random
 from .._trace.device_builtins import library_stand_in
@@ -40,6 +40,7 @@ _HELPERS = {
     PREFIX + "missing": MISSING,
     PREFIX + "name_error": NameError,
     PREFIX + "remote_tensors": get_remote_tensors,
+    PREFIX + "size": _native.size_along,
     PREFIX + "type": type,
     **seeds.HELPERS,
 }
@@ -269,6 +270,11 @@ class HostRewriter(ast.NodeTransformer):
             name = f"{PREFIX}specialized{len(self._specialized)}"
             self._specialized.append(Input(name, CONSTANT, Role.SPECIALIZED, self._source.locate(node)))
             return at(ast.NamedExpr(store(name), arguments[0]), node)
+        match node:
+            case ast.Call(ast.Attribute(owner, "size"), [ast.Constant(dim)], []) if (
+                type(dim) is int and dim < 64
+            ):
+                return at(ast.Call(load(PREFIX + "size"), [owner, node.args[0]], []), node)
         return node
 
     def visit_comprehension(self, node: ast.comprehension) -> ast.AST:

@@ -14,10 +14,8 @@ pub const PING_PONG: &str = "gpu_ping_pong";
 pub const CLUSTER: &str = "gpu_cluster";
 pub const STORE_BUFFERS: &str = "gpu_store_buffers";
 pub const BLOCKS: &str = "gpu_blocks_per_sm";
-pub const STREAM_STORES: &str = "gpu_stream_stores";
 pub const TEAM: &str = "gpu_blocks_per_program";
-const OPTIONS: [(&str, &[i64]); 9] = [
-    (STREAM_STORES, &[0, 1]),
+const OPTIONS: [(&str, &[i64]); 8] = [
     (TEAM, &[1, 2, 4, 8]),
     (WGMMA, &[0, 1]),
     (TMA, &[0, 1]),
@@ -58,12 +56,9 @@ pub struct Choices {
     pub wgmma: bool,
     pub tma: bool,
     pub skew: bool,
-
     pub ping_pong: bool,
     /// Parameters that are above 0 whenever a program runs.
     pub positive: Vec<Scalar>,
-    /// Whether the caches are told not to keep what is stored.
-    pub streams_stores: bool,
 }
 
 fn invalid(cause: String, remedy: &str) -> Error {
@@ -173,13 +168,11 @@ impl Choices {
             team,
             order,
             grouping: schedule.l2_grouping.unwrap_or(1).clamp(1, 1 << 16),
-
             wgmma,
             tma,
             skew: wgmma && on_hopper(SKEW),
             ping_pong: wgmma && option(PING_PONG, 0) == 1,
             positive: positive.collect(),
-            streams_stores: option(STREAM_STORES, 0) == 1,
         })
     }
 

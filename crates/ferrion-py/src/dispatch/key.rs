@@ -2,7 +2,7 @@
 //! It only has to be fast and to tell most things apart: each variant's guards decide what runs.
 
 use super::torch::Torch;
-use ferrion_runtime::{Device, mix};
+use ferrion_runtime::mix;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
@@ -39,14 +39,14 @@ impl Hashing<'_> {
 
     fn add(&self, key: u64, value: &Bound<'_, PyAny>, by_value: bool, depth: u32) -> u64 {
         let Hashing { rules, torch, .. } = self;
-        if let Some(tensor) = torch.tensor(value) {
-            let device = match tensor.device {
-                Device::Cpu => 0,
-                Device::Cuda(ordinal) => u64::from(ordinal) + 1,
-            };
-            let key = mix(key, device << 32 | (tensor.dtype as u64) << 16 | tensor.sizes.len() as u64);
-            let shape = tensor.sizes.iter().chain(&tensor.strides).filter(|_| self.by_shape);
-            return shape.fold(key, |key, &number| mix(key, number as u64));
+        let of_tensor = |kind: u64, sizes: &[i64], strides: &[i64]| {
+            let shape = sizes.iter().zip(strides).filter(|_| self.by_shape);
+            shape.fold(mix(key, kind ^ (sizes.len() as u64) << 16), |key, (&size, &stride)| {
+                mix(mix(key, size as u64), stride as u64)
+            })
+        };
+        if let Some(key) = torch.glance(value, of_tensor) {
+            return key;
         }
         let class = value.get_type_ptr();
         let key = mix(key, class as u64);

@@ -32,6 +32,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Binding>()?;
     module.add_class::<Call>()?;
     module.add_function(wrap_pyfunction!(set_salt, module)?)?;
+    module.add_function(wrap_pyfunction!(size_along, module)?)?;
     module.add_function(wrap_pyfunction!(variant::watch_writes, module)?)
 }
 
@@ -39,6 +40,18 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 #[pyfunction]
 fn set_salt(salt: u64) {
     SALT.store(salt, Ordering::Relaxed);
+}
+
+/// `value.size(dim)`, without the cost of PyTorch's argument parser.
+#[pyfunction]
+#[pyo3(signature = (value, dim, /))]
+fn size_along<'py>(value: &Bound<'py, PyAny>, dim: usize) -> PyResult<Bound<'py, PyAny>> {
+    let (py, torch) = (value.py(), Torch::get(value.py())?);
+    let read = || torch.glance(value, |_, sizes, _| sizes.get(dim).copied())?;
+    match torch.is_plain_tensor(value).then(read).flatten() {
+        Some(size) => Ok(size.into_pyobject(py)?.into_any()),
+        None => value.call_method1(intern!(py, "size"), (dim,)),
+    }
 }
 
 #[inline]

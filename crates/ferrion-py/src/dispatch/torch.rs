@@ -49,6 +49,8 @@ struct DlTensor {
     byte_offset: u64,
 }
 
+type View = unsafe extern "C" fn(*mut ffi::PyObject, *mut DlTensor) -> c_int;
+
 /// `DLPackExchangeAPI` of `dlpack.h`, major version 1.
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -56,7 +58,7 @@ struct Exchange {
     major: u32,
     minor: u32,
     unused: [usize; 4],
-    view: Option<unsafe extern "C" fn(*mut ffi::PyObject, *mut DlTensor) -> c_int>,
+    view: Option<View>,
     current_stream: Option<unsafe extern "C" fn(i32, i32, *mut *mut c_void) -> c_int>,
 }
 
@@ -110,7 +112,7 @@ impl Torch {
             return None;
         }
         let tensor = match self.exchange.and_then(|exchange| exchange.view) {
-            Some(view) => read_view(view, object)?,
+            Some(view) => with_view(view, object, argument)?,
             None => self.read_attributes(object).ok()??,
         };
         if tensor.address == 0 && !tensor.sizes.contains(&0) {
@@ -119,6 +121,38 @@ impl Torch {
         // The imaginary part of a conjugate is negated lazily. Having no unit stride gives it away cheaply.
         let is_negated = || object.call_method0(intern!(object.py(), "is_neg"))?.is_truthy();
         (tensor.strides.contains(&1) || !is_negated().ok()?).then_some(tensor)
+    }
+
+    /// Gives `read` the element type and device as one number, then the sizes and the strides. It costs less than
+    /// [`Torch::tensor`], and passes some tensors that kernels cannot use.
+    #[inline]
+    pub fn glance<T>(
+        &self,
+        object: &Bound<'_, PyAny>,
+        read: impl FnOnce(u64, &[i64], &[i64]) -> T,
+    ) -> Option<T> {
+        let Some(view) = self.exchange.and_then(|exchange| exchange.view) else {
+            let tensor = self.tensor(object)?;
+            let device = match tensor.device {
+                Device::Cpu => 0,
+                Device::Cuda(ordinal) => u64::from(ordinal) + 1,
+            };
+            return Some(read(device << 32 | tensor.dtype as u64, &tensor.sizes, &tensor.strides));
+        };
+        self.is_tensor(object).then_some(())?;
+        with_view(view, object, |found, sizes, strides| {
+            let has_memory =
+                matches!(found.device_type, DL_CPU | DL_CUDA) && (found.data != 0 || sizes.contains(&0));
+            let device = (found.device_id as u64) << 8 | found.device_type as u64;
+            let kind = device << 32 | u64::from(found.code) << 8 | u64::from(found.bits);
+            has_memory.then(|| read(kind, sizes, strides))
+        })
+    }
+
+    /// Subclasses may answer for themselves.
+    #[inline]
+    pub fn is_plain_tensor(&self, object: &Bound<'_, PyAny>) -> bool {
+        object.get_type_ptr() == self.tensor.as_ptr().cast()
     }
 
     fn read_attributes(&self, object: &Bound<'_, PyAny>) -> PyResult<Option<TensorArgument>> {
@@ -197,11 +231,13 @@ fn find_exchange(tensor_type: &Bound<'_, PyAny>) -> Option<Exchange> {
     }
 }
 
+/// Gives `read`, which must run no Python code, the tensor's description with its sizes and strides.
 #[inline]
-fn read_view(
-    view: unsafe extern "C" fn(*mut ffi::PyObject, *mut DlTensor) -> c_int,
+fn with_view<T>(
+    view: View,
     tensor: &Bound<'_, PyAny>,
-) -> Option<TensorArgument> {
+    read: impl FnOnce(&DlTensor, &[i64], &[i64]) -> Option<T>,
+) -> Option<T> {
     // SAFETY: zeros are a valid `DlTensor`, and the call fills it in or sets a Python exception.
     let found = unsafe {
         let mut found = std::mem::zeroed();
@@ -211,6 +247,17 @@ fn read_view(
         }
         found
     };
+    let numbers = |first: *const i64| match found.ndim {
+        0 => Some(&[][..]),
+        _ if first.is_null() => None,
+        // SAFETY: the array has one entry per dimension, and stays as it is until Python code runs.
+        rank => Some(unsafe { std::slice::from_raw_parts(first, rank as usize) }),
+    };
+    read(&found, numbers(found.shape)?, numbers(found.strides)?)
+}
+
+#[inline]
+fn argument(found: &DlTensor, sizes: &[i64], strides: &[i64]) -> Option<TensorArgument> {
     let device = match found.device_type {
         DL_CPU => Device::Cpu,
         DL_CUDA => Device::Cuda(found.device_id as u32),
@@ -218,18 +265,18 @@ fn read_view(
     };
     let bits = u32::from(found.bits) * u32::from(found.lanes);
     let &(dtype, ..) = DTYPES.iter().find(|&&(dtype, _, code)| code == found.code && dtype.bits() == bits)?;
-    let numbers = |first: *const i64| match found.ndim {
-        0 => Some(SmallVec::new()),
-        _ if first.is_null() => None,
-        // SAFETY: the array has one entry per dimension, and no Python code has run since it was filled.
-        rank => Some(SmallVec::from_slice(unsafe { std::slice::from_raw_parts(first, rank as usize) })),
-    };
     let address = if found.data == 0 { 0 } else { found.data as u64 + found.byte_offset };
-    Some(TensorArgument {
-        address,
-        device,
-        dtype,
-        sizes: numbers(found.shape)?,
-        strides: numbers(found.strides)?,
-    })
+    Some(TensorArgument { address, device, dtype, sizes: copy(sizes), strides: copy(strides) })
+}
+
+/// A copy of fixed length needs no call of `memcpy`.
+#[inline]
+fn copy(numbers: &[i64]) -> SmallVec<[i64; 4]> {
+    match numbers.len() {
+        length @ ..=4 => SmallVec::from_buf_and_len(
+            std::array::from_fn(|at| numbers.get(at).copied().unwrap_or(0)),
+            length,
+        ),
+        _ => SmallVec::from_slice(numbers),
+    }
 }

@@ -219,7 +219,6 @@ impl<'a> Lowering<'a> {
         let places = self.places(inst, &run, &layout);
         let source = self.in_threads(value, &places.layout);
         self.touch_global(inst, &places.layout);
-        let space = if self.cx.choices.streams_stores { Space::Streaming } else { Space::Global };
         let (owner, parts) = (self.is_owner(&places.layout), packing(source.dtype));
         self.unroll(places.layout.register_count() >> places.vector, |this, group| {
             let register = group * (1 << places.vector);
@@ -232,7 +231,7 @@ impl<'a> Lowering<'a> {
                 this.address(&places, &register),
                 (owner.clone() & this.mask(&places, &register)).as_predicate(),
             );
-            this.code.push(Stmt::Store { space, address, predicate, values });
+            this.code.push(Stmt::Store { space: Space::Global, address, predicate, values });
         });
         self.for_cut_vectors(&places, |this, first| {
             this.unroll(1 << places.vector, |this, lane| {
@@ -242,7 +241,7 @@ impl<'a> Lowering<'a> {
                     (owner & this.lane_mask(&places, &register)).as_predicate(),
                 );
                 this.code.push(Stmt::Store {
-                    space,
+                    space: Space::Global,
                     address,
                     predicate,
                     values: vec![this.read(&source, &places.layout, register)],

@@ -29,7 +29,6 @@ fn addressing(space: Space) -> (&'static str, &'static str, char) {
     match space {
         Space::Global => ("global", "u64", 'l'),
         Space::ReadOnly => ("global.nc", "u64", 'l'),
-        Space::Streaming => ("global.cs", "u64", 'l'),
         Space::Shared => ("shared", "int", 'r'),
         Space::Cluster => ("shared::cluster", "int", 'r'),
     }

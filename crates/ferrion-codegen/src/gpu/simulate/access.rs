@@ -185,7 +185,7 @@ impl<'a> Machine<'a> {
     ) -> Outcome<Data> {
         match space {
             Space::Shared => self.shared(warp.block, at.address, bytes, access, data),
-            Space::Global | Space::Streaming => self.global(warp.block, at, bytes, access, data),
+            Space::Global => self.global(warp.block, at, bytes, access, data),
             Space::Cluster => {
                 require!(access.record.kind == Kind::Write, "a load from every block of the cluster");
                 (0..self.blocks.len())

@@ -4,7 +4,7 @@ mod estimate;
 mod profile;
 
 use super::Target;
-use super::choices::{BLOCKS, CLUSTER, MOST_STAGES, PING_PONG, SKEW, STORE_BUFFERS, STREAM_STORES, team};
+use super::choices::{BLOCKS, CLUSTER, MOST_STAGES, PING_PONG, SKEW, STORE_BUFFERS, team};
 use super::compile::RESIDENT_LANES;
 use crate::{BlockSizes, Schedule};
 use estimate::{Estimate, estimate};
@@ -128,9 +128,6 @@ pub fn neighbours(kernel: &Kernel, target: &Target, schedule: &Schedule) -> Vec<
             .into_iter()
             .filter(|&g| g > 0)
             .for_each(|g| vary(&|s| s.l2_grouping = Some(g)));
-    }
-    if profile.dots.is_empty() {
-        vary(&toggle(STREAM_STORES, [0, 1]));
     }
     [warps * 2, warps / 2]
         .into_iter()

@@ -20,8 +20,6 @@ pub enum Space {
     Global,
     /// Global memory that nothing writes during the launch.
     ReadOnly,
-    /// For stores: global memory that the caches need not keep.
-    Streaming,
     Shared,
     /// For stores: the same shared address in every block of the cluster.
     Cluster,
