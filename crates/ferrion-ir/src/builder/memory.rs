@@ -2,9 +2,11 @@
 
 use super::indexing::Selection;
 use super::masks::{Mask, distinct};
+use super::promote::widened;
 use super::{Block, Builder, Index, Operand};
 use crate::{
-    Access, AtomicOp, Axis, BinaryOp, DType, Error, ErrorKind, MemoryOrder, Op, Result, Tensor, Type, Value,
+    Access, AtomicOp, Axis, BinaryOp, DType, Error, ErrorKind, MemoryOrder, Op, Result, Tensor, Type,
+    UnaryOp, Value,
 };
 
 /// A host tensor, or a stack of buffers that are laid out like it.
@@ -44,17 +46,58 @@ impl Builder {
         extra_mask: Option<Operand>,
     ) -> Result<()> {
         let selection = self.selection(memory, subscript)?;
-        let value = self.stored(memory, value, &selection.axes)?;
+        let mut value = self.stored(memory, value, &selection.axes)?;
         let (mut access, _) = self.access(memory, &selection, extra_mask)?;
+        // Two lanes of a scatter may name one element, and one that only writes the old value back must not
+        // undo the other. Other stores are left whole, which keeps their wide accesses.
+        let scatters = subscript.iter().any(|index| matches!(index, Index::At(at) if self.rank(*at) > 0));
+        if scatters && let Some((changes, new)) = self.changed_lanes(&access, value.value) {
+            self.restrict(&mut access, changes);
+            value.value = new;
+        }
         // The subscript alone says which elements are written, so a kernel may fill a padded buffer with a
         // reshaped tile. But the lanes that only the tile's padding adds must not leave the tensor.
         if let Some(valid) = self.conjunction(&self.padding(value), &selection.axes) {
             let inside = self.is_inside(&access);
             let safe = self.binary(BinaryOp::Or, valid, inside);
-            access.mask = Some(access.mask.map_or(safe, |mask| self.binary(BinaryOp::And, mask, safe)));
+            self.restrict(&mut access, safe);
         }
         self.append(Op::Store(access, value.value), Vec::new());
         Ok(())
+    }
+
+    fn restrict(&mut self, access: &mut Access, lanes: Value) {
+        access.mask = Some(access.mask.map_or(lanes, |mask| self.binary(BinaryOp::And, mask, lanes)));
+    }
+
+    /// If `value` chooses between new values and what `access` holds: where it chooses the new, and those.
+    fn changed_lanes(&mut self, access: &Access, value: Value) -> Option<(Value, Value)> {
+        let &Op::Select { condition, on_true, on_false } = self.kernel.op(self.before_cast(value))? else {
+            return None;
+        };
+        let (changes, new) = if self.is_held_by(access, on_false) {
+            (condition, on_true)
+        } else if self.is_held_by(access, on_true) {
+            (self.unary(UnaryOp::Not, condition), on_false)
+        } else {
+            return None;
+        };
+        Some((changes, self.cast(new, self.dtype_of(value))))
+    }
+
+    fn before_cast(&self, value: Value) -> Value {
+        if let Some(&Op::Cast(source)) = self.kernel.op(value) { source } else { value }
+    }
+
+    /// Whether `value` is a load of `access`, perhaps widened, after which nothing can have been written.
+    fn is_held_by(&self, access: &Access, value: Value) -> bool {
+        let loaded = self.before_cast(value);
+        let is_load = matches!(self.kernel.op(loaded), Some(Op::Load(own)) if own == access);
+        let is_exact = loaded == value || self.dtype_of(value) == widened(self.dtype_of(loaded));
+        let insts = &self.kernel.regions[self.scopes[self.scopes.len() - 1].region].insts;
+        let is_quiet = |op: &Op| !op.has_effect() && op.regions().is_empty();
+        let mut since = insts.iter().rev().take_while(|&&inst| is_quiet(&self.kernel.insts[inst].op));
+        is_load && is_exact && since.any(|&inst| Some(inst) == self.kernel.producer(loaded))
     }
 
     fn is_inside(&mut self, access: &Access) -> Value {
