@@ -244,6 +244,93 @@ def test_atomics_apply_every_duplicate_and_give_the_old_values():
     assert_close(run(kernel, bins, x), (*want, x.masked_fill(x == 3, -1), x))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_scatter_lane_that_writes_the_old_value_back_undoes_no_other(engine, dtype):
+    def kernel(x, rows, count):
+        first, second = x.new_ones(9, 3, dtype=dtype), x.new_ones(9, 3, dtype=dtype)
+        for t in hl.tile(x.size(0)):
+            valid = (t.index < count)[:, None]
+            at = rows[torch.where(t.index < count, t.index, 0)]
+            first[at, :] = torch.where(valid, x[t, :], first[at, :])
+            second[at, :] = torch.where(~valid, second[at, :], x[t, :])
+        return first, second
+
+    x, rows = randn(7, 3), torch.randperm(9).to(DEVICE)
+    want = x.new_ones(9, 3).index_put([rows[:3]], x[:3]).to(dtype)
+    assert_close(run(kernel, x, rows, 3, blocks=[8]), (want, want))
+
+
+def test_a_scatter_writes_the_old_value_back_over_a_later_store():
+    def kernel(x, rows):
+        for t in hl.tile(rows.size(0)):
+            old = x[rows[t]]
+            x[rows[t]] = 5.0
+            x[rows[t]] = torch.where(old > 0, 1.0, old)
+        return x
+
+    x = randn(9)
+    assert_close(run(kernel, x.clone(), torch.randperm(9).to(DEVICE)), torch.where(x > 0, 1.0, x))
+
+
+@pytest.mark.parametrize("static", [True, False])
+def test_a_slice_meets_its_length_rounded_up_to_a_power_of_two(engine, static):
+    def kernel(x):
+        out, means = torch.empty_like(x[0]), x.new_empty(x.size(1))
+        width = hl.specialize(ferrion.next_power_of_2(x.size(2)))
+        for t in hl.tile(x.size(1)):
+            total = hl.zeros([t, width]) + hl.arange(width)
+            for layer in range(x.size(0)):
+                total += x[layer, t, :] + 1
+            out[t, :], means[t] = total, total.mean(1)
+        return out, means
+
+    x = randn(3, 6, 13)
+    want = (x + 1).sum(0) + torch.arange(13, device=DEVICE)
+    assert_close(run(kernel, x, static=static), (want, want.mean(1)))
+
+
+def test_a_statement_that_updates_a_subscript_in_place_stores():
+    def kernel(x):
+        outs = [x.clone() for _ in range(4)]
+        for t in hl.tile(x.size(0)):
+            outs[0][t, :].copy_(x[t, :] * 2)
+            outs[1][t, 1:].add_(1).relu_()
+            torch.neg(x[t, :], out=outs[2][t, :])
+            row = outs[3][t, :]
+            row[row < 0] = 7
+            outs[3][t, :] += row
+        return outs
+
+    x = randn(7, 3)
+    shifted = torch.cat([x[:, :1], (x[:, 1:] + 1).relu()], 1)
+    assert_close(run(kernel, x), [x * 2, shifted, -x, x + x.masked_fill(x < 0, 7)])
+
+
+def test_separate_parts_of_a_block_are_updated_in_place():
+    def kernel(x):
+        out = x.new_empty(x.size(0), 2)
+        for t in hl.tile(x.size(0)):
+            row = x[t, :]
+            copy = row.repeat(1, 2)[:, :2].mul_(3)
+            left, right = row.chunk(2, 1)
+            out[t, :] = left.mul_(2) * right + copy
+        return out
+
+    x = randn(7, 4)
+    assert_close(run(kernel, x), x[:, :2] * 2 * x[:, 2:] + x[:, :2] * 3)
+
+
+def test_a_tile_is_shifted_either_way():
+    def kernel(x):
+        out = torch.zeros_like(x)
+        for t in hl.tile(1, x.size(0) - 1):
+            out[t - 1] = x[1 + t] - x[t - 1]
+        return out
+
+    x = randn(11)
+    assert_close(run(kernel, x), F.pad(x[2:] - x[:-2], (0, 2)))
+
+
 def test_a_stack_tensor_reaches_each_buffer():
     def kernel(pointers, example):
         out = example.new_empty(example.size(0))

@@ -21,6 +21,31 @@ def no_loop(x):  # here
     return x + 1
 
 
+@raises(exc.NotAllowedOnDevice)
+def update_that_misses_the_tensor(x):
+    for t in hl.tile(x.size(0)):
+        row = x[t]
+        row.add_(1)  # here
+
+
+@raises(exc.NotAllowedOnDevice)
+def block_read_after_its_view_was_updated(x):
+    for t in hl.tile(x.size(0)):
+        row = x[t] * 2
+        row.unsqueeze(0).add_(1)
+        x[t] = row  # here
+
+
+@raises(exc.NotAllowedOnDevice)
+def view_read_in_a_loop_that_updates_its_block(x):
+    for t in hl.tile(x.size(0)):
+        row = x[t] * 2
+        view = row[None]
+        for _ in range(3):
+            x[t] += view.sum(0)  # here
+            row.add_(1)
+
+
 @raises(exc.NestedGridLoop)
 def root_under_if(x):
     if x.numel():

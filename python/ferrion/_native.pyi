@@ -47,6 +47,7 @@ class Builder:
         dot_precision: str = "tf32",
         fast_math: bool = False,
         few_capacities: bool = False,
+        rounded_lengths: bool = False,
     ) -> None: ...
     def finish(self) -> IrKernel: ...
     def locate(self, file: str, line: int, column: int, text: str) -> None:

@@ -38,6 +38,20 @@ _REFUSED: dict[type[ast.stmt], tuple[type[exc.Base], str, str]] = {
 }
 
 
+def _is_in_place(node: ast.expr) -> bool:
+    return (
+        isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr.endswith("_")
+    )
+
+
+def _write_through(node: ast.expr) -> None:
+    """Has the updates in `x[t].add_(1).relu_()` or `out=x[t]` reach `x`."""
+    if isinstance(node, ast.Subscript):
+        node.value = at(method_call(CONTROL, "target", node.value), node)
+    elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and _is_in_place(node):
+        _write_through(node.func.value)
+
+
 class DeviceRewriter(ast.NodeTransformer):
     """`site_of` numbers the function's loops; `protected` holds the host variables that may not be bound."""
 
@@ -86,6 +100,8 @@ class DeviceRewriter(ast.NodeTransformer):
         names = bound_by([node])
         checks = self._check_binding(names, node)
         rewritten = self.visit(node)
+        if isinstance(node, ast.Expr) and _is_in_place(node.value):
+            _write_through(node.value)
         if isinstance(node, ast.AugAssign) and checks:
             return checks
         if names:
@@ -193,6 +209,9 @@ class DeviceRewriter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
+        for keyword in node.keywords:
+            if keyword.arg == "out":
+                _write_through(keyword.value)
         # These names are also types, so they cannot simply be shadowed as `min` and `print` are.
         if self._source.calls(node, int, float, bool, type) and len(node.args) == 1 and not node.keywords:
             return at(method_call(CONTROL, "convert", node.func, *node.args), node)

@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 
 from .._guards import Path, Trace
+from .._integers import next_power_of_2
 from .._ranks.launch import with_ranks
 from .._trace.root import Generality, Options, Role
 from .._trace.tracer import trace
@@ -48,7 +49,10 @@ class Program:
         if self.distribution:
             self.host = with_ranks(self.host, self.distribution is Distribution.PEER_VIEWS and self.roots > 1)
             self._roots = [root._replace(copies=remote_copies(source)) for root in self._roots]
-        self._options = Options(function.__name__, static_shapes, index_dtype, dot_precision, fast_math)
+        rounds = next_power_of_2.__name__ in function.__code__.co_names
+        self._options = Options(
+            function.__name__, static_shapes, index_dtype, dot_precision, fast_math, rounds
+        )
         self._histories: list[dict[object, object]] = [{} for _ in self._roots]
 
     def trace(self, root: int, inputs: Sequence[Any], generality: Generality = Generality.EXACT) -> Trace:

@@ -27,6 +27,9 @@ class Context:
     """The `random.Seeds` of a root loop that calls PyTorch's random functions."""
     ranks: Any = None
     """The `ranks.Ranks` of a distributed kernel."""
+    location: exc.Location | None = None
+    unread_updates: dict[int, tuple[object, exc.Location | None]] = field(default_factory=dict)
+    """The loaded blocks that were updated in place and not read since, by identity."""
     _place: tuple[CodeType, int] | None = None
     _libraries: dict[object, bool] = field(default_factory=dict)
     _columns: dict[int, tuple[CodeType, list[int | None]]] = field(default_factory=dict)
@@ -45,7 +48,8 @@ class Context:
         text = linecache.getline(code.co_filename, line).rstrip("\r\n")
         offset = self._byte_offset(code, frame.f_lasti) or len(text) - len(text.lstrip())
         column = len(text.encode()[:offset].decode(errors="ignore"))
-        self.builder.locate(code.co_filename.encode(errors="replace").decode(), line, column, text)
+        self.location = exc.Location(code.co_filename.encode(errors="replace").decode(), line, column, text)
+        self.builder.locate(*self.location)
 
     def _is_library(self, module: object) -> bool:
         if module not in self._libraries:

@@ -19,8 +19,23 @@ def is_run_time(value: object) -> bool:
     return isinstance(value, (Block, Scalar, Memory))
 
 
+class _Target:
+    """A host tensor whose subscript is about to be updated in place."""
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+
+    def __getitem__(self, index: object) -> Block:
+        block = self._memory[index]
+        block.write_back = functools.partial(self._memory.__setitem__, index)
+        return block
+
+
 class Expressions:
     formatted = staticmethod(formatted)
+
+    def target(self, value: Any) -> Any:
+        return _Target(value) if isinstance(value, Memory) else value
 
     def text(self, *parts: object) -> Text:
         return Text(parts)

@@ -33,14 +33,14 @@ def inline_asm_elementwise(
     return tuple(map(Block, values)) if several else Block(values[0])
 
 
-def float4_e2m1fn_x2_to_float32(value: Block) -> tuple[Block, ...]:
+def float4_e2m1fn_x2_to_float32(value: Any) -> tuple[Any, ...]:
     """The two numbers of each element, the low half of the byte first."""
     if getattr(value, "dtype", None) != torch.float4_e2m1fn_x2 or not isinstance(value, Block):
         raise exc.InvalidAPIUsage(f"expected a block of torch.float4_e2m1fn_x2, not {value!r}")
     return tuple(map(Block, _native.unpack_fp4(builder(), value.value)))
 
 
-def _load_groups(storage: Any, offsets: Any, mask: Any, *dtypes: torch.dtype) -> tuple[Block, ...]:
+def _load_groups(storage: Any, offsets: Any, mask: Any, *dtypes: torch.dtype) -> tuple[Any, ...]:
     if not isinstance(storage, Memory) or storage.dtype not in dtypes:
         raise exc.InvalidAPIUsage(f"expected a host tensor of {' or '.join(map(str, dtypes))}")
     mask = None if mask is None else unwrap(mask)
@@ -49,14 +49,14 @@ def _load_groups(storage: Any, offsets: Any, mask: Any, *dtypes: torch.dtype) ->
 
 def load_float4_e2m1fn_x16_to_float16(
     storage: Any, group_offsets: Any, extra_mask: Any = None
-) -> tuple[Block, ...]:
+) -> tuple[Any, ...]:
     """Reads groups of 8 bytes, counted through `storage` in row-major order, as 16 float16 blocks."""
     return _load_groups(storage, group_offsets, extra_mask, torch.uint8, torch.float4_e2m1fn_x2)
 
 
 def load_bfloat16_x16_to_float16(
     storage: Any, group_offsets: Any, extra_mask: Any = None
-) -> tuple[Block, ...]:
+) -> tuple[Any, ...]:
     """Reads groups of 16 numbers, counted through `storage` in row-major order, as 16 float16 blocks."""
     return _load_groups(storage, group_offsets, extra_mask, torch.bfloat16)
 
@@ -70,7 +70,7 @@ def dot_scaled(
     mat2_format: str,
     acc: Any = None,
     out_dtype: torch.dtype | None = None,
-) -> Block:
+) -> Any:
     """`hl.dot` of `[m, k]` and `[k, n]`, scaled along `k` in runs by `[m, runs]` and `[n, runs]`.
 
     A format is "e2m1" (two to a byte along `k`), "e4m3", "e5m2", "bf16" or "fp16". A scale of bytes holds

@@ -11,14 +11,18 @@ Implementation = Callable[..., Any]
 _F = TypeVar("_F", bound=Implementation)
 
 FUNCTIONS: dict[object, Implementation] = {}
+VIEWS: set[Implementation] = set()
+"""The implementations whose results, in PyTorch, share the memory of their first argument."""
 
 _NAMESPACES = (torch, torch.Tensor, torch.special, torch.nn.functional)
 
 
-def implements(*functions: object) -> Callable[[_F], _F]:
+def implements(*functions: object, view: bool = False) -> Callable[[_F], _F]:
     """Registers an implementation. A name stands for every function and method that PyTorch calls so."""
 
     def register(implementation: _F) -> _F:
+        if view:
+            VIEWS.add(implementation)
         for function in functions:
             if isinstance(function, str):
                 found = [getattr(space, function, None) for space in _NAMESPACES]

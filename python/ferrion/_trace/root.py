@@ -94,6 +94,8 @@ class Options(NamedTuple):
     index_dtype: torch.dtype | None
     dot_precision: str
     fast_math: bool
+    rounded_lengths: bool
+    """Whether the kernel calls `next_power_of_2`, and so may count on Helion's padding of slices."""
     generality: Generality = Generality.EXACT
 
 

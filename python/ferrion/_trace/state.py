@@ -80,7 +80,7 @@ class Cell(NamedTuple):
 
     def content(self) -> Any:
         if isinstance(self.holder, Block):
-            return self.holder.value
+            return self.holder.state()
         try:
             return self.holder[self.key]
         except LookupError:
@@ -91,7 +91,7 @@ class Cell(NamedTuple):
 
     def set(self, value: Any) -> None:
         if isinstance(self.holder, Block):
-            self.holder.value = value.value
+            self.holder.held = value.value
         elif value is MISSING:
             self.holder.pop(self.key, None)
         else:

@@ -19,6 +19,7 @@ from .parameters import Parameters
 from .random import Seeds
 from .ranks import Ranks
 from .root import CONTROL, Generality, Lessons, Options, Retrace, Root
+from .updates import check_updates_were_read
 from .values import building
 
 
@@ -42,6 +43,7 @@ def _attempt(
         dot_precision=options.dot_precision,
         fast_math=options.fast_math,
         few_capacities=options.generality > Generality.EXACT,
+        rounded_lengths=options.rounded_lengths,
     )
     builder.locate(*root.location)
     parameters = Parameters(builder, options, lessons)
@@ -57,6 +59,7 @@ def _attempt(
             current().seeds = None if inputs.seeds is None else Seeds(inputs.seeds, control.indices)
             ranks = current().ranks = None if root.copies is None else Ranks(parameters, values, root.copies)
             exec(root.code, variables)
+            check_updates_were_read()
         return (ranks or parameters).finish()
     except Exception as error:
         if control.learn_from(error) or parameters.learn_from(error):

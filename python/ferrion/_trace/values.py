@@ -18,6 +18,7 @@ from .._native import Builder, TileRange, Value
 from . import registry
 from .context import Context, builder, current, is_building, running
 from .dtypes import IR_DTYPES, OPAQUE_DTYPES, TORCH_DTYPES
+from .updates import Updatable
 
 if TYPE_CHECKING:
     from .._native import Index, MemoryParam, Operand
@@ -56,10 +57,11 @@ class Proxy:
 class _Computed(Proxy):
     """What blocks and scalars share: a value, and Python's operators."""
 
-    def __init__(self, value: Value) -> None:
-        self.value = value
-
     if TYPE_CHECKING:
+
+        @property
+        def value(self) -> Value: ...
+
         # The operators are added below.
         def __eq__(self, other: object) -> Any: ...
         def __mul__(self, other: object) -> Any: ...
@@ -77,6 +79,13 @@ class _Computed(Proxy):
 
 class Scalar(_Computed):
     """A run-time int, float or bool. Where Python needs its value, the kernel is specialised on it."""
+
+    def __init__(self, value: Value) -> None:
+        self._value = value
+
+    @property
+    def value(self) -> Value:
+        return self._value
 
     def _constant(self, use: str) -> bool | int | float:
         constant = builder().specialize(self.value)
@@ -131,7 +140,7 @@ class Shape(tuple[Any, ...]):
         return math.prod(self)
 
 
-class Block(_Computed):
+class Block(Updatable, _Computed):
     """An immutable small tensor. Its methods are those of `Tensor` that the registry has."""
 
     __hash__ = object.__hash__
@@ -145,7 +154,7 @@ class Block(_Computed):
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.opaque or TORCH_DTYPES[self.value.dtype]
+        return self.opaque or TORCH_DTYPES[self.held.dtype]
 
     @property
     def device(self) -> torch.device:
@@ -153,11 +162,11 @@ class Block(_Computed):
 
     @property
     def ndim(self) -> int:
-        return self.value.rank
+        return self.held.rank
 
     @property
     def shape(self) -> Shape:
-        return Shape(map(wrap, builder().shape(self.value)))
+        return Shape(map(wrap, builder().shape(self.held)))
 
     @property
     def is_cuda(self) -> bool:
@@ -173,11 +182,11 @@ class Block(_Computed):
 
     @property
     def T(self) -> Block:
-        return Block(builder().permute(self.value, range(self.ndim)[::-1]), self.opaque)
+        return self._view(builder().permute(self.value, range(self.ndim)[::-1]))
 
     @property
     def mT(self) -> Block:
-        return Block(builder().transpose(self.value, -2, -1), self.opaque)
+        return self._view(builder().transpose(self.value, -2, -1))
 
     real, H, mH = data, T, mT
 
@@ -193,14 +202,24 @@ class Block(_Computed):
 
     def update(self, result: Any) -> Block:
         """Takes the place of `result`, for the functions that work in place."""
-        self.value = builder().to(unwrap(result), self.value.dtype)
+        self.replace(builder().to(unwrap(result), self.held.dtype))
         return self
 
-    def __getitem__(self, index: object) -> Block:
-        return Block(builder().subscript(self.value, subscript(index)), self.opaque)
+    def _view(self, value: Value) -> Block:
+        view = Block(value, self.opaque)
+        view.set_base(self)
+        return view
 
-    def __setitem__(self, index: object, value: object) -> NoReturn:
-        raise exc.DeviceTensorSubscriptAssignmentNotAllowed("cannot assign into a block")
+    def __getitem__(self, index: object) -> Block:
+        value = builder().subscript(self.value, subscript(index))
+        gathers = any(isinstance(item, Block) and item.ndim for item in _flattened(index))
+        return Block(value, self.opaque) if gathers else self._view(value)
+
+    def __setitem__(self, index: object, value: object) -> None:
+        is_mask = isinstance(index, Block) and index.dtype == torch.bool and index.ndim == self.ndim
+        if not is_mask or as_block(value).rank:
+            raise exc.DeviceTensorSubscriptAssignmentNotAllowed("cannot assign into a block")
+        self.masked_fill_(index, value)
 
     def __matmul__(self, other: object) -> Block:
         return Block(builder().matmul(self.value, as_block(other), None))
@@ -222,17 +241,26 @@ class Block(_Computed):
     __bool__ = __int__ = __float__ = _not_a_number
 
     def __repr__(self) -> str:
-        return f"<block {self.value.dtype} of rank {self.ndim}>"
+        return f"<block {self.held.dtype} of rank {self.ndim}>"
 
 
 class TileLike(Proxy):
-    """Base of the tile. It is an index, a length in shapes, and the left side of `tile + k`."""
+    """Base of the tile. It is an index, a length in shapes, and the start of `tile + k`."""
 
     def _tile_range(self) -> TileRange:
         raise NotImplementedError
 
     def __add__(self, offset: object) -> Any:
         return apply("add", wrap(builder().tile_property(self._tile_range(), "index")), offset)
+
+    def __radd__(self, offset: object) -> Any:
+        return self + self._number(offset)
+
+    def __sub__(self, offset: object) -> Any:
+        return self + -self._number(offset)
+
+    def _number(self, offset: object) -> Any:
+        return offset if isinstance(offset, (int, Scalar)) else unwrap(self)
 
 
 class Memory(Proxy):
@@ -248,7 +276,9 @@ class Memory(Proxy):
 
     def _load(self, index: object, mask: object = None) -> Block:
         value = builder().load(self._memory(), subscript(index), None if mask is None else unwrap(mask))
-        return Block(value, self.dtype if self.dtype in OPAQUE_DTYPES else None)
+        block = Block(value, self.dtype if self.dtype in OPAQUE_DTYPES else None)
+        block.is_loaded = True
+        return block
 
     def _store(self, index: object, value: object, mask: object = None) -> None:
         value = value[...] if isinstance(value, Memory) else value
@@ -260,6 +290,9 @@ class Memory(Proxy):
 
     def __setitem__(self, index: object, value: object) -> None:
         self._store(index, value)
+
+    def item(self) -> Any:
+        return self[...].item()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("new_") and (implementation := registry.method(name)):
@@ -395,11 +428,20 @@ def _call(implementation: registry.Implementation, args: Any, kwargs: dict[str, 
     target = (args[0] if args else kwargs["input"]) if inplace else out
     result = implementation(*args, **kwargs)
     if target is None:
+        _note_views(implementation, [*args, *kwargs.values()], result)
         return result
     if not isinstance(target, Block):
         unwrap(target)
         raise exc.TypeInferenceError("only a block can be updated in place")
     return target.update(result)
+
+
+def _note_views(implementation: registry.Implementation, arguments: list[Any], result: Any) -> None:
+    """Whatever views an implementation takes on its way, its results are views only if PyTorch's are."""
+    is_view = implementation in registry.VIEWS and isinstance(arguments[0], Block)
+    for part in _flattened(result):
+        if isinstance(part, Block) and not any(part is each for each in _flattened(arguments)):
+            part.set_base(arguments[0] if is_view else None)
 
 
 def _dispatch(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -313,7 +313,7 @@ impl Builder {
     }
 
     /// The length of a slice axis in the traced call.
-    fn example_length(&self, axis: Axis) -> Option<i128> {
+    pub(super) fn example_length(&self, axis: Axis) -> Option<i128> {
         match self.bound(axis).map(|bound| self.example(bound)) {
             None => self.static_lanes(axis).map(i128::from),
             Some(Some(Operand::Int(length))) => Some(length),

@@ -78,7 +78,12 @@ impl Builder {
 
     /// As `broadcast`, but blocks of rank 0 stay so.
     pub(super) fn align(&mut self, blocks: &[Block]) -> Result<(Vec<Axis>, Vec<Block>)> {
-        let shapes: Vec<_> = blocks.iter().map(|block| self.axes_of(block.value)).collect();
+        let mut blocks = blocks.to_vec();
+        let mut shapes: Vec<_> = blocks.iter().map(|block| self.axes_of(block.value)).collect();
+        for at in 0..if self.options.rounded_lengths { blocks.len() } else { 0 } {
+            blocks[at] = shapes.iter().try_fold(blocks[at], |block, other| self.trim(block, other))?;
+            shapes[at] = self.axes_of(blocks[at].value);
+        }
         let (axes, places) = self.common_axes(&shapes)?;
         let placed = blocks.iter().zip(places).map(|(&block, places)| {
             if places.is_empty() { block } else { self.spread_block(block, &places, &axes) }
@@ -89,6 +94,7 @@ impl Builder {
 
     /// `block` over exactly the axes `target`. `what` begins the error.
     pub(super) fn fit(&mut self, block: Block, target: &[Axis], what: &str) -> Result<Block> {
+        let block = self.trim(block, target)?;
         let axes = self.axes_of(block.value);
         if axes.len() > target.len() {
             return Err(self.mismatch(what, &axes, target));

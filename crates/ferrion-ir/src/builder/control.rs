@@ -227,6 +227,10 @@ impl Builder {
 
     /// `operand` as a value of type `ty`, if it is weak or has those axes.
     fn conform(&mut self, operand: Operand, ty: &Type) -> Option<Block> {
+        let operand = match operand {
+            Operand::Block(block) => self.extend(block, &ty.axes).ok()?.into(),
+            weak => weak,
+        };
         let axes = self.axes(operand);
         let mut same = |(&a, &b)| self.is_unit(a) && self.is_unit(b) || self.unify(a, b).is_some();
         let agree = axes.len() == ty.rank() && axes.iter().zip(&ty.axes).all(&mut same);

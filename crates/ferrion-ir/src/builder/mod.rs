@@ -31,7 +31,7 @@
 //! |---|---|
 //! | `emit`, `finish` | Instructions, their reuse and placement, and the final clean-up |
 //! | `params`, `polynomial`, `axes` | Parameters, assumptions about them, lengths and axis identity |
-//! | `promote`, `broadcast`, `masks` | The implicit parts of every operation |
+//! | `promote`, `broadcast`, `rounded`, `masks` | The implicit parts of every operation |
 //! | `elementwise`, `functions`, `formulas`, `special`, `lane` | Elementwise functions |
 //! | `shape`, `reshape`, `select` | Creating, viewing, joining and picking from blocks |
 //! | `reduce`, `statistics`, `sort`, `dot` | Operations along an axis |
@@ -60,6 +60,7 @@ mod random;
 mod ranks;
 mod reduce;
 mod reshape;
+mod rounded;
 mod select;
 mod shape;
 mod sort;
@@ -156,6 +157,8 @@ pub struct Options {
     pub fast_math: bool,
     /// Whether a dynamic slice axis has one of a few capacities, so that one kernel serves more lengths.
     pub few_capacities: bool,
+    /// Whether a slice axis meets a constant length that is its own rounded up to a power of two.
+    pub rounded_lengths: bool,
 }
 
 impl Default for Options {
@@ -165,6 +168,7 @@ impl Default for Options {
             dot_precision: Precision::Tf32,
             fast_math: false,
             few_capacities: false,
+            rounded_lengths: false,
         }
     }
 }

@@ -79,7 +79,7 @@ impl Builder {
     #[new]
     #[pyo3(signature = (
         name, *, index_dtype = Named(DType::I32), dot_precision = Named(ir::Precision::Tf32), fast_math = false,
-        few_capacities = false
+        few_capacities = false, rounded_lengths = false
     ))]
     fn new(
         name: &str,
@@ -87,10 +87,16 @@ impl Builder {
         dot_precision: Named<ir::Precision>,
         fast_math: bool,
         few_capacities: bool,
+        rounded_lengths: bool,
     ) -> Self {
         convert::begin_trace();
-        let options =
-            Options { index_dtype: index_dtype.0, dot_precision: dot_precision.0, fast_math, few_capacities };
+        let options = Options {
+            index_dtype: index_dtype.0,
+            dot_precision: dot_precision.0,
+            fast_math,
+            few_capacities,
+            rounded_lengths,
+        };
         Builder { inner: builder::Builder::new(name, options), combiners: Vec::new() }
     }
 

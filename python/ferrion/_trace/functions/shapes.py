@@ -40,12 +40,12 @@ def along(input: Block, dim: int, index: Any) -> Block:
     return input[(*[slice(None)] * wrap_dim(dim, input.ndim), index)]
 
 
-@implements("reshape")
+@implements("reshape", view=True)
 def reshape(input: Any, *sizes: Any, shape: Any = (), size: Any = ()) -> Block:
     return _viewed(input, "reshape", lengths([sizes, shape, size]))
 
 
-@implements("view")
+@implements("view", view=True)
 def view(input: Block, *sizes: Any, size: Any = (), dtype: Any = None) -> Block:
     if len(sizes) == 1 and isinstance(sizes[0], torch.dtype):
         dtype = sizes[0]
@@ -55,45 +55,45 @@ def view(input: Block, *sizes: Any, size: Any = (), dtype: Any = None) -> Block:
     return Block(builder().reinterpret(input.value, "u8" if opaque else ir_dtype(dtype)), opaque)
 
 
-@implements("view_as", "reshape_as")
+@implements("view_as", "reshape_as", view=True)
 def reshape_as(input: Any, other: Any) -> Block:
     return reshape(input, other.shape)
 
 
-@implements("flatten", "ravel")
+@implements("flatten", "ravel", view=True)
 def flatten(input: Any, start_dim: int = 0, end_dim: int = -1) -> Block:
     return _viewed(input, "flatten", start_dim, end_dim)
 
 
-@implements("unflatten")
+@implements("unflatten", view=True)
 def unflatten(input: Any, dim: int, sizes: Any) -> Block:
     dim = wrap_dim(dim, input.ndim)
     return reshape(input, input.shape[:dim], sizes, input.shape[dim + 1 :])
 
 
-@implements("permute")
+@implements("permute", view=True)
 def permute(input: Any, *order: Any, dims: Any = None) -> Block:
     return _viewed(input, "permute", dims_of(*order, dims))
 
 
-@implements("transpose", "swapaxes", "swapdims")
+@implements("transpose", "swapaxes", "swapdims", view=True)
 def transpose(input: Any, dim0: int, dim1: int) -> Block:
     return _viewed(input, "transpose", dim0, dim1)
 
 
-@implements("adjoint")
+@implements("adjoint", view=True)
 def adjoint(input: Any) -> Block:
     return transpose(input, -2, -1)
 
 
-@implements("t")
+@implements("t", view=True)
 def t(input: Any) -> Block:
     if input.ndim > 2:
         raise exc.RankMismatch(f"`t` takes at most 2 dimensions, not {input.ndim}", "Use `transpose`.")
     return transpose(input, 0, -1)
 
 
-@implements("movedim", "moveaxis")
+@implements("movedim", "moveaxis", view=True)
 def movedim(input: Any, source: Any, destination: Any) -> Block:
     sources, places = ([wrap_dim(dim, input.ndim) for dim in dims_of(each)] for each in (source, destination))
     order = [dim for dim in range(input.ndim) if dim not in sources]
@@ -102,22 +102,22 @@ def movedim(input: Any, source: Any, destination: Any) -> Block:
     return permute(input, order)
 
 
-@implements("unsqueeze")
+@implements("unsqueeze", view=True)
 def unsqueeze(input: Any, dim: int) -> Block:
     return _viewed(input, "unsqueeze", dim)
 
 
-@implements("squeeze")
+@implements("squeeze", view=True)
 def squeeze(input: Any, *dims: Any, dim: Any = None) -> Block:
     return _viewed(input, "squeeze", dims_of(*dims, dim) if dims or dim is not None else None)
 
 
-@implements("expand", "broadcast_to")
+@implements("expand", "broadcast_to", view=True)
 def expand(input: Any, *sizes: Any, size: Any = ()) -> Block:
     return _viewed(input, "expand", lengths([sizes, size]))
 
 
-@implements("expand_as")
+@implements("expand_as", view=True)
 def expand_as(input: Any, other: Any) -> Block:
     return expand(input, other.shape)
 
@@ -193,19 +193,19 @@ def vstack(tensors: Sequence[Any]) -> Block:
     return cat([_at_least(2, each) for each in tensors])
 
 
-@implements("chunk")
+@implements("chunk", view=True)
 def chunk(input: Any, chunks: int, dim: int = 0) -> tuple[Block, ...]:
     return tuple(map(Block, builder().chunk(as_block(input), max(int(chunks), 0), dim)))
 
 
-@implements("narrow")
+@implements("narrow", view=True)
 def narrow(input: Any, dim: int, start: Any, length: Any) -> Block:
     if isinstance(start, int) and start < 0:
         start += input.size(dim)
     return along(input, dim, slice(start, start + length))
 
 
-@implements("split", "split_with_sizes")
+@implements("split", "split_with_sizes", view=True)
 def split(
     input: Any, split_size_or_sections: Any = None, dim: int = 0, split_size: Any = None
 ) -> tuple[Block, ...]:
@@ -221,7 +221,7 @@ def split(
     return tuple(narrow(input, dim, start, size) for start, size in zip(starts, sizes, strict=True))
 
 
-@implements("tensor_split")
+@implements("tensor_split", view=True)
 def tensor_split(input: Any, indices_or_sections: Any, dim: int = 0) -> tuple[Block, ...]:
     cuts = indices_or_sections
     if not isinstance(cuts, (tuple, list)):
@@ -230,13 +230,18 @@ def tensor_split(input: Any, indices_or_sections: Any, dim: int = 0) -> tuple[Bl
     return tuple(along(input, dim, slice(*bounds)) for bounds in itertools.pairwise([None, *cuts, None]))
 
 
-@implements("unbind")
+@implements("unbind", view=True)
 def unbind(input: Any, dim: int = 0) -> tuple[Block, ...]:
     return tuple(along(input, dim, each) for each in range(input.size(dim)))
 
 
-@implements("select", "index_select")
+@implements("select", view=True)
 def select(input: Any, dim: int, index: Any) -> Block:
+    return along(input, dim, index)
+
+
+@implements("index_select")
+def index_select(input: Any, dim: int, index: Any) -> Block:
     return along(input, dim, index)
 
 
@@ -301,7 +306,7 @@ def triu(input: Any, diagonal: Any = 0) -> Block:
     return _viewed(input, "triangle", unwrap(diagonal), True)
 
 
-@implements("diagonal")
+@implements("diagonal", view=True)
 def diagonal(input: Any, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Block:
     matrices = movedim(input, (dim1, dim2), (-2, -1))
     rows, columns = matrices.shape[-2:]
