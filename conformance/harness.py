@@ -126,7 +126,7 @@ class Runner:
             sys.modules[name] = ModuleType(name)
             vars(sys.modules[name]).update(members)
         # Some tests ask for the source only to compile, and some patch or filter what one back end supports.
-        BoundKernel.to_triton_code = BoundKernel.to_code
+        BoundKernel.to_triton_code = BoundKernel._debug_str = BoundKernel.to_code
         BoundKernel.unsupported_config_keys = lambda *_: []
         ferrion.language.loops._supports_warp_specialize = None
         raises = pytest.raises
@@ -200,6 +200,7 @@ _NEEDS_GPU = ("PTX does not run", "no NVIDIA driver", "not compiled with CUDA", 
 _CAUSES = {
     "not raised|DID NOT RAISE": "Ferrion accepts what Helion refuses",
     r"WARNING\[": "expects a warning that Ferrion does not give",
+    "torch._inductor": "looks inside Helion's compiler",
     "Tensor-likes are not|Scalars are not": "wrong values",
 }
 

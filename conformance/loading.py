@@ -53,7 +53,7 @@ class _WithoutTextChecks(ast.NodeTransformer):
         self._tainted: set[str] = set()
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        if any("helion." in ast.unparse(decorator) for decorator in node.decorator_list):
+        if any(ast.unparse(decorator).startswith("helion.") for decorator in node.decorator_list):
             return node
         outside = set(self._tainted)
         self.generic_visit(node)

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 from . import _native, exc
 from ._binding import Binding
 from ._config import Config, ConfigLike
-from ._settings import Settings
+from ._config_spec import BlockSizeSpec, ConfigSpec
+from ._settings import RefMode, Settings
 from ._tuning.session import Session
 
 if TYPE_CHECKING:
@@ -38,9 +39,11 @@ class BoundKernel(Generic[_R]):
         return self.kernel._binding_for(self._args, {}).config
 
     @property
-    def config_spec(self) -> BoundKernel[_R]:
-        """Helion's way to `default_config`."""
-        return self
+    def config_spec(self) -> ConfigSpec:
+        found = self.kernel._started().discover(self._args, {})
+        sites, tunables = (found.sites, found.tunables) if found else ([], {})
+        block_sizes = [BlockSizeSpec(site.min, site.max, site.extent) for site in sites]
+        return ConfigSpec(block_sizes, tunables, self.default_config)
 
     def default_config(self) -> Config:
         """The cost model's choice."""
@@ -66,6 +69,13 @@ class BoundKernel(Generic[_R]):
             return result
 
         return run
+
+    def run_ref(self, *args: Any) -> _R:
+        """Runs the kernel in the interpreter."""
+        settings = Settings(
+            **self.settings.to_dict() | {"ref_mode": RefMode.EAGER, "autotune_effort": "none"}
+        )
+        return type(self.kernel)(self.kernel.fn, configs=self.configs[:1], settings=settings)(*args)
 
     def set_config(self, config: ConfigLike) -> None:
         self.kernel._rebind(self._args, self._binding(config))

@@ -88,8 +88,11 @@ class Kernel(_native.Dispatcher, Generic[_R]):
     def bind(self, args: Sequence[Any]) -> BoundKernel[_R]:
         """The kernel for arguments like these."""
         args = tuple(args)
-        key = self._slot(args, {})[0], self._started().specialized(args)
-        return self._bound.setdefault(key, BoundKernel(self, args))
+        return self._bound.setdefault(self.specialization_key(args), BoundKernel(self, args))
+
+    def specialization_key(self, args: Sequence[Any]) -> Hashable:
+        """Equal for the arguments that share a bound kernel."""
+        return self._slot(tuple(args), {})[0], self._started().specialized(args)
 
     def autotune(self, args: Sequence[Any], *, force: bool = True, **_options: Any) -> Config:
         """Finds the best config for arguments like these, which later calls then use. With `force` it
