@@ -54,9 +54,7 @@ def load_float4_e2m1fn_x16_to_float16(
     return _load_groups(storage, group_offsets, extra_mask, torch.uint8, torch.float4_e2m1fn_x2)
 
 
-def load_bfloat16_x16_to_float16(
-    storage: Any, group_offsets: Any, extra_mask: Any = None
-) -> tuple[Any, ...]:
+def load_bfloat16_x16_to_float16(storage: Any, group_offsets: Any, extra_mask: Any = None) -> tuple[Any, ...]:
     """Reads groups of 16 numbers, counted through `storage` in row-major order, as 16 float16 blocks."""
     return _load_groups(storage, group_offsets, extra_mask, torch.bfloat16)
 
