@@ -111,9 +111,8 @@ def main():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group(backend)
     say = print if dist.get_rank() == 0 else lambda _: None
-    say(
-        f"{f'{dist.get_world_size()} ranks, {dtype}':46}{'Ferrion, us':>12}{f'{backend}, us':>12}{'speed-up':>10}"
-    )
+    title = f"{dist.get_world_size()} ranks, {dtype}"
+    say(f"{title:46}{'Ferrion, us':>12}{f'{backend}, us':>12}{'speed-up':>10}")
     for make, *sizes in CASES[device]:
         if options.only in (None, make.__name__):
             *runs, check = make(device, dtype, *sizes)

@@ -92,14 +92,13 @@ def reset(group: Any = None) -> None:
 def patch_torch() -> None:
     """Makes `empty` and `rendezvous` of `torch.distributed._symmetric_memory` stand for these."""
     module = allocations.torch_symm_mem()
-    for function in (empty, rendezvous):
-        vars(module).setdefault(f"_before_ferrion_{function.__name__}", getattr(module, function.__name__))
-        setattr(module, function.__name__, function)
+    module.empty, module.rendezvous = empty, rendezvous
 
 
 @functools.cache
 def _define_cpu_operator() -> object:
-    """Gives `torch.ops.symm_mem.get_remote_tensors` a meaning on the CPU, for as long as the result is kept."""
+    """Gives `torch.ops.symm_mem.get_remote_tensors` a meaning on the CPU, while the result is kept."""
+    allocations.torch_symm_mem()  # It declares the operator.
     library: Any = torch.library.Library("symm_mem", "IMPL")  # type: ignore[no-untyped-call]
     # It is missing from older versions, where only a kernel's host code can name it.
     with contextlib.suppress(RuntimeError):

@@ -15,13 +15,15 @@ from typing import Any, NamedTuple
 import pytest
 import torch
 import torch.distributed as dist
-from ferrion import symm_mem
+from ferrion import Kernel, symm_mem
+from ferrion.collectives import _products, _sums
 
 DEVICE = os.environ.get("FERRION_TEST_DEVICE", "cpu")
 MEMBERS = {1: [2], 2: [1, 3], 3: [0, 2, 3], 4: [0, 1, 2, 3]}
 # Processes take turns on one GPU, where a barrier therefore costs milliseconds.
 CALLS = int(os.environ.get("FERRION_TEST_CALLS", 1000 if DEVICE == "cpu" else 10))
-TIMEOUT = 120
+TIMEOUT = 240
+COLLECTIVES = [each for each in (vars(_sums) | vars(_products)).values() if isinstance(each, Kernel)]
 
 
 class Rank(NamedTuple):
@@ -68,6 +70,8 @@ def _serve(rank, pipe, path, environment):
     os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     os.environ["FERRION_AUTOTUNE_EFFORT"] = "none"
     os.environ["FERRION_RANK_TIMEOUT"] = str(TIMEOUT / 2)
+    for kernel in COLLECTIVES:
+        kernel.settings.autotune_effort = "none"
     random.seed(rank)
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=TIMEOUT)
@@ -88,7 +92,7 @@ def _serve(rank, pipe, path, environment):
 @functools.cache
 def _pool():
     context, folder = multiprocessing.get_context("forkserver"), tempfile.TemporaryDirectory()
-    context.set_forkserver_preload(["torch", "pytest", "ferrion.collectives"])
+    context.set_forkserver_preload(["pytest", "ferrion.collectives", "torch.distributed._symmetric_memory"])
     pipes, processes = [], []
     for rank in range(4):
         ours, theirs = context.Pipe()

@@ -58,9 +58,9 @@ def test_all_reduce_in_place_sums_narrow_floats_in_float32(r):
 def test_all_reduce_is_right_for_any_config(r):
     torch.set_num_threads(1 + 2 * r.rank)
     x = whole_numbers(r, 40_001)
-    parts = carve(resolve(r.group), x.device, None, (x.shape[1:], x.dtype))[1][0]
+    parts = carve(resolve(r.group), ((x.shape[1:], x.dtype),), None, x).buffers[0]
     for kernel in (_sums.one_shot_all_reduce, _sums.two_shot_all_reduce):
-        arguments = (x[r.rank].clone(), torch.empty_like(x[0]), parts)
+        arguments = (x[r.rank].clone(), torch.empty_like(x[0]), parts, r.name)
         kernel.bind(arguments).compile_config({"block_sizes": [32]})(*arguments)
         assert torch.equal(arguments[1], x.sum(0))
     torch.set_num_threads(1)
@@ -98,9 +98,10 @@ def check_products(r, calls, dtype=torch.float16, rows=37):
         assert torch.equal(collectives.all_gather_matmul(*own, r.group, **scales).float(), want), call
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, FP8], ids=["float16", "fp8"])
 @on_ranks(2, 3, 4)
-def test_products_back_to_back(r):
-    check_products(r, CALLS)
+def test_products_back_to_back(r, dtype):
+    check_products(r, CALLS, dtype)
     assert_signals_are_zero(r)
 
 
@@ -112,8 +113,8 @@ def test_fp8_products_with_a_rank_that_owns_no_row(r):
 @on_ranks(2)
 def test_a_tile_may_hold_the_rows_of_several_ranks(r):
     a, b = whole_numbers(r, 37, 24), whole_numbers(r, 24, 19, seed=1)
-    inboxes = carve(resolve(r.group), a.device, None, ((2, 19, 19), a.dtype))[1][0]
-    arguments = (a[r.rank], b[r.rank], None, None, inboxes)
+    inboxes = carve(resolve(r.group), (((2, 19, 19), a.dtype),), None, a).buffers[0]
+    arguments = (a[r.rank], b[r.rank], None, None, inboxes, r.name)
     _products.matmul_to_owners.bind(arguments).compile_config({"block_sizes": [16, 16, 16]})(*arguments)
     r.meet()
     want = (a @ b)[:, r.rank * 19 :][:, :19]
@@ -128,6 +129,8 @@ def test_callers_workspace(r):
     assert torch.equal(workspace[: 529 * 4].view(torch.float32), x[r.rank])
     with pytest.raises(exc.InvalidAPIUsage, match="workspace of 8192 bytes"):
         collectives.all_reduce(x.new_ones(2048), r.group, workspace=workspace)
+    with pytest.raises(exc.InvalidAPIUsage, match="an operand lies in the workspace"):
+        collectives.all_reduce(x[0], r.group, out=workspace.view(x.dtype)[99:628], workspace=workspace)
     with pytest.raises(exc.InvalidAPIUsage, match="no algorithm 'ring'"):
         collectives.all_reduce(x, r.group, algorithm="ring")
     with pytest.raises(exc.ShapeMismatch, match="`weight`"):
@@ -149,8 +152,8 @@ def test_two_nodes_take_the_path_through_gloo(r):
     assert torch.equal(collectives.all_reduce(x[r.rank], r.group), by_gloo)
     got = collectives.all_reduce_bias_rmsnorm(x[r.rank], bias, weight, group=r.group)
     assert_close(got, rmsnorm(by_gloo, bias, weight))
-    if DEVICE == "cpu":  # Gloo has neither of their collectives for CUDA tensors.
-        check_products(r, 1)
-        check_products(r, 1, FP8, rows=4)
+    narrow = r.each(529, dtype=torch.bfloat16)
+    assert torch.equal(collectives.all_reduce(narrow[r.rank], r.group), sum(narrow.float()).bfloat16())
+    check_products(r, 1)
     with pytest.raises(exc.NotSymmetric, match="rank 2 is on another node"):
         symm_mem.rendezvous(symm_mem.empty(4, device=DEVICE), r.group)

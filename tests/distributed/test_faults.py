@@ -10,7 +10,7 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
-from ferrion import _debug, exc, symm_mem
+from ferrion import _debug, collectives, exc, symm_mem
 from ferrion._ranks import allocations
 from ranks import DEVICE, on_ranks
 
@@ -86,6 +86,22 @@ def test_ranks_that_disagree(r):
     run(r, buffer), run(r, buffer[:19])
     with recovering(r, 30), pytest.raises(exc.RankDisagreement, match="another kernel, shape or config"):
         run(r, buffer[: 19 + r.rank])
+
+
+@on_ranks(2)
+def test_ranks_that_give_a_collective_other_shapes_or_dtypes(r):
+    a, b = torch.ones(38, 24, device=DEVICE).half(), torch.ones(24, 19, device=DEVICE).half()
+    calls = [
+        lambda odd: collectives.matmul_reduce_scatter(a[: 37 + odd], b, r.group),
+        lambda odd: collectives.all_gather_matmul(a[: 37 + odd], b, r.group),
+        lambda odd: collectives.all_reduce(torch.ones(529 + 2 * odd, device=DEVICE), r.group),
+        lambda odd: collectives.all_reduce(b.view(-1).to([torch.float32, torch.int32][odd]), r.group),
+    ]
+    for call in calls:
+        call(0), call(1)
+        with recovering(r, 60), pytest.raises(exc.RankDisagreement, match="another kernel, shape or config"):
+            call(r.rank)
+            symm_mem.check(r.group)
 
 
 @on_ranks(2)

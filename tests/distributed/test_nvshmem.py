@@ -5,6 +5,7 @@ import ferrion.language as hl
 import pytest
 import torch
 from ferrion import exc, nvshmem, symm_mem
+from ferrion._ranks.group import resolve
 from ranks import CALLS, DEVICE, on_ranks
 
 
@@ -46,19 +47,22 @@ def test_put_out_of_range_writes_nothing(r):
 def get_from_the_left(now, later, source):
     for _ in hl.grid(1):
         left = (nvshmem.my_pe() - 1) % nvshmem.n_pes()
+        nvshmem.barrier_all()
         nvshmem.get(now, source, source.numel(), left)
         nvshmem.get_nbi(later, source, 8, left, source_offset=3)
         nvshmem.quiet()
+        nvshmem.sync_all()
 
 
 @on_ranks(2, 3, 4)
 def test_get_in_a_ring(r):
     source = r.share(numbers(3 * 3001, r.rank, torch.int8).view(3, 3001))
     now, later = torch.zeros_like(source), numbers(8, dtype=torch.int8)
-    get_from_the_left(now, later, source)
-    r.meet()
-    assert torch.equal(now.flatten(), numbers(3 * 3001, r.left, torch.int8))
-    assert torch.equal(later, numbers(8, r.left + 3, torch.int8))
+    want = numbers(3 * 3001, r.left, torch.int8)
+    for call in range(CALLS):
+        r.dawdle(0.01)
+        get_from_the_left(now, later, source.add_(1))
+        assert torch.equal(now.flatten(), want.add_(1)) and torch.equal(later, want[3:11]), call
 
 
 @ferrion.kernel
@@ -88,29 +92,48 @@ def test_put_with_signal_back_to_back(r):
 
 
 @ferrion.kernel
-def put_in_order(first, second, flag, source, out):
+def put_in_order(first, second, flag, source, out, last):
     for _ in hl.grid(1):
-        if nvshmem.my_pe() == 0:
-            nvshmem.put(first, source, 4, 1)
-            nvshmem.fence()
-            nvshmem.put(second, source, 4, 1, source_offset=4)
-            nvshmem.quiet()
-            nvshmem.put(flag, source, 1, 1, source_offset=7)
-        else:
-            nvshmem.wait_until(flag, nvshmem.CMP_EQ, 42)
-            for comparison, value in [("ne", 0), ("gt", 41), ("ge", 42), ("lt", 43), ("le", 42)]:
-                nvshmem.wait_until(flag, comparison, value)
-            out[:] = first[:] * 100 + second[:]
+        right = (nvshmem.my_pe() + 1) % nvshmem.n_pes()
+        nvshmem.put(first, source, 4, right)
+        nvshmem.fence()
+        nvshmem.put(second, source, 4, right, source_offset=4)
+        nvshmem.quiet()
+        nvshmem.put(flag, source, 1, right, source_offset=8)
+        nvshmem.wait_until(flag, nvshmem.CMP_EQ, last)
+        out[:] = first[:] * 100 + second[:]
+        nvshmem.barrier_all()
 
 
-@on_ranks(2)
-def test_fence_quiet_and_wait_until(r):
+@on_ranks(2, 3, 4)
+def test_put_fence_quiet_and_wait_until(r):
     first, second, flag = (r.share(torch.zeros(count, dtype=torch.int32)) for count in (4, 4, 1))
     out = numbers(4, dtype=torch.int32)
-    r.dawdle()
-    put_in_order(first, second, flag, numbers(8, 35, torch.int32), out)
-    assert out.tolist() == ([0, 1, 2, 3], [3539, 3640, 3741, 3842])[r.rank]
-    r.meet()
+    for call in range(CALLS):
+        r.dawdle(0.01)
+        source = numbers(9, call + r.rank, torch.int32)
+        put_in_order(first, second, flag, source, out, call + r.left + 8)
+        assert torch.equal(out, numbers(4, call + r.left) * 101 + 4), call
+
+
+@ferrion.kernel
+def compare(flag, comparison: hl.constexpr, value):
+    for _ in hl.grid(1):
+        nvshmem.wait_until(flag, comparison, value)
+
+
+@on_ranks(1)
+def test_each_comparison_passes_and_waits_where_it_should(r):
+    flag = r.share(torch.tensor([42], dtype=torch.int32))
+    cases = {nvshmem.CMP_EQ: (42, 41), nvshmem.CMP_NE: (41, 42), nvshmem.CMP_GT: (41, 42)}
+    cases |= {nvshmem.CMP_GE: (42, 43), nvshmem.CMP_LT: (43, 42), nvshmem.CMP_LE: (42, 41)}
+    for comparison, (passes, waits) in cases.items():
+        compare(flag, comparison, passes)
+        symm_mem.check(r.group)
+        with resolve(r.group).within(0.01), pytest.raises(exc.RankTimeout, match="for a signal"):
+            compare(flag, comparison, waits)
+            symm_mem.check(r.group)
+        symm_mem.reset(r.group)
 
 
 @ferrion.kernel

@@ -1,8 +1,10 @@
 """Symmetric memory, and the operations of `hl` on it."""
 
+import contextlib
 import gc
 import os
 import stat
+import threading
 
 import ferrion
 import ferrion.language as hl
@@ -131,6 +133,61 @@ def test_root_loops_are_ordered_across_ranks(r):
         r.dawdle(0.01)
         got = mirror_of_the_left(x[r.rank] + call, buffer, r.left, r.name)
         assert torch.equal(got, x[r.left].flip(0) + call), call
+
+
+@ferrion.kernel
+def mirror(x, own, theirs, group: hl.ProcessGroupName):
+    out = torch.empty_like(x)
+    for tile in hl.tile(x.size(0), block_size=16):
+        own[tile] = x[tile]
+    for tile in hl.tile(x.size(0), block_size=32):
+        out[tile] = theirs[x.size(0) - 1 - tile.index]
+    return out
+
+
+@on_ranks(2)
+def test_root_loops_are_ordered_for_views_that_are_passed_in(r):
+    buffer, x = r.share(torch.zeros(100)), r.each(100)
+    theirs = symm_mem.get_remote_tensors(buffer, r.group)[r.left]
+    for call in range(min(CALLS, 100)):
+        r.dawdle(0.1)
+        assert torch.equal(mirror(x[r.rank] + call, buffer, theirs, r.name), x[r.left].flip(0) + call), call
+
+
+@ferrion.kernel(config={"block_sizes": [16, 16, 16], "num_stages": 3})
+def product_as_rows_arrive(a, b, progress):
+    out = a.new_empty(a.size(0), b.size(1))
+    for rows, columns in hl.tile(out.shape):
+        hl.wait(progress, [rows.begin // 32])
+        product = hl.zeros([rows, columns])
+        for inner in hl.tile(a.size(1)):
+            product = torch.addmm(product, a[rows, inner], b[inner, columns])
+        out[rows, columns] = product
+    return out
+
+
+@pytest.mark.usefixtures("native")
+def test_a_wait_for_another_stream_needs_no_process_group():
+    rows, b = (torch.randint(-2, 3, shape, device=DEVICE).half() for shape in [(64, 64), (64, 32)])
+    a, progress = rows.clone(), torch.ones(2, device=DEVICE).to(torch.uint32)
+    stream = torch.cuda.Stream() if a.is_cuda else None
+
+    def produce():
+        with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
+            for half in (0, 1):
+                a.chunk(2)[half].copy_(rows.chunk(2)[half])
+                symm_mem.Handle.stream_write_value32(progress, half, 1)
+
+    produce()
+    (cuda,) = _debug.code(product_as_rows_arrive, (a, b, progress), target="sm_90", nvrtc=False)
+    assert not any(early in cuda.source for early in (".nc", "cp.async")), "a load could pass the wait"
+    product_as_rows_arrive(a, b, progress)
+    a.fill_(torch.nan), progress.view(torch.int32).zero_().tolist()
+    producer = threading.Timer(0.05, produce)
+    producer.start()
+    got = product_as_rows_arrive(a, b, progress)
+    producer.join()
+    assert torch.equal(got.float(), rows.float() @ b.float())
 
 
 @ferrion.kernel

@@ -12,6 +12,7 @@ from ferrion._ranks import group as groups
 from ferrion._ranks import handle as handles
 from ferrion._ranks.board import Board
 from ferrion.collectives import _workspace
+from ranks import COLLECTIVES
 
 pytestmark = pytest.mark.usefixtures("native")
 
@@ -87,7 +88,8 @@ def run_together(ranks, step, calls):
 
 @pytest.mark.parametrize("size", [4])
 def test_collectives_overlap(make_ranks, device, size, monkeypatch):
-    monkeypatch.setenv("FERRION_AUTOTUNE_EFFORT", "none")
+    for kernel in COLLECTIVES:
+        monkeypatch.setattr(kernel.settings, "autotune_effort", "none")
     ranks, calls = make_ranks(size), 250
     x = torch.randint(-3, 4, (calls, size, 16, 256), device=device).float()
     weight, b = torch.ones(256, device=device), torch.randint(-3, 4, (256, 32), device=device).float()

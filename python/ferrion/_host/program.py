@@ -47,7 +47,8 @@ class Program:
         self._roots = rewritten.roots
         self.distribution = distribution(source, distributed)
         if self.distribution:
-            self.host = with_ranks(self.host, self.distribution is Distribution.PEER_VIEWS and self.roots > 1)
+            has_phases = self.distribution >= Distribution.COLLECTIVE and self.roots > 1
+            self.host = with_ranks(self.host, has_phases, self.distribution is Distribution.PEER_VIEWS)
             self._roots = [root._replace(copies=remote_copies(source)) for root in self._roots]
         rounds = next_power_of_2.__name__ in function.__code__.co_names
         self._options = Options(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import warnings
 import weakref
 from typing import Any
@@ -31,15 +32,11 @@ def torch_symm_mem() -> Any:
     return module
 
 
-def _original(name: str) -> Any:
-    """PyTorch's own function, also after `patch_torch`."""
-    module = torch_symm_mem()
-    return getattr(module, f"_before_ferrion_{name}", getattr(module, name))
-
-
 def allocate(size: int, device: torch.device) -> torch.Tensor:
     if device.type == "cuda":
-        memory: torch.Tensor = _original("empty")(max(size, 1), dtype=torch.uint8, device=device)
+        # Not from PyTorch's pool, where ranks that free in different orders are given unrelated buffers.
+        allocator = torch_symm_mem()._SymmetricMemory
+        memory: torch.Tensor = allocator.empty_strided_p2p([max(size, 1)], [1], torch.uint8, device)
         return memory
     if device.type != "cpu":
         raise exc.Unsupported(f"there is no symmetric memory on {device}", "Use an NVIDIA GPU or the CPU.")
@@ -104,17 +101,28 @@ def _exchange_on_gpu(tensor: torch.Tensor, group: Group) -> tuple[list[Any], lis
         # PyTorch 2.9 needs this call, and later versions deprecate it.
         warnings.simplefilter("ignore")
         torch_symm_mem().enable_symm_mem_for_group(group.name)
-        native = _original("rendezvous")(tensor, group.name)
+        native = torch_symm_mem()._SymmetricMemory.rendezvous(tensor, group.name)
     if native is None:
         raise _not_symmetric(tensor, group)
     offset, ranks = storage.data_ptr() - native.buffer_ptrs[group.rank], range(group.size)
+    group.board.agree("to map an allocation", {"its place in PyTorch's pool": offset}, group.timeout)
     buffers = [native.get_buffer(rank, [storage.nbytes()], torch.uint8, offset) for rank in ranks]
     return buffers, [native.get_signal_pad(rank).view(torch.uint8) for rank in ranks], native
 
 
 def _require_symmetric(tensor: torch.Tensor, group: Group) -> None:
-    if not tensor.is_cuda and tensor.untyped_storage().data_ptr() not in _segments:
+    """Tells without the other ranks, which may not be coming."""
+    start = tensor.untyped_storage().data_ptr()
+    if _is_in_default_pool(start) if tensor.is_cuda else start not in _segments:
         raise _not_symmetric(tensor, group)
+
+
+def _is_in_default_pool(address: int) -> bool:
+    with contextlib.suppress(RuntimeError):  # Other allocators cannot say.
+        for each in torch.cuda.memory_snapshot():
+            if 0 <= address - each["address"] < each["total_size"]:
+                return not any(each["segment_pool_id"])
+    return False
 
 
 def _not_symmetric(tensor: torch.Tensor, group: Group) -> exc.NotSymmetric:

@@ -58,6 +58,6 @@ def error(word: int, seconds: float) -> exc.RankError:
     cause = {
         Kind.NO_SUCH_RANK: f"{who} names a rank that is not in its group",
         Kind.OUT_OF_RANGE: f"{who} reaches past the end of a tensor",
-        Kind.HOST_FAILED: f"rank {rank} failed before its launch",
+        Kind.HOST_FAILED: f"rank {rank} has failed, and will not launch",
     }[kind]
     return exc.RankError(cause, location=where)

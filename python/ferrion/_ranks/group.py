@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import itertools
 import math
 import os
+import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -22,6 +24,7 @@ from .handle import Handle, registry
 DEFAULT_TIMEOUT = 60.0
 CONTROL_BYTES = 1 << 20
 _PAD_START = 256
+_ALONE = "<this process>"
 
 _groups: dict[object, Group] = {}
 _serials = itertools.count()
@@ -52,12 +55,15 @@ class Control:
             )
         self.record_address = self._record.data_ptr()
         self.fault = ctypes.c_int64.from_address(self.record_address)
+        self.reported = 0
+        """The fault that was last raised."""
         self._keep = keep
         registry.add(self.handle)
 
     def check(self) -> None:
-        if self.fault.value:
-            raise faults.error(self.fault.value, self.handle.group.timeout)
+        if word := self.fault.value:
+            self.reported = word
+            raise faults.error(word, self.handle.group.timeout)
 
     def abort(self) -> None:
         """Ends the waits of all ranks, because this one will not launch."""
@@ -108,6 +114,10 @@ class Group:
 
     def control(self, device: torch.device) -> Control:
         """The first call for a device is collective."""
+        if device not in self.controls and self.name == _ALONE:
+            with torch.inference_mode(False):
+                own = torch.zeros(CONTROL_BYTES, dtype=torch.uint8, device=device)
+            self.controls[device] = Control(self, [own], own)
         if device not in self.controls:
             from .allocations import allocate, exchange  # They make handles for this group.
 
@@ -140,7 +150,7 @@ class Group:
             handle._pad.zero_()
         for control in self.controls.values():
             control.word.zero_()
-            control.fault.value = 0
+            control.fault.value = control.reported = 0
         self.synchronize()
 
 
@@ -159,6 +169,13 @@ def known(name: object) -> Group | None:
     return None
 
 
+def world_or_alone() -> Group:
+    """For a kernel that names no group. Without a process group it may still wait for another stream."""
+    if dist.is_available() and not dist.is_initialized():
+        return _groups.get(_ALONE) or Group(_ALONE, 0, 1, Board(dist.HashStore(), 0, 1))
+    return resolve()
+
+
 def resolve(name: object = None) -> Group:
     """The group of a process group or its name; the world for `None`."""
     if not dist.is_available():
@@ -169,3 +186,18 @@ def resolve(name: object = None) -> Group:
         remedy = "Start with torchrun, and call torch.distributed.init_process_group first."
         raise exc.InvalidAPIUsage("there is no process group", remedy)
     raise exc.InvalidAPIUsage(f"{name!r} is no process group that this process belongs to")
+
+
+@atexit.register
+def _leave() -> None:
+    """Ends the waits for a rank that has failed, and tells of a fault on a GPU that no later call has met."""
+    has_failed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+    for control in [each for group in set(_groups.values()) for each in group.controls.values()]:
+        with contextlib.suppress(RuntimeError):
+            if has_failed and not control.word.is_cuda:
+                control.abort()
+            elif not has_failed:
+                control.synchronize()
+                if control.word.is_cuda and control.fault.value != control.reported:
+                    error = faults.error(control.fault.value, control.handle.group.timeout)
+                    print(f"ferrion: the last results were void: {error}", file=sys.stderr)

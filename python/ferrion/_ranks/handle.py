@@ -39,6 +39,7 @@ class Handle:
             self._pad_table = torch.tensor(self.signal_pad_ptrs, device=self.device)
         self._pad = self.get_signal_pad(self.rank, dtype=torch.int32)
         self._views: dict[object, tuple[torch.Tensor, ...]] = {}
+        self._native = native  # It keeps the mappings.
         self.offset = 0
         self.buffer_ptrs_dev: int = self._buffer_table.data_ptr()
         self.signal_pad_ptrs_dev: int = native.signal_pad_ptrs_dev if native else self._pad_table.data_ptr()
@@ -76,14 +77,34 @@ class Handle:
     def wait_signal(self, src_rank: int, channel: int = 0, timeout_ms: int = 0) -> None:
         self._signal("take", src_rank, channel, timeout_ms)
 
-    def _signal(self, action: str, peer: int, channel: int, timeout_ms: int) -> None:
+    @staticmethod
+    def memset32(tensor: torch.Tensor, offset: int, val: int, count: int = 1) -> torch.Tensor:
+        """Fills `count` elements of a flat `uint32` tensor, after the work that is queued."""
+        if tensor.dtype != torch.uint32 or tensor.ndim != 1 or not 0 <= offset <= len(tensor) - count:
+            cause = f"a {tensor.dtype}{list(tensor.shape)} has no {count} words of uint32 from {offset} on"
+            raise exc.InvalidAPIUsage(cause)
+        tensor[offset : offset + count].fill_(val)
+        return tensor
+
+    @staticmethod
+    def stream_write_value32(tensor: torch.Tensor, offset: int, val: int) -> torch.Tensor:
+        """As `memset32` for one element. On a GPU it runs even while kernels fill every multiprocessor."""
+        if not tensor.is_cuda:
+            return Handle.memset32(tensor, offset, val)
+        native: Any = torch._C._distributed_c10d._SymmetricMemory
+        native.stream_write_value32(tensor, offset, val)
+        return tensor
+
+    def _signal(self, action: str, peer: int, channel: int = 0, timeout_ms: int = 0, token: int = 1) -> None:
         from . import kernels  # They are written in the language, which imports this module.
 
         if not 0 <= channel < barrier_words(self._pad.numel()) // self.world_size:
             raise exc.SignalPadTooSmall(f"the signal pad of rank {self.rank} has no channel {channel}")
-        if not rehearsal.is_running:
-            with self.group.within(timeout_ms / 1000) if timeout_ms else contextlib.nullcontext():
-                kernels.signal(self._pad, action, self.group.checked(peer), channel)
+        if rehearsal.is_running:
+            return
+        registry.add(self)
+        with self.group.within(timeout_ms / 1000) if timeout_ms else contextlib.nullcontext():
+            kernels.signal(self._pad, action, self.group.checked(peer), channel, token)
 
     def views_like(self, tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """For each rank, what `tensor` is of this rank's buffer."""
@@ -125,6 +146,10 @@ class Region(NamedTuple):
     owner: int
     is_pad: bool
 
+    @property
+    def is_peers(self) -> bool:
+        return self.owner != self.handle.rank
+
 
 class Registry:
     """Finalisers change it at any time, so readers take its lists as a whole."""
@@ -148,6 +173,9 @@ class Registry:
 
     def add(self, handle: Handle) -> None:
         """An allocation that several groups share belongs to the handle that was added last."""
+        known = self.tables.get(handle.signal_pad_ptrs_dev)
+        if known and known.handle is handle and self._regions.get(known.start) is known:
+            return
         with self._lock:
             for region in handle.regions():
                 self._regions[region.start] = region

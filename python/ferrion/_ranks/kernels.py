@@ -10,6 +10,6 @@ from .._trace.remote import _signal_on_channel
 
 
 @kernel(config={}, static_shapes=True)
-def signal(pad: torch.Tensor, action: hl.constexpr, peer: int, channel: int) -> None:
+def signal(pad: torch.Tensor, action: hl.constexpr, peer: int, channel: int, token: int) -> None:
     for _ in hl.grid(1):
-        _signal_on_channel(pad, action, peer, channel)
+        _signal_on_channel(pad, action, peer, channel, token)

@@ -109,7 +109,7 @@ class _Call:
 
     def launch(self, root: int, inputs: tuple[Any, ...]) -> None:
         found = tuple(_symmetric(inputs))
-        group = self._group = self._group or (found[0][1].handle.group if found else groups.resolve())
+        group = self._group = self._group or (found[0][1].handle.group if found else groups.world_or_alone())
         key = (group, found or _device(inputs))
         if (link := handles.registry.links.get(key)) is None:
             device = found[0][1].handle.device if found else _device(inputs)
@@ -122,12 +122,16 @@ class _Call:
             control.handle.barrier()
 
 
-def with_ranks(host: Callable[..., Any], meets_after_roots: bool) -> Callable[..., Any]:
-    """With `meets_after_roots`, each root loop ends on all ranks before the next work begins on any."""
+def with_ranks(host: Callable[..., Any], has_phases: bool, makes_views: bool) -> Callable[..., Any]:
+    """If a kernel `has_phases` (it is collective, with several root loops), and makes or is given views of
+    other ranks' memory, each root loop ends on all ranks before the next work begins on any.
+    """
     rehearsal = handles.rehearsal
 
     def distributed_host(call: Any, /, *args: Any, **kwargs: Any) -> Any:
-        between = _Call(call, _named_group((*args, *kwargs.values())), meets_after_roots)
+        values = (*args, *kwargs.values()) if kwargs else args
+        meets = has_phases and (makes_views or any(each.is_peers for _, each in _symmetric(values)))
+        between = _Call(call, _named_group(values), meets)
         if type(call).__module__ == "ferrion._native":
             return host(between, *args, **kwargs)
         before, rehearsal.is_running = rehearsal.is_running, True

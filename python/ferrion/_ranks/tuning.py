@@ -114,13 +114,13 @@ def _is_symmetric(tensor: torch.Tensor) -> bool:
     return handle.registry.find(tensor.data_ptr()) is not None
 
 
-def _is_own(tensor: torch.Tensor) -> bool:
-    """Whether it is neither another rank's memory nor a signal."""
+def _is_signal(tensor: torch.Tensor) -> bool:
     region = handle.registry.find(tensor.data_ptr())
     if region is None:
-        return True
-    is_control = any(region.handle is each.handle for each in region.handle.group.controls.values())
-    return region.owner == region.handle.rank and not region.is_pad and not is_control
+        return False
+    return region.is_pad or any(
+        region.handle is each.handle for each in region.handle.group.controls.values()
+    )
 
 
 class _GroupBench(Bench):
@@ -136,7 +136,8 @@ class _GroupBench(Bench):
     def _rehearse(self, run: Run) -> tuple[Any, list[torch.Tensor]]:
         with self._votes.together("to run a candidate", launches=True):
             result, written = super()._rehearse(run)
-        return result, [tensor for tensor in written if _is_own(tensor)]
+        # What it wrote to other ranks is compared too: all have finished, and none restores before all meet.
+        return result, [tensor for tensor in written if not _is_signal(tensor)]
 
 
 class GroupSession(Session):

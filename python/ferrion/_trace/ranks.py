@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import torch
 
 from .. import _native, exc
-from .._guards import Path, Step, Trace
+from .._guards import Path, Step, Trace, follow
 from .._ranks import faults, handle
 from .._ranks.faults import Kind
 from .context import current
@@ -131,6 +131,8 @@ class Ranks:
         self.rank, self.size = self.link.group.rank, self.link.group.size
         self.copies: dict[object, bool] = dict(copies.items())
         """The sites of remote copies, each with whether it signals its arrival."""
+        self.shares_all = False
+        """Whether it waits for a flag, whose writer may be another stream that has filled any tensor."""
         self._views: Views = values[-1]
         self._parameters, self._values = parameters, values
         self._link_path: Path = (("item", len(values) - 2),)
@@ -141,11 +143,11 @@ class Ranks:
     def finish(self) -> Trace:
         parameters, shapes = self._parameters, {}
         for position, tensor in enumerate(parameters.seen):
-            if region := handle.registry.find(tensor.span.start):
-                if tensor._param is not None:
-                    _native.share(parameters.builder, tensor._param)
-                if position < self._user_tensors and region.handle.group is self.link.group:
-                    shapes[tensor.name] = f"{tensor._dtype}{list(tensor.actual['size'])}"
+            region = handle.registry.find(tensor.span.start)
+            if tensor._param is not None and (region or self.shares_all):
+                _native.share(parameters.builder, tensor._param)
+            if region and position < self._user_tensors and region.handle.group is self.link.group:
+                shapes[tensor.name] = f"{tensor._dtype}{list(tensor.actual['size'])}"
         bounds = [parameters.builder.example(each) for each in _native.grid_bounds(parameters.builder)]
         facts = {"the bounds of its loop": bounds, "its symmetric tensors": sorted(shapes.values())}
         return dataclasses.replace(parameters.finish(), shared=Shared(self.link, facts))
@@ -153,11 +155,8 @@ class Ranks:
     # Parameters
 
     def _follow(self, path: Path) -> Any:
-        found: Any = self._values
         with torch._C.DisableTorchFunction():
-            for kind, key in path:
-                found = found[key] if kind == "item" else getattr(found, str(key))
-        return found
+            return follow(path, self._values)
 
     def _tensor(self, name: str, path: Path) -> HostTensor:
         if path not in self._tensors:
@@ -245,8 +244,9 @@ class Ranks:
 
     def token(self, tensor: Any = None) -> Any:
         """What ranks give each other in a barrier: not 0, and most likely equal only for equal launches."""
-        sizes = tensor.shape if isinstance(tensor, HostTensor) else ()
-        token: Any = number(zlib.crc32(self._parameters.options.name.encode(errors="replace")))
+        sizes, dtype = (tensor.shape, tensor.dtype) if isinstance(tensor, HostTensor) else ((), None)
+        name = f"{self._parameters.options.name} {dtype}"
+        token: Any = number(zlib.crc32(name.encode(errors="replace")))
         for each in (self.place[1], *map(wrap, _native.grid_bounds(builder())), *sizes):
             token = (token * 1_000_003 + each) & 0x3FFF_FFFF
         return (token | 0x4000_0000).to(torch.int32)

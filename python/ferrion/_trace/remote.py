@@ -1,7 +1,7 @@
 """The functions of `hl` that synchronise ranks and move data between them.
 
-A barrier's word `slot * ranks + sender` lies in the receiver's pad. The sender changes it from 0 to a token and
-the receiver takes that out again, which is PyTorch's protocol: the pad is all zeros between kernels.
+A barrier's word `slot * ranks + sender` lies in the receiver's pad. The sender changes it from 0 to a token
+and the receiver takes that out again, which is PyTorch's protocol: the pad is all zeros between kernels.
 """
 
 from __future__ import annotations
@@ -87,7 +87,8 @@ def symm_mem_sync(
     """Helion's spelling of `rank_barrier`, for `hl.triton_kernel`."""
     group = ranks()
     if (int(rank), int(world_size)) != (group.rank, group.size):
-        cause = f"this is rank {group.rank} of {group.size}, but the barrier is told {int(rank)} of {int(world_size)}"
+        told = f"{int(rank)} of {int(world_size)}"
+        cause = f"this is rank {group.rank} of {group.size}, but the barrier is told {told}"
         raise exc.RankDisagreement(cause, "Pass the `rank` and the `world_size` of the handle.")
     release, acquire = bool(hasPreviousMemAccess), bool(hasSubsequentMemAccess)
     meet(group.pad(signal_pad_ptrs), group.token(), block_id, release=release, acquire=acquire)
@@ -110,10 +111,10 @@ def remote_barrier(device_ids: Any) -> None:
 
 
 @operation(collective=False)
-def _signal_on_channel(pad: Any, action: Any, peer: Any, channel: Any) -> None:
+def _signal_on_channel(pad: Any, action: Any, peer: Any, channel: Any, token: Any) -> None:
     chosen = ranks().lanes() == peer
     to, by = {"barrier": (True, True), "put": (chosen, False), "take": (False, chosen)}[action]
-    meet(ranks().pad(pad), 1, channel, to=to, by=by)
+    meet(ranks().pad(pad), number(token, torch.int32), channel, to=to, by=by)
 
 
 def _flags(flags: Any) -> HostTensor:
@@ -172,6 +173,7 @@ def wait(
         pending = pending & ~holds(seen, value)
         return [pending], torch.where(pending.any(), faults.code(Kind.LATE, faults.NO_RANK), 0)
 
+    ranks().shares_all = True
     pending = torch.ones_like(flags[tuple(index)], dtype=torch.bool)
     ranks().wait(attempt, [pending if inside is None else pending & inside])
 

@@ -2,8 +2,8 @@
 
 All ranks of `group` (by default the world) make each call, in one order and with equal shapes. A group within
 one node works through `workspace`, a tensor from `ferrion.symm_mem.empty`, or else through one that is kept
-here. Any other group uses `torch.distributed`. Sums of narrow floats over symmetric memory are taken in
-float32 and in rank order, so all ranks get the same bits. Nothing here is differentiable.
+here. Any other group moves its data with `torch.distributed`. Sums are taken in rank order, those of narrow
+floats in float32, so all ranks get the same bits either way. Nothing here is differentiable.
 """
 
 from ._products import all_gather_matmul, matmul_reduce_scatter

@@ -8,14 +8,14 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from .. import exc, nvshmem
 from .. import language as hl
 from .._integers import cdiv
 from .._kernel import kernel
 from .._ranks.group import resolve
-from ._sums import size_class, wide
+from . import _network
+from ._sums import size_class, sum_inbox, wide
 from ._workspace import Parts, carve
 
 Scale = torch.Tensor | None
@@ -30,9 +30,14 @@ def _scaled(product: Any, scale_a: Any, scale_b: Any, rows: Any, columns: Any) -
     return product if scale_b is None else product * scale_b[columns][None, :]
 
 
-@kernel(static_shapes=False, key=_product_class, distributed=True)
+@kernel(static_shapes=False, key=_product_class)
 def matmul_to_owners(
-    a: torch.Tensor, b: torch.Tensor, scale_a: Scale, scale_b: Scale, inboxes: Parts
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: Scale,
+    scale_b: Scale,
+    inboxes: Parts,
+    group: hl.ProcessGroupName,
 ) -> None:
     """Each tile goes to the ranks that own its rows, while later tiles are computed."""
     depth, width = hl.specialize(b.shape)
@@ -50,17 +55,7 @@ def matmul_to_owners(
 
 
 @kernel(static_shapes=False, key=size_class)
-def sum_inbox(out: torch.Tensor, inbox: torch.Tensor) -> None:
-    senders, width = hl.specialize(inbox.size(0)), hl.specialize(out.size(1))
-    for rows, columns in hl.tile([out.size(0), width]):
-        total = hl.zeros([rows, columns], dtype=wide(out.dtype))
-        for sender in hl.static_range(senders):
-            total += inbox[sender, rows, columns]
-        out[rows, columns] = total
-
-
-@kernel(static_shapes=False, key=size_class, distributed=True)
-def push_rows(x: torch.Tensor, gathered: Parts) -> None:
+def push_rows(x: torch.Tensor, gathered: Parts, group: hl.ProcessGroupName) -> None:
     width = hl.specialize(x.size(1))
     for rows, columns in hl.tile([x.size(0), width]):
         rank, values = nvshmem.my_pe(), x[rows, columns]
@@ -89,6 +84,8 @@ def _checked(
         raise exc.ShapeMismatch(f"cannot multiply matrices of shapes {list(a.shape)} and {list(b.shape)}")
     if not a.is_floating_point():
         raise exc.InvalidAPIUsage(f"the product takes floats, not {a.dtype}")
+    if a.device != b.device:
+        raise exc.DeviceMismatch(f"`a` is on {a.device}, but `b` is on {b.device}")
     scales: list[Scale] = []
     for name, scale, count in (("scale_a", scale_a, a.size(0)), ("scale_b", scale_b, b.size(1))):
         if scale is not None and scale.numel() not in (1, count):
@@ -118,17 +115,17 @@ def matmul_reduce_scatter(
     if not rows * width:
         return a.new_empty((owned, width), dtype=dtype)
     if ranks.stranger() is not None:
-        product, out = (a.new_zeros((count * share, width), dtype=dtype) for count in (ranks.size, 1))
-        scaled_matmul(a, b, scale_a, scale_b, product[:rows])
-        dist.reduce_scatter_tensor(out, product, group=ranks.process_group)
-        return out[:owned]
-    handle, (inboxes,) = carve(ranks, a.device, workspace, ((ranks.size, share, width), dtype))
+        scaled_matmul(a, b, scale_a, scale_b, product := a.new_empty((rows, width), dtype=dtype))
+        inbox = _network.to_owners(ranks, product, share)
+    else:
+        carving = carve(ranks, (((ranks.size, share, width), dtype),), workspace, a, b, scale_a, scale_b)
+        carving.meet("to scatter", rows, width, dtype)
+        matmul_to_owners(a, b, scale_a, scale_b, carving.buffers[0], ranks.name)
+        carving.meet()
+        inbox = carving.buffers[0][ranks.rank]
     out = a.new_empty((owned, width), dtype=dtype)
-    handle.barrier()
-    matmul_to_owners(a, b, scale_a, scale_b, inboxes)
-    handle.barrier()
     if owned:
-        sum_inbox(out, inboxes[ranks.rank])
+        sum_inbox(out, inbox)
     return out
 
 
@@ -150,20 +147,16 @@ def all_gather_matmul(
     if not a.numel():
         return out.zero_()
     shards = [a] if scale_a is None else [a, scale_a[:, None]]
-    layout = [((ranks.size, *shard.shape), shard.dtype) for shard in shards]
     if ranks.stranger() is not None:
-        gathered = [a.new_empty(shape, dtype=kind) for shape, kind in layout]
-        for whole, shard in zip(gathered, shards, strict=True):
-            # As bytes, because Gloo refuses fp8.
-            flat = (each.detach().contiguous().view(-1).view(torch.uint8) for each in (whole, shard))
-            dist.all_gather_into_tensor(*flat, group=ranks.process_group)
+        gathered = [_network.from_all(ranks, shard) for shard in shards]
     else:
-        handle, buffers = carve(ranks, a.device, workspace, *layout)
-        handle.barrier()
-        for parts, shard in zip(buffers, shards, strict=True):
-            push_rows(shard, parts)
-        handle.barrier()
-        gathered = [parts[ranks.rank] for parts in buffers]
+        layout = tuple(((ranks.size, *shard.shape), shard.dtype) for shard in shards)
+        carving = carve(ranks, layout, workspace, a, b, scale_a, scale_b)
+        carving.meet("to gather", layout)
+        for parts, shard in zip(carving.buffers, shards, strict=True):
+            push_rows(shard, parts, ranks.name)
+        carving.meet()
+        gathered = [parts[ranks.rank] for parts in carving.buffers]
     scaled_matmul(
         gathered[0].flatten(0, 1), b, None if scale_a is None else gathered[1].view(-1), scale_b, out
     )

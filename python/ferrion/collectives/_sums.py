@@ -9,13 +9,13 @@ from __future__ import annotations
 from typing import Any, Literal
 
 import torch
-import torch.distributed as dist
 
 from .. import exc, nvshmem
 from .. import language as hl
 from .._integers import cdiv
 from .._kernel import kernel
 from .._ranks.group import Group, resolve
+from . import _network
 from ._workspace import Parts, carve
 
 Algorithm = Literal["auto", "one_shot", "two_shot"]
@@ -33,14 +33,18 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
 
 
+def _total(terms: list[Any]) -> Any:
+    first, *others = (term.to(wide(term.dtype)) for term in terms)
+    return sum(others, first)
+
+
 def _sum(parts: Parts, index: list[Any], mask: Any = None, own: Any = None) -> Any:
     """The sum over the ranks. `own` saves reading this rank's part."""
     terms = [
         own if own is not None and rank == nvshmem.my_pe() else hl.load(part, index, mask)
         for rank, part in enumerate(parts)
     ]
-    first, *others = (term.to(wide(term.dtype)) for term in terms)
-    return sum(others, first)
+    return _total(terms)
 
 
 def _shares(tile: Any, share: Any, x: Any) -> list[tuple[list[Any], Any]]:
@@ -79,7 +83,7 @@ def _rmsnorm(total: Any, bias: Any, weight: Any, eps: float) -> Any:
 
 
 @kernel(static_shapes=False, key=size_class)
-def one_shot_all_reduce(x: torch.Tensor, out: torch.Tensor, parts: Parts) -> None:
+def one_shot_all_reduce(x: torch.Tensor, out: torch.Tensor, parts: Parts, group: hl.ProcessGroupName) -> None:
     for tile in hl.tile(x.size(0)):
         own, values = parts[nvshmem.my_pe()], x[tile]
         own[tile] = values
@@ -88,8 +92,8 @@ def one_shot_all_reduce(x: torch.Tensor, out: torch.Tensor, parts: Parts) -> Non
         hl.rank_barrier(own, acquire=False)
 
 
-@kernel(static_shapes=False, key=size_class, distributed=True)
-def two_shot_all_reduce(x: torch.Tensor, out: torch.Tensor, parts: Parts) -> None:
+@kernel(static_shapes=False, key=size_class)
+def two_shot_all_reduce(x: torch.Tensor, out: torch.Tensor, parts: Parts, group: hl.ProcessGroupName) -> None:
     share = cdiv(x.size(0), len(parts) * _SHARE_MULTIPLE) * _SHARE_MULTIPLE
     for tile in hl.tile(share):
         shares = _shares(tile, share, x)
@@ -104,6 +108,7 @@ def one_shot_all_reduce_bias_rmsnorm(
     bias: torch.Tensor | None,
     weight: torch.Tensor,
     eps: float,
+    group: hl.ProcessGroupName,
 ) -> None:
     hl.specialize(x.size(1))
     for tile in hl.tile(x.size(0)):
@@ -114,7 +119,7 @@ def one_shot_all_reduce_bias_rmsnorm(
         hl.rank_barrier(own, acquire=False)
 
 
-@kernel(static_shapes=False, key=size_class, distributed=True)
+@kernel(static_shapes=False, key=size_class)
 def two_shot_all_reduce_bias_rmsnorm(
     x: torch.Tensor,
     out: torch.Tensor,
@@ -122,6 +127,7 @@ def two_shot_all_reduce_bias_rmsnorm(
     bias: torch.Tensor | None,
     weight: torch.Tensor,
     eps: float,
+    group: hl.ProcessGroupName,
 ) -> None:
     hl.specialize(x.size(1))
     share = cdiv(x.size(0), len(parts))
@@ -131,14 +137,27 @@ def two_shot_all_reduce_bias_rmsnorm(
 
 
 @kernel(static_shapes=False, key=size_class)
-def bias_rmsnorm(
-    x: torch.Tensor, bias: torch.Tensor | None, weight: torch.Tensor, eps: float
-) -> torch.Tensor:
-    hl.specialize(x.size(1))
-    out = torch.empty_like(x)
-    for tile in hl.tile(x.size(0)):
-        out[tile, :] = _rmsnorm(x[tile, :].to(wide(x.dtype)), bias, weight, eps)
-    return out
+def sum_inbox(out: torch.Tensor, inbox: torch.Tensor) -> None:
+    senders, width = hl.specialize(inbox.size(0)), hl.specialize(out.size(1))
+    for rows, columns in hl.tile([out.size(0), width]):
+        out[rows, columns] = _total([inbox[sender, rows, columns] for sender in range(senders)])
+
+
+@kernel(static_shapes=False, key=size_class)
+def sum_inbox_bias_rmsnorm(
+    out: torch.Tensor, inbox: torch.Tensor, bias: torch.Tensor | None, weight: torch.Tensor, eps: float
+) -> None:
+    senders, _ = hl.specialize(inbox.size(0)), hl.specialize(out.size(1))
+    for tile in hl.tile(out.size(0)):
+        total = _total([inbox[sender, tile, :] for sender in range(senders)])
+        out[tile, :] = _rmsnorm(total, bias, weight, eps)
+
+
+def _across_nodes(group: Group, rows: torch.Tensor, summing: Any, *arguments: Any) -> torch.Tensor:
+    """Two shots, with the kernel `summing` between them."""
+    inbox = _network.to_owners(group, rows, cdiv(rows.size(0), group.size))
+    summing(own := torch.empty_like(inbox[0]), inbox, *arguments)
+    return _network.from_all(group, own).flatten(0, 1)[: rows.size(0)]
 
 
 def _takes_one_shot(algorithm: Algorithm, group: Group, size: int) -> bool:
@@ -166,12 +185,16 @@ def all_reduce(
         out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
     elif (out.shape, out.dtype, out.device) != (x.shape, x.dtype, x.device) or not out.is_contiguous():
         raise exc.InvalidAPIUsage(f"`out` must be a contiguous {x.dtype}{list(x.shape)} on {x.device}")
+    if not (count := x.numel()):
+        return out
+    flat, flat_out = (x, out) if x.ndim == 1 else (x.reshape(count), out.view(count))
     if ranks.stranger() is not None:
-        dist.all_reduce(out.copy_(x.detach()), group=ranks.process_group)
-    elif count := x.numel():
-        parts = carve(ranks, x.device, workspace, ((count,), x.dtype))[1][0]
-        flat = (x, out) if x.ndim == 1 else (x.reshape(count), out.view(count))
-        (one_shot_all_reduce if one_shot else two_shot_all_reduce)(*flat, parts)
+        rows = x.new_zeros((cdiv(count, _SHARE_MULTIPLE), _SHARE_MULTIPLE))
+        rows.view(-1)[:count] = flat.detach()
+        flat_out.detach().copy_(_across_nodes(ranks, rows, sum_inbox).view(-1)[:count])
+        return out
+    (parts,) = carve(ranks, (((count,), x.dtype),), workspace, x, out).buffers
+    (one_shot_all_reduce if one_shot else two_shot_all_reduce)(flat, flat_out, parts, ranks.name)
     return out
 
 
@@ -197,9 +220,9 @@ def all_reduce_bias_rmsnorm(
         return torch.empty_like(x)
     rows = x.reshape(-1, x.size(-1))
     if ranks.stranger() is not None:
-        return bias_rmsnorm(all_reduce(rows, group), bias, weight, float(eps)).view(x.shape)
+        return _across_nodes(ranks, rows, sum_inbox_bias_rmsnorm, bias, weight, float(eps)).view(x.shape)
     out = torch.empty(rows.shape, dtype=x.dtype, device=x.device)
-    parts = carve(ranks, x.device, workspace, (rows.shape, x.dtype))[1][0]
+    (parts,) = carve(ranks, ((rows.shape, x.dtype),), workspace, x, bias, weight).buffers
     fused = one_shot_all_reduce_bias_rmsnorm if one_shot else two_shot_all_reduce_bias_rmsnorm
-    fused(rows, out, parts, bias, weight, float(eps))
+    fused(rows, out, parts, bias, weight, float(eps), ranks.name)
     return out.view(x.shape)
