@@ -123,18 +123,24 @@ impl<'a, 'v: 'a> Argument<'a, Tensor> for &'a mut View<'v> {
     }
 }
 
-impl<'a, T: Element> Argument<'a, Tensor> for &'a [T] {
-    fn add_to(self, call: &mut Call<'a>) -> Result<()> {
-        View::new(self, [self.len()])?.add_to(call)
-    }
+macro_rules! sequences {
+    ($($type:ty $(where $length:ident)?),*) => {$(
+        impl<'a, T: Element $(, const $length: usize)?> Argument<'a, Tensor> for &'a $type {
+            fn add_to(self, call: &mut Call<'a>) -> Result<()> {
+                View::new(self, [self.len()])?.add_to(call)
+            }
+        }
+
+        impl<'a, T: Element $(, const $length: usize)?> Argument<'a, Tensor> for &'a mut $type {
+            fn add_to(self, call: &mut Call<'a>) -> Result<()> {
+                let length = self.len();
+                View::new_mut(self, [length])?.add_to(call)
+            }
+        }
+    )*};
 }
 
-impl<'a, T: Element> Argument<'a, Tensor> for &'a mut [T] {
-    fn add_to(self, call: &mut Call<'a>) -> Result<()> {
-        let length = self.len();
-        View::new_mut(self, [length])?.add_to(call)
-    }
-}
+sequences!([T], Vec<T>, [T; N] where N);
 
 #[cfg(feature = "ndarray")]
 mod arrays {
@@ -172,6 +178,7 @@ numbers! {
     bool: |value| Number::from_bool(value);
     i32: |value| Number::from_int(DType::I64, value.into());
     i64: |value| Number::from_int(DType::I64, value.into());
+    usize: |value| Number::from_int(DType::I64, value as i128);
     f32: |value| Number::from_float(DType::F64, value.into());
     f64: |value| Number::from_float(DType::F64, value);
 }

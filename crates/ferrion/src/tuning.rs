@@ -3,9 +3,10 @@
 use crate::arguments::Call;
 use crate::language::trace::Root;
 use ferrion_ir::{DType, EntityRef, Error, ErrorKind, Number, Op, Result};
+use ferrion_runtime::cuda::nvrtc;
 use ferrion_runtime::tuning::{Built, HostValues, Outline, Policy, Subject, Tuner};
 use ferrion_runtime::{Cache, Engine, TensorArgument};
-use ferrion_tune::Progress;
+use ferrion_tune::{Progress, wait_for_workers};
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
@@ -24,6 +25,9 @@ pub unsafe fn choose(
 ) -> Result<Built> {
     let mut bench = Bench::new(roots, call, threads);
     let choice = Tuner::new(&mut bench, engine, &Cache::from_environment(), policy).choose();
+    // A program that exits while the search's last compilations run may crash in NVRTC.
+    nvrtc::cancel_all();
+    wait_for_workers(Duration::MAX);
     let restored = bench.restore();
     choice.and_then(|choice| restored.map(|()| choice.built))
 }

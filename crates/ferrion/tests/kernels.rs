@@ -54,8 +54,8 @@ fn numbers_are_read_at_run_time() {
         });
     });
     let mut x = [1.0f32; 5];
-    for (scale, limit, skip) in [(3.0, 4, false), (9.0, 5, true), (0.5, 2, false)] {
-        kernel.run((&mut x[..], scale, limit, skip)).unwrap();
+    for (scale, limit, skip) in [(3.0, 4usize, false), (9.0, 5, true), (0.5, 2, false)] {
+        kernel.run((&mut x, scale, limit, skip)).unwrap();
     }
     assert_eq!(x, [2.0, 2.0, -2.0, -2.0, 1.0]);
     assert_eq!(kernel.configs().len(), 1);
@@ -86,7 +86,7 @@ fn loops_take_bounds_from_data_and_carry_tuples() {
         });
     });
     let (x, mut out) = (Vec::from_iter((0..50).map(|x| x as f32)), [0i64; 3]);
-    kernel.run((&x[..], &[0, 3, 3, 50][..], &mut out[..])).unwrap();
+    kernel.run((&x, &[0, 3, 3, 50], &mut out)).unwrap();
     assert_eq!(out, [302, 0, 122_249]);
 }
 
