@@ -19,17 +19,22 @@ kernel = ferrion.kernel(autotune_effort="none")
 PRELUDE = r"""
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #ifdef __CUDACC__
 #define STREAM , 0
-static void *allocate(size_t bytes) { void *data; cudaMallocManaged(&data, bytes + 64); return data; }
+static void *allocate(size_t bytes) { void *data; cudaMalloc(&data, bytes + 64); return data; }
+#define copy(to, from, bytes) if (cudaMemcpy(to, from, bytes, cudaMemcpyDefault)) abort()
 #else
 #define STREAM
-#define cudaDeviceSynchronize()
 static void *allocate(size_t bytes) { return aligned_alloc(64, bytes / 64 * 64 + 128); }
+#define copy memcpy
 #endif
 static void *transfer(const char *name, void *data, size_t bytes, int out) {
   FILE *file = fopen(name, out ? "wb" : "rb");
-  if ((out ? fwrite(data, 1, bytes, file) : fread(data, 1, bytes, file)) != bytes) abort();
+  void *host = malloc(bytes);
+  if (out) copy(host, data, bytes);
+  if ((out ? fwrite(host, 1, bytes, file) : fread(host, 1, bytes, file)) != bytes) abort();
+  if (!out) copy(data, host, bytes);
   fclose(file);
   return data;
 }
@@ -45,7 +50,7 @@ def run_program(folder, exports, tensors, statements):
         text += f"int64_t {name}_sizes[] = {{{', '.join(map(str, x.shape))}}};\n"
         data = f'transfer("{name}", allocate({x.nbytes}), {x.nbytes}, 0)'
         text += f"ferrion_tensor {name} = {{{data}, FERRION_{DTYPES[x.dtype]}, {x.ndim}, {name}_sizes, 0}};\n"
-    text += statements + "\ncudaDeviceSynchronize();\n"
+    text += statements + "\n"
     text += "".join(f'transfer("{name}", {name}.data, {x.nbytes}, 1);\n' for name, x in tensors.items())
     program = folder / f"main{exports[0].source.suffix}"
     program.write_text(text + "}\n")
@@ -97,6 +102,17 @@ def test_softmax_and_matmul_match_pytorch_and_check_their_arguments(buildable, t
     ]
     assert_close(y, x.softmax(1))
     assert_close(c, (a.double() @ b.double()).bfloat16())
+
+
+def test_attention_keeps_its_tensor_maps_and_its_cluster(buildable, tmp_path):
+    q, k, v = (torch.randn(2, 500, 64, device=buildable).bfloat16() for _ in range(3))
+    out = torch.zeros_like(q)
+    config = {"block_sizes": [128, 64], "gpu_cluster": 2}
+    exported = ferrion.export(kernel(demo_kernels.attention), [q, k, v], tmp_path, config=config)
+    tensors = {"q": q, "k": k, "v": v, "out": out}
+    assert run_program(tmp_path, [exported], tensors, "CALL(attention, q, k, v, out)") == ["done"]
+    expected = torch.nn.functional.scaled_dot_product_attention(q.float(), k.float(), v.float())
+    assert_close(out.float(), expected, rtol=1e-2, atol=1e-2)
 
 
 @kernel
@@ -173,7 +189,7 @@ def test_the_command_writes_cuda_without_a_gpu_and_overwrites_only_exports(tmp_p
     file = tmp_path / "kernels.py"
     file.write_text("import ferrion._cli.demo_kernels as d, ferrion\nmatmul = ferrion.kernel(d.matmul)\n")
     command = ["export", str(file), "--args", "bfloat16[512, 256] bfloat16[256, 512]", "--target", "sm_90"]
-    command += ["--output", str(tmp_path)]
+    command += ["--output", str(tmp_path), "--config", '{"block_sizes": [128, 128, 64]}']
     assert main(command) == main(command) == 0
     assert "compute_90a" in capsys.readouterr().out
     assert "ferrion_encode(&map0" in (tmp_path / "matmul.cu").read_text()

@@ -120,3 +120,19 @@ def test_a_cuda_graph_replays_the_launch(device):
     x.normal_()
     graph.replay()
     assert_close(out, x * 2)
+
+
+@needs_gpu
+def test_the_profiler_shows_the_kernels_name_on_the_gpu(device):
+    x = doubled(torch.ones(37, device=device))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        doubled(x)
+    assert "doubled_kernel" in [event.name for event in profile.events()]
+
+
+@needs_gpu
+def test_a_kernel_is_tuned_and_replayed_in_inductors_cuda_graphs(device, empty_cache):
+    tuned = ferrion.kernel(doubled.fn, autotune_effort="quick")
+    compiled = torch.compile(lambda x: tuned(x + 1).sin(), fullgraph=True, mode="reduce-overhead")
+    for x in torch.randn(4, 1000, device=device):
+        assert_close(compiled(x), ((x + 1) * 2).sin())
