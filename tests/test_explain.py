@@ -26,7 +26,42 @@ def test_it_says_which_fast_paths_a_line_took_and_why_it_missed_others():
     assert re.search(r"\d+ threads and \d+ bytes of shared memory", aligned)
     assert re.search(r"[1-9]\d* registers", aligned)
     assert re.search("took .*TMA", remarks_under("total = hl.dot", aligned))
-    assert re.search("missed .*TMA", remarks_under("total = hl.dot", ragged))
+    assert re.search("missed .*not fetched ahead", remarks_under("total = hl.dot", ragged))
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "config", "remarks"),
+    [
+        ("softmax", [[8, 5000]], {"block_sizes": [1]}, ["took .*rows of 5000 are read once"]),
+        ("softmax", [[8, 50000]], {"block_sizes": [1]}, ["missed .*in chunks .*would not fit"]),
+        (
+            "attention",
+            [[2, 512, 64]] * 3,
+            {"block_sizes": [64, 64]},
+            ["took .*skewed", "took .*stored by TMA"],
+        ),
+        (
+            "attention",
+            [[2, 512, 64]] * 3,
+            {"block_sizes": [64, 64], "gpu_skew": 0, "gpu_store_buffers": 0},
+            ["missed .*gpu_skew=1", "missed .*gpu_store_buffers is 0"],
+        ),
+    ],
+)
+def test_it_reports_on_rows_loops_and_stores(function, shapes, config, remarks):
+    args = [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes]
+    report = ferrion.explain(
+        ferrion.kernel(getattr(demo_kernels, function)), args, config=config, target="sm_90"
+    )
+    assert all(re.search(remark, report) for remark in remarks), report
+
+
+def test_it_reports_on_the_cpu():
+    a, b = torch.empty(64, 192).half()[:, ::3], torch.empty(64, 64).half()
+    report = ferrion.explain(ferrion.kernel(demo_kernels.matmul), [a, b], config={"block_sizes": [32] * 3})
+    remarks = remarks_under("total = hl.dot", report)
+    assert re.search("missed .*`a`.*stride of 3", remarks) and re.search("took .*`b`", remarks)
+    assert re.search("missed +the dot", remarks)
 
 
 def test_it_runs_nothing_and_finds_an_earlier_tuning(device, empty_cache, native):

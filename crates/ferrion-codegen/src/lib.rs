@@ -5,6 +5,8 @@ pub mod analysis;
 pub mod cpu;
 pub mod gpu;
 pub mod passes;
+mod remark;
 mod schedule;
 
+pub use remark::Remark;
 pub use schedule::{BlockSizes, Schedule};

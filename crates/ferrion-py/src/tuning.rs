@@ -114,7 +114,8 @@ impl Executable {
     /// Each fast path's line, whether it was taken, and its description.
     #[getter]
     fn remarks(&self) -> Vec<(u32, bool, &str)> {
-        let remarks = self.0.gpu_plan().into_iter().flat_map(|plan| &plan.remarks);
+        let on_gpu = self.0.gpu_plan().map(|plan| &plan.remarks);
+        let remarks = on_gpu.or(self.0.cpu_plan().map(|plan| &plan.remarks)).into_iter().flatten();
         remarks.map(|remark| (remark.line, remark.taken, remark.text.as_str())).collect()
     }
 

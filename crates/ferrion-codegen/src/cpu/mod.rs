@@ -11,6 +11,7 @@ mod loops;
 mod lower;
 mod plan;
 mod print;
+mod remarks;
 mod space;
 mod storage;
 
@@ -86,6 +87,7 @@ pub fn compile(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<
         scratch_bytes,
         program_cycles: cost::program_cycles(&analysis, &cost::Hints::of(kernel)) as u64,
         outputs: outputs(&analysis),
+        remarks: analysis.remarks(),
     })
 }
 

@@ -1,5 +1,6 @@
 //! What the CPU back end is told about a machine, and what it tells the runtime about a launch.
 
+use crate::Remark;
 use ferrion_ir::{GridDim, Tensor, TensorParam};
 
 /// A family of vector instructions.
@@ -80,4 +81,5 @@ pub struct Plan {
     pub program_cycles: u64,
     /// The tensors that are written tile by tile and never read: most often fresh memory.
     pub outputs: Vec<(Tensor, TensorParam)>,
+    pub remarks: Vec<Remark>,
 }

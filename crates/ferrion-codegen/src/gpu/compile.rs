@@ -5,11 +5,11 @@ use super::decide::Context;
 use super::lower::{Lowered, lower};
 use super::print::{Declaration, print};
 use super::transform::{legalise, linearise, sink_below_dots, skew};
-use super::{Plan, Remark, Target};
-use crate::Schedule;
+use super::{Plan, Target, remarks};
 use crate::passes::{
     pad, prepare, remove_dead_code, roll, roll_all, rollable_axes, rollable_dot_axes, simplify, slice_length,
 };
+use crate::{Remark, Schedule};
 use ferrion_ir::{Axis, Error, ErrorKind, Kernel, Result};
 
 /// A block with more lanes than this would not stay in one multiprocessor's registers, so its rows are looped over.
@@ -27,8 +27,8 @@ pub fn compile(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<
 }
 
 fn plan(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<Plan> {
-    let rolled =
-        roll_dots(roll_all(kernel, &chunks(kernel, schedule, team(kernel, schedule, target))?), schedule)?;
+    let chunks = chunks(kernel, schedule, team(kernel, schedule, target))?;
+    let rolled = roll_dots(roll_all(kernel, &chunks), schedule)?;
     let prepared = prepare(&rolled, schedule)?;
     let mut tiles = legalise(&pad(&prepared), target);
     let choices = Choices::new(&tiles, schedule, target)?;
@@ -36,12 +36,15 @@ fn plan(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<Plan> {
     if choices.wgmma {
         sink_below_dots(&mut tiles);
     }
+    let mut remarks = remarks::of_rows(kernel, schedule, &chunks, &choices);
+    remarks.extend(remarks::of_loops(&tiles, &choices));
     if choices.skew {
         tiles = skew(&tiles);
     }
     let tiles = simplify(&linearise(&tiles, &choices));
-    let (Lowered { program, threads, shared_bytes, tensor_maps }, remarks) =
+    let (Lowered { program, threads, shared_bytes, tensor_maps, .. }, of_lowering) =
         lower_to_fit(&tiles, &choices, target)?;
+    remarks.extend(of_lowering);
     let cluster = choices.cluster * choices.team;
     let declaration = Declaration { threads, cluster, tensor_maps: tensor_maps.len() };
     let (entry, source) = print(&program, target, &declaration);
@@ -134,7 +137,8 @@ fn lower_to_fit(kernel: &Kernel, wanted: &Choices, target: &Target) -> Result<(L
         let lowered = lower(&context, &decisions)?;
         let leaner = choices.leaner();
         if lowered.shared_bytes <= if leaner.is_some() || must_share { share } else { target.shared_bytes } {
-            return Ok((lowered, context.remarks(&decisions, wanted.stages)));
+            let remarks = context.remarks(&decisions, wanted, &lowered.tensor_stores);
+            return Ok((lowered, remarks));
         }
         match leaner {
             Some(leaner) => choices = leaner,

@@ -7,12 +7,13 @@ mod layout;
 mod lower;
 mod plan;
 mod print;
+mod remarks;
 mod simulate;
 mod space;
 pub mod thread;
 mod transform;
 
 pub use compile::compile;
-pub use plan::{Plan, Remark, Target, TensorMap};
+pub use plan::{Plan, Target, TensorMap};
 pub use simulate::simulate;
 pub use space::{candidates, neighbours};

@@ -1,6 +1,7 @@
 //! What the GPU back end is told about a device, and what it tells the runtime about a launch.
 
 use super::thread::Program;
+use crate::Remark;
 use ferrion_ir::{GridDim, Size, Tensor};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -36,14 +37,6 @@ pub struct TensorMap {
     pub box_sizes: Vec<u32>,
     /// 32, 64 or 128; 0 for none.
     pub swizzle_bytes: u32,
-}
-
-/// A fast path that a line of the kernel took, or why it did not.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Remark {
-    pub line: u32,
-    pub taken: bool,
-    pub text: String,
 }
 
 /// A compiled root loop. The entry's parameters are each tensor's address, then each scalar in its own

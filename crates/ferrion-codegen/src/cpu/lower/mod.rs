@@ -13,6 +13,8 @@ mod prefetch;
 mod reduce;
 mod transpose;
 
+pub use microkernel::Arithmetic;
+
 use super::Analysis;
 use super::loops::{Builder, Expr, Function, Node, Place, Program, Spread, Stmt, Ty, in_memory};
 use buffer::{Arena, Buffer, Source};

@@ -1,31 +1,27 @@
 //! The decisions in words, for `ferrion explain`.
 
 use super::{Context, Decisions, Engine};
-use crate::gpu::Remark;
+use crate::gpu::choices::Choices;
 use crate::gpu::layout::VECTOR_BYTES;
+use crate::remark::{Remark, Verdict};
 use ferrion_ir::{Access, DType, Inst, Op, Precision};
 
-/// Whether a fast path was taken, and what to say of it.
-type Verdict = (bool, String);
-
 impl Context<'_> {
-    pub fn remarks(&self, decided: &Decisions, wanted_stages: u32) -> Vec<Remark> {
+    pub fn remarks(&self, decided: &Decisions, wanted: &Choices, tensor_stores: &[Inst]) -> Vec<Remark> {
         let mut remarks = Vec::new();
         for &inst in &self.order {
             let verdicts = match self.op(inst) {
                 Op::Dot { .. } => vec![Some(self.of_dot(inst, decided))],
                 Op::Load(access) => {
-                    vec![self.of_width(inst, access), self.of_stream(inst, access, decided, wanted_stages)]
+                    vec![self.of_width(inst, access), self.of_stream(inst, access, decided, wanted.stages)]
                 }
-                Op::Store(access, _) => vec![self.of_width(inst, access)],
+                Op::Store(access, _) => {
+                    vec![self.of_width(inst, access), self.of_store(inst, access, wanted, tensor_stores)]
+                }
                 _ => Vec::new(),
             };
-            for (taken, text) in verdicts.into_iter().flatten() {
-                let remark = Remark { line: self.kernel.location(inst).line, taken, text };
-                if !remarks.contains(&remark) {
-                    remarks.push(remark);
-                }
-            }
+            remarks
+                .extend(verdicts.into_iter().flatten().map(|verdict| Remark::on(self.kernel, inst, verdict)));
         }
         remarks
     }
@@ -82,6 +78,20 @@ impl Context<'_> {
         Some((false, format!("`{name}` is accessed {bytes} bytes at a time: {cause}")))
     }
 
+    fn of_store(&self, inst: Inst, access: &Access, wanted: &Choices, by_tma: &[Inst]) -> Option<Verdict> {
+        let name = &self.kernel.tensors[access.tensor].name;
+        let cause = match () {
+            () if by_tma.contains(&inst) => return Some((true, format!("`{name}` is stored by TMA"))),
+            () if !self.choices.tma || self.contiguity(inst).dim.is_none() => return None,
+            () if wanted.store_buffers == 0 => "gpu_store_buffers is 0",
+            () if self.choices.store_buffers == 0 => "no buffer fits in shared memory",
+            () => {
+                "that needs a load by TMA, an aligned box with affine indices, and no other access to the tensor"
+            }
+        };
+        Some((false, format!("`{name}` is not stored by TMA: {cause}")))
+    }
+
     fn of_stream(
         &self,
         inst: Inst,
@@ -108,6 +118,9 @@ impl Context<'_> {
                         "`{name}` is fetched ahead by cp.async{cut}: TMA needs an aligned box with affine indices, masked only at its far ends"
                     ),
                 ),
+                None if self.target.is_hopper() && !decided.dots.is_empty() => {
+                    (false, format!("`{name}` is fetched ahead by cp.async{cut}: TMA needs gpu_tma=1"))
+                }
                 None => (true, format!("`{name}` is fetched ahead by cp.async{cut}")),
             });
         }

@@ -36,6 +36,8 @@ pub struct Lowered {
     pub threads: u32,
     pub shared_bytes: u32,
     pub tensor_maps: Vec<TensorMap>,
+    /// The stores that TMA makes.
+    pub tensor_stores: Vec<Inst>,
 }
 
 /// What one region has made. It is forgotten when the region ends.
@@ -60,7 +62,7 @@ struct Lowering<'a> {
     in_flight: InFlight,
     rings: Vec<RingState>,
     tensor_maps: Vec<TensorMap>,
-    has_tensor_stores: bool,
+    tensor_stores: Vec<Inst>,
     has_turn: bool,
     line: Loc,
 }
@@ -87,7 +89,7 @@ pub fn lower(cx: &Context<'_>, decided: &Decisions) -> Result<Lowered> {
         in_flight: InFlight::default(),
         rings: Vec::new(),
         tensor_maps: Vec::new(),
-        has_tensor_stores: false,
+        tensor_stores: Vec::new(),
         has_turn: false,
         line: Loc::UNKNOWN,
     };
@@ -107,7 +109,8 @@ pub fn lower(cx: &Context<'_>, decided: &Decisions) -> Result<Lowered> {
         system_scope: !kernel.shared.is_empty(),
         min_blocks: cx.choices.blocks_per_multiprocessor,
     };
-    Ok(Lowered { program, threads, shared_bytes: lowering.arena.size(), tensor_maps: lowering.tensor_maps })
+    let Lowering { arena, tensor_maps, tensor_stores, .. } = lowering;
+    Ok(Lowered { program, threads, shared_bytes: arena.size(), tensor_maps, tensor_stores })
 }
 
 impl Lowering<'_> {

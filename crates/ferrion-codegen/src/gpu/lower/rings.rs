@@ -95,7 +95,7 @@ impl<'a> Lowering<'a> {
                 this.retire_all();
             });
         });
-        if self.has_tensor_stores {
+        if !self.tensor_stores.is_empty() {
             self.when(self.lane().equals(0), |this| this.code.push(Stmt::BulkWait { pending: 0 }));
         }
     }

@@ -81,7 +81,7 @@ impl Lowering<'_> {
                 this.code.push(Stmt::BulkCommit);
             });
         });
-        self.has_tensor_stores = true;
+        self.tensor_stores.push(inst);
         true
     }
 }

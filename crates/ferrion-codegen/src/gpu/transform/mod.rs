@@ -8,4 +8,4 @@ mod skew;
 pub use grid::linearise;
 pub use legalise::legalise;
 pub use sink::sink_below_dots;
-pub use skew::skew;
+pub use skew::{can_skew, skew};

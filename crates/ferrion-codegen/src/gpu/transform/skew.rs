@@ -15,7 +15,11 @@ use ferrion_ir::{BinaryOp, CompareOp, Inst, Kernel, Op, Region, SecondaryMap, Ty
 use std::collections::BTreeSet;
 
 pub fn skew(kernel: &Kernel) -> Kernel {
-    Rewriter::run(kernel, &mut Skew { uses: Uses::of(kernel), written: written_alias_sets(kernel) })
+    Rewriter::run(kernel, &mut Skew::of(kernel))
+}
+
+pub fn can_skew(kernel: &Kernel, inst: Inst) -> bool {
+    Skew::of(kernel).parts(kernel, inst).is_some()
 }
 
 struct Skew {
@@ -52,6 +56,10 @@ impl Pass for Skew {
 }
 
 impl Skew {
+    fn of(kernel: &Kernel) -> Skew {
+        Skew { uses: Uses::of(kernel), written: written_alias_sets(kernel) }
+    }
+
     fn parts(&self, kernel: &Kernel, inst: Inst) -> Option<Parts> {
         let Op::For { step, body, .. } = kernel.insts[inst].op else { return None };
         let region = &kernel.regions[body];
