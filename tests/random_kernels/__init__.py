@@ -1,5 +1,7 @@
 """Random kernels, checked against plain PyTorch on every engine. `docs/testing.md` says how to run them."""
 
+import math
+
 from .case import Case
 from .generator import Generator
 from .products import Products
@@ -14,3 +16,9 @@ def generate(seed):
     if generator.chance(0.1):
         settings["index_dtype"] = "int64"
     return Case(seed, lines, generator.tensors, generator.scalars, settings)
+
+
+def is_small(seed):
+    """True of about half of the kernels, which take a quarter of the time."""
+    case = generate(seed)
+    return len(case.source()) <= 800 and sum(math.prod(spec.shape) for spec in case.used()[0]) <= 100_000

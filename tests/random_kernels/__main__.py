@@ -13,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
+from . import is_small
 from .check import ENGINES
 from .worker import replay, run_seed, shrink_seed
 
@@ -23,15 +24,20 @@ REPROS_PER_KIND = 3
 class Campaign:
     def __init__(self, options):
         self.options, self.lock = options, threading.Lock()
-        self.seeds = iter(range(options.seed, options.seed + options.count))
+        seeds = (seed for seed in itertools.count(options.seed) if not options.small or is_small(seed))
+        self.seeds = itertools.islice(seeds, options.count)
         self.deadline = time.monotonic() + options.seconds
         self.checked, self.failures = 0, collections.Counter()
+
+    def next_seed(self):
+        with self.lock:
+            return next(self.seeds, None) if time.monotonic() < self.deadline else None
 
     def work(self):
         """Kernels run in a child process, so that a crash or a hang loses only the kernel that caused it."""
         while True:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-                for seed in itertools.takewhile(lambda _: time.monotonic() < self.deadline, self.seeds):
+                for seed in iter(self.next_seed, None):
                     if not self.check(child, seed):
                         break
                 else:
@@ -44,6 +50,8 @@ class Campaign:
             failures = child.submit(run_seed, seed, options.engines, options.out).result()
             with self.lock:
                 self.checked += 1
+                if self.checked % 100 == 0:
+                    print(f"{self.checked} checked, up to seed {seed}", flush=True)
             for failure in failures:
                 wanted = (
                     self.record(seed, failure.engine, failure.kind) <= REPROS_PER_KIND
@@ -73,8 +81,12 @@ def main():
     parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no kernel after this long")
     parser.add_argument(
-        "--engines", type=lambda text: text.split(","), default=ENGINES, help=",".join(ENGINES)
+        "--engines",
+        type=lambda text: text.split(","),
+        default=ENGINES,
+        help="simulator is sm_80 or sm_90 by the seed (default: %(default)s)",
     )
+    parser.add_argument("--small", action="store_true", help="skip long kernels and large tensors")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     parser.add_argument("--shrink", type=float, default=20, help="seconds to spend on shrinking each failure")
     parser.add_argument(

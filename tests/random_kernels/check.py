@@ -15,6 +15,7 @@ from . import reference
 DEVICE = os.environ.get("FERRION_TEST_DEVICE", "cpu")
 ENGINES = ["interpreter", "native", "sm_80", "sm_90"] if DEVICE == "cpu" else ["native"]
 MISFITS = (exc.InvalidConfig, exc.LimitExceeded)
+_latest_program = {}
 
 
 @dataclass
@@ -35,7 +36,13 @@ def kernel_of(case, config=None):
     settings = {
         key: getattr(torch, value) if key == "index_dtype" else value for key, value in case.settings.items()
     }
-    return ferrion.kernel(function, config=config, autotune_effort="none", **settings)
+    kernel = ferrion.kernel(function, config=config, autotune_effort="none", **settings)
+    # Rewriting the function costs as much as simulating it, so it is done once for all configs and engines.
+    if (key := (case.seed, case.source(), repr(case.settings))) not in _latest_program:
+        _latest_program.clear()
+        _latest_program[key] = kernel._started()
+    kernel._program = _latest_program[key]
+    return kernel
 
 
 def random_config(default, rng, has_dot):
@@ -62,15 +69,12 @@ def random_config(default, rng, has_dot):
 
 def choose_config(case, engine):
     """The default, one of the back end's own candidates or their neighbours, or one made up."""
-    rng, kernel, arguments = (
-        random.Random(f"{case.seed} {engine}"),
-        kernel_of(case),
-        case.arguments(DEVICE)[0],
-    )
-    candidates = _debug.candidates(kernel, arguments)
+    rng = random.Random(f"{case.seed} {engine}")
     way = rng.choice(["default", "candidate", "neighbour", "neighbour", "random", "random", "random"])
     if way == "default":
         return None
+    kernel, arguments = kernel_of(case), case.arguments(DEVICE)[0]
+    candidates = _debug.candidates(kernel, arguments)
     if way == "random":
         return random_config(candidates[0], rng, "hl.dot" in case.source())
     config = rng.choice(candidates)
@@ -93,6 +97,8 @@ def mismatch(case, kernel, expected):
 
 def mode_of(engine, seed):
     """Most simulated GPUs are small, so that the cost model picks large tiles and a block gets several."""
+    if engine == "simulator":
+        engine = "sm_80" if seed % 5 < 2 else "sm_90"
     return engine + ["", "/2", "/3", "/4"][seed % 4] if engine.startswith("sm_") else engine
 
 
