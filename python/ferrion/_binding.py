@@ -83,6 +83,8 @@ class Binding(_native.Binding):
             program = self._kernel._started()
             for generality in range(binding._generality() + 1):
                 trace = program.trace(root, inputs, Generality(generality))
+                if not generality:
+                    self._warn(trace)
                 if (key := (root, _native.fingerprint(trace.kernel))) in binding.executables:
                     break
             else:
@@ -96,6 +98,11 @@ class Binding(_native.Binding):
             gpu = gpu_of(trace.device) if trace.device else binding._gpu
             binding.add(root, trace, binding.executables[key], gpu, inputs)
             return binding
+
+    def _warn(self, trace: Trace) -> None:
+        for warning in trace.warnings:
+            if not isinstance(warning, tuple(self._kernel.settings.ignore_warnings or ())):
+                warnings.warn(warning, stacklevel=3)
 
     def choose_block_size(self, args: Args, kwargs: dict[str, Any], slot: object, details: Args) -> Binding:
         site = Site.register(details[0], *details[1])

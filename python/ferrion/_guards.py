@@ -57,3 +57,4 @@ class Trace:
     """The tensor parameters that host code has surely allocated in the same call."""
     shared: Shared | None = None
     """What a distributed kernel has to do with other ranks."""
+    warnings: tuple[Warning, ...] = ()

@@ -72,6 +72,7 @@ class Builder:
     def set_alias_set(self, tensor: int, alias_set: int) -> None: ...
     def specialize(self, value: Operand) -> bool | int | float | None:
         """The value in this call, if parameters alone decide it. They are then listed in `pinned`."""
+    def warnings(self) -> list[Warning]: ...
     def pinned(self) -> list[int]:
         """The scalar parameters that must keep their example's value. Guard them."""
     def equated(self) -> list[tuple[int, int]]:

@@ -29,7 +29,6 @@ _INDEX_DTYPES = {"int32": torch.int32, "int64": torch.int64, "auto": None}
 
 _HELION_ONLY: dict[str, Any] = {
     "backend": "triton",
-    "ignore_warnings": (),
     "allow_warp_specialize": True,
     "output_origin_lines": True,
     "persistent_reserved_sms": 0,
@@ -43,7 +42,9 @@ _HELION_ONLY: dict[str, Any] = {
         autotune_rebenchmark_threshold autotune_search_acf autotune_suspicious_rebenchmark_ratio
         autotune_with_torch_compile_fusion autotuner_fn debug_dtype_asserts disable_autotuner_heuristics
         pallas_collective_id pallas_interpret pallas_topk_recall_target print_repro
-        torch_compile_fusion triton_do_not_specialize""".split()  # noqa: SIM905
+        autotune_benchmark_input_banks autotune_fp8_accuracy autotune_handoff autotune_handoff_agent
+        autotune_handoff_budget_seconds autotune_l2_flush_sweep autotune_worker_start_timeout
+        megakernel_timeline split_k_reduction torch_compile_fusion triton_do_not_specialize""".split()  # noqa: SIM905
     ),
 }
 """Settings that steer only Helion's own compiler and search. They are accepted, and change nothing."""
@@ -92,6 +93,7 @@ class Settings:
     fast_math: bool = False
     distributed: bool = False
     print_output_code: bool = False
+    ignore_warnings: Sequence[type[Warning]] = ()
     ref_mode: RefMode = RefMode.OFF
     force_autotune: bool = False
     autotune_effort: str = "default"

@@ -333,6 +333,17 @@ class InternalError(BaseError):
     remedy = "This is a bug in Ferrion; please report it."
 
 
+# Warnings about a kernel that is legal, and almost surely wrong
+
+
+class IndexOutOfRange(BaseWarning):
+    remedy = "That is undefined on a GPU. Check the sizes, or mask it with `extra_mask=` of `hl.load`."
+
+
+class RacingStores(BaseWarning):
+    remedy = "Walk that dimension in an inner loop, or combine the values with `hl.atomic_add`."
+
+
 # Other ranks
 
 
@@ -378,6 +389,14 @@ class ClosuresNotSupported(BaseError):
     pass
 
 
+class CrossLoopSchedulingError(BaseError):
+    pass
+
+
+class CrossRootDeviceValue(BaseError):
+    pass
+
+
 class EmptyDeviceLoopAfterDCE(BaseError):
     pass
 
@@ -387,6 +406,26 @@ class LoopDependencyError(BaseError):
 
 
 class UnsupportedSplitOperation(BaseError):
+    pass
+
+
+class BlockSizeIgnoredInInterpretMode(BaseWarning):
+    pass
+
+
+class NoAOTHeuristicWarning(BaseWarning):
+    pass
+
+
+class ProcessGroupNameNotFound(BaseWarning):
+    pass
+
+
+class ConfigRequestDropped(BaseWarning):
+    pass
+
+
+class FastMathUnused(BaseWarning):
     pass
 
 

@@ -26,6 +26,8 @@ named_enum! {
         DeviceError = "DeviceError",
         DeviceMismatch = "DeviceMismatch",
         DotBatchDimensionMismatch = "DotBatchDimensionMismatch",
+        /// A warning.
+        IndexOutOfRange = "IndexOutOfRange",
         /// A broken invariant: our bug, never the user's.
         Internal = "InternalError",
         InvalidApiUsage = "InvalidAPIUsage",
@@ -41,6 +43,8 @@ named_enum! {
         MissingDependency = "MissingDependency",
         NestedDeviceLoopsConflict = "NestedDeviceLoopsConflict",
         NotAllowedOnDevice = "NotAllowedOnDevice",
+        /// A warning.
+        RacingStores = "RacingStores",
         RankMismatch = "RankMismatch",
         ShapeMismatch = "ShapeMismatch",
         ShapeSpecializingAllocation = "ShapeSpecializingAllocation",

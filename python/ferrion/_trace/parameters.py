@@ -126,7 +126,8 @@ class Parameters:
             self.guard(paths[scalar], "equals", self._scalars[scalar][1])
         self._guards += [Guard(paths[one], "same", paths[other]) for one, other in self.builder.equated()]
         device = self._tensors[0].place if self._tensors else None
-        return Trace(kernel, tuple(each.path for each in self._tensors), paths, tuple(self._guards), device)
+        tensors, warnings = tuple(each.path for each in self._tensors), tuple(self.builder.warnings())
+        return Trace(kernel, tensors, paths, tuple(self._guards), device, warnings=warnings)
 
     def _assign_alias_sets(self) -> None:
         """Tensors whose spans of memory overlap, also through others, share a set."""
@@ -258,6 +259,20 @@ class HostTensor(Memory):
 
     def is_floating_point(self) -> bool:
         return self.dtype.is_floating_point
+
+    def is_contiguous(self) -> bool:
+        step = 1
+        for size, stride in zip(self.size()[::-1], self.stride()[::-1], strict=True):
+            if size != 1 and stride != step:
+                return False
+            step = step * size
+        return True
+
+    ndimension, nelement, itemsize = dim, numel, property(element_size)
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.device.type == "cuda"
 
     def __len__(self) -> int:
         return int(self.size(0))

@@ -69,6 +69,7 @@ impl Builder {
         let params = self.open(construct, types.collect())?;
         let inside = carried.iter().zip(&params[params.len() - carried.len()..]).map(|(carried, &value)| {
             self.kernel.values[value].name = self.kernel.values[carried.value].name.clone();
+            self.sources[value] = self.sources[carried.value];
             carried.initial.block().map_or(Operand::Scalar(value), |block| Block { value, ..block }.into())
         });
         Ok((params.first().copied(), inside.collect()))
@@ -89,7 +90,10 @@ impl Builder {
         let carried = self.carry(carried);
         let construct = Construct::For { range, carried: carried.clone() };
         let (index, inside) = self.open_loop(construct, Some(Type::scalar(dtype)), &carried)?;
-        Ok((Operand::Scalar(index.ok_or_else(unbalanced)?), inside))
+        let index = index.ok_or_else(unbalanced)?;
+        self.sources[index] = self.sources_of(range);
+        self.note_range(index, bounds);
+        Ok((Operand::Scalar(index), inside))
     }
 
     /// Runs `body` `count` times, on the turn and on values that it replaces. All get the widest one's axes.

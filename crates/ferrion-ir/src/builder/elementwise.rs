@@ -1,10 +1,14 @@
 //! Applying an elementwise function: promote, broadcast, compute wide, round once.
 
 use super::functions::{Function, Rule};
+use super::polynomial::Polynomial;
 use super::promote::{category, fits, fits_in, promote, widened};
 use super::special::next_after;
 use super::{Block, Builder, Operand};
 use crate::{DType, Result, Value};
+
+/// A constant factor from which a product takes 64 bits, whatever the other factor is.
+const HASH_FACTOR: i128 = 1 << 24;
 
 /// The dtypes of one application.
 struct Dtypes {
@@ -27,6 +31,13 @@ impl Builder {
             && let Some(difference) = self.constant_difference(a, b)
         {
             return self.apply(function, &[Operand::Int(difference), Operand::Int(0)]);
+        }
+        // Python's `2 ** n` is an int or a float by the sign of `n`.
+        if let (Function::Pow, &[base, exponent @ Operand::Scalar(_)]) = (function, operands)
+            && self.polynomial(base).and(self.polynomial(exponent)).is_some()
+            && let Some(exponent) = self.specialize(exponent)
+        {
+            return self.apply(function, &[base, exponent]);
         }
         let dtypes = self.dtypes(function, operands)?;
         let is_bound = matches!(function, Function::Clamp | Function::Maximum | Function::Minimum);
@@ -68,7 +79,7 @@ impl Builder {
     fn dtypes(&self, function: Function, operands: &[Operand]) -> Result<Dtypes> {
         let (rule, weak, promoted) = (function.rule(), all_weak(operands), self.common_dtype(operands));
         let keeps_bool = matches!(function, Function::Maximum | Function::Minimum);
-        let negative_power = function == Function::Pow && matches!(operands[1], Operand::Int(..0));
+        let negative_power = function == Function::Pow && self.is_negated(operands[1]);
         let common = match rule {
             Rule::Logical => DType::Bool,
             _ if !promoted.is_float() && weak && (rule == Rule::Float || negative_power) => DType::F64,
@@ -82,6 +93,7 @@ impl Builder {
                 let remedy = "Reinterpret the bits first, as with `.view(torch.int32)`.";
                 return Err(self.misuse(format!("{function} takes integers, not {promoted}")).remedy(remedy));
             }
+            _ if weak && promoted == DType::I32 && self.may_overflow(function, operands) => DType::I64,
             Rule::Comparison if promoted.is_int() => self.exact_int_dtype(promoted, operands),
             _ => promoted,
         };
@@ -91,6 +103,44 @@ impl Builder {
             _ => widened(common),
         };
         Ok(Dtypes { common, compute, result: if rule == Rule::Comparison { DType::Bool } else { common } })
+    }
+
+    /// Whether an integer is written with nothing but minus signs, as `-1` or `-(head + 1)` is.
+    fn is_negated(&self, operand: Operand) -> bool {
+        let signs = |sum: Polynomial| sum.terms().map(|(_, factor)| factor < 0).reduce(|a, b| a && b);
+        self.polynomial(operand).and_then(signs).unwrap_or(false)
+    }
+
+    /// Python's ints do not wrap. Scalars are held in 32 bits, but for results that are seen to need more.
+    fn may_overflow(&self, function: Function, operands: &[Operand]) -> bool {
+        let &[a, b] = operands else { return false };
+        let is_hash_factor = |operand| matches!(operand, Operand::Int(factor) if factor.abs() >= HASH_FACTOR);
+        let (a_most, b_most) = (self.magnitude(a).unwrap_or(1), self.magnitude(b).unwrap_or(1));
+        let power = |base: i128| base.saturating_pow(b_most.min(64) as u32);
+        let most = match function {
+            Function::Mul if is_hash_factor(a) || is_hash_factor(b) => return true,
+            Function::Mul => a_most.saturating_mul(b_most),
+            Function::Add | Function::Sub => a_most.saturating_add(b_most),
+            Function::LeftShift => a_most.saturating_mul(power(2)),
+            Function::Pow => power(a_most),
+            _ => 0,
+        };
+        !fits(most, DType::I32)
+    }
+
+    /// A bound on an integer's absolute value in the traced call.
+    fn magnitude(&self, operand: Operand) -> Option<i128> {
+        let known = |value: Value| {
+            let range = self.ranges.get(&value).map(|&(least, most)| least.abs().max(most.abs()));
+            range.or_else(|| self.example_int(Operand::Scalar(value)).map(i128::abs))
+        };
+        operand.value().and_then(known).or_else(|| {
+            self.polynomial(operand)?.terms().try_fold(0i128, |sum, (atoms, factor)| {
+                let term = (atoms.iter())
+                    .try_fold(factor.saturating_abs(), |term, &atom| Some(term.saturating_mul(known(atom)?)));
+                Some(sum.saturating_add(term?))
+            })
+        })
     }
 
     /// A dtype in which no operand of a comparison wraps, as `300` would beside bytes.

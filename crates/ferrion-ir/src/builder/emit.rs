@@ -67,10 +67,12 @@ impl Builder {
 
     fn place(&mut self, depth: usize, op: Op, types: Vec<Type>) -> Vec<Value> {
         self.check_limits(&types);
-        let region = self.scopes[depth].region;
+        let (region, sources) = (self.scopes[depth].region, self.sources_of_op(&op));
         let inst = self.kernel.append(region, op, types, self.loc);
         let results = self.kernel.insts[inst].results.clone();
-        results.iter().for_each(|&result| self.homes[result] = Some((depth, region)));
+        for &result in &results {
+            (self.homes[result], self.sources[result]) = (Some((depth, region)), sources);
+        }
         results
     }
 

@@ -6,7 +6,7 @@
 use super::masks::Mask;
 use super::promote::fits_in;
 use super::{Block, Builder, Operand, Tile};
-use crate::{Axis, BinaryOp, DType, Error, ErrorKind, Result, Size, Value};
+use crate::{Axis, BinaryOp, DType, Error, ErrorKind, Op, Result, Size, Value};
 
 /// One item of a subscript.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -193,10 +193,9 @@ impl Builder {
             let remedy = "Index with a block, such as `n - 1 - hl.arange(n)`.";
             self.error(ErrorKind::InvalidSliceStep, "a slice's step must be a positive constant", remedy)
         })?;
-        let is_literal = |bound: Operand| bound.value().is_none();
         let from_end = |bound: Operand| matches!(bound, Operand::Int(..0));
         let window = match (start, stop) {
-            (Some(a), Some(b)) if !(is_literal(a) && is_literal(b) || from_end(a) || from_end(b)) => {
+            (Some(a), Some(b)) if !(from_end(a) || from_end(b) || self.is_clamped(a, b, length)) => {
                 self.window(a, b, step)?
             }
             (None, Some(stop)) if self.is_block_length(stop) => self.window(Operand::Int(0), stop, step)?,
@@ -209,6 +208,24 @@ impl Builder {
                 "Write it as `start : start + length`, or loop with `hl.tile(start, stop)`.",
             )
         })
+    }
+
+    /// Whether `start:stop` has Python's meaning. It does when the host decides its length, unless that is a
+    /// size which fits the dimension: such a length can stay open.
+    fn is_clamped(&self, start: Operand, stop: Operand, length: Operand) -> bool {
+        let [Some(first), Some(end), most] = [start, stop, length].map(|bound| self.example_int(bound))
+        else {
+            return false;
+        };
+        let is_literal = start.value().or(stop.value()).is_none();
+        let fits = 0 <= first && first <= end && most.is_none_or(|most| end <= most);
+        let is_size = self.weak_int_dtype(&[start, stop]) == self.options.index_dtype;
+        let span = self.polynomial(stop).zip(self.polynomial(start)).map(|(b, a)| b.plus(-1, &a));
+        let is_lanes = |&atom: &Value| matches!(self.kernel.op(atom), Some(Op::Length(_)));
+        let is_window = span.is_some_and(|span| {
+            span.constant().is_some() || span.terms().any(|(atoms, _)| atoms.iter().any(is_lanes))
+        });
+        is_literal || !(is_window || most.is_none() || fits && is_size)
     }
 
     /// Whether `length` is made of block sizes alone, one of them the config's.

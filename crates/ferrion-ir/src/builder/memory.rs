@@ -62,6 +62,7 @@ impl Builder {
             let safe = self.binary(BinaryOp::Or, valid, inside);
             self.restrict(&mut access, safe);
         }
+        self.check_race(&access, value.value);
         self.append(Op::Store(access, value.value), Vec::new());
         Ok(())
     }
@@ -220,7 +221,11 @@ impl Builder {
             let addresses = self.cast(addresses.value, DType::U64);
             self.spread(addresses, &places, axes)
         });
-        Ok((Access { tensor: memory.tensor, indices, mask, base }, masks))
+        let access = Access { tensor: memory.tensor, indices, mask, base };
+        if extra.is_none() && selection.padding.is_empty() {
+            self.check_bounds(&access);
+        }
+        Ok((access, masks))
     }
 
     fn extra_mask(&mut self, mask: Operand, axes: &[Axis]) -> Result<Block> {

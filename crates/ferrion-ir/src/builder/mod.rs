@@ -38,6 +38,7 @@
 //! | `tiles`, `control`, `indexing`, `memory` | Loops, branches and memory |
 //! | `random`, `packed` | Philox, inline PTX and packed formats |
 //! | `ranks` | What the protocols between ranks are made of |
+//! | `warnings` | Indices that surely leave their tensor, and stores that surely race |
 
 mod axes;
 mod broadcast;
@@ -67,6 +68,7 @@ mod sort;
 mod special;
 mod statistics;
 mod tiles;
+mod warnings;
 
 pub use control::Printed;
 pub use functions::Function;
@@ -214,6 +216,11 @@ pub struct Builder {
     paddings: Vec<Vec<Mask>>,
     /// The masks under which a load or a selection gives 0.
     zeroed: HashMap<Value, Vec<Mask>>,
+
+    /// The least and the greatest value of a loop's index in the traced call.
+    ranges: HashMap<Value, (i128, i128)>,
+    sources: SecondaryMap<Value, warnings::Sources>,
+    warnings: Vec<Error>,
 }
 
 impl Builder {
@@ -241,6 +248,9 @@ impl Builder {
             tiles: PrimaryMap::new(),
             paddings: vec![Vec::new()],
             zeroed: HashMap::new(),
+            ranges: HashMap::new(),
+            sources: SecondaryMap::new(),
+            warnings: Vec::new(),
         }
     }
 

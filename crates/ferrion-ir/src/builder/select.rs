@@ -3,6 +3,7 @@
 use super::axes::Monomial;
 use super::masks::Mask;
 use super::promote::promote;
+use super::warnings::MEMORY;
 use super::{Block, Builder, Index, Operand};
 use crate::{Axis, BinaryOp, CompareOp, DType, ErrorKind, Result, Value};
 
@@ -25,6 +26,7 @@ impl Builder {
                     let length = self.subscripted_length(block, dim, at.value().is_none())?;
                     let positions = self.index_block(at, length)?;
                     self.check_position(at, positions.value, length)?;
+                    let positions = self.count_from_the_end(at, positions, self.axes_of(block.value)[dim]);
                     self.take(block, dim, positions)?
                 }
                 Index::Slice { start, stop, step } => {
@@ -37,6 +39,22 @@ impl Builder {
             dim = self.rank(block) - after;
         }
         Ok(block)
+    }
+
+    /// A negative run-time position counts from the last valid lane, and so does -1. Positions that are
+    /// computed from ranges are left as they are, since the back ends read their pattern.
+    fn count_from_the_end(&mut self, written: Operand, positions: Block, axis: Axis) -> Block {
+        let may_be_negative = match written {
+            Operand::Block(block) => self.sources[block.value] & MEMORY != 0,
+            _ => written == Operand::Int(-1) || written.value().is_some(),
+        };
+        if !may_be_negative || self.is_jagged(axis) {
+            return positions;
+        }
+        let (dtype, count) = (self.dtype(positions), self.valid_count(axis));
+        let values = [self.convert(written, dtype), self.convert(count, dtype)];
+        let value = self.formula(values, |[position, count]| position.lt(0).then(position + count, position));
+        Block { value, ..positions }
     }
 
     /// A tile indexes a whole dimension by position, and leaves its own axis as it is.

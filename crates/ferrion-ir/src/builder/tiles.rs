@@ -66,7 +66,11 @@ impl Builder {
         let ty = Type::scalar(self.position_dtype(&[begin, end]));
         let program = self.emit(Op::ProgramId(self.kernel.grid.len() - 1), ty);
         let offset = self.integer(BinaryOp::Mul, Operand::Scalar(program), stride);
-        Ok(self.integer(BinaryOp::Add, begin, offset))
+        let index = self.integer(BinaryOp::Add, begin, offset);
+        if let Some(value) = index.value() {
+            self.note_range(value, [begin, end, stride]);
+        }
+        Ok(index)
     }
 
     fn launch_size(&mut self, bound: Operand) -> Result<Size> {
@@ -186,6 +190,7 @@ impl Builder {
         let dtype = self.position_dtype(&[range[0], range[1], begin]);
         let (start, iota) = (self.convert(begin, dtype), self.iota(dtype, axis));
         let index = self.binary(BinaryOp::Add, start, iota);
+        self.note_range(index, [range[0], range[1], Operand::Int(1)]);
         let (end, mask) = if self.static_lanes(axis) == Some(1) {
             (self.integer(BinaryOp::Add, begin, Operand::Int(1)), None)
         } else {

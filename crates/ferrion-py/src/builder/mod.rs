@@ -155,6 +155,10 @@ impl Builder {
         self.run(|b| Ok(b.example(value.0)))
     }
 
+    fn warnings(&self, py: Python<'_>) -> Vec<Py<PyAny>> {
+        self.inner.warnings().iter().map(|warning| raise(warning.clone()).into_value(py).into_any()).collect()
+    }
+
     fn pinned(&self) -> Vec<usize> {
         self.inner.pinned().map(EntityRef::index).collect()
     }
