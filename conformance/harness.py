@@ -23,6 +23,7 @@ import pytest
 import support
 import torch
 from ferrion._bound import BoundKernel
+from ferrion._config_spec import ConfigSpec
 from ferrion._host import Program
 from ferrion.compat import _testing
 from suites import Job, Outcome
@@ -127,7 +128,7 @@ class Runner:
             vars(sys.modules[name]).update(members)
         # Some tests ask for the source only to compile, and some patch or filter what one back end supports.
         BoundKernel.to_triton_code = BoundKernel._debug_str = BoundKernel.to_code
-        BoundKernel.unsupported_config_keys = lambda *_: []
+        ConfigSpec.unsupported_config_keys = lambda *_: []
         ferrion.language.loops._supports_warp_specialize = None
         raises = pytest.raises
         pytest.raises = lambda expected_exception, match=None: raises(expected_exception)

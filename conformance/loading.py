@@ -51,8 +51,10 @@ class _WithoutTextChecks(ast.NodeTransformer):
 
     def __init__(self) -> None:
         self._tainted: set[str] = set()
+        self._functions: set[str] = set()
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        self._functions.add(node.name)
         if any(ast.unparse(decorator).startswith("helion.") for decorator in node.decorator_list):
             return node
         outside = set(self._tainted)
@@ -65,9 +67,8 @@ class _WithoutTextChecks(ast.NodeTransformer):
             each for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load)
         )
         called = {id(each.func) for each in ast.walk(node) if isinstance(each, ast.Call)}
-        return any(
-            n.id in self._tainted or (_GENERATED_TEXT.search(n.id) and id(n) not in called) for n in names
-        )
+        variables = (each for each in names if id(each) not in called and each.id not in self._functions)
+        return any(each.id in self._tainted or _GENERATED_TEXT.search(each.id) for each in variables)
 
     def visit(self, node: ast.AST) -> Any:
         if not isinstance(node, ast.stmt):

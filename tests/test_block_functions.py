@@ -246,6 +246,32 @@ def test_shapes(layout):
     check(SHAPES, torch.randn(6, 8), torch.randn(6, 8), layout=layout)
 
 
+LAYERS = """
+    x.diag(2); x[0].diag(-1); x.diag_embed(1, 0, 2); x[:2].diagflat(); torch.stack([x, y]).diagonal(1, 1, 2)
+    F.pad(x, (2, 3), "reflect"); F.pad(x[None], (1, 2, -1, 3), "replicate"); F.pad(x, (3, 1), "circular")
+    x.take(-y.argsort()); x.take_along_dim(-y.argsort()[:1], 1); x[:, -y[0].argsort()]; x.diff(0, 0, y)
+    x.scatter(1, y[:4].argsort(), y); x.scatter_add(0, y[:, :3].argsort(0), y); x.tile(0); x.unfold(1, 3, 2)
+    x.slice_scatter(y[:, :3], 1, 1, 7, 2); x.select_scatter(y[0], 0, -1); torch.dstack([x, y]); x.hsplit(2)
+    torch.column_stack([x[0], y[0]]); torch.atleast_3d(x[0], y); F.avg_pool1d(x, 3, 2, 1); F.max_pool1d(x, 2)
+    F.avg_pool2d(x[None], 3, 1, 1, count_include_pad=False); F.max_pool2d(x[None], (2, 3), padding=1)
+    F.batch_norm(x, y[0], y[1].abs(), y[2], y[3]); F.batch_norm(x, None, None, training=True)
+    F.instance_norm(x[None]); x.renorm(2, 0, 2.5); torch.cdist(x, y, 1); torch.trapezoid(x, y[0])
+    torch.cumulative_trapezoid(x, dx=2, dim=0); torch.fake_quantize_per_tensor_affine(x, 0.25, 1, -3, 5)
+    x.histc(5, -1, 2); x.histc(3); torch.unravel_index(x.argmax(), (6, 8)); x.sum_to_size(8)
+    torch.linalg.norm(x, inf); torch.linalg.matrix_norm(x, -1); S.legendre_polynomial_p(x, 4)
+    S.hermite_polynomial_h(x, 3); S.hermite_polynomial_he(x, 0); S.laguerre_polynomial_l(x, 3)
+    S.chebyshev_polynomial_t(x, 3); S.chebyshev_polynomial_u(x, 1); S.shifted_chebyshev_polynomial_v(x, 2)
+    S.chebyshev_polynomial_w(x, 2); F.poisson_nll_loss(x, y.abs(), full=True)
+    F.gaussian_nll_loss(x, y, y[:, 0].abs()); F.cosine_embedding_loss(x, y, y[:, 0].sign())
+    F.triplet_margin_loss(x, y, x * y, swap=True); F.multilabel_soft_margin_loss(x, y.sigmoid())
+"""
+
+
+@pytest.mark.parametrize("layout", ["static", "dynamic"])
+def test_layers_and_rarer_shapes(layout):
+    check(LAYERS, torch.randn(6, 8), torch.randn(6, 8), layout=layout)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_reshapes_carry_masks(layout):
     expressions = """

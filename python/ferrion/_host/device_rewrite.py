@@ -27,6 +27,12 @@ from .syntax import PREFIX, at, load, method_call, store, thunk
 MAX_NESTING = 16
 
 _TORCH_SCAN = "._higher_order_ops.associative_scan"
+_TESTS: dict[type[ast.cmpop], tuple[str, bool]] = {
+    ast.Is: ("identical", False),
+    ast.IsNot: ("identical", True),
+    ast.In: ("contains", False),
+    ast.NotIn: ("contains", True),
+}
 _REFUSED: dict[type[ast.stmt], tuple[type[exc.Base], str, str]] = {
     ast.Return: (exc.NotAllowedOnDevice, "return", "Put the rest of the body under an `if`."),
     ast.With: (exc.StatementNotSupported, "with", "Move it to host code."),
@@ -190,11 +196,7 @@ class DeviceRewriter(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         if len(node.ops) == 1:
-            return (
-                self._identity(node)
-                if isinstance(node.ops[0], (ast.Is, ast.IsNot))
-                else self.generic_visit(node)
-            )
+            return self._test(node) if type(node.ops[0]) in _TESTS else self.generic_visit(node)
         links: list[ast.expr] = []
         for operator, operand in zip(node.ops, node.comparators, strict=True):
             left, right = PREFIX + "left", PREFIX + "right"
@@ -203,9 +205,10 @@ class DeviceRewriter(ast.NodeTransformer):
             links.append(ast.Tuple([compare, thunk(self.visit(operand))], ast.Load()))
         return at(method_call(CONTROL, "chain", self.visit(node.left), *links), node)
 
-    def _identity(self, node: ast.Compare) -> ast.expr:
-        test = method_call(CONTROL, "identical", self.visit(node.left), self.visit(node.comparators[0]))
-        return at(test if isinstance(node.ops[0], ast.Is) else ast.UnaryOp(ast.Not(), test), node)
+    def _test(self, node: ast.Compare) -> ast.expr:
+        method, is_negated = _TESTS[type(node.ops[0])]
+        test = at(method_call(CONTROL, method, self.visit(node.left), self.visit(node.comparators[0])), node)
+        return at(method_call(CONTROL, "negate", test), node) if is_negated else test
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)

@@ -14,6 +14,8 @@ from .source import Source
 from .syntax import PREFIX, statements
 
 _RANDOM = frozenset({"rand", "randn", "randint", "rand_like", "randn_like", "randint_like", "dropout"})
+_RANDOM_METHODS = frozenset({"bernoulli", "bernoulli_", "normal_", "uniform_"})
+_RANDOM |= _RANDOM_METHODS
 
 
 def _draw(count: int, *inputs: object) -> torch.Tensor:
@@ -36,7 +38,8 @@ def _is_random(callee: object) -> bool:
 def expression(loop: ast.For, source: Source, inputs: Sequence[str]) -> ast.expr | None:
     """What gives the seeds, one for each call in `loop`. `inputs` names the loop's host variables."""
     callees = [node.func for node in ast.walk(loop) if isinstance(node, ast.Call)]
-    count = sum(_is_random(source.resolve(callee)) for callee in callees)
+    methods = [callee for callee in callees if getattr(callee, "attr", "") in _RANDOM_METHODS]
+    count = sum(callee in methods or _is_random(source.resolve(callee)) for callee in callees)
     text = f"{PREFIX}draw({max(count, 1)}, {', '.join(inputs)})"
     if not count:
         # A function that is passed in can only be looked at when it arrives.

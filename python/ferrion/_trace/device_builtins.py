@@ -35,6 +35,17 @@ def _extreme(plain: Callable[..., Any], pairwise: Callable[[Any, Any], Any]) -> 
     return extreme
 
 
+def _folded(plain: Callable[[Any], bool], function: str) -> Callable[[Any], Any]:
+    def fold(iterable: Any) -> Any:
+        items = list(iterable)
+        if not any(isinstance(item, (Block, Scalar)) for item in items):
+            return plain(items)
+        truths = (values.wrap(builder().truth(unwrap(item))) for item in items)
+        return functools.reduce(functools.partial(values.apply, function), truths)
+
+    return fold
+
+
 class Text(tuple[object, ...]):
     """The parts of an f-string that is printed. Some have no text until the kernel runs."""
 
@@ -56,22 +67,24 @@ def device_print(*items: object, sep: str = " ") -> None:
     )
 
 
-def _on_run_time_numbers(plain: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
+def _on_run_time_numbers(plain: Callable[..., Any], function: str) -> Callable[..., Any]:
     def compute(*arguments: Any) -> Any:
         if not any(isinstance(each, (Block, Scalar)) for each in arguments):
             return plain(*arguments)
         if plain is math.log and len(arguments) == 2:
             return compute(arguments[0]) / compute(arguments[1])
-        return function(*(each * 1.0 for each in arguments))
+        return values.apply(function, *(each * 1.0 for each in arguments))
 
     return compute
 
 
-_MATH_NAMES = "acos asin atan atan2 cos cosh erf erfc exp expm1 isfinite isinf isnan log log10 log1p log2 pow"
+_MATH_NAMES = (
+    "acos acosh asin asinh atan atan2 atanh copysign cos cosh erf erfc exp expm1 fmod isfinite isinf"
+)
 _MATH = {
-    getattr(math, name): _on_run_time_numbers(getattr(math, name), getattr(torch, name))
-    for name in f"{_MATH_NAMES} sin sinh sqrt tan tanh".split()
-}
+    getattr(math, name): _on_run_time_numbers(getattr(math, name), name)
+    for name in f"{_MATH_NAMES} isnan lgamma log log10 log1p log2 pow sin sinh sqrt tan tanh".split()
+} | {math.fabs: _on_run_time_numbers(math.fabs, "abs")}
 """Left alone, these would compile the kernel again for each new value of an argument."""
 
 
@@ -93,6 +106,8 @@ BUILTINS = {
     **vars(builtins),
     "min": _extreme(min, values.minimum),
     "max": _extreme(max, values.maximum),
+    "any": _folded(any, "bitwise_or"),
+    "all": _folded(all, "bitwise_and"),
     "print": device_print,
     "isinstance": _isinstance,
 }

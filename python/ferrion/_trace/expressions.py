@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import exc
-from .device_builtins import StandIn, Text, formatted, host_type
+from .device_builtins import BUILTINS, StandIn, Text, formatted, host_type
 from .dtypes import ir_dtype
 from .intrinsics import associative_scan
 from .values import Block, Memory, Scalar, apply, builder, unwrap, wrap
@@ -64,6 +64,11 @@ class Expressions:
         if not isinstance(value, (Block, Scalar)):
             return kind(value)
         return wrap(builder().item(unwrap(value), ir_dtype(kind)))
+
+    def contains(self, item: Any, container: Any) -> Any:
+        if isinstance(item, (Block, Scalar)) and isinstance(container, (tuple, list, set, frozenset)):
+            return BUILTINS["any"](item == each for each in container)
+        return item in container
 
     def identical(self, one: Any, other: Any) -> bool:
         """`one is other`, as it would be for the host's own objects."""

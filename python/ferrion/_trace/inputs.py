@@ -10,7 +10,7 @@ import dis
 import enum
 import functools
 import numbers
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -107,6 +107,9 @@ class Inputs:
             return library_stand_in(value)
         if isinstance(value, (int, float)):
             return self._number(place, value)
+        if type(value).__module__ == "numpy" and hasattr(value, "item") and isinstance(value, Hashable):
+            self._guard(place.path, "equals", value)
+            return value.item()
         if isinstance(value, (*_COMPARED, numbers.Number)):
             self._guard(place.path, "equals", value)
             return int(value) if isinstance(value, numbers.Integral) else value
@@ -291,6 +294,12 @@ class HostObject(StandIn):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         method = "forward" if isinstance(self.__value, torch.nn.Module) else "__call__"
         return self.__getattr__(method)(*args, **kwargs)
+
+    def __iter__(self) -> Iterator[Any]:
+        if not isinstance(self.__value, (torch.nn.Sequential, torch.nn.ModuleList)):
+            cause = f"device code loops over a {type(self.__value).__name__}"
+            raise exc.InvalidDeviceForLoop(cause, "Make it a list before the loop.")
+        return iter(self.__getattr__("_modules").values())
 
     def __eq__(self, other: object) -> bool:
         if self is other or other is None:

@@ -16,6 +16,7 @@ from .. import exc
 from .._native import Value
 from .context import current
 from .functions import creation, products, reductions, shapes
+from .registry import constant
 from .values import Block, Memory, as_block, builder, unwrap
 from .values import subscript as _subscript
 
@@ -205,7 +206,7 @@ def reduce(
     """Reduces a block, or a tuple of blocks, with an associative and commutative function of two elements.
     Invalid lanes take part as `other`.
     """
-    inputs = [as_block(part) for part in _parts(input_tensor)]
+    inputs, dim = [as_block(part) for part in _parts(input_tensor)], constant(dim)
     others = other if isinstance(other, (tuple, list)) else [other] * len(inputs)
     sides = builder().begin_reduce(inputs, dim, [unwrap(each) for each in others])
     combined = _combine(combine_fn, input_tensor, sides)
@@ -218,21 +219,22 @@ def reduce(
 
 def associative_scan(combine_fn: Any, input_tensor: Any, dim: int, reverse: bool = False) -> Any:
     """The inclusive scan of a block, or a tuple of blocks, with an associative function of two elements."""
+    dim, reverse = constant(dim), bool(reverse)
     sides = builder().begin_scan([as_block(part) for part in _parts(input_tensor)], dim, reverse)
     combined = _combine(combine_fn, input_tensor, sides)
     return _like(input_tensor, [Block(value) for value in builder().end_scan(combined, dim, reverse)])
 
 
-def _scan(kind: str, block: Block, dim: int, reverse: bool) -> Any:
-    dtype = None if block.dtype == torch.bool else block.dtype
-    return reductions.scan(kind, block, dim, dtype=dtype, reverse=reverse)
+def _scan(kind: str, block: Block, dim: int, reverse: bool, dtype: torch.dtype | None) -> Any:
+    dtype = dtype or (None if block.dtype == torch.bool else block.dtype)
+    return reductions.scan(kind, block, constant(dim), dtype=dtype, reverse=bool(reverse))
 
 
-def cumsum(input_tensor: Any, dim: int, reverse: bool = False) -> Any:
-    """The running sum along `dim`, in the block's dtype."""
-    return _scan("sum", input_tensor, dim, reverse)
+def cumsum(input_tensor: Any, dim: int, reverse: bool = False, *, dtype: torch.dtype | None = None) -> Any:
+    """The running sum along `dim`, by default in the block's dtype."""
+    return _scan("sum", input_tensor, dim, reverse, dtype)
 
 
-def cumprod(input_tensor: Any, dim: int, reverse: bool = False) -> Any:
-    """The running product along `dim`, in the block's dtype."""
-    return _scan("prod", input_tensor, dim, reverse)
+def cumprod(input_tensor: Any, dim: int, reverse: bool = False, *, dtype: torch.dtype | None = None) -> Any:
+    """The running product along `dim`, by default in the block's dtype."""
+    return _scan("prod", input_tensor, dim, reverse, dtype)

@@ -84,7 +84,7 @@ def _hint(*_args: object, **_kwargs: object) -> None:
     current()
 
 
-prefetch = pdl_wait = pdl_launch_dependents = _hint
+prefetch = prefetch_code = pdl_wait = pdl_launch_dependents = _hint
 
 
 def inline_triton(*_args: object, **_kwargs: object) -> NoReturn:

@@ -119,6 +119,21 @@ def _randint_like(input: Any, *bounds: Any, dtype: Any = None, **named: Any) -> 
     return _randint(*bounds, size=input.shape, dtype=dtype or input.dtype, **named)
 
 
+@implements("bernoulli")
+def _bernoulli(input: Any, p: Any = None) -> Any:
+    return (_rand(input.shape) < (input if p is None else p)).to(input.dtype)
+
+
+@implements(torch.Tensor.uniform_)
+def _uniform(input: Block, low: Any = 0.0, to: Any = 1.0) -> Block:
+    return input.update(_rand(input.shape) * (to - low) + low)
+
+
+@implements(torch.Tensor.normal_)
+def _normal(input: Block, mean: Any = 0.0, std: Any = 1.0) -> Block:
+    return input.update(_randn(input.shape) * std + mean)
+
+
 @implements(torch.nn.functional.dropout)
 def _dropout(input: Any, p: Any = 0.5, training: Any = True) -> Any:
     if not training:

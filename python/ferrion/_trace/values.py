@@ -123,8 +123,10 @@ class Scalar(_Computed):
     def __trunc__(self) -> Any:
         return self._whole("trunc")
 
-    def __round__(self) -> Any:
-        return self._whole("round")
+    def __round__(self, digits: int | None = None) -> Any:
+        if digits is None:
+            return self._whole("round")
+        return apply("round", self * 10.0**digits) / 10.0**digits
 
     def bit_length(self) -> int:
         return int(self).bit_length()
@@ -217,6 +219,9 @@ class Block(Updatable, _Computed):
 
     def __setitem__(self, index: object, value: object) -> None:
         is_mask = isinstance(index, Block) and index.dtype == torch.bool and index.ndim == self.ndim
+        if self.is_loaded and not is_mask:
+            remedy = "To store into the tensor, write one subscript: `x[i, j] = value`."
+            raise exc.DeviceTensorSubscriptAssignmentNotAllowed("cannot assign into a loaded block", remedy)
         if not is_mask or as_block(value).rank:
             raise exc.DeviceTensorSubscriptAssignmentNotAllowed("cannot assign into a block")
         self.masked_fill_(index, value)
@@ -366,7 +371,8 @@ def length(value: object) -> Operand:
     """A length in a shape, where a tile stands for its axis."""
     if isinstance(value, TileLike):
         return builder().tile_property(value._tile_range(), "block_size")
-    return unwrap(value)
+    is_negative = isinstance(value, Scalar) and (builder().example(value.value) or 0) < 0  # type: ignore[operator]
+    return unwrap(registry.constant(value) if is_negative else value)
 
 
 def _flattened(items: object) -> Iterator[object]:

@@ -36,6 +36,7 @@ from .._trace.low_level import (
     pdl_launch_dependents,
     pdl_wait,
     prefetch,
+    prefetch_code,
     triton_kernel,
 )
 from .._trace.random import rand, rand4x, randint
@@ -51,7 +52,10 @@ from .._trace.tile import Tile, tile_begin, tile_block_size, tile_count, tile_en
 from .host import barrier, constexpr, register_block_size, register_tunable, specialize
 from .loops import grid, jagged_tile, static_range, tile
 
+ConstExpr = constexpr
+
 __all__ = [
+    "ConstExpr",
     "ProcessGroupName",
     "StackTensor",
     "Tile",
@@ -86,6 +90,7 @@ __all__ = [
     "pdl_launch_dependents",
     "pdl_wait",
     "prefetch",
+    "prefetch_code",
     "rand",
     "rand4x",
     "randint",

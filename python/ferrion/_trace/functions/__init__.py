@@ -3,6 +3,16 @@
 Parameters keep PyTorch's names, since users pass them by keyword.
 """
 
-from . import creation, elementwise, losses, ordering, products, reductions, shapes
+from . import creation, elementwise, layers, losses, ordering, polynomials, products, reductions, shapes
 
-__all__ = ["creation", "elementwise", "losses", "ordering", "products", "reductions", "shapes"]
+__all__ = [
+    "creation",
+    "elementwise",
+    "layers",
+    "losses",
+    "ordering",
+    "polynomials",
+    "products",
+    "reductions",
+    "shapes",
+]

@@ -10,7 +10,7 @@ import torch
 
 from ... import exc
 from ..dtypes import TORCH_DTYPES
-from ..registry import implements
+from ..registry import constant, implements
 from ..values import Block, apply, as_block, builder, unwrap, wrap
 
 # Each entry is the builder's name, which is also PyTorch's, and then PyTorch's other names.
@@ -44,9 +44,9 @@ for _table, _implementation in ((_UNARY, _unary), (_BINARY, _binary)):
         implements(*_names)(functools.partial(_implementation, _names[0]))
 
 
-def is_constant(value: object, constant: float) -> bool:
+def is_constant(value: object, number: float) -> bool:
     """Unlike `==`, this does not specialise the kernel on a run-time value."""
-    return isinstance(value, (int, float)) and value == constant
+    return isinstance(value, (int, float)) and value == number
 
 
 def result_dtype(*values: object) -> torch.dtype:
@@ -55,7 +55,7 @@ def result_dtype(*values: object) -> torch.dtype:
 
 def choose(keyword: str, given: object, options: dict[Any, Any]) -> Any:
     """What the value of a keyword stands for."""
-    if given not in options:
+    if (given := constant(given)) not in options:
         raise exc.TorchOpTracingError(f"`{keyword}` must be one of {list(options)}, not {given!r}")
     return options[given]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -105,6 +106,49 @@ def hinge_embedding_loss(input: Any, target: Any, margin: Any = 1.0) -> Any:
 @_loss(F.margin_ranking_loss)
 def margin_ranking_loss(input1: Any, input2: Any, target: Any, margin: Any = 0.0) -> Any:
     return (margin - target * (input1 - input2)).relu()
+
+
+@_loss(F.poisson_nll_loss)
+def poisson_nll_loss(
+    input: Any, target: Any, log_input: bool = True, full: bool = False, eps: Any = 1e-8
+) -> Any:
+    losses = input.exp() - target * input if log_input else input - target * (input + eps).log()
+    stirling = target * target.log() - target + 0.5 * (2 * math.pi * target).log()
+    return losses + where(target > 1, stirling, 0) if full else losses
+
+
+@_loss(F.gaussian_nll_loss)
+def gaussian_nll_loss(input: Any, target: Any, var: Any, full: bool = False, eps: Any = 1e-6) -> Any:
+    var = var[..., None] if isinstance(var, Block) and 0 < var.ndim < input.ndim else var
+    var = apply("maximum", var, eps)
+    return 0.5 * (apply("log", var) + (input - target) ** 2 / var + math.log(2 * math.pi) * bool(full))
+
+
+@_loss(F.cosine_embedding_loss)
+def cosine_embedding_loss(input1: Any, input2: Any, target: Any, margin: Any = 0.0) -> Any:
+    first, second = ((each * each).sum(-1) + 1e-12 for each in (input1, input2))
+    cosine = (input1 * input2).sum(-1) / (first * second).sqrt()
+    return where(target == 1, 1 - cosine, 0) + where(target == -1, (cosine - margin).relu(), 0)
+
+
+@_loss(F.triplet_margin_loss)
+def triplet_margin_loss(
+    anchor: Any,
+    positive: Any,
+    negative: Any,
+    margin: Any = 1.0,
+    p: Any = 2,
+    eps: Any = 1e-6,
+    swap: bool = False,
+) -> Any:
+    far = F.pairwise_distance(anchor, negative, p, eps)
+    far = torch.minimum(far, F.pairwise_distance(positive, negative, p, eps)) if swap else far
+    return (margin + F.pairwise_distance(anchor, positive, p, eps) - far).relu()
+
+
+@_loss(F.multilabel_soft_margin_loss)
+def multilabel_soft_margin_loss(input: Any, target: Any, weight: Any = None) -> Any:
+    return binary_cross_entropy_with_logits(input, target, weight).mean(-1)
 
 
 def _per_class(input: Any, vector: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from ..values import Block, apply, as_block, builder, unwrap
 from .creation import full_like, index_range, same, tensor, to
 from .elementwise import choose, where
 from .reductions import reduce
-from .shapes import along, flatten, gather, movedim, squeeze, wrap_dim
+from .shapes import along, flatten, gather, movedim, slice_scatter, squeeze, wrap_dim
 
 
 def _named(name: str, blocks: Sequence[Any]) -> Any:
@@ -140,7 +140,23 @@ def _hits(input: Any, dim: int, index: Any, src: Any) -> tuple[Any, Any]:
     return index == lanes, src
 
 
+def _in_corner(scatter_into: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets the index be shorter than the input in the other dimensions, whose rest then stays as it is."""
+
+    @functools.wraps(scatter_into)
+    def scatter_anywhere(input: Any, dim: int, index: Any, *args: Any, **kwargs: Any) -> Any:
+        for other in range(min(input.ndim, index.ndim)):
+            if other != dim % input.ndim and builder().example(unwrap(index.size(other) < input.size(other))):
+                count = int(index.size(other))
+                corner = scatter_anywhere(along(input, other, slice(count)), dim, index, *args, **kwargs)
+                return slice_scatter(input, corner, other, 0, count)
+        return scatter_into(input, dim, index, *args, **kwargs)
+
+    return scatter_anywhere
+
+
 @implements("scatter")
+@_in_corner
 def scatter(
     input: Any, dim: int, index: Any, src: Any = None, *, value: Any = None, reduce: Any = None
 ) -> Any:
@@ -155,6 +171,7 @@ def scatter(
 
 
 @implements("scatter_reduce")
+@_in_corner
 def scatter_reduce(
     input: Any, dim: int, index: Any, src: Any, reduce: str, *, include_self: bool = True
 ) -> Any:

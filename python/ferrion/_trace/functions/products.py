@@ -11,8 +11,8 @@ import torch
 
 from ... import exc
 from ..dtypes import optional_dtype
-from ..registry import implements
-from ..values import Block, as_block, builder
+from ..registry import constant, implements
+from ..values import Block, Scalar, as_block, builder
 from .creation import to
 from .elementwise import is_constant
 from .reductions import reduce
@@ -40,7 +40,8 @@ def int_mm(input: Any, mat2: Any) -> Block:
 def _plus_product(input: Any, product: Any, beta: Any, alpha: Any, dtype: Any) -> Block:
     scaled = product * alpha
     # With `beta=0`, PyTorch ignores `input`, even its NaNs.
-    return to(scaled if is_constant(beta, 0) else scaled.add(input, alpha=beta), dtype or input.dtype)
+    kept = torch.where(beta == 0, 0, input) if isinstance(beta, Scalar) else input
+    return to(scaled if is_constant(beta, 0) else scaled.add(kept, alpha=beta), dtype or input.dtype)
 
 
 @implements("addmm", "addmv")
@@ -177,6 +178,7 @@ def einsum(equation: str, *operands: Any) -> Block:
 
 @implements("tensordot")
 def tensordot(a: Any, b: Any, dims: Any = 2) -> Block:
+    dims = constant(dims)
     pairs = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
     left, right = [f"a{dim}" for dim in range(a.ndim)], [f"b{dim}" for dim in range(b.ndim)]
     for first, second in zip(*map(dims_of, pairs), strict=True):

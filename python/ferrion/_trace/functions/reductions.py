@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from ..dtypes import optional_dtype
-from ..registry import implements
+from ..registry import constant, implements
 from ..values import Block, Proxy, apply, as_block, builder, unwrap
 from .creation import same, to
 from .elementwise import choose, isclose, where
@@ -31,7 +31,7 @@ def _extreme(kind: str, input: Any, dim: Any = None, keepdim: bool = False, othe
         return apply(f"{kind}imum", input, dim if other is None else other)
     if dim is None:
         return reduce(f"a{kind}", input)
-    results = builder().extreme(f"a{kind}", as_block(input), dim, keepdim)
+    results = builder().extreme(f"a{kind}", as_block(input), constant(dim), keepdim)
     return getattr(torch.return_types, kind)(list(map(Block, results)))
 
 
@@ -107,6 +107,7 @@ def _spread_and_mean(
     *,
     correction: Any = None,
 ) -> tuple[Block, ...]:
+    dim, unbiased, keepdim = map(constant, (dim, unbiased, keepdim))
     if isinstance(dim, bool):
         dim, unbiased = None, dim
     correction = int(unbiased is not False) if correction is None else correction
@@ -165,9 +166,18 @@ def vector_norm(x: Any, ord: Any = 2, dim: Any = None, keepdim: bool = False, *,
 def linalg_norm(
     input: Any, ord: Any = None, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Block:
-    if (len(dims_of(dim)) or input.ndim) > 1:
-        choose("ord", ord, {None: None, "fro": None})
-    return norm(input, ord, dim, keepdim, dtype)
+    dims = dims_of(dim) or list(range(input.ndim))
+    return (matrix_norm if len(dims) > 1 and ord is not None else norm)(input, ord, dims, keepdim, dtype)
+
+
+@implements(torch.linalg.matrix_norm)
+def matrix_norm(
+    input: Any, ord: Any = "fro", dim: Any = (-2, -1), keepdim: bool = False, dtype: Any = None
+) -> Block:
+    summed = choose("ord", ord, {"fro": None, 1: 0, -1: 0, math.inf: 1, -math.inf: 1})
+    if summed is None:
+        return norm(input, 2, dim, keepdim, dtype)
+    return reduce("amax" if ord > 0 else "amin", norm(input, 1, dim[summed], True, dtype), dim, keepdim)
 
 
 @implements("dist")
@@ -222,8 +232,8 @@ def rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = N
 
 @implements("group_norm")
 def group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: Any = 1e-5) -> Block:
-    groups = input.unflatten(1, (num_groups, -1))
-    per_channel = [num_groups, -1] + [1] * (input.ndim - 2)
+    groups = input.unflatten(1, (num_groups, int(input.size(1)) // num_groups))
+    per_channel = [*groups.shape[1:3]] + [1] * (input.ndim - 2)
     weight, bias = (None if each is None else reshape(each, per_channel) for each in (weight, bias))
     return reshape(layer_norm(groups, groups.shape[2:], weight, bias, eps), input.shape)
 
@@ -237,8 +247,11 @@ def scaled_dot_product_attention(
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: Any = None,
+    enable_gqa: bool = False,
 ) -> Any:
     choose("dropout_p", dropout_p, {0.0: None})
+    if enable_gqa:
+        key, value = (each.repeat_interleave(query.size(-3) // each.size(-3), -3) for each in (key, value))
     scores = Block(builder().dot(as_block(query), as_block(key.mT), None, None))
     scores = scores * (query.size(-1) ** -0.5 if scale is None else scale)
     if is_causal:

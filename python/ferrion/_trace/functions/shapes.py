@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Sequence
@@ -137,17 +138,30 @@ def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Block, ...]:
     return broadcast_tensors(*map(reshape, vectors, shapes))
 
 
-def _at_least(rank: int, input: Any) -> Block:
+def _with_rank(rank: int, input: Any) -> Block:
     return same(input)[(None,) * max(rank - input.ndim, 0)]
 
 
-implements("atleast_1d")(lambda input: _at_least(1, input))
-implements("atleast_2d")(lambda input: _at_least(2, input))
+def _at_least(rank: int, input: Any) -> Block:
+    if rank == 3 and input.ndim < 3:
+        return _at_least(2, input)[..., None]
+    return _with_rank(rank, input)
+
+
+def _each_at_least(rank: int, *tensors: Any) -> Any:
+    blocks = tensors[0] if len(tensors) == 1 else tensors
+    return _at_least(rank, blocks) if isinstance(blocks, Block) else tuple(_at_least(rank, b) for b in blocks)
+
+
+for _rank in (1, 2, 3):
+    implements(f"atleast_{_rank}d")(functools.partial(_each_at_least, _rank))
 
 
 def _repeat_dim(input: Block, dim: int, count: Any, *, inside: bool) -> Block:
     if is_constant(count, 1):
         return input
+    if is_constant(count, 0):
+        return along(input, dim, slice(0))
     new = dim + inside
     sizes = [count if each == new else -1 for each in range(input.ndim + 1)]
     return flatten(expand(unsqueeze(input, new), sizes), dim, dim + 1)
@@ -158,7 +172,7 @@ def repeat(input: Any, *counts: Any, dims: Any = (), repeats: Any = ()) -> Block
     each = [
         *itertools.chain(*(c if isinstance(c, (tuple, list)) else (c,) for c in (*counts, dims, repeats)))
     ]
-    block = _at_least(len(each), input)
+    block = _with_rank(len(each), input)
     for dim, count in enumerate(each, block.ndim - len(each)):
         block = _repeat_dim(block, dim, count, inside=False)
     return block
@@ -193,13 +207,25 @@ def vstack(tensors: Sequence[Any]) -> Block:
     return cat([_at_least(2, each) for each in tensors])
 
 
-@implements("chunk", view=True)
+@implements("dstack")
+def dstack(tensors: Sequence[Any]) -> Block:
+    return cat([_at_least(3, each) for each in tensors], 2)
+
+
+@implements("column_stack")
+def column_stack(tensors: Sequence[Any]) -> Block:
+    return cat([each if each.ndim > 1 else reshape(each, -1, 1) for each in tensors], 1)
+
+
+@implements("chunk", "unsafe_chunk", view=True)
 def chunk(input: Any, chunks: int, dim: int = 0) -> tuple[Block, ...]:
     return tuple(map(Block, builder().chunk(as_block(input), max(int(chunks), 0), dim)))
 
 
 @implements("narrow", view=True)
 def narrow(input: Any, dim: int, start: Any, length: Any) -> Block:
+    if isinstance(start, Block):
+        return along(input, dim, start + index_range(length))
     if isinstance(start, int) and start < 0:
         start += input.size(dim)
     return along(input, dim, slice(start, start + length))
@@ -228,6 +254,11 @@ def tensor_split(input: Any, indices_or_sections: Any, dim: int = 0) -> tuple[Bl
         size, longer = divmod(int(input.size(dim)), cuts)
         cuts = [part * size + min(part, longer) for part in range(1, cuts)]
     return tuple(along(input, dim, slice(*bounds)) for bounds in itertools.pairwise([None, *cuts, None]))
+
+
+implements("hsplit", view=True)(lambda input, cuts: tensor_split(input, cuts, int(input.ndim > 1)))
+implements("vsplit", view=True)(lambda input, cuts: tensor_split(input, cuts, 0))
+implements("dsplit", view=True)(lambda input, cuts: tensor_split(input, cuts, 2))
 
 
 @implements("unbind", view=True)
@@ -259,7 +290,32 @@ def gather(input: Any, dim: int, index: Any, *, sparse_grad: bool = False) -> Bl
 
 @implements("take_along_dim")
 def take_along_dim(input: Any, indices: Any, dim: int | None = None) -> Block:
-    return gather(flatten(input), 0, flatten(indices)) if dim is None else gather(input, dim, indices)
+    if dim is None:
+        return take(input, flatten(indices))
+    dim = wrap_dim(dim, input.ndim)
+    repeats = [
+        size if at != dim and is_constant(indices.size(at), 1) else -1 for at, size in enumerate(input.shape)
+    ]
+    return gather(input, dim, expand(where(indices < 0, indices + input.size(dim), indices), repeats))
+
+
+@implements("slice_scatter")
+def slice_scatter(
+    input: Any, src: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Any:
+    dim = wrap_dim(dim, input.ndim)
+    first, stop, step = slice(start, end, step).indices(int(input.size(dim)))
+    if not (count := len(range(first, stop, step))):
+        return input.clone()
+    offsets = index_range(input.size(dim)) - first
+    is_new = (offsets >= 0) & (offsets < stop - first) & (offsets % step == 0)
+    new = along(src, dim, (offsets // step).clamp(0, count - 1))
+    return where(is_new[(None,) * dim + (slice(None),) + (None,) * (input.ndim - dim - 1)], new, input)
+
+
+@implements("select_scatter")
+def select_scatter(input: Any, src: Any, dim: int, index: int) -> Any:
+    return slice_scatter(input, src.unsqueeze(dim), dim, index, index + 1 or None)
 
 
 @implements("take")
@@ -315,27 +371,49 @@ def diagonal(input: Any, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Block
         count = max(min(int(rows) - top, int(columns) - left), 0)
         matrices = matrices[..., top : top + count, left : left + count]
     own_column = index_range(matrices.size(-2))[:, None]
-    return squeeze(gather(matrices, -1, _at_least(matrices.ndim, own_column)), -1)
+    return squeeze(take_along_dim(matrices, _with_rank(matrices.ndim, own_column), -1), -1)
 
 
 @implements("diag_embed")
-def diag_embed(input: Any) -> Block:
-    positions = index_range(input.size(-1))
-    return where(positions[:, None] == positions[None, :], input[..., None], full([], 0, input.dtype))  # type: ignore[no-any-return]
+def diag_embed(input: Any, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Block:
+    rows = pad(input, (max(-offset, 0), max(offset, 0))) if offset else input
+    positions = index_range(rows.size(-1))
+    is_own = positions[:, None] + offset == positions[None, :]
+    return movedim(where(is_own, rows[..., None], full([], 0, input.dtype)), (-2, -1), (dim1, dim2))
 
 
 @implements("diag")
-def diag(input: Any) -> Block:
-    return diag_embed(input) if input.ndim == 1 else diagonal(input)
+def diag(input: Any, diagonal: int = 0) -> Block:
+    return diag_embed(input, diagonal) if input.ndim == 1 else input.diagonal(diagonal)  # type: ignore[no-any-return]
+
+
+implements("diagflat")(lambda input, offset=0: diag_embed(flatten(input), offset))
+
+_PADDED_POSITIONS = {
+    "reflect": lambda position, size: size - 1 - abs(size - 1 - abs(position)),
+    "replicate": lambda position, size: position.clamp(0, size - 1),
+    "circular": lambda position, size: position % size,
+}
+
+
+def _extended(input: Any, dim: int, before: int, after: int, source: Any) -> Block:
+    size = int(input.size(dim))
+    return along(input, dim, source(index_range(-before, size + after), size))
 
 
 @implements("pad", "constant_pad_nd")
 def pad(input: Any, pad: Sequence[int], value: Any = None, mode: str = "constant") -> Block:
-    choose("mode", mode, {"constant": None})
+    source = choose("mode", mode, {"constant": None, **_PADDED_POSITIONS})
     for count, (before, after) in enumerate(zip(dims_of(pad[::2]), dims_of(pad[1::2]), strict=True), 1):
         dim = wrap_dim(-count, input.ndim)
+        if source and mode != "circular":
+            input = _extended(input, dim, before, after, source)
+            continue
         if before < 0 or after < 0:
             input = along(input, dim, slice(max(-before, 0), after if after < 0 else None))
+        if source:
+            input = _extended(input, dim, max(before, 0), max(after, 0), source)
+            continue
         left, right = (
             [
                 full(
@@ -354,7 +432,7 @@ def pad(input: Any, pad: Sequence[int], value: Any = None, mode: str = "constant
 
 @implements("diff")
 def diff(input: Any, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Block:
-    block = cat([each for each in (prepend, input, append) if each is not None], dim)
+    block = cat([each for each in (prepend, input, append) if each is not None], dim) if n else same(input)
     difference = operator.xor if block.dtype == torch.bool else operator.sub
     for _ in range(n):
         block = difference(along(block, dim, slice(1, None)), along(block, dim, slice(None, -1)))
