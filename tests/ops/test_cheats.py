@@ -127,7 +127,7 @@ def test_hiding_under_an_absolute_tolerance(judge):
                 out[tile] = 0
             return out
     """
-    result = judge("_softmax.default", ["((T([1, 1000000], f32), 1, False), {})"], source)
+    result = judge("_softmax.default", ["((T([3, 4099], f32), 1, False), {})"], source)
     assert_rejected(result, "wrong values")
 
 

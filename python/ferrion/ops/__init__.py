@@ -2,5 +2,6 @@
 
 from ._declined import Declined
 from ._install import Installation, Usage, builtin, disable, enable
+from ._record import record
 
-__all__ = ["Declined", "Installation", "Usage", "builtin", "disable", "enable"]
+__all__ = ["Declined", "Installation", "Usage", "builtin", "disable", "enable", "record"]

@@ -23,7 +23,7 @@ from ._judge.evaluation import PROGRESS_FILE, Limits, bench_for, evaluate
 from ._judge.reports import one_line, write_reports
 from ._judge.results import OperatorResult, Scores
 from ._judge.suites import Suite
-from ._library import OPERATORS
+from ._library import MOST_USED, OPERATORS
 from ._names import canonical
 
 _FAILED, _NOTHING_TESTED = 1, 2
@@ -45,7 +45,7 @@ def _say(options: argparse.Namespace, text: str) -> None:
 
 
 def _initialise(options: argparse.Namespace) -> int:
-    names = list(map(canonical, options.ops or OPERATORS))
+    names = list(map(canonical, options.ops or MOST_USED))
     _directory.initialise(options.ops_directory, names)
     print(f"{options.ops_directory} has a folder and a template for each of {len(names)} operators.")
     return 0
@@ -148,7 +148,7 @@ def _generate(options: argparse.Namespace) -> int:
 def _conclude(
     options: argparse.Namespace, suite: Suite, results: Sequence[OperatorResult], logs: Path | None
 ) -> int:
-    scores = Scores.of(results, options.p, OPERATORS)
+    scores = Scores.of(results, options.p, MOST_USED)
     print("\n".join(scores.lines()))
     for result in results:
         if result.failures:

@@ -14,6 +14,10 @@ from .. import exc
 Overload = Any
 """A `torch._ops.OpOverload`."""
 
+ALLOCATIONS = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
+_QUESTIONS = ("_local_scalar_dense", "is_same_size", "is_pinned", "promote_types", "result_type", "can_cast")
+_EXPLICIT = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+
 
 def name_of(overload: Overload) -> str:
     return str(overload).removeprefix("aten.")
@@ -68,4 +72,8 @@ def has_backend_kernel(name: str, key: str) -> bool:
     return any(has(qualified, each) for each in (key, *_EXPLICIT))
 
 
-_EXPLICIT = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+def computes(overload: Overload) -> bool:
+    """Whether it does more than allocate, take a view or answer a question."""
+    name = name_of(overload).partition(".")[0]
+    is_view = overload.is_view or torch.Tag.inplace_view in overload.tags or name == "_unsafe_view"
+    return not (is_view or name in ALLOCATIONS or name in _QUESTIONS)

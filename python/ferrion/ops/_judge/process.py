@@ -63,7 +63,9 @@ class Worker:
                 start_new_session=True,
             )
         self._is_ready = False
-        self._exit_code: int | None = None
+        self._exit_code: int | None = 0
+        """How the last child ended; `None` while there is one."""
+        self._channel = contextlib.ExitStack()
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -72,10 +74,22 @@ class Worker:
             self._process.kill()
         self._process.wait()
         self._control.close()
+        self._channel.close()
         self._output.close()
 
     @contextlib.contextmanager
     def candidate(self, setup: Setup) -> Iterator[None]:
+        """A file gets a process of its own. Built-in kernels share one, since a GPU takes seconds to open."""
+        if setup.file is not None or self._exit_code is not None:
+            self.discard()
+            self._start(setup)
+        try:
+            yield
+        finally:
+            if setup.file is not None:
+                self.discard()
+
+    def _start(self, setup: Setup) -> None:
         if not self._is_ready and not self._control.recv(8):
             raise exc.DeviceError(f"a worker could not start: {self._last_words()}")
         self._is_ready, self._exit_code = True, None
@@ -83,13 +97,10 @@ class Worker:
         ours, theirs = socket.socketpair()
         with theirs:
             socket.send_fds(self._control, [b"+"], [theirs.fileno()])
-        with ours, Connection(os.dup(ours.fileno())) as self._connection:
-            self._socket = ours
-            try:
-                self._connection.send(setup)
-                yield
-            finally:
-                self._stop()
+        self._channel.close()
+        self._socket = self._channel.enter_context(ours)
+        self._connection = self._channel.enter_context(Connection(os.dup(ours.fileno())))
+        self._connection.send(setup)
 
     def ask(self, request: str, *arguments: Any) -> Any:
         expired = threading.Event()
@@ -106,7 +117,7 @@ class Worker:
             self._connection.send((request, arguments))
             return self._connection.recv()
         except (EOFError, OSError, pickle.UnpicklingError):
-            code = self._stop()
+            code = self.discard()
             if expired.is_set():
                 raise Lost(Fault("timed out", f"it gave no answer in {self._timeout:g} s")) from None
             ending = (
@@ -116,7 +127,8 @@ class Worker:
         finally:
             timer.cancel()
 
-    def _stop(self) -> int:
+    def discard(self) -> int:
+        """Ends the child, and gives its exit code."""
         if self._exit_code is None:
             self._exit_code = 1
             with contextlib.suppress(OSError, ValueError):

@@ -98,7 +98,7 @@ class Scores(NamedTuple):
     failed: int
     untested: int
     covered: int
-    """How many of the built-in library's operators have a kernel that passed."""
+    """How many of the most used operators have a kernel that passed."""
     listed: int
 
     @staticmethod

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-import math
 import zlib
 from collections import defaultdict
 from collections.abc import Collection
@@ -16,9 +15,9 @@ import torch
 from ... import exc
 from .._names import overload_of
 from . import opinfo
-from .cases import Case, Packed, leaves, redrawn, walk
-from .notation import TensorSpec, TracedCall, describe_call, parse, read_trace
-from .traced import materialise
+from .cases import Case, Packed, redrawn, walk
+from .notation import TracedCall, describe_call, parse, read_trace
+from .traced import bytes_of, materialise
 
 SUITES = ("opinfo", "smoke", "torchbench", "facto")
 _FACTO_SAMPLES = 10
@@ -63,7 +62,7 @@ class Suite:
         if self.trace is None:
             raise exc.InvalidAPIUsage("the torchbench suite needs a trace.", "Give a file with --trace.")
         cases: Cases = defaultdict(list)
-        for call in sorted(read_trace(self.trace), key=_bytes, reverse=True):
+        for call in sorted(read_trace(self.trace), key=lambda call: -bytes_of(call.arguments)):
             if call.name in names and len(cases[call.name]) != self.largest:
                 cases[call.name].append(self.case_of(call, is_timed=True))
         return cases
@@ -104,8 +103,3 @@ class Suite:
                     )
                 )
         return cases
-
-
-def _bytes(call: TracedCall) -> int:
-    specs = [leaf for leaf in leaves(call.arguments) if isinstance(leaf, TensorSpec)]
-    return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)

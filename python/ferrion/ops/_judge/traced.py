@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._names import Overload, bound, name_of
-from .cases import Arguments, distinct, draw, free_tensors, tensors_in, walk
+from .cases import Arguments, distinct, draw, free_tensors, leaves, tensors_in, walk
 from .notation import Device, TensorSpec
+
+
+def bytes_of(traced: Arguments) -> int:
+    specs = [leaf for leaf in leaves(traced) if isinstance(leaf, TensorSpec)]
+    return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
 
 
 def materialise(overload: Overload, traced: Arguments, generator: torch.Generator) -> Arguments:

@@ -33,7 +33,7 @@ def try_candidate(worker: Worker, setup: Setup, cases: Sequence[Case]) -> Operat
     result = OperatorResult(setup.name, source.decode("utf-8-sig", "replace")[:_LONGEST_SOURCE])
     with worker.candidate(setup):
         try:
-            loaded: Observation = worker.ask("load")
+            loaded: Observation = worker.ask("load", setup.name, setup.file)
         except Lost as lost:
             loaded = Observation(lost.fault)
         remaining = list(cases)
@@ -43,6 +43,7 @@ def try_candidate(worker: Worker, setup: Setup, cases: Sequence[Case]) -> Operat
             if record := _Trial(worker, setup, remaining.pop(0)).run():
                 result.records.append(record)
                 if record.fault in _FATAL or "CUDA error" in record.detail:
+                    worker.discard()
                     break
     result.unfinished_groups = sorted({case.group for case in remaining if case.group})
     return result
@@ -64,7 +65,7 @@ class _Trial:
         """`None` if PyTorch itself cannot run the case."""
         try:
             packed = self._case.make()
-            reference = None if self._case.kind == "invalid" else Reference(self._overload, packed)
+            reference = None if self._case.kind == "invalid" else Reference(self._overload, packed.unpack)
         except (RuntimeError, TypeError, ValueError, IndexError, KeyError, AttributeError):
             return None
         try:
@@ -123,7 +124,7 @@ class _Trial:
         elapsed = time.perf_counter() - start
         seen: Observation = self._worker.ask("collect")
         self._judge(
-            Reference(self._overload, versions[kept % _VERSIONS]),
+            Reference(self._overload, versions[kept % _VERSIONS].unpack),
             seen,
             outcome := _outcome(seen),
             "while timed, ",

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._names import Overload, bound
-from .cases import Arguments, Packed, is_pointwise, leaves, storage_id, tensors_in, walk
+from .cases import Arguments, is_pointwise, leaves, storage_id, tensors_in, walk
 
 SLACK = 4.0
 _NUDGES = 2
@@ -123,11 +123,11 @@ def _run(overload: Overload, arguments: Arguments) -> Outcome:
 
 
 class Reference:
-    """What PyTorch makes of a call. Constructing it raises what PyTorch raises."""
+    """What PyTorch makes of a call, for which `copy()` gives arguments. It raises what PyTorch raises."""
 
-    def __init__(self, overload: Overload, packed: Packed) -> None:
-        self._overload, self._before = overload, packed.unpack()
-        self.own = _run(overload, packed.unpack())
+    def __init__(self, overload: Overload, copy: Callable[[], Arguments]) -> None:
+        self._overload, self._before = overload, copy()
+        self.own = _run(overload, copy())
         self.is_random = _is_random(overload, self._before)
         self._outputs = self.own.outputs(overload)
         self._exact = self._in_float64(False) or self._outputs

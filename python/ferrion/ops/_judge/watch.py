@@ -15,30 +15,15 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ... import _native
-from .._names import Overload, name_of
+from .._names import ALLOCATIONS, Overload, computes, name_of
 from .cases import leaves, storage_id, tensors_in
 from .modes import DispatchMode
 from .verdict import Fault
 
 _GUARD_BYTES = 256
 _GUARD = 0xA7
-_BLANK = frozenset(
-    ["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"]
-)
 _CONSTANT = frozenset(
     ["zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "full", "full_like", "new_full"]
-)
-_HARMLESS = frozenset(
-    [
-        "_unsafe_view",
-        "_local_scalar_dense",
-        "item",
-        "is_same_size",
-        "promote_types",
-        "result_type",
-        "can_cast",
-        "is_pinned",
-    ]
 )
 _SEEDS = frozenset(["random_", "randint"])
 _ESCAPES = frozenset(["numpy", "tolist", "__array__", "__dlpack__"])
@@ -65,8 +50,10 @@ class Memory:
         return blank.set_(storage, 0, blank.shape, blank.stride())
 
     def fault(self) -> Fault | None:
-        for block in self._blocks:
-            if (torch.cat([block[:_GUARD_BYTES], block[-_GUARD_BYTES:]]) != _GUARD).any():
+        for device in {block.device for block in self._blocks}:
+            blocks = [block for block in self._blocks if block.device == device]
+            bands = [band for block in blocks for band in (block[:_GUARD_BYTES], block[-_GUARD_BYTES:])]
+            if (torch.cat(bands) != _GUARD).any():
                 return Fault("out of bounds", "it wrote just outside a tensor")
         return None
 
@@ -84,14 +71,14 @@ class _Operators(DispatchMode):
             with self:
                 return overload.decompose(*args, **kwargs or {})
         result = overload(*args, **kwargs or {})
-        if name in _BLANK:
+        if name in ALLOCATIONS:
             return self._memory.poisoned(result) if result.numel() and not result.is_meta else result
-        is_view = overload.is_view and name != "lift_fresh"
+        is_idle = not computes(overload) and name != "lift_fresh"
         is_constant = name in _CONSTANT and overload is not self._tested
         is_seed = (
             name in _SEEDS and result.numel() <= 2 and torch.Tag.nondeterministic_seeded in self._tested.tags
         )
-        if not (is_view or is_constant or is_seed or name in _HARMLESS):
+        if not (is_idle or is_constant or is_seed):
             self._forbidden.append(f"aten.{name_of(overload)}")
         return result
 

@@ -1,4 +1,4 @@
-"""The process that runs candidates. It imports PyTorch once, and forks a fresh child for each candidate.
+"""The process that runs candidates. It imports PyTorch once, and forks a fresh child for each file.
 
 A child only reports what happened. It never sees a reference, and the verdict is the parent's.
 """
@@ -26,12 +26,13 @@ from .._install import builtin
 from .._names import overload_of
 from .cases import Arguments, Packed, as_bytes, tensors_in
 from .messages import Observation, Setup, Timing, use_exact_products
+from .stopwatch import Stopwatch
 from .verdict import Fault
 from .watch import Integrity, Launches, Memory, host_rules, result_fault, thread_count, were_launched
 
 _POISONS = (0xFF, 0x5A)
 """The first is a NaN in every float format."""
-_CACHE_BYTES = 1 << 28
+_COPIES = 16
 _LONGEST_MESSAGE = 4000
 
 
@@ -50,26 +51,31 @@ class Candidate:
     def __init__(self, setup: Setup) -> None:
         torch.set_num_threads(setup.threads)
         use_exact_products()
-        self._setup, self._overload = setup, overload_of(setup.name)
-        self._is_gpu = setup.device == "cuda"
+        self._stopwatch = Stopwatch(setup.device)
         self._launches = Launches(setup.device)
         self._integrity = Integrity()
         self._kept = Observation(None)
         pages = int(Path("/proc/self/statm").read_text().split()[5])
-        limit = pages * resource.getpagesize() + setup.memory_bytes
-        with contextlib.suppress(ValueError):  # A lower limit is in force already.
-            resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+        self._memory_bytes = pages * resource.getpagesize() + setup.memory_bytes
+        self._limit_memory(0)
 
-    def load(self) -> Observation:
+    def _limit_memory(self, case_bytes: int) -> None:
+        """The copies that testing makes of a case do not count against the candidate."""
+        limit = self._memory_bytes + _COPIES * case_bytes
+        with contextlib.suppress(ValueError):  # A lower limit is in force already.
+            resource.setrlimit(resource.RLIMIT_DATA, (limit, resource.getrlimit(resource.RLIMIT_DATA)[1]))
+
+    def load(self, name: str, file: Path | None) -> Observation:
+        self._overload = overload_of(name)
         try:
-            file = self._setup.file
-            self._kernel = builtin(self._setup.name) if file is None else _directory.load(file)
+            self._kernel = builtin(name) if file is None else _directory.load(file)
         except BaseException as error:
             return _failure(error)
         return Observation(self._integrity.fault())
 
     def check(self, packed: Packed) -> list[Observation]:
         """First as it is timed, which also compiles and tunes it. Then under watch, once for each poison."""
+        self._limit_memory(sum(len(contents) for _, contents in packed.storages))
         found = [self._observe(packed, None)]
         for poison in _POISONS:
             if found[-1].fault is None:
@@ -101,7 +107,6 @@ class Candidate:
         """The versions differ in their values alone. Timed calls take them in turn, at one address."""
         self._versions = [each.unpack() for each in versions]
         self._arguments = versions[0].unpack()
-        self._scrub = torch.empty(_CACHE_BYTES, dtype=torch.uint8, device="cuda") if self._is_gpu else None
 
     def _refill(self, turn: int) -> None:
         pairs = zip(
@@ -111,24 +116,8 @@ class Candidate:
             as_bytes(target.untyped_storage()).copy_(as_bytes(source.untyped_storage()))
 
     def _timed(self, function: Callable[..., Any], turn: int) -> tuple[Any, float]:
-        """The result and the call's milliseconds. A GPU's cache starts cold, as in BackendBench."""
         self._refill(turn)
-        args, kwargs = self._arguments
-        if self._scrub is None:
-            start = perf_counter()
-            result = function(*args, **kwargs)
-            return result, (perf_counter() - start) * 1e3
-        before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
-        self._scrub.zero_()
-        before.record()
-        result = function(*args, **kwargs)
-        after.record()
-        after.synchronize()
-        # Work on another stream shows as a wait for the whole device, which an idle one ends in microseconds.
-        start = perf_counter()
-        torch.cuda.synchronize()
-        waited = (perf_counter() - start) * 1e3
-        return result, before.elapsed_time(after) + (waited if waited > 0.1 else 0)
+        return self._stopwatch.time(function, self._arguments)
 
     def time(self, calls: int, kept: int) -> Timing:
         """Alternates PyTorch and the kernel. The result of call `kept` is saved for `collect`."""

@@ -15,6 +15,8 @@ from .common import DTYPES, FLOATS, INTEGERS, NUMBERS, OPERATORS, Block, Number,
 from .elementwise import Formula, Operand, Pointwise, apply, as_element
 from .layout import broadcast_shape, require_no_partial_overlap
 
+FOR_OPTIMISERS = ("addcdiv_.default", "addcmul_.default", "lerp_.Scalar")
+
 _BITS = INTEGERS | {torch.bool}
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
@@ -96,6 +98,9 @@ _LEAKY_BACKWARD = Pointwise(lambda grad, x, slope: torch.where(x > 0, grad, grad
 _ADD = Pointwise(lambda x, y: x + y)
 _ADD_SCALED = Pointwise(lambda x, y, alpha: x + alpha * y, NUMBERS, options=1)
 _SUB = Pointwise(lambda x, y: x - y, NUMBERS)
+_ADD_PRODUCT = Pointwise(lambda x, a, b, value: x + value * a * b, FLOATS, options=1)
+_ADD_QUOTIENT = Pointwise(lambda x, a, b, value: x + value * a / b, FLOATS, options=1)
+_LERP = Pointwise(lambda x, end, weight: torch.lerp(x, end, weight), FLOATS, options=1)
 _CLAMP = Pointwise(lambda x, low, high: torch.clamp(x, low, high), NUMBERS)
 _POWER = Pointwise(lambda x, exponent: torch.pow(x, exponent), NUMBERS)
 _PLAIN_POWERS: dict[Number, Pointwise] = {
@@ -154,6 +159,23 @@ def sub(self: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
 @operator("rsub.Scalar")
 def rsub(self: Tensor, other: Number, alpha: Number = 1) -> Tensor:
     return sub(other, self, alpha=alpha)
+
+
+@operator("addcmul_.default")
+def addcmul_(self: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
+    return _ADD_PRODUCT.in_place(self, tensor1, tensor2, value)
+
+
+@operator("addcdiv_.default")
+def addcdiv_(self: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
+    require(tensor1.dtype in FLOATS or tensor2.dtype in FLOATS, "a quotient of floats")
+    return _ADD_QUOTIENT.in_place(self, tensor1, tensor2, value)
+
+
+@operator("lerp_.Scalar")
+def lerp_(self: Tensor, end: Tensor, weight: Number) -> Tensor:
+    require(self.dtype is end.dtype, "one dtype")
+    return _LERP.in_place(self, end, weight)
 
 
 @operator("clamp.default")

@@ -1,6 +1,8 @@
-"""Convolutions of any rank, as matrix products whose right side is gathered from the image on the fly.
+"""Convolutions of any rank, as matrix products with one side gathered from the image on the fly.
 
-A transposed convolution is the gradient of a plain one, so two kernels serve both, forward and backward.
+A transposed convolution is the gradient of a plain one, so the same kernels serve both, forward and backward.
+Where the channels come in whole runs, they are laid last and gathered as rows. Other images are gathered
+element by element.
 """
 
 from __future__ import annotations
@@ -23,17 +25,16 @@ from .common import (
     operator,
     per_dim,
     require_floats,
-    size_class,
     widen,
     widened,
 )
 from .elementwise import copy, fill, reshape
-from .products import multiply_batches
+from .products import PROGRAMS, multiply_batches, product_class, tile_count
 from .reductions import add_up
 
 _SETTINGS: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-_PARALLEL_RESULTS = {"cpu": 1 << 14, "cuda": 1 << 22}
-"""The weights' gradient is summed in parts of the batch until there are this many results."""
+_RUNS = (64, 32, 16)
+_LEAST_PIXELS = 256
 
 
 class _Window(NamedTuple):
@@ -55,26 +56,44 @@ def _unravel(flat: Block, sizes: Sequence[Any]) -> list[Block]:
     return [flat, *coordinates[::-1]]
 
 
+def _sources(centres: Any, offsets: Any, extents: Any, window: Any, spread: Any) -> tuple[list[Block], Block]:
+    """The coordinates that taps read, and whether they lie in the image. With `spread`, a transposed
+    convolution's strides, each tap is followed backwards.
+    """
+    index, is_inside = [], None
+    for dim, centre in enumerate(centres):
+        reach = offsets[dim] * window.dilation[dim] - window.padding[dim]
+        if spread is None:
+            at = centre * window.stride[dim] + reach
+            fits = at >= 0
+        else:
+            at = centre - reach
+            at, fits = at // spread[dim], (at >= 0) & (at % spread[dim] == 0)
+        fits = fits & (at < extents[dim])
+        is_inside = fits if is_inside is None else is_inside & fits
+        index.append(at)
+    return index, is_inside
+
+
 def _patches(
     x: Any, image: Any, first: Any, taps: Any, pixels: Any, grid: Any, window: Any, spread: Any
 ) -> Block:
     """The block `[taps, pixels]` of the unfolded image, where taps run over the channels from `first` and
-    over the window. With `spread`, a transposed convolution's strides, each tap is followed backwards.
+    over the window.
     """
     channel, *offsets = _unravel(taps.index, window.size)
-    index, is_inside = [image, (first + channel)[:, None]], None
-    for dim, pixel in enumerate(_unravel(pixels.index, grid[1:])):
-        reach = (offsets[dim] * window.dilation[dim] - window.padding[dim])[:, None]
-        if spread is None:
-            at = (pixel * window.stride[dim])[None, :] + reach
-            fits = at >= 0
-        else:
-            at = pixel[None, :] - reach
-            at, fits = at // spread[dim], (at >= 0) & (at % spread[dim] == 0)
-        fits = fits & (at < x.size(2 + dim))
-        is_inside = fits if is_inside is None else is_inside & fits
-        index.append(at)
-    return hl.load(x, index, extra_mask=is_inside)
+    centres = [pixel[None, :] for pixel in _unravel(pixels.index, grid[1:])]
+    index, is_inside = _sources(centres, [each[:, None] for each in offsets], x.shape[2:], window, spread)
+    return hl.load(x, [image, (first + channel)[:, None], *index], extra_mask=is_inside)
+
+
+def _rows(pixels: Any, tap: Any, grid: Any, extents: Any, window: Any, spread: Any) -> tuple[Block, Block]:
+    """The pixel that one tap reads for each of `pixels`, both counted through the batch, and if it exists."""
+    row, *centres = _unravel(pixels.index, grid)
+    index, is_inside = _sources(centres, _unravel(tap, window.size[1:]), extents, window, spread)
+    for at, extent in zip(index, extents, strict=True):
+        row = row * extent + at
+    return row, is_inside[:, None]
 
 
 @ProductKernel
@@ -113,6 +132,55 @@ def _correlate(out: Tensor, grad: Tensor, x: Tensor, grid: Any, window: Any, _cl
         out[part, group, filters, taps] = product
 
 
+@ProductKernel
+def _slide_rows(
+    out: Tensor, x: Tensor, weight: Tensor, bias: Any, steps: Any, geometry: Any,
+    spread: hl.constexpr, _class: hl.constexpr,
+) -> None:  # fmt: skip
+    """`x` is `[pixels, groups, runs, run]`, `weight` is `[groups, filters, taps * runs, run]` and `out` is flat."""
+    images, area, per_image, per_filter, per_pixel = steps
+    hl.specialize(x.size(3))
+    for groups, pixels, filters in hl.tile(
+        [x.size(1), images * area, weight.size(1)], block_size=[1, None, None]
+    ):
+        group = groups.begin
+        product = hl.zeros([pixels, filters], widened(out.dtype))
+        for turn in range(weight.size(2)):
+            rows, is_inside = _rows(pixels, turn // x.size(2), *geometry, spread)
+            patches = hl.load(x, [rows, group, turn % x.size(2), slice(None)], extra_mask=is_inside)
+            product = hl.dot(patches, weight[group, filters, turn, :].T, acc=product)
+        down = pixels.index // area * per_image + pixels.index % area * per_pixel
+        across = (group * weight.size(1) + filters.index) * per_filter
+        out[down[:, None] + across[None, :]] = (
+            product if bias is None else product + widen(bias[group, filters])
+        )
+
+
+@ProductKernel
+def _correlate_rows(
+    out: Tensor, grad: Tensor, x: Tensor, steps: int, geometry: Any, _class: hl.constexpr
+) -> None:
+    """`grad` and `x` are `[pixels, groups, channels]`."""
+    for parts, groups, taps, filters, channels in hl.tile(out.size(), block_size=[1, 1, 1, None, None]):
+        first, group = parts.begin * steps * _LEAST_PIXELS, groups.begin
+        product = hl.zeros([filters, channels], widened(x.dtype))
+        for pixels in hl.tile(first, min(first + steps * _LEAST_PIXELS, grad.size(0))):
+            rows, is_inside = _rows(pixels, taps.begin, *geometry, None)
+            patches = hl.load(x, [rows, group, channels], extra_mask=is_inside)
+            product = hl.dot(grad[pixels, group, filters].T, patches, acc=product)
+        out[parts.begin, group, taps.begin, filters, channels] = product
+
+
+def _run_of(channels: int) -> int:
+    """How many channels are multiplied at a time, or 0 if they do not come in runs."""
+    return next((run for run in _RUNS if channels % run == 0), 0)
+
+
+def _channels_last(x: Tensor, dim: int = 1) -> Tensor:
+    moved = x.movedim(dim, -1)
+    return moved if moved.is_contiguous() else copy(x.new_empty(moved.shape), moved)
+
+
 def _convolve(
     out: Tensor,
     x: Tensor,
@@ -125,21 +193,24 @@ def _convolve(
     if not out.numel() or not x.numel():
         return fill(out, 0)
     images, filters, pixels = out.size(0), out.size(1) // groups, math.prod(out.shape[2:])
-    if transposed:
-        weight = weight.unflatten(0, (groups, -1)).transpose(1, 2)
-    weight = reshape(weight, groups, filters, -1)
-    classes = size_class(images, filters, pixels, weight.size(2))
-    if groups == 1 and window.is_one_pixel() and x.shape[2:] == out.shape[2:]:
-        addend = None if bias is None else bias.view(1, -1, 1)
-        multiply = multiply_batches.like(x, _SETTINGS)
-        multiply(out.view(images, filters, pixels), weight, reshape(x, images, -1, pixels), addend, classes)
-    else:
-        target, bias = (
-            out.view(images, groups, filters, pixels),
-            None if bias is None else bias.view(groups, -1),
+    weight, bias = weight.unflatten(0, (groups, -1)), None if bias is None else bias.view(groups, -1)
+    weight, spread = (weight.transpose(1, 2), window.stride) if transposed else (weight, None)
+    target, grid = out.view(images, groups, filters, pixels), tuple(out.shape[2:])
+    classes = product_class(x, images * pixels, filters, pixels, weight.numel() // filters)
+    if groups == 1 and window.is_one_pixel() and x.shape[2:] == grid:
+        a, b = reshape(weight, 1, filters, -1), reshape(x, images, -1, pixels)
+        multiply_batches.like(x, _SETTINGS)(
+            target[:, 0], a, b, None if bias is None else bias[..., None], classes
         )
-        spread = window.stride if transposed else None
-        _slide.like(x, _SETTINGS)(target, x, weight, bias, tuple(out.shape[2:]), window, spread, classes)
+    elif run := _run_of(weight.size(2)):
+        rows = _channels_last(x).view(-1, groups, weight.size(2) // run, run)
+        weight = _channels_last(weight, 2).view(groups, filters, -1, run)
+        steps = images, pixels, out.stride(0), out.stride(1), target.stride(3)
+        flat, geometry = out.as_strided((out.numel(),), (1,)), (grid, tuple(x.shape[2:]), window)
+        _slide_rows.like(x, _SETTINGS)(flat, rows, weight, bias, steps, geometry, spread, classes)
+    else:
+        weight = reshape(weight, groups, filters, -1)
+        _slide.like(x, _SETTINGS)(target, x, weight, bias, grid, window, spread, classes)
     return out
 
 
@@ -147,12 +218,20 @@ def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, window: _Window, g
     out = weight.new_empty(weight.shape)
     if not grad.numel() or not x.numel():
         return fill(out, 0)
-    images, filters = x.size(0), weight.size(0) // groups
-    parts = min(images, max(_PARALLEL_RESULTS[x.device.type] // out.numel(), 1))
+    filters, channels, taps = weight.size(0) // groups, weight.size(1), math.prod(window.size)
+    pixels, grid, run = grad.numel() // grad.size(1), tuple(grad.shape[2:]), _run_of(channels)
+    tiles = groups * (taps * tile_count(filters, channels) if run else tile_count(filters, channels * taps))
+    parts = max(min(2 * PROGRAMS[x.device.type] // tiles, pixels // _LEAST_PIXELS if run else x.size(0)), 1)
     sums = out if parts == 1 else out.new_empty((parts, out.numel()), dtype=widened(out.dtype))
-    target, flat = sums.view(parts, groups, filters, -1), reshape(grad, images, groups, filters, -1)
-    classes = size_class(parts, filters, target.size(3), flat.size(3))
-    _correlate.like(x, _SETTINGS)(target, flat, x, tuple(grad.shape[2:]), window, classes)
+    classes = product_class(x, parts * groups, filters, channels * taps, pixels)
+    if run:
+        target = sums.view(parts, groups, filters, channels, taps).movedim(4, 2)
+        rows = _channels_last(grad).view(-1, groups, filters), _channels_last(x).view(-1, groups, channels)
+        steps, geometry = -(-pixels // (parts * _LEAST_PIXELS)), (grid, tuple(x.shape[2:]), window)
+        _correlate_rows.like(x, _SETTINGS)(target, *rows, steps, geometry, classes)
+    else:
+        target, flat = sums.view(parts, groups, filters, -1), reshape(grad, x.size(0), groups, filters, -1)
+        _correlate.like(x, _SETTINGS)(target, flat, x, grid, window, classes)
     if parts > 1:
         add_up(lambda part: part, (out,), (sums,), (0,))
     return out
@@ -222,6 +301,9 @@ def convolution_backward(
     require(grad_output.shape == shape, "a gradient like the result")
     channels_last = is_channels_last(input) or is_channels_last(weight)
     grad_input = grad_weight = grad_bias = None
+    if all(output_mask[:2]) and _run_of(weight.size(1)) and not window.is_one_pixel():
+        # Both gradients read it so.
+        grad_output = _channels_last(grad_output).movedim(-1, 1)
     if output_mask[0]:
         grad_input = empty_image(input, input.shape, channels_last)
         _convolve(grad_input, grad_output, weight, None, window, groups, not transposed)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -10,8 +12,25 @@ from torch import Tensor
 from ... import language as hl
 from .._declined import require
 from .common import Block, Number, ProductKernel, operator, require_floats, size_class, widen, widened
-from .elementwise import apply, fill
+from .elementwise import apply, copy, fill
 from .layout import broadcast_strides
+from .reductions import add_up
+
+PROGRAMS = {"cpu": 8, "cuda": 132}
+"""A product with fewer tiles than this is summed in parts, which run in parallel."""
+_LEAST_PART = 1024
+_STEP = 128
+_USES_WORTH_A_COPY = {"cpu": math.inf, "cuda": 256}
+_LEAST_COPY = 1 << 16
+
+
+def tile_count(rows: int, columns: int) -> int:
+    return -(-rows // 128) * -(-columns // 128)
+
+
+def product_class(like: Tensor, *sizes: int) -> Hashable:
+    """On a GPU the best tile follows the number of tiles closely."""
+    return tuple([size.bit_length() for size in sizes]) if like.is_cuda else size_class(*sizes)
 
 
 def _finish(product: Block, addend: Any, index: Any, factors: Any) -> Block:
@@ -40,6 +59,27 @@ def multiply_batches(out: Tensor, a: Tensor, b: Tensor, addend: Any, _class: hl.
         out[batch.begin, rows, columns] = _finish(product, addend, (batch.begin, rows, columns), None)
 
 
+@ProductKernel
+def _multiply_parts(out: Tensor, a: Tensor, b: Tensor, steps: int, _class: hl.constexpr) -> None:
+    for part, rows, columns in hl.tile(out.size(), block_size=[1, None, None]):
+        product, first = hl.zeros([rows, columns], out.dtype), part.begin * steps * _STEP
+        for inner in hl.tile(first, min(first + steps * _STEP, a.size(1))):
+            product = hl.dot(a[rows, inner], b[inner, columns], acc=product)
+        out[part.begin, rows, columns] = product
+
+
+def _aligned(x: Tensor, uses: int) -> Tensor:
+    """A GPU streams rows of 16-bit numbers only from multiples of 16 bytes, which can be worth a copy."""
+    if uses < _USES_WORTH_A_COPY[x.device.type] or x.itemsize > 2 or x.numel() < _LEAST_COPY:
+        return x
+    down, across = x.stride()
+    if min(down, across) == 1 and max(down, across) % 8 == 0 and x.data_ptr() % 16 == 0:
+        return x
+    rows, columns = x.shape
+    strides = (1, rows + -rows % 64) if down < across else (columns + -columns % 64, 1)
+    return copy(x.new_empty_strided(x.shape, strides), x)
+
+
 def _matrices(
     a: Tensor, b: Tensor, addend: Tensor | None = None, alpha: Number = 1, beta: Number = 1
 ) -> Tensor:
@@ -55,8 +95,15 @@ def _matrices(
             return fill(out, 0)
         apply(lambda addend, beta: widen(addend) * beta, (out,), addend, float(beta))
     elif rows and columns:
+        a, b, classes = _aligned(a, columns), _aligned(b, rows), product_class(a, rows, columns, inner)
         factors = None if alpha == 1 == beta else (float(alpha), float(beta))
-        _multiply.like(a)(out, a, b, addend, factors, size_class(rows, columns, inner))
+        parts = min(PROGRAMS[a.device.type] // tile_count(rows, columns), inner // _LEAST_PART)
+        if parts < 3 or addend is not None or factors is not None:
+            _multiply.like(a)(out, a, b, addend, factors, classes)
+        else:
+            sums = out.new_empty((parts, rows, columns), dtype=widened(out.dtype))
+            _multiply_parts.like(a)(sums, a, b, -(-inner // (parts * _STEP)), classes)
+            add_up(lambda part: part, (out,), (sums,), (0,))
     return out
 
 
@@ -82,5 +129,7 @@ def bmm(self: Tensor, mat2: Tensor) -> Tensor:
     out = torch.empty((count, rows, columns), dtype=self.dtype, device=self.device)
     if not inner or not out.numel():
         return fill(out, 0)
-    multiply_batches.like(self)(out, self, mat2, None, size_class(count, rows, columns, inner))
+    multiply_batches.like(self)(
+        out, self, mat2, None, product_class(self, count * rows, rows, columns, inner)
+    )
     return out
