@@ -113,7 +113,7 @@ impl Context<'_> {
                 .iter()
                 .zip(&tensor.strides)
                 .filter(|(x, _)| self.indices[**x].dims[dim].step != Some(0));
-            moving.filter_map(|(_, stride)| stride.constant()).min()
+            moving.filter_map(|(_, stride)| stride.constant()).filter(|&stride| stride != 0).min()
         };
         let closeness = |&dim: &usize| match apart(dim) {
             Some(distance) if distance != 0 => distance.unsigned_abs().saturating_mul(2),

@@ -11,6 +11,8 @@ use ferrion_ir::{
 
 /// Assumed of a range that only the data knows.
 const UNKNOWN_EXTENT: f64 = 512.0;
+/// Assumed of a tensor's run-time size that no tile walks.
+const UNKNOWN_SIZE: f64 = 1e4;
 
 #[derive(Clone, Copy, Debug)]
 pub struct DotProfile {
@@ -120,18 +122,13 @@ impl Profiler {
             lengths,
             profile: Profile { team, ..Profile::default() },
             requested: vec![0.0; self.kernel.tensors.len()],
+            reached: vec![0.0; self.kernel.tensors.len()],
         };
         count.profile.grid = (0..self.kernel.grid.len()).map(|dim| count.programs(dim)).collect();
         count.profile.live_words = count.region(self.kernel.body, 1.0, false);
         let programs: f64 = count.profile.grid.iter().product();
-        for (tensor, requested) in self.kernel.tensors.values().zip(&count.requested) {
-            let elements = tensor
-                .sizes
-                .iter()
-                .map(|size| size.constant().map_or(1e4, |size| size as f64))
-                .product::<f64>();
-            count.profile.memory_bytes +=
-                (requested * programs).min(elements * f64::from(tensor.dtype.bytes()));
+        for (requested, &reached) in count.requested.iter().zip(&count.reached) {
+            count.profile.memory_bytes += (requested * programs).min(reached);
         }
         let mut profile = count.profile;
         let Profile {
@@ -171,7 +168,9 @@ struct Count<'a> {
     of: &'a Profiler,
     lengths: PrimaryMap<Symbol, u64>,
     profile: Profile,
+    /// For each tensor, the bytes that one program asks for, and the most that all of them can reach.
     requested: Vec<f64>,
+    reached: Vec<f64>,
 }
 
 impl Count<'_> {
@@ -411,6 +410,25 @@ impl Count<'_> {
         }
     }
 
+    /// The elements that `access` reaches over the whole kernel. A size that is not compiled in is taken from
+    /// the loop that walks it.
+    fn reach(&self, access: &Access, axes: &[Axis]) -> f64 {
+        let (kernel, tensor) = (&self.of.kernel, &self.of.kernel.tensors[access.tensor]);
+        let walked = |index: Value| {
+            let mut along = (0..axes.len()).filter(|&dim| self.of.varies[index] >> dim & 1 == 1);
+            let (Some(dim), None) = (along.next(), along.next()) else { return None };
+            let Axis::Symbol(symbol) = axes[dim] else { return None };
+            let SymbolDef::Tuned { extent, .. } = kernel.symbols[symbol] else { return None };
+            extent
+        };
+        let length = |((size, stride), &index): ((&Size, &Size), &Value)| match size.constant() {
+            _ if stride.constant() == Some(0) => 1.0,
+            Some(size) => size as f64,
+            None => walked(index).map_or(UNKNOWN_SIZE, |extent| extent as f64),
+        };
+        tensor.sizes.iter().zip(&tensor.strides).zip(&access.indices).map(length).product()
+    }
+
     /// Counts an access to `block`, and returns the bytes of it that exist at once.
     fn access(&mut self, access: &Access, block: Value, repeats: f64) -> f64 {
         let (tensor, axes) = (&self.of.kernel.tensors[access.tensor], &self.of.kernel.ty(block).axes);
@@ -430,7 +448,9 @@ impl Count<'_> {
             run *= along.filter(|_| stride == run).map_or(1, |dim| self.length(axes[dim]) as i64);
         }
         let run_bytes = run as f64 * element_bytes;
-        self.requested[ferrion_ir::EntityRef::index(access.tensor)] += bytes * repeats;
+        let at = ferrion_ir::EntityRef::index(access.tensor);
+        self.requested[at] += bytes * repeats;
+        self.reached[at] = self.reached[at].max(self.reach(access, axes) * element_bytes);
         self.profile.cache_bytes += bytes * repeats * (32.0 / run_bytes).max(1.0);
         self.profile.scattered_bytes += bytes * repeats * (32.0 / run_bytes);
         self.profile.lane_operations +=
