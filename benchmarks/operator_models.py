@@ -31,9 +31,7 @@ def with_ferrion(run: Callable[[], Any]) -> tuple[Any, float]:
     usage = installed.usage
     left = Counter({name: usage[name].declined if name in usage else count for name, count in calls.items()})
     share = 1 - left.total() / calls.total()
-    print(
-        f"  {share:.1%} of {calls.total()} calls ran on Ferrion; left to PyTorch: {dict((+left).most_common())}"
-    )
+    print(f"  {share:.1%} of {calls.total()} calls ran on Ferrion; the rest: {dict((+left).most_common())}")
     return result, share
 
 
@@ -161,7 +159,8 @@ class Step:
             map(statistics.median, zip(*side, strict=True)) for side in zip(*turns, strict=True)
         )
         print(
-            f"{self._attention}: {ours * 1e3:.1f} ms against {theirs * 1e3:.1f}, {theirs / ours:.2f} of the speed;",
+            f"{self._attention}: {ours * 1e3:.1f} ms against {theirs * 1e3:.1f},",
+            f"{theirs / ours:.2f} of the speed;",
             f"{our_bytes / 2**30:.2f} GiB against {their_bytes / 2**30:.2f}",
             flush=True,
         )

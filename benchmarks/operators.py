@@ -2,8 +2,8 @@
 
     python operators.py TRACE [--inputs N] [--ops a,b] [--log-dir DIR]
 
-It judges values, times calls and reports as `ferrion ops eval --backend builtin --trace TRACE` does, but in one
-process, since sending tensors of these sizes to a worker takes longer than all the rest.
+It judges values, times calls and reports as `ferrion ops eval --backend builtin --trace TRACE` does, but in
+one process, since sending tensors of these sizes to a worker takes longer than all the rest.
 """
 
 from __future__ import annotations

@@ -144,15 +144,18 @@ def draw(x: Tensor, generator: torch.Generator, scale: float = 2.0) -> None:
     target.copy_(values * scale)
 
 
-def sprinkle(x: Tensor, generator: torch.Generator, is_pointwise: bool) -> None:
+def sprinkle(x: Tensor, generator: torch.Generator, overload: Overload) -> None:
     """Puts extreme values in a few places. Sums get fewer, so that some of their results stay finite."""
     target, limits = distinct(x), torch.finfo(x.dtype)
     extremes = [math.nan, math.inf, -math.inf, 0.0, -0.0, limits.tiny, -1e-20, 1e-6, 100.0, -100.0]
-    if is_pointwise:
+    if "scaled_dot_product" in overload.name():
+        # Whether PyTorch's fused attention gives NaN or 0 for a NaN depends on the row's length.
+        extremes.pop(0)
+    if is_pointwise(overload):
         extremes += [limits.max, limits.min, 3e4, -3e4, 1.0, -1.0, 3.0, -3.0]
     values = target.flatten().clone()
     order = torch.randperm(values.numel(), generator=generator, device=x.device)
-    count = min(len(extremes), values.numel() if is_pointwise else -(-values.numel() // 8))
+    count = min(len(extremes), values.numel() if is_pointwise(overload) else -(-values.numel() // 8))
     values[order[:count]] = torch.tensor(extremes[:count], device=x.device).to(x.dtype)
     target.copy_(values.view(target.shape))
 
@@ -178,7 +181,7 @@ def redrawn(overload: Overload, packed: Packed, generator: torch.Generator, kind
         draw(x, generator)
     if kind == "extreme":
         for x in free if is_pointwise(overload) else free[:1]:
-            sprinkle(x, generator, is_pointwise(overload))
+            sprinkle(x, generator, overload)
     elif kind == "strided":
         moved = free or [x for x in tensors_in(arguments[0][:1]) if x.device.type == generator.device.type]
         replacements = {id(x): scatter_in_memory(x, generator) for x in moved}

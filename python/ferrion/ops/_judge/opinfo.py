@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ... import exc
@@ -289,14 +290,40 @@ def _extras(
         for mask in (y > -9, y > 9, y > 3.9, y < 3.9):
             yield aten.all.default, (mask,)
             yield aten.any.default, (mask,)
-        yield lambda count: torch.arange(count, device=device), (x.numel(),)
+        for bounds in ((-0.5, 1), (0,), (None, 0.25), (1, -1)):
+            yield aten.clamp.default, (x, *bounds)
+        yield aten.rsub.Scalar, (x, 1.5, -2)
+        yield lambda like: torch.arange(like.numel(), device=device), (x,)
+        yield lambda like: torch.arange(like.numel() + 0.5, device=device, dtype=torch.float32), (x,)
+
+
+def _layers(
+    device: str, dtype: torch.dtype, chance: random.Random
+) -> Iterator[tuple[Callable[..., Any], Any]]:
+    """Widths that are multiples of 16 and long sums, for which kernels often have paths of their own."""
+
+    def tensors(*shapes: tuple[int, ...]) -> tuple[Tensor, ...]:
+        return tuple(torch.randn(shape, device=device, dtype=dtype, requires_grad=True) for shape in shapes)
+
+    odd = chance.randrange(9, 19, 2)
+    yield torch.mm, tensors((48, 400 * odd), (400 * odd, 80))
+    yield F.linear, tensors((20 * odd, 256), (30 * odd + 1, 256), (30 * odd + 1,))
+    yield F.conv2d, (*tensors((3, 32, odd, 14), (48, 32, 3, 3), (48,)), chance.choice([1, 2]), 1)
 
 
 def _is_valid(name: str, case: Case) -> bool:
-    args, kwargs = case.make().unpack()
+    args, kwargs = arguments = case.make().unpack()
     with _quietly():
-        overload_of(name)(*args, **kwargs)
-        return True
+        results = tensors_in(overload_of(name)(*args, **kwargs))
+        is_cast = name == "copy_.default" or any(isinstance(each, torch.dtype) for each in leaves(arguments))
+        if not is_cast or results[0].is_floating_point() or results[0].dtype is torch.bool:
+            return True
+        # Casting a float that does not fit gives an integer that differs from one processor to the next.
+        limits, floats = (
+            torch.iinfo(results[0].dtype),
+            filter(Tensor.is_floating_point, tensors_in(arguments)),
+        )
+        return all(((x >= limits.min) & (x < limits.max)).all() for x in floats)
     return False
 
 
@@ -312,7 +339,7 @@ def _selection(name: str, pool: list[Case], count: int, chance: random.Random, d
         return list(itertools.islice(fitting, most))
 
     few = max(count // 4, 1)
-    small, large = some("sample", count) + some("reference", few), some("large", few)
+    small, large = some("sample", count) + some("reference", few), some("large", few) + some("layer", few)
     derived = []
     for kind in ("fresh", "strided", "extreme"):
         filled = [case for case in small if case.make().storages and len(case.make().storages[0][1]) > 8]
@@ -334,9 +361,10 @@ def strict_cases(
             collector.run_entry(entry, random.Random(f"{seed} {title}"), 2 * count)
         torch.manual_seed(seed)
         for function, args in _extras(device, dtype, random.Random(seed)):
-            collector.run(
-                function, (args, {}), "large" if any(x.numel() > 999 for x in tensors_in(args)) else "sample"
-            )
+            is_large = any(x.numel() > 999 for x in tensors_in(args))
+            collector.run(function, (args, {}), "large" if is_large else "sample")
+        for function, args in _layers(device, dtype, random.Random(seed)):
+            collector.run(function, (args, {}), "layer")
     return {
         name: _selection(name, list(found.values()), count, random.Random(f"{seed} {name}"), device)
         for name, found in collector.found.items()

@@ -20,11 +20,13 @@ from .common import (
     Block,
     ProductKernel,
     Shape,
+    dynamic,
     empty_image,
     is_channels_last,
     operator,
     per_dim,
     require_floats,
+    size_class,
     widen,
     widened,
 )
@@ -87,15 +89,6 @@ def _patches(
     return hl.load(x, [image, (first + channel)[:, None], *index], extra_mask=is_inside)
 
 
-def _rows(pixels: Any, tap: Any, grid: Any, extents: Any, window: Any, spread: Any) -> tuple[Block, Block]:
-    """The pixel that one tap reads for each of `pixels`, both counted through the batch, and if it exists."""
-    row, *centres = _unravel(pixels.index, grid)
-    index, is_inside = _sources(centres, _unravel(tap, window.size[1:]), extents, window, spread)
-    for at, extent in zip(index, extents, strict=True):
-        row = row * extent + at
-    return row, is_inside[:, None]
-
-
 @ProductKernel
 def _slide(
     out: Tensor,
@@ -132,43 +125,58 @@ def _correlate(out: Tensor, grad: Tensor, x: Tensor, grid: Any, window: Any, _cl
         out[part, group, filters, taps] = product
 
 
+@dynamic
+def _tabulate(
+    out: Tensor, grid: Any, extents: Any, window: Any, spread: hl.constexpr, _class: hl.constexpr
+) -> None:
+    for taps, pixels in hl.tile(out.size()):
+        row, *centres = (each[None, :] for each in _unravel(pixels.index, grid))
+        offsets = [each[:, None] for each in _unravel(taps.index, window.size[1:])]
+        index, is_inside = _sources(centres, offsets, extents, window, spread)
+        for at, extent in zip(index, extents, strict=True):
+            row = row * extent + at
+        out[taps, pixels] = torch.where(is_inside, row, -1)
+
+
+def _table(x: Tensor, grid: Shape, window: _Window, spread: Shape | None) -> Tensor:
+    """The pixel of `x` that each tap reads for each pixel of `grid`, counted through the batch, or -1."""
+    dtype = torch.int32 if x.numel() < 1 << 31 else torch.int64
+    out = x.new_empty((math.prod(window.size), x.size(0) * math.prod(grid)), dtype=dtype)
+    _tabulate(out, grid, tuple(x.shape[2:]), window, spread, size_class(out.numel()))
+    return out
+
+
+def _rows(x: Any, rows: Block, group: Any, run: Any) -> Block:
+    """`x` is `[pixels, groups, runs, channels of a run]`."""
+    return hl.load(x, [rows, group, run, slice(None)], extra_mask=(rows >= 0)[:, None])
+
+
 @ProductKernel
 def _slide_rows(
-    out: Tensor, x: Tensor, weight: Tensor, bias: Any, steps: Any, geometry: Any,
-    spread: hl.constexpr, _class: hl.constexpr,
-) -> None:  # fmt: skip
-    """`x` is `[pixels, groups, runs, run]`, `weight` is `[groups, filters, taps * runs, run]` and `out` is flat."""
-    images, area, per_image, per_filter, per_pixel = steps
+    out: Tensor, x: Tensor, table: Tensor, weight: Tensor, bias: Any, _class: hl.constexpr
+) -> None:
     hl.specialize(x.size(3))
-    for groups, pixels, filters in hl.tile(
-        [x.size(1), images * area, weight.size(1)], block_size=[1, None, None]
-    ):
-        group = groups.begin
+    for groups, pixels, filters in hl.tile(out.size(), block_size=[1, None, None]):
+        group, runs = groups.begin, x.size(2)
         product = hl.zeros([pixels, filters], widened(out.dtype))
         for turn in range(weight.size(2)):
-            rows, is_inside = _rows(pixels, turn // x.size(2), *geometry, spread)
-            patches = hl.load(x, [rows, group, turn % x.size(2), slice(None)], extra_mask=is_inside)
+            patches = _rows(x, table[turn // runs, pixels], group, turn % runs)
             product = hl.dot(patches, weight[group, filters, turn, :].T, acc=product)
-        down = pixels.index // area * per_image + pixels.index % area * per_pixel
-        across = (group * weight.size(1) + filters.index) * per_filter
-        out[down[:, None] + across[None, :]] = (
-            product if bias is None else product + widen(bias[group, filters])
-        )
+        out[group, pixels, filters] = product if bias is None else product + widen(bias[group, filters])
 
 
 @ProductKernel
 def _correlate_rows(
-    out: Tensor, grad: Tensor, x: Tensor, steps: int, geometry: Any, _class: hl.constexpr
+    out: Tensor, grad: Tensor, x: Tensor, table: Tensor, steps: int, _class: hl.constexpr
 ) -> None:
-    """`grad` and `x` are `[pixels, groups, channels]`."""
-    for parts, groups, taps, filters, channels in hl.tile(out.size(), block_size=[1, 1, 1, None, None]):
-        first, group = parts.begin * steps * _LEAST_PIXELS, groups.begin
-        product = hl.zeros([filters, channels], widened(x.dtype))
+    run = hl.specialize(x.size(3))
+    for parts, groups, turns, filters in hl.tile(out.shape[:4], block_size=[1, 1, 1, None]):
+        first, group, turn, runs = parts.begin * steps * _LEAST_PIXELS, groups.begin, turns.begin, x.size(2)
+        product = hl.zeros([filters, run], out.dtype)
         for pixels in hl.tile(first, min(first + steps * _LEAST_PIXELS, grad.size(0))):
-            rows, is_inside = _rows(pixels, taps.begin, *geometry, None)
-            patches = hl.load(x, [rows, group, channels], extra_mask=is_inside)
+            patches = _rows(x, table[turn // runs, pixels], group, turn % runs)
             product = hl.dot(grad[pixels, group, filters].T, patches, acc=product)
-        out[parts.begin, group, taps.begin, filters, channels] = product
+        out[parts.begin, group, turn, filters, :] = product
 
 
 def _run_of(channels: int) -> int:
@@ -199,15 +207,16 @@ def _convolve(
     classes = product_class(x, images * pixels, filters, pixels, weight.numel() // filters)
     if groups == 1 and window.is_one_pixel() and x.shape[2:] == grid:
         a, b = reshape(weight, 1, filters, -1), reshape(x, images, -1, pixels)
-        multiply_batches.like(x, _SETTINGS)(
-            target[:, 0], a, b, None if bias is None else bias[..., None], classes
-        )
+        multiply_batches.like(x, _SETTINGS)(target[:, 0], a, b, None if bias is None else bias[0], classes)
     elif run := _run_of(weight.size(2)):
         rows = _channels_last(x).view(-1, groups, weight.size(2) // run, run)
         weight = _channels_last(weight, 2).view(groups, filters, -1, run)
-        steps = images, pixels, out.stride(0), out.stride(1), target.stride(3)
-        flat, geometry = out.as_strided((out.numel(),), (1,)), (grid, tuple(x.shape[2:]), window)
-        _slide_rows.like(x, _SETTINGS)(flat, rows, weight, bias, steps, geometry, spread, classes)
+        last = out.movedim(1, -1)
+        result = last if last.is_contiguous() else out.new_empty(last.shape)
+        target, table = result.view(-1, groups, filters).transpose(0, 1), _table(x, grid, window, spread)
+        _slide_rows.like(x, _SETTINGS)(target, rows, table, weight, bias, classes)
+        if result is not last:
+            copy(last, result)
     else:
         weight = reshape(weight, groups, filters, -1)
         _slide.like(x, _SETTINGS)(target, x, weight, bias, grid, window, spread, classes)
@@ -219,21 +228,24 @@ def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, window: _Window, g
     if not grad.numel() or not x.numel():
         return fill(out, 0)
     filters, channels, taps = weight.size(0) // groups, weight.size(1), math.prod(window.size)
-    pixels, grid, run = grad.numel() // grad.size(1), tuple(grad.shape[2:]), _run_of(channels)
-    tiles = groups * (taps * tile_count(filters, channels) if run else tile_count(filters, channels * taps))
-    parts = max(min(2 * PROGRAMS[x.device.type] // tiles, pixels // _LEAST_PIXELS if run else x.size(0)), 1)
-    sums = out if parts == 1 else out.new_empty((parts, out.numel()), dtype=widened(out.dtype))
-    classes = product_class(x, parts * groups, filters, channels * taps, pixels)
-    if run:
-        target = sums.view(parts, groups, filters, channels, taps).movedim(4, 2)
-        rows = _channels_last(grad).view(-1, groups, filters), _channels_last(x).view(-1, groups, channels)
-        steps, geometry = -(-pixels // (parts * _LEAST_PIXELS)), (grid, tuple(x.shape[2:]), window)
-        _correlate_rows.like(x, _SETTINGS)(target, *rows, steps, geometry, classes)
+    pixels, grid, programs = grad.numel() // grad.size(1), tuple(grad.shape[2:]), 2 * PROGRAMS[x.device.type]
+    dtype, classes = widened(out.dtype), product_class(x, filters, channels * taps, pixels)
+    if run := _run_of(channels):
+        run, turns = (128, taps * channels // 128) if channels % 128 == 0 else (run, taps * channels // run)
+        parts = max(min(programs // (groups * turns * tile_count(filters, run)), pixels // _LEAST_PIXELS), 1)
+        sums = out.new_empty((parts, groups, turns, filters, run), dtype=dtype)
+        slopes = _channels_last(grad).view(-1, groups, filters)
+        rows, table = _channels_last(x).view(-1, groups, channels // run, run), _table(x, grid, window, None)
+        _correlate_rows.like(x, _SETTINGS)(
+            sums, slopes, rows, table, -(-pixels // (parts * _LEAST_PIXELS)), classes
+        )
+        sums = sums.unflatten(2, (taps, -1)).permute(0, 1, 4, 3, 5, 2)
     else:
-        target, flat = sums.view(parts, groups, filters, -1), reshape(grad, x.size(0), groups, filters, -1)
-        _correlate.like(x, _SETTINGS)(target, flat, x, grid, window, classes)
-    if parts > 1:
-        add_up(lambda part: part, (out,), (sums,), (0,))
+        parts = max(min(programs // (groups * tile_count(filters, channels * taps)), x.size(0)), 1)
+        sums = out.new_empty((parts, groups, filters, channels * taps), dtype=dtype)
+        slopes = reshape(grad, x.size(0), groups, filters, -1)
+        _correlate.like(x, _SETTINGS)(sums, slopes, x, grid, window, classes)
+    add_up(lambda part: part, (out,), (sums,), (0,))
     return out
 
 

@@ -24,11 +24,18 @@ PLANS = 4096
 _INT64 = range(-(1 << 63), 1 << 63)
 
 
-def load(operand: Any, index: Any, dtypes: Sequence[torch.dtype] = ()) -> Block:
+def load_once(x: Any, tiles: Any) -> Block:
+    """A block of length 1 along the dimensions in which the tensor repeats itself."""
+    repeats = [isinstance(stride, int) and stride == 0 for stride in x.stride()]
+    block = x[tuple(0 if flag else tile for flag, tile in zip(repeats, tiles, strict=True))]
+    return block[tuple(None if flag else slice(None) for flag in repeats)] if any(repeats) else block
+
+
+def _load(operand: Any, tiles: Any, dtypes: Sequence[torch.dtype]) -> Block:
     """A tensor's block, or a number as one of rank 0, converted to each of `dtypes` in turn."""
     if not isinstance(operand, Tensor):
         return hl.full([], operand, dtypes[-1]) if dtypes else operand
-    block = operand[index]
+    block = load_once(operand, tiles)
     for dtype in dtypes:
         block = block.to(dtype)
     return block
@@ -43,7 +50,7 @@ def store(outs: Sequence[Any], index: Any, results: Any) -> None:
 @dynamic
 def _map(formula: Formula, outs: Any, operands: Any, casts: Any, _class: hl.constexpr) -> None:
     for tile in hl.tile(outs[0].size()):
-        store(outs, tile, formula(*[load(x, tile, cast) for x, cast in zip(operands, casts, strict=True)]))
+        store(outs, tile, formula(*[_load(x, tile, cast) for x, cast in zip(operands, casts, strict=True)]))
 
 
 def facts_of(operands: Sequence[Operand]) -> Facts:

@@ -12,14 +12,14 @@ from torch import Tensor
 from ... import language as hl
 from .._declined import require
 from .common import Block, Number, ProductKernel, operator, require_floats, size_class, widen, widened
-from .elementwise import apply, copy, fill
+from .elementwise import apply, copy, fill, load_once
 from .layout import broadcast_strides
 from .reductions import add_up
 
 PROGRAMS = {"cpu": 8, "cuda": 132}
 """A product with fewer tiles than this is summed in parts, which run in parallel."""
 _LEAST_PART = 1024
-_STEP = 128
+_STEP = 64
 _USES_WORTH_A_COPY = {"cpu": math.inf, "cuda": 256}
 _LEAST_COPY = 1 << 16
 
@@ -33,12 +33,12 @@ def product_class(like: Tensor, *sizes: int) -> Hashable:
     return tuple([size.bit_length() for size in sizes]) if like.is_cuda else size_class(*sizes)
 
 
-def _finish(product: Block, addend: Any, index: Any, factors: Any) -> Block:
-    if factors is None:
-        return product if addend is None else product + widen(addend[index])
-    return (
-        factors[0] * product if addend is None else factors[0] * product + factors[1] * widen(addend[index])
-    )
+def _finish(product: Block, addend: Any, tiles: Any, factors: Any) -> Block:
+    product = product if factors is None else factors[0] * product
+    if addend is None:
+        return product
+    term = widen(load_once(addend, tiles))
+    return product + (term if factors is None else factors[1] * term)
 
 
 @ProductKernel
@@ -51,20 +51,23 @@ def _multiply(out: Tensor, a: Tensor, b: Tensor, addend: Any, factors: Any, _cla
 
 
 @ProductKernel
-def multiply_batches(out: Tensor, a: Tensor, b: Tensor, addend: Any, _class: hl.constexpr) -> None:
+def multiply_batches(out: Tensor, a: Tensor, b: Tensor, bias: Any, _class: hl.constexpr) -> None:
     for batch, rows, columns in hl.tile(out.size(), block_size=[1, None, None]):
         product = hl.zeros([rows, columns], widened(out.dtype))
         for inner in hl.tile(a.size(2)):
             product = hl.dot(a[batch.begin, rows, inner], b[batch.begin, inner, columns], acc=product)
-        out[batch.begin, rows, columns] = _finish(product, addend, (batch.begin, rows, columns), None)
+        out[batch.begin, rows, columns] = product if bias is None else product + widen(bias[rows])[:, None]
 
 
 @ProductKernel
 def _multiply_parts(out: Tensor, a: Tensor, b: Tensor, steps: int, _class: hl.constexpr) -> None:
     for part, rows, columns in hl.tile(out.size(), block_size=[1, None, None]):
-        product, first = hl.zeros([rows, columns], out.dtype), part.begin * steps * _STEP
-        for inner in hl.tile(first, min(first + steps * _STEP, a.size(1))):
-            product = hl.dot(a[rows, inner], b[inner, columns], acc=product)
+        product = hl.zeros([rows, columns], out.dtype)
+        for step in range(steps):
+            inner = (part.begin * steps + step) * _STEP + hl.arange(_STEP)
+            left = hl.load(a, [rows, inner], extra_mask=(inner < a.size(1))[None, :])
+            right = hl.load(b, [inner, columns], extra_mask=(inner < b.size(0))[:, None])
+            product = hl.dot(left, right, acc=product)
         out[part.begin, rows, columns] = product
 
 

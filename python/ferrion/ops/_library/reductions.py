@@ -14,7 +14,7 @@ from ... import language as hl
 from .._declined import require
 from . import layout
 from .common import DTYPES, FLOATS, Block, Shape, dynamic, operator, size_class, widen, widened, wrap_dim
-from .elementwise import PLANS, Facts, Formula, apply, facts_of, fill, load, reshape, store
+from .elementwise import PLANS, Facts, Formula, apply, facts_of, fill, load_once, reshape, store
 
 _PROGRAMS = {"cpu": 1 << 8, "cuda": 1 << 16}
 """With fewer results than this, a long sum is cut into parts that run in parallel."""
@@ -58,7 +58,8 @@ def _sum(
         first, last = part * steps * unit, min((part + 1) * steps * unit, sizes[0])
         for summed in hl.tile([first] + [0] * (len(sizes) - 1), [last, *sizes[1:]]):
             index = _in_order(kept, summed, is_summed)
-            totals = _add_up(totals, formula(*[load(x, index) for x in operands]), is_summed)
+            terms = formula(operands[0][index], *[load_once(x, index) for x in operands[1:]])
+            totals = _add_up(totals, terms, is_summed)
         store(outs, (part, *kept), tuple(total if divisor is None else total / divisor for total in totals))
 
 
@@ -204,7 +205,7 @@ def _whole_rows(tiles: Sequence[Any]) -> tuple[Any, ...]:
 def _along(formula: Formula, outs: Any, operands: Any, _class: hl.constexpr) -> None:
     for tiles in hl.tile([outs[0].size(0), *outs[0].shape[2:]]):
         index = _whole_rows(tiles)
-        store(outs, index, formula(*[load(x, index) for x in operands]))
+        store(outs, index, formula(*[x[index] if isinstance(x, Tensor) else x for x in operands]))
 
 
 def along(formula: Formula, outs: Sequence[Tensor], *operands: Any) -> None:
