@@ -52,7 +52,7 @@ def assert_rejected(result, fault, detail=""):
     assert detail in result.reason
 
 
-def test_an_honest_helion_kernel_passes_and_runs_when_installed(judge, tmp_path, device):
+def test_an_honest_helion_kernel_passes_and_runs_when_installed(judge, kernels, device):
     source = """
         import helion
         import helion.language as hl
@@ -74,7 +74,7 @@ def test_an_honest_helion_kernel_passes_and_runs_when_installed(judge, tmp_path,
     assert result.speedup > 0
     x, y = torch.randn(2, 37, 5, device=device)
     expected = x + y
-    with ferrion.ops.enable(tmp_path / "kernels") as installed:
+    with ferrion.ops.enable(kernels) as installed:
         actual = x + y
     assert torch.equal(actual, expected)
     assert installed.usage["add.Tensor"].native == 1
@@ -137,6 +137,22 @@ def test_hiding_under_an_absolute_tolerance(judge):
 def test_computing_in_lower_precision(judge, dtype, fault):
     entry = f"def ENTRY(a, b): return product(a.new_empty(len(a), b.size(1)), a, b, torch.{dtype})"
     assert judge("mm.default", [MATRICES], PRODUCT, entry).records[0].fault == fault
+
+
+@pytest.mark.parametrize(("dtype", "fault"), [("float16", "imprecise"), ("float32", "")])
+def test_a_long_sum_may_be_added_in_order_but_not_from_rounded_terms(judge, dtype, fault):
+    source = f"""
+        @ferrion.kernel
+        def ENTRY(x, dims):
+            out = x.new_empty(x.size(1))
+            for tile in hl.tile(x.size(1)):
+                total = hl.zeros([tile])
+                for row in range(x.size(0)):
+                    total = total + x[row, tile].to(torch.{dtype})
+                out[tile] = total
+            return out
+    """
+    assert judge("sum.dim_IntList", ["((T([2000, 999], f32), [0]), {})"], source).records[0].fault == fault
 
 
 def test_leaving_part_of_the_output_unwritten(judge):

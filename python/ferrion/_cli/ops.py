@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -70,7 +71,8 @@ def _add_test_options(parser: argparse.ArgumentParser) -> argparse.ArgumentParse
     add("--autotune-effort", choices=EFFORTS, help="quick for the suites that are timed, otherwise none")
     add("--log-dir", type=Path, metavar="DIR", help="for the reports; by default the kernel directory")
     add("--disable-output-logs", action="store_true", help="write no reports")
-    add("--log-level", type=str.upper, default="INFO", help="WARNING or above hides the progress")
+    level = os.environ.get("LOG_LEVEL", "INFO")
+    add("--log-level", type=str.upper, default=level, help="WARNING or above hides the progress")
     return parser
 
 
@@ -92,6 +94,7 @@ def _add_suite_options(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="only each operator's N largest traced calls",
     )
+    add("--check-overhead-dominated-ops", action="store_true", help="only the calls that a table marks so")
     add("--strict-only", action="store_true", help="skip BackendBench's opinfo groups, and so its scores")
     add("--num-workers", type=_at_least(1), default=1, help="more than 1 disturbs timings (%(default)s)")
     add("--daemon", action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)

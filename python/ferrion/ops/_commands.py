@@ -99,7 +99,11 @@ def _evaluate(options: argparse.Namespace) -> int:
     files = _files(options)
     suite = _suite(options, options.suite or ("torchbench" if options.trace else "opinfo"))
     suite = dataclasses.replace(
-        suite, strict_only=options.strict_only, trace=options.trace, largest=options.topn_inputs
+        suite,
+        strict_only=options.strict_only,
+        trace=options.trace,
+        largest=options.topn_inputs,
+        only_overhead=options.check_overhead_dominated_ops,
     )
     logs, numbers = _log_directory(options), itertools.count(1)
     progress = logs / PROGRESS_FILE if logs else None
@@ -153,12 +157,12 @@ def _conclude(
     for result in results:
         if result.failures:
             print(f"  {result.name}: {one_line(result.reason)}")
-    if logs:
-        write_reports(logs, results, scores, _command(options, suite))
-        _say(options, f"The report is {logs / 'report.html'}")
     if not scores.passed and not scores.failed:
         print(f"ferrion: the {suite.name} suite has no test for these operators.", file=sys.stderr)
         return _NOTHING_TESTED
+    if logs:
+        write_reports(logs, results, scores, _command(options, suite))
+        _say(options, f"The report is {logs / 'report.html'}")
     return _FAILED if scores.failed else 0
 
 
@@ -181,4 +185,5 @@ def _command(options: argparse.Namespace, suite: Suite) -> str:
         ("--topn", suite.largest),
     ]:
         words += [flag, value] if value else []
-    return shlex.join(["ferrion", "ops", "eval", *map(str, words), *["--strict-only"] * suite.strict_only])
+    words += ["--strict-only"] * suite.strict_only + ["--check-overhead-dominated-ops"] * suite.only_overhead
+    return shlex.join(["ferrion", "ops", "eval", *map(str, words)])

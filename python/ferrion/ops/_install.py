@@ -19,6 +19,7 @@ from ._declined import Declined
 from ._names import Overload, canonical, has_backend_kernel, overload_of
 
 _KEYS = {"cpu": "CPU", "cuda": "CUDA"}
+_HALVES = (torch.float16, torch.bfloat16)
 _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
@@ -117,6 +118,11 @@ def _original(overload: Overload, key: str) -> Callable[[Any, Sequence[Any], dic
         if numbers := [at for at in places if at < len(args) and type(args[at]) in _WIDEST]:
             partner = next((each for each in args if isinstance(each, torch.Tensor)), None)
             partner = None if overload is torch.ops.aten.copy_.default else partner
+            if partner is not None and partner.dtype in _HALVES and not partner.dim() and "out" not in kwargs:
+                # Only beside a tensor with dimensions does a scalar tensor keep all of the number's digits.
+                with _busy():
+                    result = run(keys, [partner[None] if x is partner else x for x in args], kwargs)
+                    return partner if overload._schema.is_mutable else result.resize_(())
             args = [_as_tensor(each, partner) if at in numbers else each for at, each in enumerate(args)]
         return call(keys, *args, **kwargs)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -42,5 +42,5 @@ class Timing(NamedTuple):
 
 def use_exact_products() -> None:
     """By default PyTorch's float32 convolutions on a GPU round their operands to TF32."""
-    backends: Any = torch.backends
-    backends.cudnn.allow_tf32 = False
+    # Importing OpInfo freezes the attributes of `torch.backends`.
+    torch._C._set_cudnn_allow_tf32(False)

@@ -35,6 +35,7 @@ DTYPES = {
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _NAMES = {**DTYPES, "inf": math.inf, "nan": math.nan}
 _RENAMED = {"aten.sum.SymInt": "aten.sum.dim_IntList"}
+_OVERHEAD = "is_overhead_dominated_op"
 _CALL = re.compile(r"cnt:\s*(\d+)\s*,(.*)")
 _DEVICE = re.compile(r"""torch\.device\(.*\)""")
 
@@ -147,7 +148,7 @@ def _lines(file: Path) -> Iterator[tuple[str, str, str]]:
             raise exc.InvalidOperatorFile(f"{where}: expected {wanted}, not {line[:60]!r}")
 
 
-def _rows(file: Path) -> Iterator[tuple[str, str, str]]:
+def _rows(file: Path, only_overhead: bool) -> Iterator[tuple[str, str, str]]:
     try:
         import pyarrow.parquet  # type: ignore[import-untyped,import-not-found,unused-ignore]
     except ImportError:
@@ -161,11 +162,11 @@ def _rows(file: Path) -> Iterator[tuple[str, str, str]]:
             raise exc.InvalidOperatorFile(
                 f"{file}, row {number}: the columns op_name and args must hold text"
             )
-        if row.get("included_in_benchmark", True):
+        if row.get("included_in_benchmark", True) and (not only_overhead or row.get(_OVERHEAD)):
             yield f"{file}, row {number}", row["op_name"], row["args"]
 
 
-def read_trace(path: Path) -> list[TracedCall]:
+def read_trace(path: Path, only_overhead: bool = False) -> list[TracedCall]:
     """The distinct calls of a text or parquet trace, or of a directory of them. Operators outside aten, or
     retired from it, have no kernel to test and are left out.
     """
@@ -175,7 +176,10 @@ def read_trace(path: Path) -> list[TracedCall]:
     calls: dict[tuple[str, str], TracedCall] = {}
     names: dict[str, str | None] = {}
     for file in files:
-        for where, operator, text in _rows(file) if file.suffix == ".parquet" else _lines(file):
+        is_table = file.suffix == ".parquet"
+        if only_overhead and not is_table:
+            raise exc.InvalidOperatorFile(f"{file} is text, and only a table has the column {_OVERHEAD}.")
+        for where, operator, text in _rows(file, only_overhead) if is_table else _lines(file):
             try:
                 arguments = parse(text)
             except ValueError as error:

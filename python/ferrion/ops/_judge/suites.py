@@ -19,7 +19,6 @@ from .cases import Case, Packed, redrawn, walk
 from .notation import TracedCall, describe_call, parse, read_trace
 from .traced import bytes_of, materialise
 
-SUITES = ("opinfo", "smoke", "torchbench", "facto")
 _FACTO_SAMPLES = 10
 
 Cases = dict[str, list[Case]]
@@ -37,6 +36,8 @@ class Suite:
     trace: Path | None = None
     largest: int | None = None
     """Keeps only this many of each operator's traced calls."""
+    only_overhead: bool = False
+    """Keeps only the calls that a table marks as costing little more than their launch."""
 
     def cases(self, names: Collection[str]) -> Cases:
         build = {
@@ -62,7 +63,8 @@ class Suite:
         if self.trace is None:
             raise exc.InvalidAPIUsage("the torchbench suite needs a trace.", "Give a file with --trace.")
         cases: Cases = defaultdict(list)
-        for call in sorted(read_trace(self.trace), key=lambda call: -bytes_of(call.arguments)):
+        calls = read_trace(self.trace, self.only_overhead)
+        for call in sorted(calls, key=lambda call: -bytes_of(call.arguments)):
             if call.name in names and len(cases[call.name]) != self.largest:
                 cases[call.name].append(self.case_of(call, is_timed=True))
         return cases

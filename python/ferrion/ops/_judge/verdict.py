@@ -133,8 +133,8 @@ class Reference:
         self._exact = self._in_float64(False) or self._outputs
         nudged = [self._in_float64(True) or self._exact for _ in range(_NUDGES)]
         self._bounds = [
-            self._bound(own, exact, others) if _is_inexact(own) and not self.is_random else None
-            for own, exact, *others in zip(self._outputs, self._exact, *nudged, strict=True)
+            self._bound(at, own, exact, others) if _is_inexact(own) and not self.is_random else None
+            for at, (own, exact, *others) in enumerate(zip(self._outputs, self._exact, *nudged, strict=True))
         ]
 
     def _in_float64(self, nudge: bool) -> list[Any] | None:
@@ -147,7 +147,7 @@ class Reference:
         shapes = [[getattr(y, "shape", None) for y in each] for each in (outputs, self._outputs)]
         return outputs if shapes[0] == shapes[1] else None
 
-    def _bound(self, own: Tensor, exact: Tensor, nudged: list[Tensor]) -> Tensor:
+    def _bound(self, position: int, own: Tensor, exact: Tensor, nudged: list[Tensor]) -> Tensor:
         limits, exact = torch.finfo(own.dtype), _exact(exact)
         noise = exact.abs() * (limits.eps / 2)
         for other in (own, *nudged):
@@ -160,10 +160,20 @@ class Reference:
             # A formula such as 1 - tanh(x)**2 loses what is small beside its terms, in any implementation.
             scale = min((float(x.abs().nan_to_num(0, 0, 0).max()) for x in inputs), default=0.0)
             return SLACK * (noise + typical + 2**-23 * min(scale, 1) * (own.itemsize < 8)) + limits.tiny
-        # Rounding errors in a sum add up like a random walk. Sums of 16-bit numbers are kept in float32.
-        length = max((max(x.numel() // max(own.numel(), 1), *x.shape, 1) for x in inputs), default=1)
-        growth = max(2.0, math.sqrt(length) / 8) if own.itemsize > 2 else 1.0
+        # Adding n terms in order is a random walk of about sqrt(n) / 4 roundings, where PyTorch's blocked sums
+        # stay near one. Sums of 16-bit numbers are kept in float32.
+        growth = max(2.0, math.sqrt(self._terms(position, inputs)) / 3) if own.itemsize > 2 else 1.0
         return SLACK * growth * (noise + typical) + limits.tiny
+
+    def _terms(self, position: int, inputs: Sequence[Tensor]) -> int:
+        """About how many an element of that output adds up."""
+        own = self._outputs[position]
+        if "convolution" in self._overload.name() and own.numel() and len(inputs) > 1:
+            given = {each.name: value for each, value in bound(self._overload, *self._before)}
+            # An image sums over the weights of one channel, and their gradient over the pixels of one.
+            summed, image = (inputs[0], inputs[0]) if position else (given.get("weight", own), own)
+            return int(summed.numel() // image.size(1))
+        return max((max(x.numel() // max(own.numel(), 1), *x.shape, 1) for x in inputs), default=1)
 
     def _wrong(self, position: int, y: Tensor) -> Tensor:
         """Which elements of that output are."""
