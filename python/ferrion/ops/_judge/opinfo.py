@@ -159,18 +159,19 @@ def _entries_for(name: str) -> list[Any]:
     return [entry for entry in _database() if any(map(is_near, titles(entry)))]
 
 
-def _enlarged(function: Callable[..., Any], arguments: Arguments, chance: random.Random) -> Arguments:
+def _enlarged(entry: Any, arguments: Arguments, chance: random.Random) -> Arguments:
     """Replaces a few sizes, wherever they occur, by larger ones that no tile divides. Indices stay valid."""
     tensors = [x for x in tensors_in(arguments) if x.numel()]
     shapes = [x.shape for x in tensors] or [each for each in arguments[0] if isinstance(each, (tuple, list))]
     sizes = sorted({size for shape in shapes for size in shape if size > 1})
     larger = {size: size for size in chance.sample(sizes, min(len(sizes), chance.choice([1, 2, 3])))}
     limit = _LARGE_ELEMENTS * chance.uniform(0.1, 1)
-    results = [y.shape for y in tensors_in(function(*arguments[0], **arguments[1]))]
+    results = [y.shape for y in tensors_in(entry.op(*arguments[0], **arguments[1]))]
     while larger:
-        elements = max(math.prod(larger.get(size, size) for size in shape) for shape in shapes + results)
-        # A product or a convolution takes up to one pass over its largest tensor for each enlarged size.
-        if elements > limit or elements * math.prod(larger.values()) > _LARGE_WORK:
+        counts = [math.prod(larger.get(size, size) for size in shape) for shape in shapes + results]
+        # A product passes over its largest tensor for each enlarged size, and a convolution for each weight.
+        passes = 8 * counts[1] if "conv" in entry.name else math.prod(larger.values())
+        if max(counts) > limit or max(counts) * passes > _LARGE_WORK:
             break
         size = chance.choice(sorted(larger))
         larger[size] = int(larger[size] * 1.3 + 1) | 1
@@ -261,7 +262,7 @@ class _Collector:
                 with _quietly():
                     self.run(
                         entry.op,
-                        _enlarged(entry.op, arguments, chance) if kind == "large" else arguments,
+                        _enlarged(entry, arguments, chance) if kind == "large" else arguments,
                         kind,
                     )
 

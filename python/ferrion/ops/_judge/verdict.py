@@ -160,8 +160,8 @@ class Reference:
             # A formula such as 1 - tanh(x)**2 loses what is small beside its terms, in any implementation.
             scale = min((float(x.abs().nan_to_num(0, 0, 0).max()) for x in inputs), default=0.0)
             return SLACK * (noise + typical + 2**-23 * min(scale, 1) * (own.itemsize < 8)) + limits.tiny
-        # Adding n terms in order is a random walk of about sqrt(n) / 4 roundings, where PyTorch's blocked sums
-        # stay near one. Sums of 16-bit numbers are kept in float32.
+        # Adding n terms in order is a random walk of about sqrt(n) / 4 roundings, where PyTorch's blocked
+        # sums stay near one. Sums of 16-bit numbers are kept in float32.
         growth = max(2.0, math.sqrt(self._terms(position, inputs)) / 3) if own.itemsize > 2 else 1.0
         return SLACK * growth * (noise + typical) + limits.tiny
 

@@ -1,0 +1,87 @@
+"""The built-in operators, one by one and under whole models."""
+
+import copy
+
+import ferrion.ops
+import pytest
+import torch
+import torch.nn.functional as F
+from ferrion.ops._judge.suites import Suite
+from ferrion.ops._library import MOST_USED, OPERATORS
+from torch import nn
+
+
+def test_every_operator_passes_the_strict_verdict(bench, device):
+    names = [name for name in OPERATORS if device == "cpu" or "_for_cpu" not in name]
+    cases = Suite("opinfo", device, torch.float32, seed=0, samples=1, strict_only=True).cases(names)
+    results = [bench.run(name, None, cases[name]) for name in names]
+    assert len(MOST_USED) == 100
+    assert {each.name: each.reason for each in results if each.verdict != "pass"} == {}
+
+
+class Transformer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.norm = nn.Embedding(53, 24), nn.LayerNorm(24)
+        self.heads, self.out = nn.Linear(24, 72), nn.Linear(24, 53)
+
+    def forward(self, tokens):
+        x = self.table(tokens)
+        q, k, v = self.heads(self.norm(x)).unflatten(2, (3, 2, 12)).permute(2, 0, 3, 1, 4)
+        x = x + F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+        return self.out(F.gelu(x)).mean(1)
+
+
+def convolutional():
+    return nn.Sequential(
+        nn.Conv2d(3, 16, 3, bias=False),
+        nn.BatchNorm2d(16),
+        nn.ReLU(inplace=True),
+        nn.MaxPool2d(3, 2),
+        nn.Conv2d(16, 7, 3, stride=2, padding=1),
+        nn.Flatten(),
+    )
+
+
+def train(model, inputs, labels):
+    optimiser, losses = torch.optim.SGD(model.parameters(), lr=0.05, foreach=False), []
+    for _ in range(3):
+        optimiser.zero_grad()
+        losses.append(F.cross_entropy(model(inputs), labels))
+        losses[-1].backward()
+        optimiser.step()
+    return losses, model.state_dict()
+
+
+@pytest.mark.parametrize(
+    ("make", "batch"),
+    [(Transformer, lambda: torch.randint(53, (5, 19))), (convolutional, lambda: torch.randn(5, 3, 13, 15))],
+    ids=["transformer", "convolutional"],
+)
+def test_a_model_trains_as_it_does_on_pytorch(make, batch, device):
+    model, inputs, labels = make().to(device), batch().to(device), torch.randint(7, (5,), device=device)
+    with torch.backends.cudnn.flags(enabled=False, allow_tf32=False):
+        expected = train(copy.deepcopy(model), inputs, labels)
+        with ferrion.ops.enable() as installed, ferrion.ops.record() as calls:
+            actual = train(model, inputs, labels)
+    torch.testing.assert_close(actual, expected)
+    assert not any(usage.declined for usage in installed.usage.values())
+    assert sum(count for name, count in calls.items() if name in installed.usage) >= 0.95 * calls.total()
+
+
+def test_one_compiled_kernel_serves_changing_sizes(device, empty_cache):
+    def compiled_after(sizes):
+        for size in sizes:
+            x = torch.randn(size, device=device)
+            torch.testing.assert_close(ferrion.ops.builtin("cos")(x), x.cos())
+        return set(empty_cache.rglob("*"))
+
+    assert compiled_after([1001]) == compiled_after(range(1003, 2000, 98))
+
+
+def test_random_numbers_follow_pytorchs_seed(device):
+    def draw(seed):
+        torch.manual_seed(seed)
+        return ferrion.ops.builtin("bernoulli_.float")(torch.empty(999, device=device), 0.5)
+
+    assert torch.equal(draw(1), draw(1)) and not torch.equal(draw(1), draw(2))
