@@ -6,7 +6,7 @@
 
 use super::Analysis;
 use crate::analysis::Indices;
-use ferrion_ir::{Access, DType, Inst, Kernel, Op, Region, SecondaryMap, Value};
+use ferrion_ir::{Access, DType, Inst, Kernel, Op, Region, SecondaryMap, Size, Tensor, Value};
 
 /// A dimension shorter than this gives way to a longer one, contiguous or not.
 pub const SHORTEST_VECTOR: u64 = 4;
@@ -81,6 +81,27 @@ impl Analysis<'_> {
     pub fn firm_dim(&self, value: Value) -> Option<usize> {
         let firm = self.layout.preferences[value].filter(|it| it.weight >= self.kernel.ty(value).elements());
         firm.map(|preference| preference.dim)
+    }
+
+    /// Whether the whole tensor is known to fit a core's own caches.
+    pub fn fits_cache(&self, tensor: Tensor) -> bool {
+        let tensor = &self.kernel.tensors[tensor];
+        let times = |bytes: u64, size: &Size| bytes.checked_mul(size.constant()? as u64);
+        let bytes = tensor.sizes.iter().try_fold(tensor.dtype.bytes().into(), times);
+        bytes.is_some_and(|bytes| bytes <= self.target.l2_bytes.into())
+    }
+
+    /// The load that `value` is a view, a cast or a masking of, if it brings runs along `dim` from memory.
+    pub fn streamed_load(&self, value: Value, dim: usize) -> Option<Value> {
+        match self.kernel.op(value).filter(|_| !self.storage.is_stored(value))? {
+            Op::View { source, dims } => self.streamed_load(*source, dims[dim]?),
+            &Op::Cast(source) | &Op::Select { on_true: source, .. } => self.streamed_load(source, dim),
+            Op::Load(access) => {
+                let is_run = access_stride(self.kernel, &self.indices, access, dim) == Some(1);
+                (is_run && !self.fits_cache(access.tensor)).then_some(value)
+            }
+            _ => None,
+        }
     }
 
     /// Bit `n` of `flipped_dots` makes the `n`th dot take the form that looks dearer.

@@ -17,8 +17,8 @@ pub const CROWDED_PITCH: u64 = 512;
 /// One thread's scratch memory, handed out at compile time.
 #[derive(Default)]
 pub struct Arena {
-    /// The start and the end of each piece in use.
-    taken: BTreeMap<u64, u64>,
+    /// The start of each piece in use, with its end and how many owners it has.
+    taken: BTreeMap<u64, (u64, u32)>,
     peak: u64,
 }
 
@@ -26,19 +26,29 @@ impl Arena {
     fn take(&mut self, bytes: u64) -> u64 {
         let bytes = bytes.max(1).next_multiple_of(CACHE_LINE);
         let mut start = 0;
-        for (&next, &end) in &self.taken {
+        for (&next, &(end, _)) in &self.taken {
             if start + bytes <= next {
                 break;
             }
             start = end;
         }
-        self.taken.insert(start, start + bytes);
+        self.taken.insert(start, (start + bytes, 1));
         self.peak = self.peak.max(start + bytes);
         start
     }
 
+    /// The memory stays taken until it has been released once more.
+    pub fn share(&mut self, buffer: &Buffer) {
+        if let Some((_, owners)) = buffer.allocation.and_then(|start| self.taken.get_mut(&start)) {
+            *owners += 1;
+        }
+    }
+
     pub fn release(&mut self, buffer: &Buffer) {
-        buffer.allocation.and_then(|start| self.taken.remove(&start));
+        if let Some((_, owners)) = buffer.allocation.and_then(|start| self.taken.get_mut(&start)) {
+            *owners -= 1;
+            self.taken.retain(|_, (_, owners)| *owners > 0);
+        }
     }
 
     pub fn peak(&self) -> u64 {

@@ -3,8 +3,8 @@
 
 use super::buffer::{Buffer, CROWDED_PITCH, Content, Panels, Source};
 use super::evaluate::Lanes;
-use super::microkernel::{Arithmetic, Microkernel, even_share};
-use super::nest::{Extent, with_coordinate};
+use super::microkernel::{Ahead, Arithmetic, Microkernel, even_share};
+use super::nest::{Extent, Sweep, with_coordinate};
 use super::{Home, Lowering};
 use crate::cpu::layout::default_dim;
 use crate::cpu::loops::{Callee, Expr, Stmt, in_memory};
@@ -32,6 +32,17 @@ struct Dot {
     /// The size of the part that stays in registers.
     tile_rows: u64,
     tile_vectors: u64,
+}
+
+/// What the micro-kernels read and write: `c += a · b`.
+struct Operands {
+    a: Buffer,
+    b: Buffer,
+    c: Buffer,
+    /// If set, `a` has room for one tile's rows only, and is filled from here.
+    unpacked: Option<Source>,
+    /// Whether `c` is taken to be zero.
+    overwrites: bool,
 }
 
 impl Dot {
@@ -181,11 +192,33 @@ impl Lowering<'_> {
         Buffer { lengths, strides, along: Some(dot.lane_dim), padded: true, panels, ..memory }
     }
 
+    /// The broadcast operand, and a buffer for a few of its rows, if it has to be copied and lies by rows.
+    /// Each strip then goes from the copy to the multipliers through the first cache alone.
+    fn strips(&mut self, dot: &Dot) -> Option<(Buffer, Source)> {
+        if dot.arithmetic.group() > 1 || dot.lengths[dot.row_dim] == dot.tile_rows {
+            return None;
+        }
+        let source = self.operand_source(dot.broadcast, dot.arithmetic, dot.lane_dim);
+        if !matches!(source.content, Content::Block(..)) || source.along != Some(dot.lane_dim) {
+            return None;
+        }
+        let mut lengths = vec![1; dot.lengths.len()];
+        (lengths[dot.row_dim], lengths[dot.lane_dim]) = (dot.tile_rows, source.extents[dot.lane_dim].length);
+        Some((self.allocate("strip", dot.arithmetic.lane(), &lengths, source.along), source))
+    }
+
     pub(super) fn dot(&mut self, inst: Inst) {
         let dot = self.describe(inst).expect("the layout gives every dot a form");
         let result = self.kernel.insts[inst].results[0];
-        let [a, b] = [Role::Broadcast, Role::Vector]
-            .map(|role| self.packed.remove(&(inst, role)).unwrap_or_else(|| self.pack(&dot, role, false)));
+        let (a, unpacked) = if let Some(packed) = self.packed.remove(&(inst, Role::Broadcast)) {
+            (packed, None)
+        } else if let Some((strip, source)) = self.strips(&dot) {
+            (strip, Some(source))
+        } else {
+            (self.pack(&dot, Role::Broadcast, false), None)
+        };
+        let b =
+            self.packed.remove(&(inst, Role::Vector)).unwrap_or_else(|| self.pack(&dot, Role::Vector, false));
         let c = self.buffer_for(result);
         let overwrites = self.kernel.constant(dot.acc).is_some_and(|start| start.bits() == 0);
         let is_there = matches!(&self.homes[dot.acc], Home::Memory(acc) if acc.pointer == c.pointer);
@@ -194,56 +227,111 @@ impl Lowering<'_> {
             // A buffer that is read while it is written has to be walked lane for lane.
             self.fill(&c, &Source { along: start.along.filter(|_| c.allocation.is_some()), ..start });
         }
-        self.multiply(inst, &dot, [&a, &b, &c], overwrites);
-        [a, b].iter().for_each(|operand| self.arena.release(operand));
-        self.homes[result] = Home::Memory(c);
+        let operands = Operands { a, b, c, unpacked, overwrites };
+        match &operands.unpacked {
+            Some(source) => self.with_turned(&[dot.broadcast], &source.extents, source.along, |this| {
+                this.multiply(inst, &dot, &operands)
+            }),
+            None => self.multiply(inst, &dot, &operands),
+        }
+        [operands.a, operands.b].iter().for_each(|operand| self.arena.release(operand));
+        self.homes[result] = Home::Memory(operands.c);
     }
 
-    fn multiply(&mut self, inst: Inst, dot: &Dot, [a, b, c]: [&Buffer; 3], overwrites: bool) {
-        let (row_dim, lane_dim, lanes) = (dot.row_dim, dot.lane_dim, self.lanes);
-        let needed = self.facts.needed(self.kernel.insts[inst].results[0]);
-        let valid = |this: &Self, limit: Option<Value>| limit.map(|limit| this.valid_lanes[&limit]);
-        let steps = valid(self, self.facts.visited(inst)[needed.len() - 1]).map(|valid| {
-            let raised = self.code.with_int(BinaryOp::Add, valid, dot.arithmetic.group() - 1);
-            self.code.with_int(BinaryOp::Div, raised, dot.arithmetic.group())
+    /// The micro-kernel for a whole tile, and its number of steps if only a launch knows that.
+    fn whole_tile(&mut self, inst: Inst, dot: &Dot, operands: &Operands) -> (Microkernel, Option<Expr>) {
+        let Operands { a, b, c, .. } = operands;
+        let group = dot.arithmetic.group();
+        let steps = self.facts.visited(inst)[dot.lengths.len() - 1].map(|limit| {
+            let raised = self.code.with_int(BinaryOp::Add, self.valid_lanes[&limit], group - 1);
+            self.code.with_int(BinaryOp::Div, raised, group)
         });
-        let whole = Microkernel {
+        let is_invariant = self.facts.uses.home(self.kernel, dot.broadcast) != self.facts.uses.place(inst).0;
+        let streamed = self.facts.streamed_load(dot.broadcast, dot.lane_dim);
+        let ahead =
+            streamed.filter(|_| !is_invariant && dot.lengths[dot.row_dim] > dot.tile_rows).map(|load| {
+                let calls = dot.lengths[dot.lane_dim].div_ceil(dot.tile_vectors * self.lanes);
+                let step_bytes = group * u64::from(self.kernel.dtype(load).bytes());
+                Ahead { rows: dot.tile_rows.div_ceil(calls), step_bytes }
+            });
+        let microkernel = Microkernel {
             arithmetic: dot.arithmetic,
             rows: dot.tile_rows,
             vectors: dot.tile_vectors,
-            steps: steps.is_none().then_some(b.lengths[row_dim]),
-            a_row: a.strides[row_dim],
-            a_step: a.strides[lane_dim],
-            b_step: b.strides[row_dim],
-            c_row: c.strides[row_dim],
-            overwrites,
+            steps: steps.is_none().then_some(b.lengths[dot.row_dim]),
+            a_row: a.strides[dot.row_dim],
+            a_step: a.strides[dot.lane_dim],
+            b_step: b.strides[dot.row_dim],
+            c_row: c.strides[dot.row_dim],
+            overwrites: operands.overwrites,
+            ahead,
         };
-        let width = dot.lengths[lane_dim].next_multiple_of(lanes);
-        let [rows_end, columns_end] = [row_dim, lane_dim].map(|dim| valid(self, needed[dim]));
+        (microkernel, steps)
+    }
+
+    fn multiply(&mut self, inst: Inst, dot: &Dot, operands: &Operands) {
+        let (row_dim, lane_dim, lanes) = (dot.row_dim, dot.lane_dim, self.lanes);
+        let (whole, steps) = self.whole_tile(inst, dot, operands);
+        let needed = self.facts.needed(self.kernel.insts[inst].results[0]);
+        let [rows_end, columns_end] =
+            [row_dim, lane_dim].map(|dim| needed[dim].map(|it| self.valid_lanes[&it]));
+        let columns = (dot.lengths[lane_dim].next_multiple_of(lanes), columns_end);
         let extents = self.extents(&dot.lengths, &needed);
         self.rows(&extents, &[row_dim, lane_dim], &mut |this, batch| {
             this.pieces("row", (dot.lengths[row_dim], rows_end), dot.tile_rows, &mut |this, row, rows| {
-                this.pieces(
-                    "column",
-                    (width, columns_end),
-                    dot.tile_vectors * lanes,
-                    &mut |this, column, columns| {
-                        let at_row = with_coordinate(batch, row_dim, Lanes::Plain(row));
-                        let pointers = [
-                            this.address(a, &at_row),
-                            this.address(b, &with_coordinate(batch, lane_dim, Lanes::Plain(column))),
-                            this.address(c, &with_coordinate(&at_row, lane_dim, Lanes::Plain(column))),
-                        ];
-                        let function =
-                            this.microkernel(Microkernel { rows, vectors: columns / lanes, ..whole });
-                        this.code.push(Stmt::Call(
-                            Callee::Function(function),
-                            pointers.into_iter().chain(steps).collect(),
-                        ));
-                    },
-                );
+                let at_row = with_coordinate(batch, row_dim, Lanes::Plain(row));
+                let a = match &operands.unpacked {
+                    Some(source) => this.fill_strip(dot, &operands.a, source, &at_row, rows),
+                    None => this.address(&operands.a, &at_row),
+                };
+                this.pieces("column", columns, dot.tile_vectors * lanes, &mut |this, column, width| {
+                    let [b, c] = [(&operands.b, batch), (&operands.c, &at_row)].map(|(buffer, at)| {
+                        this.address(buffer, &with_coordinate(at, lane_dim, Lanes::Plain(column)))
+                    });
+                    let wanted = whole.ahead.filter(|_| rows == dot.tile_rows);
+                    let addresses = wanted.and_then(|it| this.rows_ahead(dot, &at_row, column, it.rows));
+                    let ahead = wanted.filter(|_| addresses.is_some());
+                    let function =
+                        this.microkernel(Microkernel { rows, vectors: width / lanes, ahead, ..whole });
+                    let arguments = [a, b, c].into_iter().chain(steps).chain(addresses.unwrap_or_default());
+                    this.code.push(Stmt::Call(Callee::Function(function), arguments.collect()));
+                });
             });
         });
+    }
+
+    /// Copies `rows` rows of the broadcast operand from `first` on, and gives their address.
+    fn fill_strip(&mut self, dot: &Dot, strip: &Buffer, source: &Source, first: &[Lanes], rows: u64) -> Expr {
+        let (first_row, origin) = (self.plain(first[dot.row_dim]), self.origin(first.len()));
+        self.count("i", Extent::whole(rows), 1, |this, row| {
+            let read = Lanes::Plain(this.code.binary(BinaryOp::Add, first_row, row));
+            let (read, written) = (
+                with_coordinate(first, dot.row_dim, read),
+                with_coordinate(&origin, dot.row_dim, Lanes::Plain(row)),
+            );
+            this.sweep(&read, dot.lane_dim, Sweep::plain(source.extents[dot.lane_dim]), &mut |this, at| {
+                let value = this.read_source(source, at);
+                this.write_buffer(strip, &with_coordinate(&written, dot.lane_dim, at[dot.lane_dim]), value);
+            });
+        });
+        strip.pointer
+    }
+
+    /// The addresses of `count` rows of the strip after that at `first`: the share of the call for `column`.
+    fn rows_ahead(&mut self, dot: &Dot, first: &[Lanes], column: Expr, count: u64) -> Option<Vec<Expr>> {
+        let call = self.code.with_int(BinaryOp::Div, column, dot.tile_vectors * self.lanes);
+        let first_row = self.plain(first[dot.row_dim]);
+        let address = |member: u64| {
+            let code = &mut self.code;
+            let row = code.index(dot.tile_rows + member);
+            let row = code.add_scaled(row, call, count);
+            let row = code.with_int(BinaryOp::Min, row, 2 * dot.tile_rows - 1);
+            let row = code.binary(BinaryOp::Add, first_row, row);
+            // A row's index may be read from memory, so it has to be one of the block's.
+            let row = code.with_int(BinaryOp::Min, row, dot.lengths[dot.row_dim] - 1);
+            self.origin_address(dot.broadcast, &with_coordinate(first, dot.row_dim, Lanes::Plain(row)))
+        };
+        (0..count).map(address).collect()
     }
 
     /// Visits the start and the size of each piece that begins before `end`: the whole ones in a loop, and

@@ -70,6 +70,18 @@ impl Lowering<'_> {
         vec![Lanes::Plain(self.code.index(0)); rank]
     }
 
+    /// The element of `source` that a view of it has at `at`.
+    pub(super) fn viewed_coordinates(
+        &mut self,
+        source: Value,
+        dims: &[Option<usize>],
+        at: &[Lanes],
+    ) -> Vec<Lanes> {
+        let mut inner = self.origin(self.kernel.ty(source).rank());
+        dims.iter().zip(at).filter_map(|(dim, at)| dim.zip(Some(*at))).for_each(|(dim, at)| inner[dim] = at);
+        inner
+    }
+
     /// Applies the operation that defines `value`.
     pub(super) fn compute(&mut self, value: Value, at: &[Lanes]) -> Lanes {
         let kernel = self.kernel;
@@ -80,11 +92,7 @@ impl Lowering<'_> {
             Op::ProgramId(dim) => self.code.tile_cast(DType::I64, dtype, self.program_ids[dim]),
             Op::Iota => return self.cast(DType::I64, dtype, at[0]),
             Op::View { source, ref dims } => {
-                let mut inner = self.origin(kernel.ty(source).rank());
-                dims.iter()
-                    .zip(at)
-                    .filter_map(|(dim, at)| dim.zip(Some(*at)))
-                    .for_each(|(dim, at)| inner[dim] = at);
+                let inner = self.viewed_coordinates(source, dims, at);
                 return self.evaluate(source, &inner);
             }
             Op::Reshape(source) | Op::Slot(source) => {

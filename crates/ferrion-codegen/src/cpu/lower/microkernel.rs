@@ -1,11 +1,15 @@
 //! The innermost part of a dot: a few rows of the result stay in registers for the whole of the sum.
 
-use crate::cpu::loops::{Builder, Expr, Function, Node, Place, Product, Spread, Ty, in_memory};
+use super::buffer::CACHE_LINE;
+use crate::cpu::loops::{Builder, Callee, Expr, Function, Node, Place, Product, Spread, Stmt, Ty, in_memory};
 use crate::cpu::{Isa, Target};
 use ferrion_ir::{BinaryOp, DType, Number};
 
 /// The top bit of each byte. Flipping it adds 128 to a signed byte.
 const BYTE_BIAS: u32 = 0x8080_8080;
+
+/// Two steps to a trip were 5% faster than one on a core shared with another thread, and four no better.
+const UNROLLED_STEPS: u64 = 2;
 
 /// How the elements of a dot are multiplied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -76,6 +80,17 @@ pub struct Microkernel {
     pub c_row: i64,
     /// Whether `c` is taken to be zero.
     pub overwrites: bool,
+    pub ahead: Option<Ahead>,
+}
+
+/// Rows of a tensor that a later call will read. They are prefetched a line at a time between the
+/// multiplications, which hides their way from memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Ahead {
+    /// Each is a further parameter.
+    pub rows: u64,
+    /// How much of a row one step takes.
+    pub step_bytes: u64,
 }
 
 fn place(code: &mut Builder, pointer: Expr, offset: i64, spread: Spread) -> Place {
@@ -116,7 +131,24 @@ impl Microkernel {
             Some(steps) => code.index(steps),
             None => code.name(Ty::Scalar(DType::I64), "steps"),
         };
-        let step = code.open_loop("k", begin, end, 1);
+        let rows_ahead = 0..self.ahead.map_or(0, |ahead| ahead.rows);
+        let rows_ahead = Vec::from_iter(rows_ahead.map(|_| code.name(Ty::Pointer(DType::U8), "ahead")));
+        let lines = self.ahead.map(|ahead| {
+            let steps = CACHE_LINE / ahead.step_bytes;
+            let first = code.open_loop("line", begin, end, steps);
+            let distance = code.with_int(BinaryOp::Mul, first, ahead.step_bytes);
+            for &row in &rows_ahead {
+                let address = code.offset(row, distance);
+                code.push(Stmt::Call(Callee::Prefetch, vec![address]));
+            }
+            (first, steps)
+        });
+        let count = lines.map_or(end, |(first, steps)| {
+            let left = code.binary(BinaryOp::Sub, end, first);
+            code.with_int(BinaryOp::Min, left, steps)
+        });
+        let counter = code.open_loop("k", begin, count, 1);
+        let step = code.binary(BinaryOp::Add, counter, lines.map_or(begin, |(first, _)| first));
         let [a_now, b_now] = [(a, self.a_step), (b, self.b_step * parts)].map(|(pointer, stride)| {
             let distance = code.with_int(BinaryOp::Mul, step, stride);
             code.offset(pointer, distance)
@@ -133,7 +165,8 @@ impl Microkernel {
             self.accumulate(code, sums, left, &right);
         }
         bias.into_iter().for_each(|bias| self.accumulate(code, &excesses, bias, &right));
-        code.close_loop(step, begin, end, 1);
+        code.close_unrolled_loop(counter, [begin, count], 1, UNROLLED_STEPS);
+        lines.into_iter().for_each(|(first, steps)| code.close_loop(first, begin, end, steps));
 
         for (position, (&cell, &sum)) in cells.iter().zip(&sums).enumerate() {
             let mut total = code.read(sum);
@@ -145,7 +178,7 @@ impl Microkernel {
         }
         builder.finish(
             format!("multiply_{}x{}", self.rows, self.vectors * lanes),
-            params.into_iter().chain(self.steps.is_none().then_some(end)).collect(),
+            params.into_iter().chain(self.steps.is_none().then_some(end)).chain(rows_ahead).collect(),
         )
     }
 

@@ -7,6 +7,7 @@ mod control;
 mod dot;
 mod effects;
 mod evaluate;
+mod fuse;
 mod microkernel;
 mod nest;
 mod prefetch;
@@ -218,10 +219,9 @@ impl Lowering<'_> {
             Op::If { condition, then, otherwise } => {
                 self.branch(*condition, [*then, *otherwise], &data.results)
             }
-            Op::Reduce { inputs, dim, combine } => self.fold(inst, inputs, *dim, None, *combine),
-            Op::Scan { inputs, dim, reverse, combine } => {
-                self.fold(inst, inputs, *dim, Some(*reverse), *combine)
-            }
+            // It ran in the loop that computed its input.
+            Op::Reduce { .. } if !matches!(self.homes[data.results[0]], Home::Fused) => {}
+            Op::Reduce { .. } | Op::Scan { .. } => self.fold(inst, None),
             Op::Dot { .. } => self.dot(inst),
             Op::Store(access, value) => self.store(access, *value),
             Op::Atomic { .. } => self.atomic(inst),
@@ -245,9 +245,13 @@ impl Lowering<'_> {
             self.copy(&flat.reshaped(self.kernel.ty(source).lengths(), self.lanes), source);
             self.homes[result] = Home::Memory(flat);
         } else if self.facts.storage.is_stored(result) {
-            let buffer = self.buffer_for(result);
-            let source = self.source(result);
-            self.fill(&buffer, &Source { along: None, ..source });
+            let buffer = self.inherit_buffer(result).unwrap_or_else(|| self.buffer_for(result));
+            if let Some(reduction) = self.reduction_of(result) {
+                self.fold(reduction, Some((result, &buffer)));
+            } else {
+                let source = self.source(result);
+                self.fill(&buffer, &Source { along: None, ..source });
+            }
             self.homes[result] = Home::Memory(buffer);
         }
     }

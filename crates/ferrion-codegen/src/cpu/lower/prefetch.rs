@@ -1,7 +1,9 @@
 //! Software prefetch. A tile that is read in several passes comes from memory in the first, and the bus
 //! would idle during the others. So the second pass asks for the tile that the next iteration will read.
+//! Likewise a dot asks for the next few rows of its broadcast operand while it multiplies these.
 
-use super::Lowering;
+use super::evaluate::Lanes;
+use super::{Home, Lowering};
 use crate::cpu::loops::{Callee, Expr, Stmt};
 use ferrion_ir::{BinaryOp, DType, Op, Value};
 
@@ -12,9 +14,7 @@ impl Lowering<'_> {
         let access = kernel.op(block)?.access().filter(|access| access.base.is_none())?;
         let tensor = &kernel.tensors[access.tensor];
         let cache = u64::from(facts.target.l2_bytes) / u64::from(tensor.dtype.bytes());
-        let elements =
-            tensor.sizes.iter().try_fold(1u64, |all, size| all.checked_mul(size.constant()? as u64));
-        if elements.is_some_and(|elements| elements <= cache) || kernel.ty(block).elements() > cache / 4 {
+        if facts.fits_cache(access.tensor) || kernel.ty(block).elements() > cache / 4 {
             return None;
         }
         let (advances, step): (Box<dyn Fn(Value) -> bool>, _) = match facts
@@ -40,6 +40,25 @@ impl Lowering<'_> {
         let step = self.code.convert(step, DType::I64);
         let distance = self.code.binary(BinaryOp::Mul, distance, step);
         (self.code.as_int(distance) != Some(0)).then_some(distance)
+    }
+
+    /// Where the element `at` of `value` comes from, if [`crate::cpu::Analysis::streamed_load`] has a load for
+    /// it. The address need not be valid.
+    pub(super) fn origin_address(&mut self, value: Value, at: &[Lanes]) -> Option<Expr> {
+        match self.kernel.op(value).filter(|_| matches!(self.homes[value], Home::Fused))? {
+            Op::View { source, dims } => {
+                let inner = self.viewed_coordinates(*source, dims, at);
+                self.origin_address(*source, &inner)
+            }
+            &Op::Cast(source) | &Op::Select { on_true: source, .. } => self.origin_address(source, at),
+            Op::Load(access) => {
+                self.body = Default::default();
+                let place = self.access_place(access, at);
+                let address = self.code.offset(place.pointer, place.index);
+                Some(self.code.point_to(address, DType::U8))
+            }
+            _ => None,
+        }
     }
 
     /// Called for each whole vector that is loaded for `block`, from `index` on.

@@ -26,23 +26,23 @@ struct Fold<'f> {
     combine: Combine,
     /// Set for a scan.
     reverse: Option<bool>,
+    /// A block that the inputs are computed from, and that is written out on the way.
+    kept: Option<(Value, &'f Buffer)>,
 }
 
 impl Lowering<'_> {
-    /// `reverse` is set for a scan.
-    pub(super) fn fold(
-        &mut self,
-        inst: Inst,
-        inputs: &[Value],
-        dim: usize,
-        reverse: Option<bool>,
-        combine: Combine,
-    ) {
+    /// Lowers a reduction or a scan, which also fills the buffer in `kept` with its block.
+    pub(super) fn fold(&mut self, inst: Inst, kept: Option<(Value, &Buffer)>) {
+        let (inputs, dim, reverse, combine) = match self.kernel.insts[inst].op {
+            Op::Reduce { ref inputs, dim, combine } => (inputs, dim, None, combine),
+            Op::Scan { ref inputs, dim, reverse, combine } => (inputs, dim, Some(reverse), combine),
+            _ => unreachable!("only reductions and scans are folded"),
+        };
         let results = &self.kernel.insts[inst].results;
         let lengths = self.kernel.ty(inputs[0]).lengths();
         let outputs: Vec<_> = results.iter().map(|&result| self.buffer_for(result)).collect();
         let extents = self.extents(&lengths, &self.facts.visited(inst));
-        let fold = Fold { inputs, outputs: &outputs, extents: &extents, dim, combine, reverse };
+        let fold = Fold { inputs, outputs: &outputs, extents: &extents, dim, combine, reverse, kept };
         let mut along = self.facts.layout.preferred_by_all(inputs).or_else(|| default_dim(&lengths));
         // A region has no identity to fill the spare lanes with.
         if along == Some(dim) && lengths[dim] < self.lanes && matches!(combine, Combine::Region(_)) {
@@ -50,7 +50,9 @@ impl Lowering<'_> {
             others[dim] = 1;
             along = default_dim(&others);
         }
-        let leaves = self.facts.storage.leaves(self.kernel, inputs);
+        let mut roots = inputs.to_vec();
+        roots.extend(kept.and_then(|(block, _)| self.kernel.op(block)).map(Op::operands).unwrap_or_default());
+        let leaves = self.facts.storage.leaves(self.kernel, &roots);
         let reads_tensors = leaves.iter().any(|&(leaf, _)| {
             matches!(self.homes[leaf], Home::Fused) && matches!(self.kernel.op(leaf), Some(Op::Load(_)))
         });
@@ -64,6 +66,10 @@ impl Lowering<'_> {
     }
 
     fn inputs_at(&mut self, fold: Fold, at: &[Lanes]) -> Tuple {
+        if let Some((block, buffer)) = fold.kept {
+            let value = self.value_at(block, at);
+            self.write_buffer(buffer, at, value);
+        }
         fold.inputs.iter().map(|&input| self.value_at(input, at)).collect()
     }
 

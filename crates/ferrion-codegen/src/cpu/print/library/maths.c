@@ -4,9 +4,13 @@
 //: horner
 INLINE vf32 horner(vf32 p, vf32 x, f32 c) { return fma_f32(p, x, splat_f32(c)); }
 
-//: clamp
+//: clamp_power; on avx512
+// NaN passes. Here `times_power_of_two` needs no lower bound.
+INLINE vf32 clamp_power(vf32 x, f32 least, f32 most) { return min_or_second(splat_f32(most), x); }
+
+//: clamp_power
 // NaN passes.
-INLINE vf32 clamp(vf32 x, f32 least, f32 most) { return min_or_second(splat_f32(most), max_or_second(splat_f32(least), x)); }
+INLINE vf32 clamp_power(vf32 x, f32 least, f32 most) { return min_or_second(splat_f32(most), max_or_second(splat_f32(least), x)); }
 
 //: with_sign_of
 INLINE vf32 with_sign_of(vf32 size, vf32 x) { return (vf32)((vu32)size | ((vu32)x & 0x80000000)); }
@@ -16,19 +20,27 @@ INLINE vf32 with_sign_of(vf32 size, vf32 x) { return (vf32)((vu32)size | ((vu32)
 INLINE vf32 nearest_multiple(vf32 x, f32 factor) { return horner(x, splat_f32(factor), 0x1.8p23f) - 0x1.8p23f; }
 
 //: times_power_of_two; on avx512
-INLINE vf32 times_power_of_two(vf32 x, vf32 n) { vf32 r; __asm__("vscalefps %2, %1, %0" : "=v"(r) : "v"(x), "v"(n)); return r; }
+// x is below 2. Lanes that come to 0 are masked, since an underflow takes Intel's cores over 100 cycles.
+INLINE vf32 times_power_of_two(vf32 x, vf32 n) {
+  u16 counts;
+  vf32 r;
+  __asm__("vcmpnltps %2, %1, %0" : "=k"(counts) : "v"(n), "v"(splat_f32(-151.0f)));
+  __asm__("vscalefps %2, %1, %0%{%3%}%{z%}" : "=v"(r) : "v"(x), "v"(n), "Yk"(counts));
+  return r;
+}
 
 //: times_power_of_two
-// In two steps, so that the result can be subnormal or infinite.
+// In two steps, so that the result can be subnormal or infinite. Lanes that come to 0 are spared the underflow.
 INLINE vf32 times_power_of_two(vf32 x, vf32 n) {
   vi32 whole = (vi32)(n + 0x1.8p23f) - 0x4b400000, half = whole >> 1;
+  x = (vf32)((vi32)x & ~(n < -151.0f));
   return x * (vf32)((vu32)(half + 127) << 23) * (vf32)((vu32)(whole - half + 127) << 23);
 }
 
 //: exp_parts
 // Splits x into n ln 2 + r, and gives (exp(r) - 1) / r for |r| <= 0.347.
 INLINE vf32 exp_parts(vf32 x, vf32 *n, vf32 *r) {
-  x = clamp(x, -110.0f, 90.0f);
+  x = clamp_power(x, -110.0f, 90.0f);
   *n = nearest_multiple(x, 1.44269504f);
   *r = fma_f32(*n, splat_f32(2.12194440e-4f), fma_f32(*n, splat_f32(-0.693359375f), x));
   vf32 p = horner(splat_f32(0.00138706458f), *r, 0.00836625881f);
@@ -47,9 +59,18 @@ INLINE vf32 expm1_f32(vf32 x) {
   return select_f32(n == 0.0f, p * x, times_power_of_two(horner(p, r, 1.0f), n) - 1.0f);
 }
 
+//: exp2_f32; on avx512
+// r is x - floor(x), from 0 to 1, and the scaling takes the floor by itself.
+INLINE vf32 exp2_f32(vf32 x) {
+  vf32 r;
+  __asm__("vreduceps $9, %1, %0" : "=v"(r) : "v"(x));
+  vf32 p = horner(horner(splat_f32(0.00186695252f), r, 0.00901748054f), r, 0.0557995141f);
+  return times_power_of_two(horner(horner(horner(p, r, 0.240164593f), r, 0.693151295f), r, 1.0f), x);
+}
+
 //: exp2_f32
 INLINE vf32 exp2_f32(vf32 x) {
-  x = clamp(x, -160.0f, 130.0f);
+  x = clamp_power(x, -160.0f, 130.0f);
   vf32 n = (x + 0x1.8p23f) - 0x1.8p23f, r = x - n;
   vf32 p = horner(horner(splat_f32(0.0013269406f), r, 0.00967129413f), r, 0.0555071123f);
   return times_power_of_two(horner(horner(horner(p, r, 0.240222469f), r, 0.693147004f), r, 1.0f), n);
