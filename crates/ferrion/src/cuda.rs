@@ -1,4 +1,4 @@
-//! Views of `cudarc`'s buffers, and the copies and timing that tuning needs on their stream.
+//! Views of `cudarc`'s buffers, and the timing that tuning needs on their stream.
 
 use crate::arguments::Call;
 use crate::{Element, View};
@@ -6,7 +6,6 @@ use cudarc::driver::sys::{CUevent_flags, CUstreamCaptureStatus};
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DriverError, SyncOnDrop};
 use ferrion_ir::{Error, ErrorKind, Result};
 use ferrion_runtime::Device;
-use ferrion_runtime::cuda::{Gpu, Stream};
 use smallvec::SmallVec;
 use std::sync::Arc;
 
@@ -86,25 +85,6 @@ impl Call<'_> {
     pub(crate) fn is_capturing(&self) -> bool {
         let idle = Ok(CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE);
         self.queues.stream.is_some_and(|stream| stream.capture_status() != idle)
-    }
-
-    /// # Safety
-    /// `address` must start `bytes.len()` bytes of one of the call's tensors, on a GPU.
-    pub(crate) unsafe fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
-        // SAFETY: the caller vouches for the address.
-        self.gpu().and_then(|(gpu, stream)| unsafe { gpu.download(address, bytes, stream) })
-    }
-
-    /// # Safety
-    /// As for [`Call::download`], and the tensor must be mutable.
-    pub(crate) unsafe fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {
-        // SAFETY: the caller vouches for the address.
-        self.gpu().and_then(|(gpu, stream)| unsafe { gpu.upload(address, bytes, stream) })
-    }
-
-    fn gpu(&self) -> Result<(&'static Gpu, Stream)> {
-        let stream = self.queues.stream.ok_or_else(|| Error::internal("the call is not on a GPU"))?;
-        Ok((Gpu::get(stream.context().ordinal() as u32)?, Stream(stream.cu_stream() as usize)))
     }
 }
 

@@ -185,7 +185,7 @@ impl Call<'_> {
     }
 
     #[cfg(not(feature = "cudarc"))]
-    fn stream(&self) -> Stream {
+    pub(crate) fn stream(&self) -> Stream {
         Stream::default()
     }
 
@@ -195,7 +195,7 @@ impl Call<'_> {
     }
 
     #[cfg(feature = "cudarc")]
-    fn stream(&self) -> Stream {
+    pub(crate) fn stream(&self) -> Stream {
         self.queues.stream.map_or(Stream::default(), |stream| Stream(stream.cu_stream() as usize))
     }
 

@@ -43,6 +43,7 @@ mod arguments;
 mod cuda;
 mod kernel;
 mod language;
+mod snapshot;
 mod tuning;
 mod view;
 

@@ -2,7 +2,8 @@
 
 use crate::arguments::Call;
 use crate::language::trace::Root;
-use ferrion_ir::{DType, EntityRef, Error, ErrorKind, Number, Op, Result};
+use crate::snapshot::{Part, Snapshot};
+use ferrion_ir::{EntityRef, Error, ErrorKind, Op, Result};
 use ferrion_runtime::cuda::nvrtc;
 use ferrion_runtime::tuning::{Built, HostValues, Outline, Policy, Subject, Tuner};
 use ferrion_runtime::{Cache, Engine, TensorArgument};
@@ -11,8 +12,6 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 const SHORTEST_SAMPLE: Duration = Duration::from_micros(50);
-/// Of a larger result that differs from the first candidate's, this many elements are compared.
-const MOST_COMPARED: usize = 1 << 18;
 
 /// # Safety
 /// As for [`Call::launch`].
@@ -28,7 +27,7 @@ pub unsafe fn choose(
     // A program that exits while the search's last compilations run may crash in NVRTC.
     nvrtc::cancel_all();
     wait_for_workers(Duration::MAX);
-    let restored = bench.restore();
+    let restored = bench.restore(Part::Whole);
     choice.and_then(|choice| restored.map(|()| choice.built))
 }
 
@@ -39,9 +38,9 @@ struct Bench<'a, 'call> {
     written: Vec<&'a TensorArgument>,
     /// Whether a run depends on what earlier runs wrote.
     reads_own_writes: bool,
-    /// The written tensors before any run, and after the first candidate's.
-    original: Option<Vec<Vec<u8>>>,
-    expected: Option<Vec<Vec<u8>>>,
+    /// Each [`Part`] of the written tensors before any run, and their samples after the first candidate's.
+    original: Option<[Vec<Snapshot>; 2]>,
+    expected: Option<Vec<Snapshot>>,
 }
 
 impl<'a, 'call> Bench<'a, 'call> {
@@ -59,49 +58,23 @@ impl<'a, 'call> Bench<'a, 'call> {
         Bench { roots, call, threads, written, reads_own_writes, original: None, expected: None }
     }
 
-    /// Restores the arguments, and saves them first if no run has yet.
-    fn prepare(&mut self) -> Result<()> {
+    /// Saves the arguments, unless a run has needed that before.
+    fn save(&mut self) -> Result<()> {
         if self.original.is_none() {
-            self.original = Some(self.contents()?);
-            return Ok(());
-        }
-        self.restore()
-    }
-
-    fn contents(&self) -> Result<Vec<Vec<u8>>> {
-        let read = |tensor: &&TensorArgument| {
-            let (starts, length) = runs(tensor);
-            let mut bytes = vec![0; starts.len() * length];
-            for (start, part) in starts.into_iter().zip(bytes.chunks_mut(length.max(1))) {
-                #[cfg(feature = "cudarc")]
-                if self.call.queues.stream.is_some() {
-                    // SAFETY: the run lies within the tensor.
-                    unsafe { self.call.download(start, part) }?;
-                    continue;
-                }
-                // SAFETY: the run lies within the tensor, which the call has borrowed.
-                unsafe { std::ptr::copy_nonoverlapping(start as *const u8, part.as_mut_ptr(), length) };
-            }
-            Ok(bytes)
-        };
-        self.written.iter().map(read).collect()
-    }
-
-    fn restore(&self) -> Result<()> {
-        for (tensor, bytes) in self.written.iter().zip(self.original.iter().flatten()) {
-            let (starts, length) = runs(tensor);
-            for (start, part) in starts.into_iter().zip(bytes.chunks(length.max(1))) {
-                #[cfg(feature = "cudarc")]
-                if self.call.queues.stream.is_some() {
-                    // SAFETY: the run lies within the tensor.
-                    unsafe { self.call.upload(start, part) }?;
-                    continue;
-                }
-                // SAFETY: the run lies within the tensor, which tracing has seen to be borrowed mutably.
-                unsafe { std::ptr::copy_nonoverlapping(part.as_ptr(), start as *mut u8, length) };
-            }
+            self.original = Some([self.copy(Part::Whole)?, self.copy(Part::Sample)?]);
         }
         Ok(())
+    }
+
+    fn copy(&self, part: Part) -> Result<Vec<Snapshot>> {
+        self.written.iter().map(|tensor| Snapshot::take(self.call, tensor, part)).collect()
+    }
+
+    fn restore(&self, part: Part) -> Result<()> {
+        self.original.iter().flat_map(|copies| &copies[part as usize]).try_for_each(|copy| {
+            // SAFETY: it is of a written tensor, which tracing has seen to be borrowed mutably.
+            unsafe { copy.put_back(self.call) }
+        })
     }
 
     fn run(&self, built: &Built) -> Result<()> {
@@ -110,7 +83,7 @@ impl<'a, 'call> Bench<'a, 'call> {
     }
 
     fn reset_for_timing(&self) -> Result<()> {
-        if self.reads_own_writes { self.restore() } else { Ok(()) }
+        if self.reads_own_writes { self.restore(Part::Whole) } else { Ok(()) }
     }
 
     fn time_turns(&self, turns: &[&Built]) -> Result<Vec<f64>> {
@@ -152,24 +125,22 @@ impl Subject for Bench<'_, '_> {
     }
 
     fn check(&mut self, built: &Built) -> Result<()> {
-        self.prepare()?;
+        self.save()?;
+        self.restore(if self.reads_own_writes { Part::Whole } else { Part::Sample })?;
         self.run(built)?;
-        let found = self.contents()?;
+        let found = self.copy(Part::Sample)?;
         let Some(expected) = &self.expected else {
             self.expected = Some(found);
             return Ok(());
         };
-        let mut results = self.written.iter().zip(found.iter().zip(expected));
-        if results.all(|(tensor, (found, expected))| agree(tensor.dtype, found, expected)) {
+        if found.iter().zip(expected).all(|(found, expected)| found.agrees_with(expected)) {
             return Ok(());
         }
         Err(Error::new(ErrorKind::InvalidConfig, "its results differ from the first candidate's"))
     }
 
     fn time(&mut self, built: &[&Built], rounds: usize) -> Result<Vec<Vec<f64>>> {
-        if self.original.is_none() {
-            self.prepare()?;
-        }
+        self.save()?;
         // Each round starts one further on, so that no candidate always follows the same one.
         let order: Vec<usize> =
             (0..rounds).flat_map(|round| (round..round + built.len()).map(|at| at % built.len())).collect();
@@ -189,52 +160,4 @@ impl Subject for Bench<'_, '_> {
     fn poll(&mut self) -> Result<()> {
         Ok(())
     }
-}
-
-/// A tensor's memory as runs of equal length: their addresses, and that length in bytes. The gaps between
-/// them may belong to another borrow.
-fn runs(tensor: &TensorArgument) -> (Vec<u64>, usize) {
-    let mut dims: Vec<(u64, u64)> = tensor
-        .strides
-        .iter()
-        .zip(&tensor.sizes)
-        .map(|(&stride, &size)| (stride as u64, size as u64))
-        .collect();
-    dims.sort_unstable();
-    let element = u64::from(tensor.dtype.bytes());
-    let (mut starts, mut length) = (vec![tensor.address], 1);
-    for (stride, size) in dims {
-        if stride == length {
-            length *= size;
-        } else {
-            starts = (0..size)
-                .flat_map(|at| starts.iter().map(move |start| start + at * stride * element))
-                .collect();
-        }
-    }
-    (starts, (length * element) as usize)
-}
-
-/// Whether two results differ by no more than rounding.
-fn agree(dtype: DType, found: &[u8], expected: &[u8]) -> bool {
-    let width = dtype.bytes() as usize;
-    let numbers = |bytes: &[u8]| -> Vec<f64> {
-        let sample = bytes.chunks(width).step_by((bytes.len() / width / MOST_COMPARED) | 1);
-        let bits = sample.map(|bytes| bytes.iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte)));
-        bits.map(|bits| Number::from_bits(dtype, bits).cast(DType::F64).as_float()).collect()
-    };
-    if found == expected {
-        return true;
-    }
-    let (found, expected) = (numbers(found), numbers(expected));
-    let typical =
-        expected.iter().filter(|x| x.is_finite()).map(|x| x.abs()).sum::<f64>() / expected.len() as f64;
-    let slack = |wanted: f64| match dtype {
-        DType::I8 | DType::U8 => 1.0,
-        _ if dtype.is_float() => 3e-2 * (typical + wanted.abs()),
-        _ => 0.0,
-    };
-    (found.iter().zip(expected)).all(|(&got, wanted)| {
-        got == wanted || (got.is_nan() && wanted.is_nan()) || (got - wanted).abs() <= slack(wanted)
-    })
 }
