@@ -29,7 +29,7 @@ test-rust: $(VENV)/.tools
 	cargo test --locked --profile quick --workspace --exclude ferrion-py
 
 test-python: setup
-	$(BIN)/pytest -q -n auto --maxprocesses 8
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup
 
 # The field cases again, in the interpreter and through both GPU lowerings, whose CUDA must also compile.
 test-engines: setup
