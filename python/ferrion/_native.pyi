@@ -332,6 +332,7 @@ def fence(builder: Builder) -> None: ...
 def pause(builder: Builder, nanoseconds: Operand) -> Operand:
     """Gives the clock afterwards, in nanoseconds."""
 
+def network(builder: Builder, call: str, arguments: Sequence[Operand]) -> Operand: ...
 def place_in_grid(builder: Builder) -> list[Operand]:
     """The program's number, the number of programs, and a slot that no program beside it has."""
 

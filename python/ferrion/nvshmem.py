@@ -1,7 +1,8 @@
 """NVSHMEM's operations for device code, over mapped symmetric memory on either device.
 
 The whole program makes each call. A remote operand is named by this rank's own symmetric tensor, and counts
-and offsets are in elements of the flattened tensor. A PE is a rank of the kernel's group.
+and offsets are in elements of the flattened tensor. A PE is a rank of the kernel's group. For GPUs on
+several nodes all but `reduce` go through NVSHMEM's own library, and both operands must be symmetric.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import torch
 
 from . import _native, exc
 from ._ranks.faults import Kind
-from ._trace import remote
+from ._trace import network, remote
 from ._trace.parameters import HostTensor
 from ._trace.ranks import number, operation, ranks, when
 from ._trace.tile import Tile
@@ -55,12 +56,12 @@ TEAM_WORLD = 0
 _CHUNK_BYTES = 8192
 _FOLDS = {"sum": torch.add, "prod": torch.mul, "min": torch.minimum, "max": torch.maximum}
 
-_Span = tuple[HostTensor, Any]
-"""A flat tensor and an offset."""
+_Span = tuple[Any, Any]
+"""A tensor, and an offset into it as flattened."""
 
 
-def _in_chunks(count: Any, spans: list[_Span], move: Callable[..., None]) -> None:
-    """Calls `move` with an index into each span, for all of the first `count` elements."""
+def _within(count: Any, spans: list[_Span]) -> Any:
+    """Whether each span has `count` elements. It is a fault if not."""
     holds = count >= 0
     for tensor, offset in spans:
         holds = holds & (offset >= 0) & (offset + count <= tensor.size(0))
@@ -70,18 +71,41 @@ def _in_chunks(count: Any, spans: list[_Span], move: Callable[..., None]) -> Non
             raise exc.InvalidAPIUsage(f"a transfer cannot convert {tensor.dtype} to {spans[0][0].dtype}")
     if holds is not True:
         ranks().require(holds, Kind.OUT_OF_RANGE)
+    return holds
+
+
+def _in_chunks(count: Any, spans: list[_Span], move: Callable[..., None]) -> None:
+    """Calls `move` with an index into each span, for all of the first `count` elements."""
     chunk = _CHUNK_BYTES // spans[0][0].element_size()
     if isinstance(count, int):
         chunk = min(chunk, 1 << max(count - 1, 1).bit_length())
-    with when(holds):
+    with when(_within(count, spans)):
         end = number(count) if isinstance(count, Block) else count
         tile = Tile(builder().begin_tile_loop(0, unwrap(end), builder().given_block_size(chunk), [])[0])
         move(*(tile.index + offset for _, offset in spans))
         builder().end_loop([], [])
 
 
-def _copy(target: _Span, source: _Span, count: Any) -> None:
-    _in_chunks(count, [target, source], lambda to, at: target[0]._store(to, source[0][at]))
+def _transfer(way: str, dest: _Span, source: _Span, count: Any, pe: Any, form: str = "flat") -> None:
+    """`way` is "put", where `dest` is on `pe`, or "get", where `source` is."""
+    group = ranks()
+
+    def spans(*owners: int | None) -> list[_Span]:
+        pairs = zip((dest, source), owners, strict=True)
+        return [(group.view(tensor, owner, form), offset) for (tensor, offset), owner in pairs]
+
+    def copy(pe: int) -> None:
+        both = spans(pe, None) if way == "put" else spans(None, pe)
+        _in_chunks(count, both, lambda to, at: both[0][0]._store(to, both[1][0][at]))
+
+    if not group.spans_nodes:
+        group.on_rank(pe, copy)
+        return
+    own = spans(group.rank, group.rank)
+    size = own[0][0].element_size()
+    addresses = [group.address(tensor, number(offset) * size) for tensor, offset in (dest, source)]
+    with when(group.is_rank(pe) & _within(count, own)):
+        network.call(way, *addresses, number(count) * size, pe)
 
 
 def _flat(tensor: Any, pe: int | None = None) -> HostTensor:
@@ -119,9 +143,7 @@ def put(
     dest: Any, source: Any, nelems: Any, pe: Any, *, dest_offset: Any = 0, source_offset: Any = 0
 ) -> None:
     """Writes to `dest` on `pe`. It returns when `source` may be reused, and orders nothing."""
-    ranks().on_rank(
-        pe, lambda pe: _copy((_flat(dest, pe), dest_offset), (_flat(source), source_offset), nelems)
-    )
+    _transfer("put", (dest, dest_offset), (source, source_offset), nelems, pe)
 
 
 @operation(collective=False)
@@ -129,9 +151,7 @@ def get(
     dest: Any, source: Any, nelems: Any, pe: Any, *, dest_offset: Any = 0, source_offset: Any = 0
 ) -> None:
     """Reads `source` on `pe`. The data is in `dest` when it returns."""
-    ranks().on_rank(
-        pe, lambda pe: _copy((_flat(dest), dest_offset), (_flat(source, pe), source_offset), nelems)
-    )
+    _transfer("get", (dest, dest_offset), (source, source_offset), nelems, pe)
 
 
 get_nbi = get
@@ -142,23 +162,30 @@ def putmem_signal_block(
     dst: Any, src: Any, size_bytes: Any, signal: Any, sig_val: Any, sig_op: str, pe: Any, *, index: Any = 0
 ) -> None:
     """Writes bytes to `dst` on `pe`, and changes element `index` of its `signal` once they have landed."""
-    view = ranks().view
-    ranks().on_rank(
-        pe, lambda pe: _copy((view(dst, pe, "bytes"), 0), (view(src, None, "bytes"), 0), size_bytes)
-    )
-    remote.post(signal, _element(signal, index), sig_val, pe, sig_op, "release")
+    _transfer("put", (dst, 0), (src, 0), size_bytes, pe, "bytes")
+    if ranks().spans_nodes:
+        fence()
+        network.signal(signal, index, sig_val, sig_op, pe)
+    else:
+        remote.post(signal, _element(signal, index), sig_val, pe, sig_op, "release")
 
 
 @operation(collective=False)
 def signal_op(sig_addr: Any, signal: Any, sig_op: str, pe: Any, *, index: Any = 0) -> None:
     """Sets or adds to element `index` on `pe`, atomically. It orders nothing."""
-    remote.post(sig_addr, _element(sig_addr, index), signal, pe, sig_op, "relaxed")
+    if ranks().spans_nodes:
+        network.signal(sig_addr, index, signal, sig_op, pe)
+    else:
+        remote.post(sig_addr, _element(sig_addr, index), signal, pe, sig_op, "relaxed")
 
 
 @operation(collective=False)
 def wait_until(ivar: Any, cmp_op: str, cmp_val: Any, *, index: Any = 0) -> None:
     """Waits until element `index` of this rank's `ivar` compares so with `cmp_val`."""
-    remote.wait(ivar, _element(ivar, index), cmp_val, compare=cmp_op)
+    if ranks().spans_nodes:
+        network.wait(ivar, index, cmp_op, cmp_val)
+    else:
+        remote.wait(ivar, _element(ivar, index), cmp_val, compare=cmp_op)
 
 
 signal_wait_until = wait_until
@@ -166,18 +193,30 @@ signal_wait_until = wait_until
 
 @operation(collective=False)
 def fence() -> None:
-    """All that the program wrote before arrives before anything that it writes afterwards."""
-    ranks()
-    _native.fence(builder())
+    """All that the program wrote before arrives at each PE before anything that it writes afterwards."""
+    _order("fence")
 
 
-quiet = fence
+@operation(collective=False)
+def quiet() -> None:
+    """All that the program wrote before has then arrived."""
+    _order("quiet")
+
+
+def _order(call: str) -> None:
+    if ranks().spans_nodes:
+        network.call(call)
+    else:
+        _native.fence(builder())
 
 
 @operation(collective=True)
 def barrier_all() -> None:
     """Meets the same program of every PE, and then sees all that those wrote before."""
-    remote.meet(ranks().pad(), 1)
+    if ranks().spans_nodes:
+        network.barrier()
+    else:
+        remote.meet(ranks().pad(), 1)
 
 
 sync_all = barrier_all
@@ -192,7 +231,7 @@ def alltoall(team: Any, dest: Any, source: Any, nelems_per_pe: Any) -> None:
         raise exc.InvalidAPIUsage("`alltoall` cannot work in place", "Give it a `dest` apart from `source`.")
     barrier_all()
     for pe in range(group.size):
-        _copy((_flat(dest), pe * count), (_flat(source, pe), group.rank * count), count)
+        get(dest, source, count, pe, dest_offset=pe * count, source_offset=group.rank * count)
     barrier_all()
 
 

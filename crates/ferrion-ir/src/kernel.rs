@@ -183,6 +183,18 @@ impl Kernel {
         self.walk(self.body).into_iter().any(|inst| matches!(self.insts[inst].op, Op::Pause(_)))
     }
 
+    /// Its first call to another node, if it makes any.
+    pub fn network_call(&self) -> Option<Inst> {
+        self.walk(self.body).into_iter().find(|&inst| matches!(self.insts[inst].op, Op::Network(..)))
+    }
+
+    /// Refuses a kernel that calls other nodes, where the host is to run it.
+    pub fn require_one_node(&self) -> Result<()> {
+        let Some(inst) = self.network_call() else { return Ok(()) };
+        let error = Error::new(ErrorKind::Unsupported, "only a real GPU can reach other nodes from a kernel");
+        Err(error.remedy("Run all ranks on one node.").at(self.location(inst)))
+    }
+
     /// The length of each symbol, given the block size that the config has for each site.
     pub fn symbol_lengths(
         &self,

@@ -27,7 +27,8 @@ pub use kernel::{Definition, Inst, InstData, Kernel, Loc, Region, RegionData, Va
 pub use memory::{Host, Memory, Span, pause};
 pub use number::Number;
 pub use op::{
-    Access, Asm, AtomicOp, BinaryOp, Combine, CompareOp, MemoryOrder, Op, Precision, PrintPart, UnaryOp,
+    Access, Asm, AtomicOp, BinaryOp, Combine, CompareOp, MemoryOrder, NetworkCall, Op, Precision, PrintPart,
+    UnaryOp,
 };
 pub use signature::{GridDim, Scalar, ScalarParam, Size, Step, Tensor, TensorParam};
 pub use text::parse;

@@ -121,6 +121,35 @@ named_enum! {
     }
 }
 
+named_enum! {
+    /// What reaches GPUs on other nodes, through NVSHMEM. An address is this rank's own, in symmetric memory.
+    NetworkCall {
+        /// Target, source, bytes, rank. The source may then be reused.
+        Put = "put",
+        /// Target, source, bytes, rank. The data has then arrived.
+        Get = "get",
+        /// The address of a `U64`, a value, whether to add that or else set it, rank.
+        Signal = "signal",
+        /// An integer's address, its bytes, whether it is signed, a comparison's place among `==`, `!=`, `>`,
+        /// `<=`, `<` and `>=`, and a value. Gives 1 if that holds, and what was put before it is then visible.
+        Test = "test",
+        /// Earlier puts and signals reach each rank before later ones.
+        Fence = "fence",
+        /// Earlier puts and signals have then arrived.
+        Quiet = "quiet",
+    }
+}
+
+impl NetworkCall {
+    pub fn arity(self) -> usize {
+        match self {
+            NetworkCall::Put | NetworkCall::Get | NetworkCall::Signal => 4,
+            NetworkCall::Test => 5,
+            NetworkCall::Fence | NetworkCall::Quiet => 0,
+        }
+    }
+}
+
 /// How a reduction or a scan joins two elements. It is associative; a reduction's also commutes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Combine {
@@ -249,6 +278,9 @@ pub enum Op {
     /// Takes the program's number in the grid, an integer scalar. Gives a number that no program running at
     /// the same time has, and that is the same on every rank with this schedule and target.
     Slot(Value),
+    /// Once per program, and only on a GPU. Arguments and result are `I64` scalars. It orders nothing, so the
+    /// builder puts an [`Op::Fence`] on each side.
+    Network(NetworkCall, Vec<Value>),
 
     /// Runs over Python's `range(begin, end, step)`, and not at all for a step of 0; the three are scalars
     /// of one dtype, `I32` or `I64`. The body takes the index and then the carried values, and yields
@@ -304,6 +336,7 @@ impl Op {
                 [a, b, c].into_iter().for_each(visit);
             }
             Op::Asm(Asm { arguments: list, .. })
+            | Op::Network(_, list)
             | Op::Reduce { inputs: list, .. }
             | Op::Scan { inputs: list, .. }
             | Op::While { inits: list, .. } => list.iter_mut().for_each(visit),
@@ -378,6 +411,7 @@ impl Op {
                 | Op::Print(_)
                 | Op::Fence
                 | Op::Pause(_)
+                | Op::Network(..)
                 | Op::Asm(Asm { pure: false, .. })
         )
     }

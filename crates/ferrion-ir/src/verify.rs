@@ -309,6 +309,11 @@ impl<'a> Verifier<'a> {
                 self.has_type(*nanoseconds, &time)?;
                 same_types("the results", results, &[&time])
             }
+            Op::Network(call, arguments) => {
+                let word = Type::scalar(DType::I64);
+                same_types("the arguments", &self.types(arguments), &vec![&word; call.arity()])?;
+                same_types("the results", results, &[&word])
+            }
             Op::Slot(program) => {
                 let number = kernel.ty(*program);
                 require!(is_index(number.dtype) && number.rank() == 0, "it takes an i32 or i64 scalar");

@@ -54,7 +54,8 @@ def rendezvous(tensor: torch.Tensor, name: object = None) -> Handle:
     storage = tensor.untyped_storage()
     start = storage.data_ptr()
     if group not in _handles.get(start, ()):
-        _require_symmetric(tensor, group)
+        if not is_symmetric(tensor):
+            raise _not_symmetric(tensor, group)
         group.control(tensor.device)
         handle = Handle(group, *exchange(tensor, group))
         if start not in _handles:
@@ -67,9 +68,8 @@ def rendezvous(tensor: torch.Tensor, name: object = None) -> Handle:
 
 def exchange(tensor: torch.Tensor, group: Group) -> tuple[list[torch.Tensor], list[torch.Tensor], Any]:
     """Every rank's buffer and pad, and PyTorch's handle if there is one."""
-    if (stranger := group.stranger()) is not None:
-        cause = f"rank {stranger} is on another node than rank 0, and a kernel cannot load across a network"
-        raise exc.NotSymmetric(cause, "Use a group within one node, or `ferrion.collectives`.")
+    if group.stranger() is not None and not _is_nvshmems(tensor.device, group):
+        group.require_one_node()
     facts = {
         "its device": tensor.device.type,
         "its shape": list(tensor.shape),
@@ -80,6 +80,12 @@ def exchange(tensor: torch.Tensor, group: Group) -> tuple[list[torch.Tensor], li
     facts["the size of its signal pad"] = segment and segment.description[-1]
     group.board.agree("to exchange an allocation", facts, group.timeout)
     return _exchange_on_cpu(segment, group) if segment else _exchange_on_gpu(tensor, group)
+
+
+def _is_nvshmems(device: torch.device, group: Group) -> bool:
+    """NVSHMEM numbers the ranks of the world, and all of them must make each of its allocations."""
+    is_world = group.process_group is torch.distributed.group.WORLD
+    return is_world and device.type == "cuda" and torch_symm_mem().get_backend(device) == "NVSHMEM"
 
 
 def _exchange_on_cpu(segment: segments.Segment, group: Group) -> tuple[list[Any], list[Any], None]:
@@ -104,17 +110,20 @@ def _exchange_on_gpu(tensor: torch.Tensor, group: Group) -> tuple[list[Any], lis
         native = torch_symm_mem()._SymmetricMemory.rendezvous(tensor, group.name)
     if native is None:
         raise _not_symmetric(tensor, group)
-    offset, ranks = storage.data_ptr() - native.buffer_ptrs[group.rank], range(group.size)
+    offset = storage.data_ptr() - native.buffer_ptrs[group.rank]
     group.board.agree("to map an allocation", {"its place in PyTorch's pool": offset}, group.timeout)
-    buffers = [native.get_buffer(rank, [storage.nbytes()], torch.uint8, offset) for rank in ranks]
-    return buffers, [native.get_signal_pad(rank).view(torch.uint8) for rank in ranks], native
+    buffers = [torch.empty(0, dtype=torch.uint8, device=tensor.device)] * group.size
+    pads = list(buffers)
+    for rank in group.mapped_ranks:
+        buffers[rank] = native.get_buffer(rank, [storage.nbytes()], torch.uint8, offset)
+        pads[rank] = native.get_signal_pad(rank).view(torch.uint8)
+    return buffers, pads, native
 
 
-def _require_symmetric(tensor: torch.Tensor, group: Group) -> None:
-    """Tells without the other ranks, which may not be coming."""
+def is_symmetric(tensor: torch.Tensor) -> bool:
+    """Tells without the other ranks, which may not be coming. On a GPU it errs towards yes."""
     start = tensor.untyped_storage().data_ptr()
-    if _is_in_default_pool(start) if tensor.is_cuda else start not in _segments:
-        raise _not_symmetric(tensor, group)
+    return not _is_in_default_pool(start) if tensor.is_cuda else start in _segments
 
 
 def _is_in_default_pool(address: int) -> bool:

@@ -41,11 +41,15 @@ class Control:
     """A group's own symmetric memory on one device: the fault word, and a pad for barriers."""
 
     def __init__(self, group: Group, buffers: Sequence[torch.Tensor], keep: object = None) -> None:
-        storages: list[Any] = [buffer.untyped_storage() for buffer in buffers]
-        words = [segments.over(storage[:_PAD_START], torch.uint8) for storage in storages]
-        pads = [segments.over(storage[_PAD_START:], torch.uint8) for storage in storages]
+        words, pads = list(buffers), list(buffers)
+        for rank in group.mapped_ranks:
+            storage: Any = buffers[rank].untyped_storage()
+            words[rank] = segments.over(storage[:_PAD_START], torch.uint8)
+            pads[rank] = segments.over(storage[_PAD_START:], torch.uint8)
         self.handle = Handle(group, words, pads)
         self.word = self.handle.get_buffer(group.rank, [1], torch.int64)
+        self.epochs = self.handle.get_signal_pad(group.rank, dtype=torch.int64)
+        """The pad as the barriers of a group that spans nodes use it."""
         # A GPU copies the word to the host's memory, where it can be read without waiting for the stream.
         with torch._C.DisableTorchFunction():
             self._record = (
@@ -68,7 +72,8 @@ class Control:
     def abort(self) -> None:
         """Ends the waits of all ranks, because this one will not launch."""
         word = faults.code(faults.Kind.HOST_FAILED) | self.handle.rank << faults.RANK_SHIFT
-        for view in self.handle.views_like(self.word):
+        for rank in self.handle.group.mapped_ranks:
+            view = self.handle.get_buffer(rank, [1], torch.int64)
             view.masked_fill_(view == 0, word)
 
     def synchronize(self) -> None:
@@ -85,6 +90,8 @@ class Group:
         self.handles: weakref.WeakSet[Handle] = weakref.WeakSet()
         self.controls: dict[torch.device, Control] = {}
         self._nodes: list[str] | None = None
+        self.spans_nodes = False
+        """It is known once `stranger` has been called, as it has before any memory is exchanged."""
         self.set_timeout(os.environ.get("FERRION_RANK_TIMEOUT", "").strip() or DEFAULT_TIMEOUT)
         _groups[name] = _groups[process_group or name] = self
 
@@ -110,7 +117,29 @@ class Group:
         """A rank that cannot share memory with rank 0. The first call is collective."""
         if self._nodes is None:
             self._nodes = self.board.exchange("to compare their nodes", segments.node(), self.timeout)
-        return next((rank for rank, node in enumerate(self._nodes) if node != self._nodes[0]), None)
+            self.spans_nodes = len(set(self._nodes)) > 1
+        if not self.spans_nodes:
+            return None
+        return next(rank for rank, node in enumerate(self._nodes) if node != self._nodes[0])
+
+    def require_one_node(self) -> None:
+        if self.spans_nodes:
+            raise exc.NotSymmetric(
+                f"rank {self.stranger()} is on another node than rank 0, where no load or store reaches",
+                "Use `ferrion.collectives`, or a group within one node. The GPUs of the world group can also "
+                "put, get and signal with `ferrion.nvshmem`, once PyTorch's back end for symmetric memory is "
+                "NVSHMEM.",
+            )
+
+    @property
+    def mapped_ranks(self) -> Sequence[int]:
+        return [self.rank] if self.spans_nodes else range(self.size)
+
+    def mapped(self, rank: int) -> int:
+        """Raises unless this process maps the memory of `rank`."""
+        if self.checked(rank) != self.rank:
+            self.require_one_node()
+        return rank
 
     def control(self, device: torch.device) -> Control:
         """The first call for a device is collective."""

@@ -26,7 +26,9 @@ class Handle:
     def __init__(
         self, group: Group, buffers: Sequence[torch.Tensor], pads: Sequence[torch.Tensor], native: Any = None
     ) -> None:
-        """Each rank's buffer and pad are bytes that begin where their storage does."""
+        """Each rank's buffer and pad are bytes that begin where their storage does. Those of ranks that are
+        not mapped are empty, and have the address 0.
+        """
         self.group, self.rank, self.world_size = group, group.rank, group.size
         self._buffers = [buffer.untyped_storage() for buffer in buffers]
         self._pads = [pad.untyped_storage() for pad in pads]
@@ -55,7 +57,7 @@ class Handle:
     def get_buffer(
         self, rank: int, sizes: Sequence[int], dtype: torch.dtype, storage_offset: int = 0
     ) -> torch.Tensor:
-        return _part(self._buffers[self.group.checked(rank)], sizes, dtype, storage_offset)
+        return _part(self._buffers[self.group.mapped(rank)], sizes, dtype, storage_offset)
 
     def get_remote_tensor(self, peer: int, sizes: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return self.get_buffer(peer, sizes, dtype)
@@ -65,7 +67,7 @@ class Handle:
     ) -> torch.Tensor:
         dtype = dtype or torch.uint32
         sizes = sizes or [self.signal_pad_size // dtype.itemsize - storage_offset]
-        return _part(self._pads[self.group.checked(rank)], sizes, dtype, storage_offset)
+        return _part(self._pads[self.group.mapped(rank)], sizes, dtype, storage_offset)
 
     def barrier(self, channel: int = 0, timeout_ms: int = 0) -> None:
         """Work queued after it sees all that any rank queued before it."""
@@ -110,6 +112,7 @@ class Handle:
         """For each rank, what `tensor` is of this rank's buffer."""
         key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
         if (views := self._views.get(key)) is None:
+            self.group.require_one_node()
             if len(self._views) >= _MOST_VIEWS:
                 self._views.clear()
             offset = (key[0] - self.buffer_ptrs[self.rank]) // tensor.element_size() if tensor.numel() else 0
@@ -118,7 +121,7 @@ class Handle:
         return views
 
     def regions(self) -> Iterator[Region]:
-        for rank in range(self.world_size):
+        for rank in self.group.mapped_ranks:
             yield Region(self.buffer_ptrs[rank], self.buffer_size, self, rank, False)
             yield Region(self.signal_pad_ptrs[rank], self.signal_pad_size, self, rank, True)
 

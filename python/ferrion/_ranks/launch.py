@@ -29,6 +29,7 @@ class Link:
         self.layout = (
             group.rank,
             group.size,
+            group.spans_nodes,
             [(handle.signal_pad_size, handle.group is group) for handle in self.handles],
             [(at, self.handles.index(each.handle), each.owner, each.is_pad) for at, each in found],
         )
@@ -36,27 +37,33 @@ class Link:
 
 
 class Views:
-    """`views[position, form]` is an input's part on each rank. An ordinary tensor has one part."""
+    """`views[position, form]` is an input's part on each rank. An ordinary tensor has one part, and so
+    has any in a group that spans nodes. The form "address" is this rank's, as a number.
+    """
 
     __slots__ = ("_inputs", "_known", "_link")
 
     def __init__(self, link: Link, inputs: tuple[Any, ...]) -> None:
         self._link, self._inputs = link, inputs
-        self._known: dict[object, tuple[torch.Tensor, ...]] = {}
+        self._known: dict[object, tuple[Any, ...]] = {}
 
-    def __getitem__(self, key: tuple[Position, str]) -> tuple[torch.Tensor, ...]:
+    def __getitem__(self, key: tuple[Position, str]) -> tuple[Any, ...]:
         if key not in self._known:
             position, form = key
             tensor = self._inputs[position[0]]
             tensor = tensor[position[1]] if position[1:] else tensor
+            if form == "address":
+                return (tensor.data_ptr(),)
             if form != "shaped":
                 if not tensor.is_contiguous():
                     raise KeyError(key)
                 tensor = tensor.detach().view(-1)
                 tensor = tensor.view(torch.uint8) if form == "bytes" else tensor
             region = self._link.regions.get(position)
-            is_own = region and region.owner == region.handle.rank and not region.is_pad
-            self._known[key] = region.handle.views_like(tensor) if region and is_own else (tensor,)
+            if region is None or region.is_peers or region.is_pad or region.handle.group.spans_nodes:
+                self._known[key] = (tensor,)
+            else:
+                self._known[key] = region.handle.views_like(tensor)
         return self._known[key]
 
 

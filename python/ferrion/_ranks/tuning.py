@@ -39,8 +39,11 @@ class _UntimedSession(Session):
     """An extra run would signal ranks that do not expect it."""
 
     def choose(self, **changes: Any) -> tuple[_native.Built, str]:
-        first = [config.to_json() for config in self._configs[:1]]
-        return super().choose(**changes | {"effort": "none", "configs": first})
+        return super().choose(**changes | _untimed(self._configs))
+
+
+def _untimed(configs: Sequence[Config]) -> dict[str, Any]:
+    return {"effort": "none", "configs": [config.to_json() for config in configs[:1]]}
 
 
 class _Votes:
@@ -145,16 +148,22 @@ class GroupSession(Session):
         self._shared = [trace.shared for trace in self._outlines[0].traces if trace.shared]
         self._votes = _Votes(self._shared[0].link)
         self._built: dict[str, _native.Built] = {}
+        if self._votes.group.spans_nodes:
+            changes |= _untimed(self._configs)  # A candidate that fails could not end the other nodes' waits.
         self._agree(changes)
         return self._lead(changes) if self._votes.group.board.rank == 0 else self._follow()
 
     def _agree(self, changes: dict[str, Any]) -> None:
         group = self._votes.group
-        facts = {name: [each.facts[name] for each in self._shared] for name in self._shared[0].facts}
+        facts: dict[str, Any] = {
+            name: [each.facts[name] for each in self._shared] for name in self._shared[0].facts
+        }
         facts |= {
             "its configs": [repr(config) for config in self._configs],
             "the device": self.engine().name,
         }
+        if self.gpu is not None:  # It decides which block runs which program.
+            facts["its multiprocessors"] = torch.cuda.get_device_properties(self.gpu).multi_processor_count
         # Earlier kernels of a peer may write this rank's memory until the peer has got here.
         if changes.get("effort") != "none" and self._may_time():
             group.synchronize()

@@ -129,6 +129,7 @@ class Ranks:
         """`values` are the launch's inputs, which end with a link and views."""
         self.link: Link = values[-2]
         self.rank, self.size = self.link.group.rank, self.link.group.size
+        self.spans_nodes = self.link.group.spans_nodes
         self.copies: dict[object, bool] = dict(copies.items())
         """The sites of remote copies, each with whether it signals its arrival."""
         self.shares_all = False
@@ -137,6 +138,7 @@ class Ranks:
         self._parameters, self._values = parameters, values
         self._link_path: Path = (("item", len(values) - 2),)
         self._tensors: dict[Path, HostTensor] = {}
+        self._scalars: dict[Path, Any] = {}
         self._user_tensors = len(parameters.seen)
         parameters.guard((*self._link_path, ("attr", "layout")), "equals", self.link.layout)
 
@@ -169,16 +171,18 @@ class Ranks:
         named: list[Step] = [("attr", step) if isinstance(step, str) else ("item", step) for step in steps]
         return (*self._link_path, *named)
 
-    def _scalar(self, name: str, *steps: str) -> Any:
-        return self._parameters.scalar(self._linked(*steps), name, self._follow(self._linked(*steps)))
+    def _scalar(self, name: str, path: Path) -> Any:
+        if path not in self._scalars:
+            self._scalars[path] = self._parameters.scalar(path, name, self._follow(path))
+        return self._scalars[path]
 
-    @functools.cached_property
+    @property
     def _timeout(self) -> Any:
-        return self._scalar("timeout", "group", "timeout_ns")
+        return self._scalar("timeout", self._linked("group", "timeout_ns"))
 
-    @functools.cached_property
+    @property
     def _record(self) -> Any:
-        return self._scalar("fault_record", "control", "record_address")
+        return self._scalar("fault_record", self._linked("control", "record_address"))
 
     @functools.cached_property
     def place(self) -> list[Any]:
@@ -215,17 +219,32 @@ class Ranks:
         key = (self._position(tensor), form)
         if rank is not None:
             self.region(tensor)
+            self.link.group.mapped(rank)
         try:
             with torch._C.DisableTorchFunction():
                 parts = len(self._views[key])
         except KeyError:
             raise exc.InvalidAPIUsage(f"`{tensor.name}` is not contiguous") from None
-        part = rank if rank is not None else self.rank if parts > 1 else 0
-        path: Path = (("item", len(self._values) - 1), ("item", key), ("item", part))
-        return self._tensor(f"{tensor.name}_{part}", path)
+        part = 0 if parts == 1 else self.rank if rank is None else rank
+        return self._tensor(f"{tensor.name}_{part}", (*self._in_views(key), ("item", part)))
+
+    def _in_views(self, key: tuple[Position, str]) -> Path:
+        return ("item", len(self._values) - 1), ("item", key)
+
+    def address(self, tensor: Any, offset: Any) -> Any:
+        """Of the byte `offset` of this rank's symmetric `tensor`."""
+        self.region(tensor)
+        path: Path = (*self._in_views((self._position(tensor), "address")), ("item", 0))
+        return self._scalar(f"{tensor.name}_address", path) + offset
+
+    def epochs(self) -> tuple[HostTensor, Any]:
+        """The group's own pad as 64-bit words, and its address."""
+        words = self._tensor("epochs", self._linked("control", "epochs"))
+        return words, self._scalar("epochs_address", self._linked("handles", 0, "signal_pad_ptrs", self.rank))
 
     def pad(self, of: Any = None) -> Pad:
         """The pad of a symmetric tensor or of a `signal_pad_ptrs_dev`; for `None`, the group's own."""
+        self.link.group.require_one_node()
         if isinstance(of, (int, Scalar)):
             address = builder().example(unwrap(of))
             given = ((self._values[at[0]], each) for at, each in self.link.regions.items())
@@ -262,11 +281,19 @@ class Ranks:
         if isinstance(rank, int):
             act(self.link.group.checked(rank))
             return
-        rank = number(rank)
-        self.require((rank >= 0) & (rank < self.size), Kind.NO_SUCH_RANK)
+        self.is_rank(rank)
         for each in range(self.size):
-            with when(rank == each):
+            with when(number(rank) == each):
                 act(each)
+
+    def is_rank(self, rank: Any) -> Any:
+        """Whether the group has `rank`. It is a fault if not."""
+        if isinstance(rank, int):
+            self.link.group.checked(rank)
+            return True
+        holds = (number(rank) >= 0) & (number(rank) < self.size)
+        self.require(holds, Kind.NO_SUCH_RANK)
+        return holds
 
     def require(self, holds: Any, kind: Kind) -> None:
         with when(holds ^ True):
@@ -276,7 +303,7 @@ class Ranks:
         return self._tensor("fault", self._linked("control", "word"))
 
     def _give_up(self, code: Block) -> None:
-        """Tells all ranks of `code` unless it is 0, and this rank's host of whichever fault came first."""
+        """Tells the mapped ranks of `code` unless it is 0, and this host of whichever fault came first."""
         own, table = self._fault_word(), self._tensor("faults", self._linked("handles", 0, "_buffer_table"))
         origin = self.rank << faults.RANK_SHIFT | faults.site(_user_line()) << faults.SITE_SHIFT
         word = (
@@ -284,7 +311,7 @@ class Ranks:
             | origin
             | minimum(self.place[0], faults.LAST_PROGRAM) << faults.PROGRAM_SHIFT
         )
-        everyone = own._tensor_param(), unwrap(table[self.lanes()])
+        everyone = own._tensor_param(), unwrap(table[self.rank if self.spans_nodes else self.lanes()])
         atomic("cas", everyone, [0], word, "relaxed", expected=0, mask=code != 0)
         _native.fence(builder())
         first = atomic("or", own, [0], 0, "relaxed")

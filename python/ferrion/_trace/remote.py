@@ -117,7 +117,7 @@ def _signal_on_channel(pad: Any, action: Any, peer: Any, channel: Any, token: An
     meet(ranks().pad(pad), number(token, torch.int32), channel, to=to, by=by)
 
 
-def _flags(flags: Any) -> HostTensor:
+def checked_flags(flags: Any) -> HostTensor:
     if not isinstance(flags, HostTensor) or flags.dtype not in _SIGNAL_DTYPES:
         raise exc.InvalidAPIUsage(
             f"a signal is a host tensor of 32-bit or 64-bit integers, which {flags!r} is not"
@@ -125,7 +125,7 @@ def _flags(flags: Any) -> HostTensor:
     return flags
 
 
-def _inside(flags: HostTensor, index: Sequence[Any]) -> Any:
+def inside(flags: HostTensor, index: Sequence[Any]) -> Any:
     """Whether the numbers in `index` are in range. It is a fault if not, and nothing is accessed."""
     holds = True
     for item, size in zip(index, flags.shape, strict=False):
@@ -139,12 +139,13 @@ def _inside(flags: HostTensor, index: Sequence[Any]) -> Any:
 
 
 def post(flags: Any, index: Sequence[Any], value: Any, rank: Any, op: object, order: str) -> None:
-    group, op, inside = ranks(), choice("signal operation", op, _SIGNAL_OPS), _inside(_flags(flags), index)
+    group, op = ranks(), choice("signal operation", op, _SIGNAL_OPS)
+    is_inside = inside(checked_flags(flags), index)
     if rank is None:
-        atomic(str(op), flags, index, value, order, mask=inside)
+        atomic(str(op), flags, index, value, order, mask=is_inside)
     else:
         group.on_rank(
-            rank, lambda peer: atomic(str(op), group.view(flags, peer), index, value, order, mask=inside)
+            rank, lambda peer: atomic(str(op), group.view(flags, peer), index, value, order, mask=is_inside)
         )
 
 
@@ -161,7 +162,7 @@ def wait(
     flags: Any, index: Sequence[Any], value: Any = 1, *, compare: str = "eq", update: Any = None
 ) -> None:
     """Waits until each element of `flags[index]` compares so with `value`, and then sets it to `update`."""
-    holds, inside = choice("comparison", compare, _COMPARISONS), _inside(_flags(flags), index)
+    holds, is_inside = choice("comparison", compare, _COMPARISONS), inside(checked_flags(flags), index)
     if update is not None and compare != "eq":
         raise exc.InvalidAPIUsage('`update` needs `compare="eq"`', "Follow the wait with `hl.atomic_add`.")
 
@@ -175,7 +176,7 @@ def wait(
 
     ranks().shares_all = True
     pending = torch.ones_like(flags[tuple(index)], dtype=torch.bool)
-    ranks().wait(attempt, [pending if inside is None else pending & inside])
+    ranks().wait(attempt, [pending if is_inside is None else pending & is_inside])
 
 
 class RemoteCopy:

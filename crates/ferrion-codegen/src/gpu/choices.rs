@@ -100,7 +100,8 @@ fn check(kernel: &Kernel, schedule: &Schedule) -> Result<()> {
 pub fn team(kernel: &Kernel, schedule: &Schedule, target: &Target) -> u32 {
     let has_dots =
         || kernel.walk(kernel.body).into_iter().any(|inst| matches!(kernel.insts[inst].op, Op::Dot { .. }));
-    let wanted = schedule.options.get(TEAM).filter(|_| target.is_hopper() && !has_dots() && !kernel.waits());
+    let reaches_ranks = || kernel.waits() || kernel.network_call().is_some();
+    let wanted = schedule.options.get(TEAM).filter(|_| target.is_hopper() && !has_dots() && !reaches_ranks());
     wanted.map_or(1, |&blocks| blocks.clamp(1, 8) as u32)
 }
 

@@ -66,6 +66,7 @@ fn plan(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<Plan> {
         cluster,
         blocks_per_program: choices.team,
         resident_blocks: choices.resident_blocks,
+        calls_network: tiles.network_call().is_some(),
         program,
         remarks,
     })

@@ -58,6 +58,8 @@ pub struct Plan {
     pub blocks_per_program: u32,
     /// The most blocks to launch, if each loops over several programs.
     pub resident_blocks: Option<u32>,
+    /// Whether `source` declares a `network_` function for each [`ferrion_ir::NetworkCall`] that it makes.
+    pub calls_network: bool,
     /// What `source` says, for the simulator.
     pub program: Program,
     pub remarks: Vec<Remark>,

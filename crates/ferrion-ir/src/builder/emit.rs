@@ -119,8 +119,9 @@ impl Builder {
             return Some(value);
         }
         *fuel = fuel.checked_sub(1)?;
-        let is_pure =
-            |op: &&Op| op.access().is_none() && op.regions().is_empty() && !matches!(op, Op::Asm(_));
+        let is_pure = |op: &&Op| {
+            op.access().is_none() && op.regions().is_empty() && !op.has_effect() && !matches!(op, Op::Asm(_))
+        };
         let (mut op, mut complete) = (self.kernel.op(value).filter(is_pure)?.clone(), true);
         op.for_each_operand_mut(&mut |operand| match self.recompute(*operand, fuel) {
             Some(again) => *operand = again,

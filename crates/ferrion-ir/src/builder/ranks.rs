@@ -1,7 +1,7 @@
 //! What the protocols between ranks are made of, besides loops and atomics.
 
 use super::{Builder, Operand};
-use crate::{BinaryOp, DType, GridDim, Op, Step, Tensor, Type, Value};
+use crate::{BinaryOp, DType, GridDim, NetworkCall, Op, Step, Tensor, Type, Value};
 
 impl Builder {
     /// Notes that other ranks may access `tensor` during the launch.
@@ -17,6 +17,14 @@ impl Builder {
     pub fn pause(&mut self, nanoseconds: Operand) -> Operand {
         let nanoseconds = self.convert(nanoseconds, DType::I64);
         Operand::Scalar(self.append(Op::Pause(nanoseconds), vec![Type::scalar(DType::I64)])[0])
+    }
+
+    pub fn network(&mut self, call: NetworkCall, arguments: &[Operand]) -> Operand {
+        let arguments = arguments.iter().map(|&argument| self.convert(argument, DType::I64)).collect();
+        self.fence();
+        let answer = self.append(Op::Network(call, arguments), vec![Type::scalar(DType::I64)])[0];
+        self.fence();
+        Operand::Scalar(answer)
     }
 
     /// This program's number in the grid, the number of programs, and the program's [`Op::Slot`].

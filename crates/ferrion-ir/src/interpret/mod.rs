@@ -48,6 +48,7 @@ pub fn interpret(kernel: &Kernel, memory: &Memory, scalars: &[u64], host: &mut d
 
 /// The lengths of each live value. It refuses what cannot be run, before anything is written.
 fn shapes(kernel: &Kernel) -> Result<SecondaryMap<Value, Vec<usize>>> {
+    kernel.require_one_node()?;
     let mut shapes = SecondaryMap::new();
     let mut elements = 0u64;
     for inst in kernel.walk(kernel.body) {
@@ -211,7 +212,7 @@ impl Machine<'_> {
             Op::Atomic { op, access, value, expected, .. } => {
                 self.atomic(*op, access, *value, *expected, out)
             }
-            Op::Asm(_) | Op::Store(..) | Op::Print(_) | Op::Fence | Op::Pause(_) => {
+            Op::Asm(_) | Op::Store(..) | Op::Print(_) | Op::Fence | Op::Pause(_) | Op::Network(..) => {
                 unreachable!("refused or run by the caller")
             }
             Op::Reduce { .. } | Op::Scan { .. } | Op::For { .. } | Op::While { .. } | Op::If { .. } => {

@@ -154,6 +154,7 @@ fn plain_op(text: &mut Cursor, name: &str, result: Option<DType>) -> Result<Op> 
         "iota" => Op::Iota,
         "fence" => Op::Fence,
         "pause" => Op::Pause(value(text)?),
+        "network" => Op::Network(text.read("a call", crate::NetworkCall::from_name)?, text.bracketed(value)?),
         "slot" => Op::Slot(value(text)?),
         "view" => Op::View {
             source: value(text)?,

@@ -95,6 +95,7 @@ impl Display for Op {
             Op::Iota => write!(f, "iota"),
             Op::Fence => write!(f, "fence"),
             Op::Pause(nanoseconds) => write!(f, "pause {nanoseconds}"),
+            Op::Network(call, arguments) => write!(f, "network {call} [{}]", list(arguments)),
             Op::Slot(program) => write!(f, "slot {program}"),
             Op::View { source, dims } => {
                 let dims = dims.iter().map(|dim| dim.map_or("_".into(), |dim| dim.to_string()));

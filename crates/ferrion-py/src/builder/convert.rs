@@ -160,6 +160,7 @@ named!(
     ir::Precision = "a dot precision",
     ir::AtomicOp = "an atomic operation",
     ir::MemoryOrder = "a memory order",
+    ir::NetworkCall = "a call to another node",
     builder::Distribution = "a distribution",
     builder::ScaledFormat = "a format of a scaled product",
     builder::Function = "an elementwise function",

@@ -2,13 +2,14 @@
 
 use super::convert::{In, IndexIn, Named, subscript};
 use super::{Builder, MemoryIn, Object};
-use ferrion_ir::{AtomicOp, EntityRef, MemoryOrder, Tensor};
+use ferrion_ir::{AtomicOp, EntityRef, MemoryOrder, NetworkCall, Tensor};
 use pyo3::prelude::*;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(share, module)?)?;
     module.add_function(wrap_pyfunction!(fence, module)?)?;
     module.add_function(wrap_pyfunction!(pause, module)?)?;
+    module.add_function(wrap_pyfunction!(network, module)?)?;
     module.add_function(wrap_pyfunction!(place_in_grid, module)?)?;
     module.add_function(wrap_pyfunction!(grid_bounds, module)?)?;
     module.add_function(wrap_pyfunction!(atomic_where, module)?)
@@ -27,6 +28,12 @@ fn fence(builder: &mut Builder) {
 #[pyfunction]
 fn pause(builder: &mut Builder, nanoseconds: In) -> Object {
     builder.run(|b| Ok(b.pause(nanoseconds.0)))
+}
+
+#[pyfunction]
+fn network(builder: &mut Builder, call: Named<NetworkCall>, arguments: Vec<In>) -> Object {
+    let arguments: Vec<_> = arguments.into_iter().map(|argument| argument.0).collect();
+    builder.run(|b| Ok(b.network(call.0, &arguments)))
 }
 
 #[pyfunction]

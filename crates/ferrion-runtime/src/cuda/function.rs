@@ -1,6 +1,7 @@
 //! A kernel that is loaded on a GPU, and its launch.
 
 use super::driver::{self, EncodedMap, Handle};
+use super::nvshmem::Nvshmem;
 use super::{Gpu, Stream};
 use crate::Key;
 use ferrion_codegen::gpu::{Plan, TensorMap};
@@ -44,6 +45,13 @@ impl Function {
             function.entry =
                 driver.ask(attempt, |out| unsafe { (driver.function)(out, module, name.as_ptr()) })?;
             function.configure(plan)?;
+            if plan.calls_network {
+                Nvshmem::get()?.introduce(module)?;
+                // NVSHMEM goes on writing to the modules that it knows.
+                let function = Arc::new(function);
+                function.keep();
+                return Ok(function);
+            }
             Ok(Arc::new(function))
         })
     }

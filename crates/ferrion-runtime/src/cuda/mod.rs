@@ -26,6 +26,7 @@ mod driver;
 mod function;
 mod lines;
 pub mod nvrtc;
+mod nvshmem;
 
 pub use device::{Gpu, Stream};
 pub use function::Function;

@@ -1,5 +1,6 @@
 //! Compiles CUDA C++ with NVRTC, which needs neither a GPU nor a driver.
 
+use super::nvshmem::{Nvshmem, RELOCATABLE};
 use crate::environment::{flag, variable};
 use crate::{Cache, Key, Kind};
 use ferrion_codegen::gpu::Plan;
@@ -144,6 +145,13 @@ impl Nvrtc {
         let with_lines = flag("LINE_INFO").then(|| super::lines::with_directives(plan));
         options.extend(with_lines.is_some().then_some("--generate-line-info"));
         let source = with_lines.as_ref().unwrap_or(&plan.source);
+        options.extend(plan.calls_network.then_some(RELOCATABLE));
+        let label = format!("{} for the GPU", plan.entry);
+        let own = self.cached(source, &options, &label, cache)?;
+        if plan.calls_network { Nvshmem::get()?.link(own, plan, cache) } else { Ok(own) }
+    }
+
+    pub(super) fn cached(&self, source: &str, options: &[&str], label: &str, cache: &Cache) -> Result<Cubin> {
         let compiler = format!("NVRTC {:?} {options:?}", self.version);
         let key = Key::of(&[&compiler, source]);
         if let Some(stored) = cache.load(Kind::Binary, key)
@@ -152,9 +160,8 @@ impl Nvrtc {
             let log = String::from_utf8_lossy(&stored[..end]).into_owned();
             return Ok(Cubin { key, image: stored[end + 1..].to_vec(), log });
         }
-        let (image, log) = self.compile(source, &options)?;
-        let label = format!("{} for the GPU", plan.entry);
-        cache.store(Kind::Binary, key, &label, &[log.as_bytes(), &[0], &image].concat());
+        let (image, log) = self.compile(source, options)?;
+        cache.store(Kind::Binary, key, label, &[log.as_bytes(), &[0], &image].concat());
         Ok(Cubin { key, image, log })
     }
 

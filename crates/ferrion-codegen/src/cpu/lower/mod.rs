@@ -67,6 +67,7 @@ struct Lowering<'a> {
 /// The program, and the bytes of scratch memory that it uses.
 pub fn lower(facts: &Analysis) -> Result<(Program, u64)> {
     let kernel = facts.kernel;
+    kernel.require_one_node()?;
     if let Some(inst) =
         kernel.walk(kernel.body).into_iter().find(|&inst| matches!(kernel.insts[inst].op, Op::Asm(_)))
     {

@@ -210,6 +210,12 @@ impl Printer<'_> {
                 let clock = self.var_name(*clock).to_string();
                 format!("{clock} = {}", self.apply("pause_for", [nanoseconds]))
             }
+            Stmt::Network { call, arguments, answer } => {
+                let (name, types) = (format!("network_{call}"), vec!["i64"; call.arity()].join(", "));
+                self.define(&name, || format!("extern \"C\" __device__ i64 {name}({types});"));
+                let answer = self.var_name(*answer).to_string();
+                format!("{answer} = {name}({})", self.exprs(arguments).join(", "))
+            }
             Stmt::Fence => self.call("fence", &[]),
             Stmt::Barrier { id, threads } => self.apply("barrier", [id, &Expr::int(*threads)]),
             Stmt::BarrierArrive { id, threads } => self.apply("barrier_arrive", [id, &Expr::int(*threads)]),

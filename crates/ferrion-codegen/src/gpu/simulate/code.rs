@@ -208,8 +208,10 @@ impl<'a> Flattener<'a> {
                 Stmt::While { head: a, body: b, .. } | Stmt::If { then: a, otherwise: b, .. } => {
                     self.survey(a).and_then(|()| self.survey(b))?;
                 }
-                Stmt::Asm { .. } => {
-                    let error = Error::new(ErrorKind::Unsupported, "the simulator cannot run inline PTX");
+                Stmt::Asm { .. } | Stmt::Network { .. } => {
+                    let what = if matches!(stmt, Stmt::Asm { .. }) { "inline PTX" } else { "NVSHMEM" };
+                    let error =
+                        Error::new(ErrorKind::Unsupported, format!("the simulator cannot run {what}"));
                     return Err(error
                         .remedy("Run this kernel on CUDA tensors.")
                         .at(&self.program.locations[self.loc]));

@@ -1,7 +1,7 @@
 //! Statements.
 
 use super::{Expr, Space, Var};
-use ferrion_ir::{AtomicOp, DType, Loc, MemoryOrder};
+use ferrion_ir::{AtomicOp, DType, Loc, MemoryOrder, NetworkCall};
 
 /// `mma.sync.aligned.m16n8kK.row.col`, where K is 32 bytes of the operands' dtype. `F32` operands are tf32.
 #[derive(Clone, Debug)]
@@ -113,6 +113,12 @@ pub enum Stmt {
     Pause {
         nanoseconds: Expr,
         clock: Var,
+    },
+    /// A function that is linked in. `answer` is a declared scalar; it and the arguments are `I64`.
+    Network {
+        call: NetworkCall,
+        arguments: Vec<Expr>,
+        answer: Var,
     },
 
     /// `bar.sync`, for `threads` threads. It orders shared and global memory among them.

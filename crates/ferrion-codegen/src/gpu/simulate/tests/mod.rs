@@ -91,6 +91,7 @@ impl Rig {
             }],
             cluster: 1,
             resident_blocks: None,
+            calls_network: false,
             program,
         };
         Rig { plan, flaw }
