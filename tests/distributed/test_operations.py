@@ -13,6 +13,7 @@ import torch
 from ferrion import _debug, exc, symm_mem
 from ferrion._ranks.handle import registry
 from ferrion._trace.remote import symm_mem_sync
+from ferrion.compat._testing import run_example
 from ranks import CALLS, DEVICE, on_ranks
 
 on_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="it is about the CPU's symmetric memory or the simulator")
@@ -264,6 +265,22 @@ def test_one_pair_finishes_before_the_other_starts(r):
     assert torch.equal(unawaited, x[r.rank ^ 1])
     assert_pad_is_zero(r, unawaited)
     assert_pad_is_zero(r, received)
+
+
+@on_ranks(2)
+def test_helions_timer_keeps_the_ranks_in_step(r):
+    x = r.share(torch.ones(5))
+
+    def meet(x):
+        symm_mem.rendezvous(x, r.group).barrier()
+        return x
+
+    def slow_on_one_rank(x):
+        r.dawdle(r.rank)
+        return x
+
+    assert set(run_example(meet, slow_on_one_rank, (x,), process_group_name=r.name)) == {"ferrion", "torch"}
+    assert_pad_is_zero(r, x)
 
 
 @ferrion.kernel

@@ -13,6 +13,10 @@ from types import ModuleType
 from typing import Any
 
 import torch
+import torch.distributed as dist
+
+from .._ranks.allocations import is_symmetric
+from .._ranks.group import resolve
 
 __all__ = [
     "DEVICE",
@@ -63,21 +67,38 @@ def _milliseconds(function: Callable[[], object]) -> float:
     return before.elapsed_time(after)
 
 
+def _has_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def _least_of_all_ranks(calls: int, group_name: str | None) -> int:
+    """Ranks that made unequally many calls would leave barriers unmatched."""
+    if group_name is None or not _has_ranks():
+        return calls
+    group = resolve(group_name)
+    return int(min(group.board.exchange("to time a function", calls, group.timeout)))
+
+
 def do_bench(
     fn: Callable[[], object],
     warmup: float = 25,
     rep: float = 100,
     quantiles: Sequence[float] | None = None,
     return_mode: str = "mean",
+    process_group_name: str | None = None,
     **_hints: object,
 ) -> Any:
-    """Milliseconds for a call of `fn`, from `rep` ms of calls that follow `warmup` ms of them."""
+    """Milliseconds for a call of `fn`, from `rep` ms of calls that follow `warmup` ms of them.
+
+    All ranks of the process group that it is given must call it.
+    """
     fn()
     times: list[float] = []
     for budget in (warmup, rep):
-        times, deadline = [], time.perf_counter() + budget / 1e3
-        while not times or time.perf_counter() < deadline:
-            times.append(_milliseconds(fn))
+        start = time.perf_counter()
+        _milliseconds(fn)
+        calls = _least_of_all_ranks(int(budget / 1e3 / (time.perf_counter() - start)), process_group_name)
+        times = [_milliseconds(fn) for _ in range(max(calls, 1))]
     if quantiles is None:
         return _SUMMARIES[return_mode](times)
     found = torch.tensor(times).quantile(torch.tensor(quantiles)).tolist()
@@ -103,9 +124,13 @@ def assert_close_with_mismatch_tolerance(
 
 
 def _fresh(arguments: Sequence[Any]) -> list[Any]:
-    """Copies, so that a function which writes to its arguments does not change what the next one sees."""
+    """Copies, so that a function which writes to its arguments does not change what the next one sees. A copy
+    of symmetric memory would be ordinary, so that stays.
+    """
     return [
-        each.detach().clone().requires_grad_(each.requires_grad) if isinstance(each, torch.Tensor) else each
+        each.detach().clone().requires_grad_(each.requires_grad)
+        if isinstance(each, torch.Tensor) and not (_has_ranks() and is_symmetric(each))
+        else each
         for each in arguments
     ]
 
@@ -159,9 +184,10 @@ def run_example(
     kernels = kernel_fn if isinstance(kernel_fn, dict) else {kernel_name: kernel_fn}
     baselines = baseline_fn if isinstance(baseline_fn, dict) else {baseline_name: baseline_fn}
     check_agreement(kernels, next(iter(baselines.values())), args, **options)
-    times = {}
+    times, group_name = {}, options.get("process_group_name") or (resolve().name if _has_ranks() else None)
     for name, function in {**kernels, **baselines}.items():
-        times[name] = do_bench(functools.partial(function, *_fresh(args)))
+        run = functools.partial(function, *_fresh(args))
+        times[name] = do_bench(run, process_group_name=group_name)
     fastest_baseline = min(times[name] for name in baselines)
     for name, taken in times.items():
         print(f"{name:<24}{taken:>12.4f} ms{fastest_baseline / taken:>8.2f}x", file=sys.stderr)
