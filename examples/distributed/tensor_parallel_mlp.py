@@ -1,11 +1,12 @@
 """An MLP whose hidden units are split over the ranks. The second product and its all-reduce are one kernel.
 
-    torchrun --standalone --nproc-per-node 2 examples/distributed/tensor_parallel_mlp.py
+    torchrun --standalone --nproc-per-node 2 examples/distributed/tensor_parallel_mlp.py [cpu | cuda]
 
-It takes one GPU for each rank if there are enough, and the CPU otherwise.
+By default it takes the GPUs if there are any. Ranks share them if there are too few, which is slow.
 """
 
 import os
+import sys
 
 import ferrion
 import ferrion.language as hl
@@ -53,9 +54,11 @@ def main(device):
 
 
 if __name__ == "__main__":
-    has_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
-    if has_gpus:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if has_gpus else "gloo")
-    main("cuda" if has_gpus else "cpu")
+    device = sys.argv[1] if sys.argv[1:] else "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cuda":
+        if torch.cuda.device_count() < int(os.environ["LOCAL_WORLD_SIZE"]):
+            os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    dist.init_process_group("gloo")  # Within a node, the ranks need it only to meet.
+    main(device)
     dist.destroy_process_group()

@@ -77,6 +77,7 @@ def _serve(rank, pipe, path, environment):
     timeout = datetime.timedelta(seconds=TIMEOUT)
     dist.init_process_group("gloo", f"file://{path}", timeout, world_size=4, rank=rank)
     groups = {size: dist.new_group(members, timeout) for size, members in MEMBERS.items()}
+    groups["world"] = dist.group.WORLD
     groups["apart"] = dist.new_group(MEMBERS[4], timeout)
     while True:
         module, name, key, parameters = pipe.recv()
@@ -139,6 +140,7 @@ def on_ranks(*sizes):
         own = list(inspect.signature(scenario).parameters.values())
         test.__signature__ = inspect.Signature([own[0].replace(name="size"), *own[1:]])
         test.__name__, test.__doc__, test.scenario = scenario.__name__, scenario.__doc__, scenario
-        return pytest.mark.parametrize("size", sizes)(test)
+        # One of xdist's workers takes them all, or each would start a pool and compile the same kernels.
+        return pytest.mark.xdist_group("ranks")(pytest.mark.parametrize("size", sizes)(test))
 
     return decorate

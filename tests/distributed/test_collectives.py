@@ -1,4 +1,6 @@
 import os
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -137,6 +139,32 @@ def test_callers_workspace(r):
         collectives.all_reduce_bias_rmsnorm(x, None, x, group=r.group)
     with pytest.raises(exc.ShapeMismatch, match="cannot multiply"):
         collectives.all_gather_matmul(x, x, r.group)
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="only CUDA has graphs")
+@on_ranks(2)
+def test_a_cuda_graph_replays_collectives(r):
+    x, b = whole_numbers(r, 37, 24).half(), whole_numbers(r, 24, 19, seed=1).half()
+    own, own_b = x[r.rank].clone(), b[r.rank].clone()
+
+    def step():
+        return collectives.all_reduce(own, r.group), collectives.all_gather_matmul(own, own_b, r.group)
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        total, product = step()
+    for _ in range(3):
+        own.copy_(x.add_(1)[r.rank])
+        graph.replay()
+        assert torch.equal(total, x.sum(0)) and torch.equal(product, x.flatten(0, 1) @ own_b)
+    assert_signals_are_zero(r)
+
+
+@on_ranks("world")
+def test_the_example(r):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/distributed/tensor_parallel_mlp.py"))["main"](
+        DEVICE
+    )
 
 
 @on_ranks("apart")
