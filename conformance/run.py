@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import multiprocessing
 import os
 import re
@@ -60,7 +61,8 @@ def serve(pipe: Connection, checkout: Path, threads: int) -> None:
 def run_all(jobs: list[Job], options: argparse.Namespace, wanted: re.Pattern[str]) -> Iterator[Outcome]:
     pending, busy, idle = deque(jobs), list[Worker](), list[Worker]()
     threads = max((os.cpu_count() or 1) // options.jobs, 1) if options.threads is None else options.threads
-    while pending or busy:
+    deadline = time.monotonic() + options.seconds
+    while (pending or busy) and time.monotonic() < deadline:
         while pending and len(busy) < options.jobs:
             busy.append(idle.pop() if idle else Worker(options.checkout, threads))
             busy[-1].give(pending.popleft())
@@ -78,7 +80,9 @@ def run_all(jobs: list[Job], options: argparse.Namespace, wanted: re.Pattern[str
                 pending += [job for job in outcome.found if wanted.search(job.name)]
             else:
                 yield outcome
-    for worker in idle:
+    for job in [*(worker.job for worker in busy if worker.job), *pending]:
+        yield Outcome(job, "skipped", "out of time")
+    for worker in idle + busy:
         worker.stop()
 
 
@@ -103,6 +107,7 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=os.cpu_count() or 1, help="worker processes")
     parser.add_argument("--threads", type=int, help="PyTorch threads in each worker")
     parser.add_argument("--timeout", type=float, default=120, help="seconds for one check")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="seconds for the whole run")
     parser.add_argument("--json", type=Path, help="write every outcome to this file")
     parser.add_argument("--verbose", action="store_true", help="print each failure's traceback")
     options = parser.parse_args()

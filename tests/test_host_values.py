@@ -164,6 +164,39 @@ def test_objects_partials_and_methods():
         check(run(x, functools.partial(shift.forward, extra=scale)), x * scale + shift.bias + scale)
 
 
+FACTORS = [1.0]
+
+
+class Epilogue:
+    offsets = {"first": 1.0}  # noqa: RUF012
+
+    def __init__(self):
+        self.turns = 0
+
+    @staticmethod
+    def apply(block):
+        return block * FACTORS[0] + Epilogue.offsets["first"]
+
+
+def test_classes_follow_their_globals_and_their_objects_are_carried(monkeypatch):
+    @kernel
+    def apply(x):
+        out = torch.empty_like(x)
+        for t in hl.tile(x.size(0)):
+            state = Epilogue()
+            for _ in hl.tile(21, block_size=8):
+                state.turns += 1
+            out[t] = Epilogue.apply(x[t]) + state.turns
+        return out
+
+    x = torch.randn(9, device=DEVICE)
+    torch.testing.assert_close(apply(x), x + 4)
+    monkeypatch.setitem(globals(), "FACTORS", [2.0])
+    torch.testing.assert_close(apply(x), 2 * x + 4)
+    monkeypatch.setitem(Epilogue.offsets, "first", 5.0)
+    torch.testing.assert_close(apply(x), 2 * x + 8)
+
+
 def test_containers():
     Pair = collections.namedtuple("Pair", "weight bias")
     Options = dataclasses.make_dataclass("Options", ["activation", "layers"])

@@ -56,6 +56,7 @@ class Inputs:
         self._wrapped: tuple[Path, tuple[str, ...]] = ((), ())
         self._wrapped_is_guarded = False
         self._functions: dict[int, FunctionType] = {}
+        self._guarded: dict[int, object] = {}
         self._count = 0
         self._multiples: dict[int, tuple[int, ...]] = {}
         """For a host int that equals a tensor's size, the divisors that are worth knowing."""
@@ -190,13 +191,36 @@ class Inputs:
         if type(value).__module__.startswith("ferrion.") and hasattr(value, "fn"):
             return _OtherKernel(self.attribute(place, value, "fn"))
         if isinstance(value, type):
-            for name, member in vars(value).items():
-                if isinstance(member, (int, float, str)) and not name.startswith("__"):
-                    self._guard((*place.path, ("attr", name)), "equals", member)
+            self._guard_contents(place.path, value)
         elif isinstance(value, torch.nn.Module) or not is_library(type(value)):
             return None
         self._guard(place.path, "is", value)
         return value
+
+    def _guard_contents(self, path: Path, value: Any) -> None:
+        """A class is used as it is, so the numbers that it and its methods can reach are compiled in."""
+        if isinstance(value, (int, float, str)):
+            self._guard(path, "equals", value)
+            return
+        if id(value) in self._guarded or is_library(value) or len(self._guarded) > MAX_VALUES:
+            return
+        self._guarded[id(value)] = value
+        inside: list[tuple[Path, Any]] = []
+        if isinstance(value, (tuple, list, dict)):
+            self._guard(path, "len", len(value))
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            inside = [((("item", key),), item) for key, item in items]
+        elif isinstance(value, (FunctionType, MethodType)) and hasattr(value, "__code__"):
+            self._guard((*path, ("attr", "__code__")), "is", value.__code__)
+            scope = value.__globals__
+            names = [name for name in value.__code__.co_names if name in scope]
+            inside = [((("attr", "__globals__"), ("item", name)), scope[name]) for name in names]
+        elif isinstance(value, type):
+            own = (name for base in value.__mro__ if not is_library(base) for name in vars(base))
+            names = [name for name in own if not name.startswith("__") or name in ("__init__", "__call__")]
+            inside = [((("attr", name),), getattr(value, name, None)) for name in dict.fromkeys(names)]
+        for steps, item in inside:
+            self._guard_contents((*path, *steps), item)
 
     def attribute(self, place: Place, owner: object, name: str) -> Any:
         # Reading a tensor's metadata must not be mistaken for an operation of device code.

@@ -7,11 +7,13 @@ hide behind aliases and helpers, so they are found by watching, and carried in t
 from __future__ import annotations
 
 import copy
-import dataclasses
 from collections.abc import Iterator, Sequence
+from enum import Enum
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import exc
+from .libraries import is_library
 from .root import MISSING, Retrace
 from .values import Block, Scalar, unwrap, wrap
 
@@ -27,7 +29,9 @@ def _children(value: Any) -> dict[Any, Any] | None:
         return dict(enumerate(value))
     if isinstance(value, dict):
         return value
-    return vars(value) if dataclasses.is_dataclass(type(value)) and hasattr(value, "__dict__") else None
+    is_record = isinstance(value, SimpleNamespace) or not (isinstance(value, type) or is_library(type(value)))
+    attributes = getattr(value, "__dict__", None) if is_record else None
+    return attributes if isinstance(attributes, dict) and not isinstance(value, Enum) else None
 
 
 def leaves(value: Any) -> list[Operand]:
