@@ -30,6 +30,11 @@ def sum_in_rank_order(x: torch.Tensor) -> torch.Tensor:
     return sum(parts[1:], parts[0])
 
 
+def scaled_mm(a: Any, b: Any, scale_a: Any, scale_b: Any, out_dtype: torch.dtype) -> Any:
+    """Stands in for PyTorch's on the CPU, which lacks scales for rows and columns."""
+    return (a.float() @ b.float() * scale_a * scale_b).to(out_dtype)
+
+
 def check_only(kernels: Any, baselines: Any, args: Any, **options: Any) -> None:
     kernels = kernels if isinstance(kernels, dict) else {"ferrion": kernels}
     baseline = next(iter(baselines.values())) if isinstance(baselines, dict) else baselines
@@ -68,6 +73,7 @@ def main() -> None:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     else:
         symm_mem.patch_torch()
+        torch._scaled_mm = scaled_mm
     sys.dont_write_bytecode = True
     compat.install()
     dist.init_process_group("gloo")
