@@ -88,6 +88,8 @@ def test_the_command_shows_the_ir_the_source_and_the_configs(device, tmp_path, c
     assert re.search(r'given\):\n  .*"block_sizes":\[2\]', report)
     assert main([*command, "float32[37, 100] 2"]) == 1
     assert "do not suit `softmax`" in capsys.readouterr().err
+    assert main([*command, f"float32[{2**40}, {2**40}]"]) == 1
+    assert "cannot be made" in capsys.readouterr().err
 
 
 @pytest.mark.skipif(not shutil.which("readelf"), reason="needs readelf")

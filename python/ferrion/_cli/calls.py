@@ -75,7 +75,11 @@ def _value(text: str, device: torch.device) -> Any:
         if sizes is None:
             return dtype
         make = torch.randn if dtype.is_floating_point else torch.zeros
-        return make(sizes, device=device).to(dtype)
+        try:
+            return make(sizes, device=device).to(dtype)
+        except (RuntimeError, TypeError) as error:
+            cause = f"{text} cannot be made on the {device}: " + str(error).partition("\n")[0]
+            raise exc.InvalidAPIUsage(cause, "Choose smaller sizes, or another dtype.") from None
     try:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError):
