@@ -101,6 +101,43 @@ def test_a_store_stops_at_the_end_of_a_padded_row(device):
     torch.testing.assert_close(padded, F.pad(a @ b[:50].T, (0, 14), value=999.0), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("way", [{}, {"gpu_tma": 0}, AMPERE], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "block_sizes", "config"),
+    [
+        (torch.bfloat16, [64, 64, 32], {"gpu_blocks_per_program": 4}),
+        (torch.int8, [128, 128, 64], {"gpu_blocks_per_program": 2, "num_warps": 8, **PERSISTENT}),
+        (torch.float16, [64, 8, 64], {"gpu_blocks_per_program": 8, "static_shapes": False}),
+        (torch.float32, [4, 4, 4], {"gpu_blocks_per_program": 2, "num_warps": 1}),
+    ],
+    ids=str,
+)
+def test_a_cluster_splits_the_sum(device, dtype, block_sizes, config, way):
+    check_product(device, (min(72, 3 * block_sizes[0]), 208, 16), dtype, block_sizes, "b", **config, **way)
+
+
+def biased_with_row_sums(a, b, bias, out, decay: hl.constexpr):
+    for i, j in hl.tile(out.size()):
+        acc, sums = bias[i, j], hl.full([i], 3.0)
+        for k in hl.tile(a.size(1)):
+            acc = hl.dot(a[i, k], b[k, j], acc=acc if decay is None else acc * decay)
+            sums = sums + a[i, k].float().sum(1)
+        out[i, j] += torch.relu(acc) - sums[:, None]
+
+
+@pytest.mark.parametrize("decay", [None, 0.0])
+def test_only_plain_sums_are_split_and_the_rest_runs_once(device, decay):
+    a, b = (small_integers(*s, dtype=torch.float16, device=device) for s in ((70, 200), (200, 40)))
+    bias, out = (small_integers(70, 40, dtype=torch.float32, device=device) for _ in range(2))
+    acc = bias + a.float() @ b.float() if decay is None else a[:, 192:].float() @ b[192:].float()
+    want = out + acc.relu() - 3 - a.float().sum(1, keepdim=True)
+    args, config = (a, b, bias, out, decay), {"block_sizes": [64, 32, 32], "gpu_blocks_per_program": 4}
+    (code,) = _debug.code(biased_with_row_sums, args, config, target="sm_90")
+    assert ("__cluster_dims__(4" in code.source) == (decay is None)
+    run(biased_with_row_sums, args, **config)
+    torch.testing.assert_close(out, want, rtol=0, atol=0)
+
+
 def block_scaled_product(a, b, scales):
     out = torch.empty([a.size(0), b.size(1)], device=a.device)
     for i, j in hl.tile(out.size()):

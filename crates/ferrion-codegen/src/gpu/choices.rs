@@ -2,8 +2,9 @@
 
 use super::Target;
 use super::thread::{WARP, WARPGROUP};
+use super::transform::summing_loop;
 use crate::Schedule;
-
+use crate::analysis::Uses;
 use ferrion_ir::{Error, ErrorKind, Kernel, Op, Result, Scalar, Size};
 
 /// The names of this back end's options, and the values that each takes.
@@ -29,6 +30,8 @@ const OPTIONS: [(&str, &[i64]); 8] = [
 pub const REGISTER_FILE: u32 = 1 << 16;
 pub const MOST_THREADS: u32 = 1024;
 pub const MOST_STAGES: u32 = 16;
+/// The elements of a split sum pass through shared memory twice, and more would not fit.
+pub const MOST_SPLIT_SUMS: u64 = 1 << 14;
 /// Threads that any GPU from sm_80 on keeps on one multiprocessor.
 const RESIDENT_THREADS: u32 = 1536;
 
@@ -48,8 +51,10 @@ pub struct Choices {
     pub resident_blocks: Option<u32>,
     /// Blocks of a cluster that run neighbouring programs and share their loads.
     pub cluster: u32,
-    /// Blocks of a cluster that run one program as if they were one block. It or `cluster` is 1.
+    /// Blocks of a cluster that run one program as if they were one block.
     pub team: u32,
+    /// Blocks of a cluster that share the turns of one program's sum. Of these three counts, two are 1.
+    pub split: u32,
     /// The grid's dimensions, fastest first.
     pub order: Vec<usize>,
     pub grouping: u32,
@@ -96,13 +101,18 @@ fn check(kernel: &Kernel, schedule: &Schedule) -> Result<()> {
     Ok(())
 }
 
-/// How many blocks run each program of `kernel`. Only programs without dots or waits are spread over several.
+/// How many blocks the schedule wants for each program. Programs that reach other ranks get one.
+pub fn blocks_per_program(kernel: &Kernel, schedule: &Schedule, target: &Target) -> u32 {
+    let reaches_ranks = || kernel.waits() || kernel.network_call().is_some();
+    let wanted = schedule.options.get(TEAM).filter(|_| target.is_hopper() && !reaches_ranks());
+    wanted.map_or(1, |&blocks| blocks.clamp(1, 8) as u32)
+}
+
+/// How many of them act as one block, which only those of a kernel without dots can.
 pub fn team(kernel: &Kernel, schedule: &Schedule, target: &Target) -> u32 {
     let has_dots =
-        || kernel.walk(kernel.body).into_iter().any(|inst| matches!(kernel.insts[inst].op, Op::Dot { .. }));
-    let reaches_ranks = || kernel.waits() || kernel.network_call().is_some();
-    let wanted = schedule.options.get(TEAM).filter(|_| target.is_hopper() && !has_dots() && !reaches_ranks());
-    wanted.map_or(1, |&blocks| blocks.clamp(1, 8) as u32)
+        kernel.walk(kernel.body).into_iter().any(|inst| matches!(kernel.insts[inst].op, Op::Dot { .. }));
+    if has_dots { 1 } else { blocks_per_program(kernel, schedule, target) }
 }
 
 impl Choices {
@@ -147,7 +157,12 @@ impl Choices {
             .is_some_and(|count| count.is_multiple_of(2));
         // Blocks that wait for other ranks must all be on the GPU at once, and be numbered alike everywhere.
         let waits = kernel.waits();
-        let cluster = if tma && pairs_up && !waits { option(CLUSTER, 1) } else { 1 };
+        let splits = summing_loop(kernel, &Uses::of(kernel)).is_some_and(|around| {
+            let sums = kernel.insts[around].results.iter().map(|&sum| kernel.ty(sum).elements());
+            sums.sum::<u64>() <= MOST_SPLIT_SUMS
+        });
+        let split = if splits { blocks_per_program(kernel, schedule, target) } else { 1 };
+        let cluster = if tma && pairs_up && !waits && split == 1 { option(CLUSTER, 1) } else { 1 };
         let stages = schedule
             .num_stages
             .unwrap_or(if sums > 0 { 4 } else { 1 })
@@ -163,16 +178,17 @@ impl Choices {
             store_buffers: option(STORE_BUFFERS, 2),
             coalesces_stores: true,
             blocks_per_multiprocessor: blocks,
-            resident_blocks: (waits || (schedule.persistent == Some(true) && team == 1))
+            resident_blocks: (waits || (schedule.persistent == Some(true) && team * split == 1))
                 .then_some((target.multiprocessors * blocks).next_multiple_of(cluster)),
             cluster,
             team,
+            split,
             order,
             grouping: schedule.l2_grouping.unwrap_or(1).clamp(1, 1 << 16),
             wgmma,
             tma,
-            skew: wgmma && on_hopper(SKEW),
-            ping_pong: wgmma && option(PING_PONG, 0) == 1,
+            skew: wgmma && on_hopper(SKEW) && split == 1,
+            ping_pong: wgmma && option(PING_PONG, 0) == 1 && split == 1,
             positive: positive.collect(),
         })
     }
@@ -196,6 +212,10 @@ impl Choices {
 
     pub fn threads(&self) -> u32 {
         self.warps * WARP
+    }
+
+    pub fn cluster_blocks(&self) -> u32 {
+        self.cluster * self.team * self.split
     }
 
     /// A program's threads are numbered through its team.

@@ -4,7 +4,7 @@ use super::choices::{Choices, team};
 use super::decide::Context;
 use super::lower::{Lowered, lower};
 use super::print::{Declaration, print};
-use super::transform::{legalise, linearise, sink_below_dots, skew};
+use super::transform::{legalise, linearise, sink_below_dots, skew, split_sum};
 use super::{Plan, Target, remarks};
 use crate::passes::{
     pad, prepare, remove_dead_code, roll, roll_all, rollable_axes, rollable_dot_axes, simplify, slice_length,
@@ -15,7 +15,8 @@ use ferrion_ir::{Axis, Error, ErrorKind, Kernel, Result};
 /// A block with more lanes than this would not stay in one multiprocessor's registers, so its rows are looped over.
 pub const RESIDENT_LANES: u64 = 1 << 15;
 const CHUNK_LANES: u64 = 1 << 13;
-pub const LONGEST_DOT_AXIS: u64 = 256;
+pub const SHORT_DOT_AXIS: u64 = 256;
+const LONGEST_DOT_AXIS: u64 = 512;
 const DOT_CHUNK: u64 = 64;
 /// Far past the 255 registers that a thread has: such a kernel would be slow, and slow to compile.
 const MOST_LANES_PER_THREAD: u64 = 2048;
@@ -28,10 +29,10 @@ pub fn compile(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<
 
 fn plan(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<Plan> {
     let chunks = chunks(kernel, schedule, team(kernel, schedule, target))?;
-    let rolled = roll_dots(roll_all(kernel, &chunks), schedule)?;
+    let rolled = roll_large_dots(roll_long_dots(roll_all(kernel, &chunks)), schedule)?;
     let prepared = prepare(&rolled, schedule)?;
     let mut tiles = legalise(&pad(&prepared), target);
-    let choices = Choices::new(&tiles, schedule, target)?;
+    let mut choices = Choices::new(&tiles, schedule, target)?;
     check_sizes(&tiles, &choices)?;
     if choices.wgmma {
         sink_below_dots(&mut tiles);
@@ -41,11 +42,15 @@ fn plan(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<Plan> {
     if choices.skew {
         tiles = skew(&tiles);
     }
-    let tiles = simplify(&linearise(&tiles, &choices));
+    tiles = simplify(&linearise(&tiles, &choices));
+    match (choices.split > 1).then(|| split_sum(&tiles, choices.split)).flatten() {
+        Some(split) => tiles = split,
+        None => choices.split = 1,
+    }
     let (Lowered { program, threads, shared_bytes, tensor_maps, .. }, of_lowering) =
         lower_to_fit(&tiles, &choices, target)?;
     remarks.extend(of_lowering);
-    let cluster = choices.cluster * choices.team;
+    let cluster = choices.cluster_blocks();
     let declaration = Declaration { threads, cluster, tensor_maps: tensor_maps.len() };
     let (entry, source) = print(&program, target, &declaration);
     let architecture =
@@ -64,7 +69,7 @@ fn plan(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<Plan> {
         tensor_maps,
         grid: prepared.grid,
         cluster,
-        blocks_per_program: choices.team,
+        blocks_per_program: choices.team * choices.split,
         resident_blocks: choices.resident_blocks,
         calls_network: tiles.network_call().is_some(),
         program,
@@ -83,16 +88,27 @@ fn chunks(kernel: &Kernel, schedule: &Schedule, team: u32) -> Result<Vec<Option<
     rollable_axes(kernel).into_iter().enumerate().map(chunk).collect()
 }
 
-/// Loops over the whole dimensions of dots, as in `x[t, :] @ w[:, u]`, where an operand would not fit.
-fn roll_dots(mut kernel: Kernel, schedule: &Schedule) -> Result<Kernel> {
+/// Loops over the whole dimensions of dots, as in `x[t, :] @ w[:, u]`, that are long whatever the block sizes.
+pub fn roll_long_dots(kernel: Kernel) -> Kernel {
+    rollable_dot_axes(&kernel).into_iter().fold(kernel, |kernel, axis| {
+        if slice_length(&kernel, axis) > Some(LONGEST_DOT_AXIS) { roll_dot(kernel, axis) } else { kernel }
+    })
+}
+
+/// The same for shorter ones, where an operand would not fit.
+fn roll_large_dots(mut kernel: Kernel, schedule: &Schedule) -> Result<Kernel> {
     for axis in rollable_dot_axes(&kernel) {
         if largest_block(&kernel, schedule, axis)?.0 > RESIDENT_LANES
-            && slice_length(&kernel, axis) > Some(LONGEST_DOT_AXIS)
+            && slice_length(&kernel, axis) > Some(SHORT_DOT_AXIS)
         {
-            kernel = roll(&kernel, axis, DOT_CHUNK).map_or(kernel, remove_dead_code);
+            kernel = roll_dot(kernel, axis);
         }
     }
     Ok(kernel)
+}
+
+fn roll_dot(kernel: Kernel, axis: Axis) -> Kernel {
+    roll(&kernel, axis, DOT_CHUNK).map_or(kernel, remove_dead_code)
 }
 
 /// The padded lanes of the largest block that has the slice `axis`, and its lanes across that axis.

@@ -91,6 +91,11 @@ impl<'a> Context<'a> {
         self.choices.resident_blocks.is_some() && self.uses.place(inst).0 == self.kernel.body
     }
 
+    /// Whether this loop's turns are dealt to the blocks of a cluster.
+    pub fn is_split_loop(&self, inst: Inst) -> bool {
+        self.choices.split > 1 && self.uses.place(inst).0 == self.kernel.body
+    }
+
     /// A loop's step, if it is a small positive constant. The index is then the loop's own counter.
     pub fn plain_step(&self, step: Value) -> Option<u32> {
         self.indices[step].constant().filter(|step| (1..=1 << 20).contains(step)).map(|step| step as u32)

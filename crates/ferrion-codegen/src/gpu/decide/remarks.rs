@@ -18,6 +18,9 @@ impl Context<'_> {
                 Op::Store(access, _) => {
                     vec![self.of_width(inst, access), self.of_store(inst, access, wanted, tensor_stores)]
                 }
+                Op::For { .. } if self.is_split_loop(inst) => {
+                    vec![Some((true, format!("the sum is split between {} blocks", self.choices.split)))]
+                }
                 _ => Vec::new(),
             };
             remarks

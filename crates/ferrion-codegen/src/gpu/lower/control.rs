@@ -111,6 +111,9 @@ impl Lowering<'_> {
         });
         delayed.into_iter().for_each(|delayed| self.end_overlap(&delayed, &carried));
         copies.into_iter().for_each(|copies| self.end_copies(copies));
+        if self.cx.is_split_loop(inst) {
+            self.sum_over_cluster(&carried);
+        }
         self.bind_all(&self.cx.kernel.insts[inst].results, &carried);
     }
 

@@ -14,6 +14,7 @@ mod ranks;
 mod registers;
 mod rings;
 mod shared;
+mod split;
 mod tensor_store;
 mod text;
 mod wgmma;
@@ -155,9 +156,8 @@ impl Lowering<'_> {
         self.mark_line(inst);
         match self.cx.op(inst) {
             Op::ProgramId(dim) => {
-                let (cluster, team) = (self.cx.choices.cluster, self.cx.choices.team);
                 let id = if *dim == 0 {
-                    Expr::from(Special::BlockId) / (cluster * team)
+                    Expr::from(Special::BlockId) / self.cx.choices.cluster_blocks()
                 } else {
                     Special::ClusterRank.into()
                 };

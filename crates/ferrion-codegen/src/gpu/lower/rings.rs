@@ -5,6 +5,7 @@
 
 use super::Lowering;
 use super::shared::{Buffer, shared_address};
+use super::split::CLUSTER_BARRIERS;
 use crate::analysis::Affine;
 use crate::gpu::decide::{Engine, Ring, Stream, TensorBox};
 use crate::gpu::layout::{BitMap, Shape};
@@ -15,7 +16,7 @@ use std::ops::Range;
 const MBARRIER_BYTES: u32 = 8;
 
 pub struct RingState {
-    start: u32,
+    slots: Range<u32>,
     barriers: u32,
     depth: u32,
     is_shared: bool,
@@ -71,6 +72,9 @@ impl<'a> Lowering<'a> {
             this.when(this.thread.clone().equals(choices.threads()), |this| {
                 this.produce(this.cx.kernel.body, None)
             });
+            if choices.split > 1 {
+                (0..CLUSTER_BARRIERS).for_each(|_| this.code.push(Stmt::ClusterBarrier));
+            }
         });
         let otherwise = self.block(|this| {
             this.code.comment("The consumers.");
@@ -103,11 +107,10 @@ impl<'a> Lowering<'a> {
     fn set_up_rings(&mut self, threads: u32) {
         let rings = &self.decided.streams.rings;
         for ring in rings {
-            let start =
-                self.arena.reserve(Ring::slot_offsets(&ring.turns[0]).1.saturating_mul(ring.depth)).start;
+            let slots = self.arena.reserve(Ring::slot_offsets(&ring.turns[0]).1.saturating_mul(ring.depth));
             let [slot, phase] = ["next_slot", "phase"].map(|name| self.code.variable(name, Expr::int(0)));
             let is_shared = ring.turns[0].iter().any(|stream| stream.multicast);
-            self.rings.push(RingState { start, barriers: 0, depth: ring.depth, is_shared, slot, phase });
+            self.rings.push(RingState { slots, barriers: 0, depth: ring.depth, is_shared, slot, phase });
         }
         self.rings
             .iter_mut()
@@ -130,6 +133,15 @@ impl<'a> Lowering<'a> {
         } else {
             Stmt::Barrier { id: Expr::int(0), threads }
         });
+    }
+
+    /// After the kernel's last loop, the slots that only loops filled can hold other things.
+    pub(super) fn free_loop_rings(&mut self) {
+        for (ring, state) in self.decided.streams.rings.iter().zip(&self.rings) {
+            if ring.turns.iter().all(|turn| !self.cx.loops_around(turn[0].load).is_empty()) {
+                self.arena.free(state.slots.clone());
+            }
+        }
     }
 
     /// The ring of the turn that `load` begins, and that turn.
@@ -181,7 +193,7 @@ impl<'a> Lowering<'a> {
         });
         let bytes = turn.iter().map(|stream| stream.layout.bytes).sum();
         self.code.push(Stmt::MbarrierArrive { address: barrier.clone(), bytes, peer: None });
-        let start = shared_address(state.start) + slot * slot_bytes;
+        let start = shared_address(state.slots.start) + slot * slot_bytes;
         for (stream, offset) in turn.iter().zip(offsets) {
             let copy = stream.tensor_box.as_ref().expect("a produced stream has a box");
             let (map, shape) = (self.map_number(copy), self.cx.shape(self.cx.result(stream.load)));
@@ -238,7 +250,7 @@ impl<'a> Lowering<'a> {
             parity: self.code.read(state.phase),
         });
         self.code.advance(state.slot, Some(state.phase), state.depth);
-        let start = shared_address(state.start) + slot.clone() * slot_bytes;
+        let start = shared_address(state.slots.start) + slot.clone() * slot_bytes;
         self.bind_slot(turn, &offsets, &start);
         let until = self.cx.last_read(self.cx.uses.place(load).0, self.cx.result(load));
         let addresses = offsets.iter().map(|&offset| start.clone() + offset).collect();

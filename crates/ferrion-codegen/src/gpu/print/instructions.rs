@@ -30,7 +30,7 @@ fn addressing(space: Space) -> (&'static str, &'static str, char) {
         Space::Global => ("global", "u64", 'l'),
         Space::ReadOnly => ("global.nc", "u64", 'l'),
         Space::Shared => ("shared", "int", 'r'),
-        Space::Cluster => ("shared::cluster", "int", 'r'),
+        Space::Cluster | Space::Peer(_) => ("shared::cluster", "int", 'r'),
     }
 }
 
@@ -120,7 +120,8 @@ impl Printer<'_> {
         let store = format!("st.{state}.{} [%0], {};", access_type(dtype, count), vector(1, count));
         let (store, parameter, operand) = predicated(store, is_predicated.then_some(count + 1));
         let inputs = list(0..count, |i| format!("\"{held}\"(x{i})"));
-        let name = format!("store_{state}_{dtype}x{count}{}", if is_predicated { "_if" } else { "" });
+        let peer = if let Space::Peer(rank) = space { format!("_at_{rank}") } else { String::new() };
+        let name = format!("store_{state}_{dtype}x{count}{peer}{}", if is_predicated { "_if" } else { "" });
         let parameters = format!("{address} at, {}{parameter}", list(0..count, |i| format!("{passed} x{i}")));
         let body = match space {
             Space::Cluster => {
@@ -128,6 +129,10 @@ impl Printer<'_> {
                 format!(
                     "for (int rank = 0; rank < {blocks}; rank++) asm volatile(\"{store}\" :: \"r\"({there}), {inputs}{operand});"
                 )
+            }
+            Space::Peer(rank) => {
+                let there = self.call("at_peer", &["at".into(), rank.to_string()]);
+                format!("asm volatile(\"{store}\" :: \"r\"({there}), {inputs}{operand});")
             }
             _ => format!("asm volatile(\"{store}\" :: \"{letter}\"(at), {inputs}{operand});"),
         };

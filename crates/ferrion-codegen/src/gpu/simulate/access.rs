@@ -191,6 +191,11 @@ impl<'a> Machine<'a> {
                 (0..self.blocks.len())
                     .try_fold(0, |_, block| self.shared(block, at.address, bytes, access, data))
             }
+            Space::Peer(rank) => {
+                require!(access.record.kind == Kind::Write, "a load from another block");
+                require!((rank as usize) < self.blocks.len(), "the cluster has no block {rank}");
+                self.shared(rank as usize, at.address, bytes, access, data)
+            }
             Space::ReadOnly => {
                 require!(access.record.kind == Kind::Read, "a store to read-only memory");
                 self.note_use(at, true)?;

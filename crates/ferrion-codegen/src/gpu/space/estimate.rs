@@ -16,6 +16,7 @@ const CACHE_BYTES: f64 = 42.0;
 const LANE_OPERATIONS: f64 = 110.0;
 const SPECIAL_OPERATIONS: f64 = 16.0;
 const SHARED_BYTES: f64 = 128.0;
+const PEER_BYTES: f64 = 32.0;
 /// Multiply-adds of 16-bit operands.
 const WGMMA_PRODUCTS: f64 = 2048.0;
 const MMA_PRODUCTS: f64 = 1200.0;
@@ -23,6 +24,7 @@ const MMA_PRODUCTS: f64 = 1200.0;
 const MEMORY_LATENCY: f64 = 1100.0;
 const REDUCTION_LATENCY: f64 = 150.0;
 const BLOCK_START: f64 = 500.0;
+const SPLIT_LATENCY: f64 = 3000.0;
 /// Per warp and turn of a loop in which one dot waits for another.
 const CHAIN_STALL: f64 = 45.0;
 
@@ -59,7 +61,7 @@ pub fn estimate(
     target: &Target,
     fills_registers: bool,
 ) -> Vec<Estimate> {
-    let programs: f64 = profile.grid.iter().product();
+    let programs = profile.programs();
     let room = |blocks: u32| f64::from(target.shared_bytes / blocks) - profile.staged_bytes;
     let mut ways = Vec::new();
     for warps in [1, 2, 4, 8, 16, 32]
@@ -171,6 +173,16 @@ fn tensor_cycles(profile: &Profile, target: &Target, way: Way, issue: f64, resid
     cycles * if way.warps > 8 { 1.15 } else { 1.0 }
 }
 
+/// What the blocks of one program spend on sending each other their sums.
+fn cluster_cycles(profile: &Profile, warps: f64) -> f64 {
+    match profile.team {
+        1 => 0.0,
+        _ if profile.split_sums > 0.0 => SPLIT_LATENCY + profile.split_sums * 8.0 / PEER_BYTES,
+        // Every warp tells every block.
+        team => profile.reduced_lanes * 4.0 * warps * f64::from(team) / PEER_BYTES,
+    }
+}
+
 /// The largest of `costs`, and a little of the others, as nothing overlaps perfectly.
 fn blend(costs: &[f64]) -> f64 {
     costs.iter().map(|cost| cost.powi(4)).sum::<f64>().powf(0.25)
@@ -178,8 +190,7 @@ fn blend(costs: &[f64]) -> f64 {
 
 fn cycles(profile: &Profile, target: &Target, way: Way) -> f64 {
     let (warps, stages) = (f64::from(way.warps), f64::from(way.stages));
-    let (programs, multiprocessors) =
-        (profile.grid.iter().product::<f64>(), f64::from(target.multiprocessors));
+    let (programs, multiprocessors) = (profile.programs(), f64::from(target.multiprocessors));
     let has_producer = target.is_hopper() && profile.has_dots();
     // A skewed loop keeps one dot's operand while it computes the next.
     let skewed = if profile.chains_dots {
@@ -230,6 +241,7 @@ fn cycles(profile: &Profile, target: &Target, way: Way) -> f64 {
         + if way.stages > 1 { 0.0 } else { profile.turns * profile.streamed_bytes })
         / (3.0 * MEMORY_BYTES);
     let serial = profile.reductions * if profile.team > 1 { MEMORY_LATENCY } else { REDUCTION_LATENCY }
+        + cluster_cycles(profile, warps)
         + if is_fed { 0.0 } else { own_transfer };
     let alone = if way.stages > 1 { blend(&[wait, busy]) } else { wait + busy } + serial;
     let memory =

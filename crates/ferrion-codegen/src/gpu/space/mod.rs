@@ -4,7 +4,9 @@ mod estimate;
 mod profile;
 
 use super::Target;
-use super::choices::{BLOCKS, CLUSTER, MOST_STAGES, PING_PONG, SKEW, STORE_BUFFERS, team};
+use super::choices::{
+    BLOCKS, CLUSTER, MOST_SPLIT_SUMS, MOST_STAGES, PING_PONG, SKEW, STORE_BUFFERS, TEAM, blocks_per_program,
+};
 use super::compile::RESIDENT_LANES;
 use crate::{BlockSizes, Schedule};
 use estimate::{Estimate, estimate};
@@ -56,12 +58,24 @@ fn nearby(sizes: &BlockSizes, ranges: &BTreeMap<Site, RangeInclusive<u64>>) -> V
 
 /// `least` is the profile of the smallest block sizes. Rows that are long even then get ways of their own.
 fn rate(profiler: &Profiler, sizes: &BlockSizes, target: &Target, least: &Profile) -> Vec<Estimate> {
-    let teams =
-        [2, 4, 8].into_iter().filter(|_| target.is_hopper() && least.is_rolled && least.dots.is_empty());
-    let in_teams = teams.filter_map(|team| profiler.profile(sizes, team)).filter(|shared| !shared.is_rolled);
+    let Some(alone) = profiler.profile(sizes, 1) else { return Vec::new() };
+    // Clusters leave some multiprocessors out, as each must lie within one group of them.
+    let is_idle = |team: u32| {
+        alone.programs() * f64::from(team) <= f64::from(target.multiprocessors.saturating_sub(team / 2))
+    };
+    let has_long_rows = least.is_rolled && least.dots.is_empty();
+    let pays = |shared: &Profile| match shared.dots.is_empty() {
+        true if has_long_rows && !shared.is_rolled => true,
+        true => is_idle(shared.team) && shared.largest >= 2048.0,
+        false => (1.0..=MOST_SPLIT_SUMS as f64).contains(&shared.split_sums) && shared.turns >= 4.0,
+    };
+    let teams = [2, 4, 8].into_iter().filter(|&team| target.is_hopper() && (has_long_rows || is_idle(team)));
+    let in_teams: Vec<Profile> =
+        teams.filter_map(|team| profiler.profile(sizes, team)).filter(pays).collect();
     let fills_registers = least.largest >= RESIDENT_LANES as f64 / 2.0;
     in_teams
-        .chain(profiler.profile(sizes, 1))
+        .into_iter()
+        .chain([alone])
         .flat_map(|profile| estimate(&profile, sizes, target, fills_registers))
         .collect()
 }
@@ -99,7 +113,7 @@ pub fn candidates(kernel: &Kernel, target: &Target, pinned: &BlockSizes) -> Vec<
 /// Schedules one step from `schedule`, the likeliest gains first.
 pub fn neighbours(kernel: &Kernel, target: &Target, schedule: &Schedule) -> Vec<Schedule> {
     let profiler = Profiler::new(kernel);
-    let team = team(kernel, schedule, target);
+    let team = blocks_per_program(kernel, schedule, target);
     let Some(profile) = profiler.profile(&schedule.block_sizes, team) else { return Vec::new() };
     let mut found = Vec::new();
     let mut vary = |change: &dyn Fn(&mut Schedule)| {
@@ -113,7 +127,13 @@ pub fn neighbours(kernel: &Kernel, target: &Target, schedule: &Schedule) -> Vec<
         }
     };
     let (warps, stages) = (schedule.num_warps.unwrap_or(4), schedule.num_stages.unwrap_or(1));
-    if profile.has_dots() && target.is_hopper() {
+    if target.is_hopper() && profile.programs() * 2.0 <= f64::from(target.multiprocessors) {
+        [team * 2, team / 2]
+            .into_iter()
+            .filter(|blocks| (1..=8).contains(blocks))
+            .for_each(|blocks| vary(&|s| s.options.extend([(TEAM.into(), blocks.into())])));
+    }
+    if profile.has_dots() && target.is_hopper() && team == 1 {
         vary(&toggle(CLUSTER, [1, 2]));
         vary(&|s| s.persistent = Some(s.persistent != Some(true)));
         vary(&toggle(STORE_BUFFERS, [2, 0]));
@@ -133,7 +153,7 @@ pub fn neighbours(kernel: &Kernel, target: &Target, schedule: &Schedule) -> Vec<
         .into_iter()
         .filter(|w| (1..=32).contains(w))
         .for_each(|w| vary(&|s| s.num_warps = Some(w)));
-    if profile.streamed_bytes > 0.0 || schedule.persistent == Some(true) {
+    if profile.streamed_bytes > 0.0 || profile.is_rolled || schedule.persistent == Some(true) {
         [stages + 1, stages - 1]
             .into_iter()
             .filter(|n| (1..=MOST_STAGES).contains(n))

@@ -2,7 +2,8 @@
 
 use crate::BlockSizes;
 use crate::analysis::Uses;
-use crate::gpu::compile::{LONGEST_DOT_AXIS, RESIDENT_LANES};
+use crate::gpu::compile::{RESIDENT_LANES, SHORT_DOT_AXIS, roll_long_dots};
+use crate::gpu::transform::summing_loop;
 use crate::passes::{remove_dead_code, rollable_axes, rollable_dot_axes, slice_length};
 use ferrion_ir::{
     Access, Axis, BinaryOp, DType, Inst, Kernel, Number, Op, Precision, PrimaryMap, Region, SecondaryMap,
@@ -35,6 +36,8 @@ pub struct Profile {
     pub is_rolled: bool,
     /// The blocks that share each program. Counts are then per block.
     pub team: u32,
+    /// The elements that those blocks add up between them, if they split a sum.
+    pub split_sums: f64,
     /// Bytes asked of the cache, in whole sectors, and the share of that in lines used only in part.
     pub cache_bytes: f64,
     pub scattered_bytes: f64,
@@ -42,7 +45,9 @@ pub struct Profile {
     pub special_operations: f64,
     /// Instructions that every thread runs whatever the block's size.
     pub scalar_operations: f64,
+    /// Reductions, and the lanes of their results.
     pub reductions: f64,
+    pub reduced_lanes: f64,
     /// Turns of innermost loops that load, and the bytes that the largest such turn loads.
     pub turns: f64,
     pub streamed_bytes: f64,
@@ -62,6 +67,10 @@ pub struct Profile {
 }
 
 impl Profile {
+    pub fn programs(&self) -> f64 {
+        self.grid.iter().product()
+    }
+
     pub fn has_dots(&self) -> bool {
         self.dots.iter().any(|dot| dot.on_tensor_cores)
     }
@@ -72,6 +81,7 @@ pub struct Profiler {
     kernel: Kernel,
     uses: Uses,
     rollable: Vec<Axis>,
+    summing_loop: Option<Inst>,
     /// Blocks that take no registers: views, indices, masks, and what goes straight to a dot.
     is_free: SecondaryMap<Value, bool>,
     /// The dimensions of each block along which it varies, and whether a dot went into it.
@@ -81,7 +91,7 @@ pub struct Profiler {
 
 impl Profiler {
     pub fn new(kernel: &Kernel) -> Profiler {
-        let kernel = remove_dead_code(kernel.clone());
+        let kernel = roll_long_dots(remove_dead_code(kernel.clone()));
         let uses = Uses::of(&kernel);
         let (mut is_free, mut varies, mut from_dot) =
             (SecondaryMap::new(), SecondaryMap::with_default(u32::MAX), SecondaryMap::new());
@@ -109,9 +119,17 @@ impl Profiler {
             }
         }
         let mut rollable = rollable_dot_axes(&kernel);
-        rollable.retain(|&axis| slice_length(&kernel, axis) > Some(LONGEST_DOT_AXIS));
+        rollable.retain(|&axis| slice_length(&kernel, axis) > Some(SHORT_DOT_AXIS));
         rollable.extend(rollable_axes(&kernel));
-        Profiler { rollable, kernel, uses, is_free, varies, from_dot }
+        Profiler {
+            rollable,
+            summing_loop: summing_loop(&kernel, &uses),
+            kernel,
+            uses,
+            is_free,
+            varies,
+            from_dot,
+        }
     }
 
     /// `None` if the sizes give some axis no whole length.
@@ -126,29 +144,22 @@ impl Profiler {
         };
         count.profile.grid = (0..self.kernel.grid.len()).map(|dim| count.programs(dim)).collect();
         count.profile.live_words = count.region(self.kernel.body, 1.0, false);
-        let programs: f64 = count.profile.grid.iter().product();
+        // A split loop is counted per block as it is met; a team's work is divided below.
+        let [split, team] = if self.summing_loop.is_some() { [team, 1] } else { [1, team] };
+        let blocks = count.profile.programs() * f64::from(split);
         for (requested, &reached) in count.requested.iter().zip(&count.reached) {
-            count.profile.memory_bytes += (requested * programs).min(reached);
+            count.profile.memory_bytes += (requested * blocks).min(reached);
         }
         let mut profile = count.profile;
-        let Profile {
-            cache_bytes,
-            scattered_bytes,
-            lane_operations,
-            special_operations,
-            loaded_bytes,
-            live_words,
-            largest,
-            ..
-        } = &mut profile;
         for share in [
-            cache_bytes,
-            scattered_bytes,
-            lane_operations,
-            special_operations,
-            loaded_bytes,
-            live_words,
-            largest,
+            &mut profile.cache_bytes,
+            &mut profile.scattered_bytes,
+            &mut profile.lane_operations,
+            &mut profile.special_operations,
+            &mut profile.streamed_bytes,
+            &mut profile.loaded_bytes,
+            &mut profile.live_words,
+            &mut profile.largest,
         ] {
             *share /= f64::from(team);
         }
@@ -321,7 +332,12 @@ impl Count<'_> {
         let (mut plain, mut special) = (if self.of.is_free[block] { 0.0 } else { 1.0 }, 0.0);
         match data.op {
             Op::For { begin, end, step, body, .. } => {
-                let [first, last] = [0.0, 1.0].map(|share| self.turns([begin, end, step], share));
+                let blocks = if self.of.summing_loop == Some(inst) { self.profile.team } else { 1 };
+                if blocks > 1 {
+                    self.profile.split_sums = data.results.iter().map(|&sum| self.lanes(sum)).sum();
+                }
+                let [first, last] = [0.0, 1.0]
+                    .map(|share| (self.turns([begin, end, step], share) / f64::from(blocks)).ceil());
                 self.profile.is_uneven |= last > 2.0 * first;
                 let is_innermost =
                     kernel.walk(body).iter().all(|&inner| !matches!(kernel.insts[inner].op, Op::For { .. }));
@@ -359,7 +375,10 @@ impl Count<'_> {
                 self.dot([lhs, rhs, block], precision, repeats);
                 plain = 0.0;
             }
-            Op::Reduce { .. } | Op::Gather { .. } => self.profile.reductions += repeats,
+            Op::Reduce { .. } | Op::Gather { .. } => {
+                self.profile.reductions += repeats;
+                self.profile.reduced_lanes += repeats * self.lanes(data.results[0]);
+            }
             Op::Scan { .. } => {
                 (self.profile.reductions, plain) = (self.profile.reductions + 2.0 * repeats, 8.0)
             }

@@ -23,6 +23,8 @@ pub enum Space {
     Shared,
     /// For stores: the same shared address in every block of the cluster.
     Cluster,
+    /// For stores: that shared address in the cluster's block of this rank.
+    Peer(u32),
 }
 
 /// How much of the tile IR's meaning the printed operation must keep. The simulator computes all alike.

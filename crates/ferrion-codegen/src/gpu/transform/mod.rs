@@ -4,8 +4,10 @@ mod grid;
 mod legalise;
 mod sink;
 mod skew;
+mod split;
 
 pub use grid::linearise;
 pub use legalise::legalise;
 pub use sink::sink_below_dots;
 pub use skew::{can_skew, skew};
+pub use split::{split_sum, summing_loop};
