@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+import types
 
 import pytest
 import torch
@@ -197,6 +198,19 @@ def test_a_run_that_tests_nothing_keeps_the_last_report(ops, kernels, write_kern
     (kernels / "report.html").write_text("earlier")
     assert ops("eval", "--suite", "smoke").status == 2
     assert (kernels / "report.html").read_text() == "earlier"
+
+
+def test_facto_calls_take_the_suites_dtype_but_for_indices(ops, monkeypatch, tmp_path):
+    call = [torch.arange(6).view(2, 3), 1, torch.tensor([[2], [0]])], {}, {}
+    facto = types.SimpleNamespace(
+        SpecDictDB={"gather.default": [call]},
+        ArgumentTupleGenerator=lambda calls: types.SimpleNamespace(gen=lambda: calls),
+    )
+    for module in ("facto.inputgen.argtuple.gen", "facto.specdb.db"):
+        monkeypatch.setitem(sys.modules, module, facto)
+    run = ops("eval", "--backend", "builtin", "--ops", "gather", "--suite", "facto", "--log-dir", tmp_path)
+    assert run.status == 0
+    assert "((T([2, 3], f32), 1, T([2, 1], i64),), {})" in (tmp_path / "full_results.json").read_text()
 
 
 def test_the_smoke_suite_times_the_built_in_relu(ops, tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 import random
@@ -46,6 +47,7 @@ _NOT_SCORED = re.compile(
 _OVERWRITES = re.compile(r"(index_put|index_copy|put|scatter)_?\.")
 """Enlarging a sample repeats its indices, which leaves the result of these open unless they accumulate."""
 _LARGE_ELEMENTS = 1 << 17
+_LEAST_LARGE = 1000
 _LARGE_WORK = 1 << 27
 _LARGEST_SAMPLE = 1 << 20
 _SAMPLES_PER_ENTRY = 2000
@@ -203,7 +205,7 @@ class _Collector:
         self._device, self._dtype, self._kind = device, dtype, ""
 
     def keep(self, name: str, arguments: Arguments, kind: str) -> None:
-        is_race = kind == "large" and _OVERWRITES.match(name) and arguments[0][-1] is not True
+        is_race = self._kind == "large" and _OVERWRITES.match(name) and arguments[0][-1] is not True
         if name in self.found and not is_race and _is_testable(arguments, self._device):
             text = describe_call(arguments)
             if text not in self.found[name]:
@@ -225,9 +227,14 @@ class _Collector:
             if self._kind == "invalid":
                 self.keep(name, arguments, "invalid")
             raise
-        if self._kind != "invalid" and all(y.numel() <= _LARGEST_SAMPLE for y in tensors_in(result)):
-            self.keep(name, before, self._kind)
-            self.keep(in_place, before, self._kind)
+        sizes = [y.numel() for y in tensors_in(result)]
+        if self._kind != "invalid" and max(sizes, default=0) <= _LARGEST_SAMPLE:
+            is_small = (
+                0 in sizes or max([0, *sizes, *map(Tensor.numel, tensors_in(arguments))]) < _LEAST_LARGE
+            )
+            kind = "sample" if self._kind == "large" and is_small else self._kind
+            self.keep(name, before, kind)
+            self.keep(in_place, before, kind)
         return result
 
     def run(self, function: Callable[..., Any], arguments: Arguments, kind: str) -> None:
@@ -257,7 +264,7 @@ class _Collector:
             ("invalid", errors),
             ("large", samples),
         ):
-            for sample in chance.sample(pool, min(len(pool), count // 3 + 2 if kind == "large" else count)):
+            for sample in chance.sample(pool, min(len(pool), count // 3 + 4 if kind == "large" else count)):
                 arguments = (sample.input, *sample.args), sample.kwargs
                 with _quietly():
                     self.run(
@@ -294,6 +301,9 @@ def _extras(
         for bounds in ((-0.5, 1), (0,), (None, 0.25), (1, -1)):
             yield aten.clamp.default, (x, *bounds)
         yield aten.rsub.Scalar, (x, 1.5, -2)
+        yield aten.masked_fill.Scalar, (x, y > 0, 2)
+        yield aten.masked_fill.Tensor, (x, y > 0, y.new_ones(()))
+        yield aten.new_ones.default, (x, shape)
         yield lambda like: torch.arange(like.numel(), device=device), (x,)
         yield lambda like: torch.arange(like.numel() + 0.5, device=device, dtype=torch.float32), (x,)
 
@@ -310,6 +320,14 @@ def _layers(
     yield torch.mm, tensors((48, 400 * odd), (400 * odd, 80))
     yield F.linear, tensors((20 * odd, 256), (30 * odd + 1, 256), (30 * odd + 1,))
     yield F.conv2d, (*tensors((3, 32, odd, 14), (48, 32, 3, 3), (48,)), chance.choice([1, 2]), 1)
+    yield F.softmax, (*tensors((odd, 500 * odd)), 1)
+    for keys, is_causal in ((10 * odd, True), (8 * odd + 1, False)):
+        heads = tensors((2, 4, 10 * odd, 32), (2, 2, keys, 32), (2, 2, keys, 32))
+        mask = None if is_causal else tensors((10 * odd, keys))[0].detach()
+        yield (
+            functools.partial(F.scaled_dot_product_attention, enable_gqa=True),
+            (*heads, mask, 0.0, is_causal),
+        )
 
 
 def _is_valid(name: str, case: Case) -> bool:
@@ -362,8 +380,7 @@ def strict_cases(
             collector.run_entry(entry, random.Random(f"{seed} {title}"), 2 * count)
         torch.manual_seed(seed)
         for function, args in _extras(device, dtype, random.Random(seed)):
-            is_large = any(x.numel() > 999 for x in tensors_in(args))
-            collector.run(function, (args, {}), "large" if is_large else "sample")
+            collector.run(function, (args, {}), "large")
         for function, args in _layers(device, dtype, random.Random(seed)):
             collector.run(function, (args, {}), "layer")
     return {

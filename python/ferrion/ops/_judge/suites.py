@@ -13,13 +13,14 @@ from pathlib import Path
 import torch
 
 from ... import exc
-from .._names import overload_of
+from .._names import Overload, bound, overload_of
 from . import opinfo
-from .cases import Case, Packed, redrawn, walk
+from .cases import Arguments, Case, Packed, redrawn, tensors_in, walk
 from .notation import TracedCall, describe_call, parse, read_trace
 from .traced import bytes_of, materialise
 
 _FACTO_SAMPLES = 10
+_SELECTORS = ("index", "indices", "mask", "condition", "target")
 
 Cases = dict[str, list[Case]]
 
@@ -86,22 +87,24 @@ class Suite:
             remedy = "Install it from https://github.com/meta-pytorch/FACTO."
             raise exc.MissingDependency("the facto suite needs FACTO.", remedy) from None
 
-        def convert(x: torch.Tensor) -> torch.Tensor:
-            return x.to(self.device, self.dtype if x.is_floating_point() else x.dtype)
-
         cases: Cases = defaultdict(list)
         for name in set(names) & set(SpecDictDB):
-            for args, kwargs, _ in itertools.islice(
-                ArgumentTupleGenerator(SpecDictDB[name]).gen(), _FACTO_SAMPLES
-            ):
-                arguments = walk(convert, (tuple(args), dict(kwargs)))
+            overload, generated = overload_of(name), ArgumentTupleGenerator(SpecDictDB[name]).gen()
+            for args, kwargs, _ in itertools.islice(generated, _FACTO_SAMPLES):
+                arguments = self._cast(overload, (tuple(args), dict(kwargs)))
                 text, packed = describe_call(arguments), Packed.of(arguments)
-                cases[name].append(Case(text, functools.partial(Packed._make, packed), "sample", name))
-                cases[name].append(
-                    Case(
-                        text,
-                        functools.partial(redrawn, overload_of(name), packed, self._generator(text)),
-                        "fresh",
-                    )
-                )
+                fresh = functools.partial(redrawn, overload, packed, self._generator(text))
+                cases[name] += [
+                    Case(text, functools.partial(Packed._make, packed), "sample", name),
+                    Case(text, fresh, "fresh"),
+                ]
         return cases
+
+    def _cast(self, overload: Overload, arguments: Arguments) -> Arguments:
+        """Indices and masks keep their dtypes."""
+        given = [value for each, value in bound(overload, *arguments) if each.name in _SELECTORS]
+        kept = set(map(id, tensors_in(given)))
+        cast: Arguments = walk(
+            lambda x: x.to(self.device, x.dtype if id(x) in kept else self.dtype), arguments
+        )
+        return cast

@@ -18,7 +18,8 @@ from .._names import Overload, bound
 from .cases import Arguments, is_pointwise, leaves, storage_id, tensors_in, walk
 
 SLACK = 4.0
-_NUDGES = 2
+_NUDGES, _NUDGES_TO_REJECT = 2, 12
+"""Among thousands of sensitive elements, a few nudges leave some almost unmoved by chance."""
 _TYPICAL = 0.9
 """The quantile of those errors that any element of the result may have."""
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
@@ -62,7 +63,7 @@ def errors_of(actual: Any, expected: Any) -> Errors | None:
             and y.shape == reference.shape
             and y.numel()
         ):
-            gap = (_exact(y).to(reference.device) - _exact(reference)).abs().nan_to_num(0, 0, 0)
+            gap = _gap(y.to(reference.device), reference)
             found.append(
                 (float(gap.max()), float((gap / (_exact(reference).abs() + 1e-10)).nan_to_num(0, 0, 0).max()))
             )
@@ -71,6 +72,10 @@ def errors_of(actual: Any, expected: Any) -> Errors | None:
 
 def _exact(x: Tensor) -> Tensor:
     return torch.view_as_real(x.resolve_conj()).double() if x.is_complex() else x.double()
+
+
+def _gap(x: Tensor, exact: Tensor) -> Tensor:
+    return (_exact(x) - _exact(exact)).abs().nan_to_num(0, 0, 0)
 
 
 def _widened(arguments: Arguments, nudge: bool) -> Arguments:
@@ -131,10 +136,28 @@ class Reference:
         self.is_random = _is_random(overload, self._before)
         self._outputs = self.own.outputs(overload)
         self._exact = self._in_float64(False) or self._outputs
-        nudged = [self._in_float64(True) or self._exact for _ in range(_NUDGES)]
+        self._noises = [
+            torch.fmax(
+                _gap(own, exact), _exact(exact).abs().nan_to_num(0, 0, 0) * torch.finfo(own.dtype).eps / 2
+            )
+            if _is_inexact(own) and not self.is_random
+            else None
+            for own, exact in zip(self._outputs, self._exact, strict=True)
+        ]
+        self._nudges = 0
+        self._nudge(_NUDGES)
+
+    def _nudge(self, count: int) -> None:
+        """Sets the bounds from that many nudged runs in all."""
+        while self._nudges < count:
+            self._nudges += 1
+            for noise, exact, y in zip(
+                self._noises, self._exact, self._in_float64(True) or self._exact, strict=True
+            ):
+                if noise is not None:
+                    torch.fmax(noise, _gap(y, exact), out=noise)
         self._bounds = [
-            self._bound(at, own, exact, others) if _is_inexact(own) and not self.is_random else None
-            for at, (own, exact, *others) in enumerate(zip(self._outputs, self._exact, *nudged, strict=True))
+            None if noise is None else self._bound(at, noise) for at, noise in enumerate(self._noises)
         ]
 
     def _in_float64(self, nudge: bool) -> list[Any] | None:
@@ -147,12 +170,9 @@ class Reference:
         shapes = [[getattr(y, "shape", None) for y in each] for each in (outputs, self._outputs)]
         return outputs if shapes[0] == shapes[1] else None
 
-    def _bound(self, position: int, own: Tensor, exact: Tensor, nudged: list[Tensor]) -> Tensor:
-        limits, exact = torch.finfo(own.dtype), _exact(exact)
-        noise = exact.abs() * (limits.eps / 2)
-        for other in (own, *nudged):
-            noise = torch.fmax(noise, (_exact(other) - exact).abs().nan_to_num(0, 0, 0))
-        noise = noise.nan_to_num(0, 0, 0)
+    def _bound(self, position: int, noise: Tensor) -> Tensor:
+        own = self._outputs[position]
+        limits = torch.finfo(own.dtype)
         spread = noise.flatten()[:: noise.numel() // 4096 + 1].sort().values
         typical = float(spread[round((len(spread) - 1) * _TYPICAL)]) if len(spread) else 0.0
         inputs = [x for x in tensors_in(self._before) if x.is_floating_point() and x.numel()]
@@ -260,8 +280,10 @@ class Reference:
             elif self.is_random:
                 if not _is_same_distribution(y, own):
                     return Fault("wrong values", f"result {position} is not distributed as PyTorch's is")
-            elif (wrong := self._wrong(position, y)).any():
-                return self._explain(position, y, wrong, poison)
+            elif self._wrong(position, y).any():
+                self._nudge(_NUDGES_TO_REJECT)
+                if (wrong := self._wrong(position, y)).any():
+                    return self._explain(position, y, wrong, poison)
         return None
 
     def _explain(self, position: int, y: Tensor, wrong: Tensor, poison: int | None) -> Fault:

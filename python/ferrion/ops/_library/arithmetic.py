@@ -33,9 +33,16 @@ def _define(names: str, formula: Formula, dtypes: frozenset[torch.dtype] = DTYPE
         OPERATORS[name] = _named(pointwise.in_place if is_in_place else pointwise)
 
 
+def _gates(x: Block) -> tuple[Block, Block]:
+    """`sigmoid(x)` and what it lacks of 1, which a subtraction would lose."""
+    odds = torch.exp(-x.abs())
+    larger = 1 / (1 + odds)
+    return torch.where(x > 0, larger, odds * larger), torch.where(x > 0, odds * larger, larger)
+
+
 def _silu_backward(grad: Block, x: Block) -> Block:
-    gate = torch.sigmoid(x)
-    return grad * gate * (1 + x * (1 - gate))
+    gate, rest = _gates(x)
+    return grad * gate * (1 + x * rest)
 
 
 def _hardswish_backward(grad: Block, x: Block) -> Block:
@@ -49,9 +56,9 @@ def _gelu_backward(grad: Block, x: Block) -> Block:
 
 def _gelu_tanh_backward(grad: Block, x: Block) -> Block:
     square = x * x
-    tanh = torch.tanh(_GELU_SCALE * (x + _GELU_CUBIC * square * x))
-    slope = _GELU_SCALE * (1 + 3 * _GELU_CUBIC * square)
-    return grad * (0.5 * (1 + tanh) + 0.5 * x * (1 - tanh * tanh) * slope)
+    gate, rest = _gates(2 * _GELU_SCALE * (x + _GELU_CUBIC * square * x))
+    slope = 2 * _GELU_SCALE * (1 + 3 * _GELU_CUBIC * square)
+    return grad * (gate + x * (gate * rest) * slope)
 
 
 _define("relu.default relu_.default", lambda x: torch.relu(x), NUMBERS)
