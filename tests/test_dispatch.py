@@ -272,3 +272,17 @@ def test_tensors_on_two_devices_are_refused():
     kernel(x, x)
     with pytest.raises(exc.DeviceMismatch):
         kernel(x, x.cpu())
+
+
+@pytest.mark.parametrize("engine", ["native", "interpreter"], indirect=True)
+def test_a_cpu_tensor_may_start_at_any_byte(engine):
+    @ferrion.kernel(autotune_effort="none")
+    def square(out, x):
+        for rows, columns in hl.tile(out.size()):
+            out[rows, columns] = hl.dot(x[rows, :], x[:, columns]) + x[rows, columns]
+
+    for offset in (0, 1, 6):
+        buffers = [bytearray(offset + 4 * 37 * 37) for _ in range(2)]
+        out, x = (torch.frombuffer(each, dtype=torch.float32, offset=offset).view(37, 37) for each in buffers)
+        square(out, x.copy_(torch.randint(9, x.shape)))
+        assert torch.equal(out, x @ x + x)

@@ -1,5 +1,6 @@
 """`ferrion ops generate`, through both real SDKs, against a server on the loopback interface."""
 
+import functools
 import http.server
 import json
 import os
@@ -99,8 +100,12 @@ def provider(request):
     return request.param
 
 
+cases_of = functools.cache(Suite.cases)
+
+
 @pytest.fixture
 def generate(ops, server, provider, monkeypatch):
+    monkeypatch.setattr(Suite, "cases", lambda suite, names: cases_of(suite, tuple(names)))
     for name in list(os.environ):
         if name.startswith(("ANTHROPIC_", "OPENAI_")) or name.upper().endswith("_PROXY"):
             monkeypatch.delenv(name)

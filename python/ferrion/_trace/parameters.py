@@ -182,6 +182,9 @@ class HostTensor(Memory):
             sizes: list[Operand] = list(map(unwrap, self.size()))
             strides: list[Operand] = list(map(unwrap, self.stride()))
             alignment = _VECTOR_BYTES if self.span.start % _VECTOR_BYTES == 0 else self._dtype.itemsize
+            # Weights that are mapped from a file can start at any byte, which a CPU accepts.
+            if self.span.start % alignment and self.place.type == "cpu":
+                alignment = 1
             alias_set = self._parameters.add_tensor(self)
             dtype, builder = IR_DTYPES[self._dtype], self._parameters.builder
             self._param = builder.add_tensor(self.name, dtype, sizes, strides, alignment, wide, alias_set)
