@@ -104,6 +104,18 @@ def test_special_functions(dtype):
     check(SMOOTH, (torch.randn(64, dtype=dtype) * 2), torch.randn(64, dtype=dtype) * 2)
 
 
+def test_bessel_functions():
+    names = calls("bessel_j0 bessel_j1 bessel_y0 bessel_y1 spherical_bessel_j0", "S.{}(x)")
+    names += calls("k0 k1", "S.modified_bessel_{0}(x); S.scaled_modified_bessel_{0}(x)")
+    check(names, torch.cat([torch.linspace(-3, 40, 173), torch.tensor([0, 1e-6, math.nan])]))
+
+
+def test_conversions_to_and_from_bare_exponents():
+    x = torch.cat([edges(torch.float32), torch.tensor([1.5, 1.49, 3e38, 2.0**-127, 1.1 * 2.0**-127])])
+    check("x.to(torch.float8_e8m0fnu).view(torch.uint8)", x)
+    check("x.view(torch.float8_e8m0fnu).float().log2()", torch.arange(256).byte())
+
+
 def test_incomplete_gamma_of_large_arguments():
     a = torch.tensor([[500.0], [2999.0], [3001.0], [1e6]])
     check("torch.igamma(x, y); torch.igammac(x, y)", a, a + a.sqrt() * torch.linspace(-4, 4, 9))
@@ -252,6 +264,7 @@ LAYERS = """
     x.take(-y.argsort()); x.take_along_dim(-y.argsort()[:1], 1); x[:, -y[0].argsort()]; x.diff(0, 0, y)
     x.scatter(1, y[:4].argsort(), y); x.scatter_add(0, y[:, :3].argsort(0), y); x.tile(0); x.unfold(1, 3, 2)
     x.slice_scatter(y[:, :3], 1, 1, 7, 2); x.select_scatter(y[0], 0, -1); torch.dstack([x, y]); x.hsplit(2)
+    x[:, [2, -1]]; torch.ops.prims.convert_element_type.default(x, torch.int32); x / x.shape[1:].numel()
     torch.column_stack([x[0], y[0]]); torch.atleast_3d(x[0], y); F.avg_pool1d(x, 3, 2, 1); F.max_pool1d(x, 2)
     F.avg_pool2d(x[None], 3, 1, 1, count_include_pad=False); F.max_pool2d(x[None], (2, 3), padding=1)
     F.batch_norm(x, y[0], y[1].abs(), y[2], y[3]); F.batch_norm(x, None, None, training=True)

@@ -289,6 +289,17 @@ def test_a_slice_meets_its_length_rounded_up_to_a_power_of_two(engine, static):
     assert_close(run(kernel, x, static=static), (want, want.mean(1)))
 
 
+def test_a_padded_tile_that_covers_a_dimension_is_stored_to_its_slice():
+    def kernel(x):
+        out = x.new_zeros(2, x.size(1))
+        for t in hl.tile(x.size(1), block_size=32):
+            out[0, :] = x[:, t].sum(0) + 1
+        return out
+
+    x = randn(5, 21)
+    assert_close(run(kernel, x, blocks=()), torch.stack([x.sum(0) + 1, x[0] * 0]))
+
+
 def test_a_statement_that_updates_a_subscript_in_place_stores():
     def kernel(x):
         outs = [x.clone() for _ in range(4)]

@@ -13,6 +13,7 @@ import ferrion
 import ferrion.language as hl
 import pytest
 import torch
+from ferrion import _debug
 from ferrion._host import Program
 from ferrion.autotuner import PowerOfTwoFragment
 from ferrion.language import tile as each_tile
@@ -195,6 +196,17 @@ def test_classes_follow_their_globals_and_their_objects_are_carried(monkeypatch)
     torch.testing.assert_close(apply(x), 2 * x + 4)
     monkeypatch.setitem(Epilogue.offsets, "first", 5.0)
     torch.testing.assert_close(apply(x), 2 * x + 8)
+
+
+def test_a_size_that_is_marked_static_is_compiled_in():
+    def twice(x):
+        for t in each_tile(x.size(0)):
+            x[t, :] = x[t, :] * 2
+
+    x, compiled = torch.ones(5, 37, device=DEVICE), dynamic(twice)
+    assert "37" not in _debug.ir(compiled, [x])[0]
+    x._dynamo_static_indices = {1}  # What `torch._dynamo.mark_static` does, less its slow import.
+    assert "[37]" in _debug.ir(compiled, [x])[0]
 
 
 def test_containers():

@@ -21,6 +21,7 @@ from ._host import Program, remember_source
 from ._ranks.launch import group_key
 from ._settings import Settings
 from ._torch import call_if_tracing, register, show_to_dynamo
+from ._trace.parameters import marked_sizes
 from ._tuning.table import Batched, Table
 from .language import constexpr
 
@@ -86,13 +87,17 @@ class Kernel(_native.Dispatcher, Generic[_R]):
         return (*bound.args, *bound.kwargs.values())
 
     def bind(self, args: Sequence[Any]) -> BoundKernel[_R]:
-        """The kernel for arguments like these."""
+        """The kernel for arguments like these. It is traced, so its mistakes are raised here."""
         args = tuple(args)
-        return self._bound.setdefault(self.specialization_key(args), BoundKernel(self, args))
+        if (bound := self._bound.get(key := self.specialization_key(args))) is None:
+            self._started().discover(args, {})
+            bound = self._bound.setdefault(key, BoundKernel(self, args))
+        return bound
 
     def specialization_key(self, args: Sequence[Any]) -> Hashable:
         """Equal for the arguments that share a bound kernel."""
-        return self._slot(tuple(args), {})[0], self._started().specialized(args)
+        marked = tuple(tuple(marked_sizes(each).items()) for each in args if isinstance(each, torch.Tensor))
+        return self._slot(tuple(args), {})[0], self._started().specialized(args), marked
 
     def autotune(self, args: Sequence[Any], *, force: bool = True, **_options: Any) -> Config:
         """Finds the best config for arguments like these, which later calls then use. With `force` it

@@ -21,7 +21,7 @@ from .._guards import Path, Step
 from ..language.host import constexpr
 from .device_builtins import BUILTINS, StandIn, library_stand_in
 from .libraries import is_library
-from .parameters import HostTensor, Parameters, vector_multiples
+from .parameters import HostTensor, Parameters, marked_sizes, vector_multiples
 from .root import CONSTANT, DATA, MISSING, OUTER, SIZE, Origin, Role, Root
 from .sites import BlockSize
 
@@ -65,6 +65,7 @@ class Inputs:
         tensors = [each for each in values if isinstance(each, torch.Tensor) and not each.is_nested]
         self._shapes = tuple(each.shape for each in tensors)
         for tensor in (each for each in tensors if each.layout == torch.strided):
+            self._parameters.specialized.update(marked_sizes(tensor).values())
             for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
                 multiples = vector_multiples(tensor.dtype) if stride == 1 else ()
                 self._multiples[size] = max(self._multiples.get(size, ()), multiples)

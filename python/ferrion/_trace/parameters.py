@@ -13,7 +13,7 @@ from .._guards import Guard, Path, Trace
 from .._native import Builder, Value
 from .root import Lessons, Options, Retrace
 from .sites import BlockSize
-from .values import IR_DTYPES, Memory, unwrap, wrap
+from .values import IR_DTYPES, Memory, Shape, unwrap, wrap
 
 if TYPE_CHECKING:
     from .._native import Operand
@@ -28,6 +28,12 @@ def vector_multiples(dtype: torch.dtype) -> tuple[int, ...]:
     would only make for more variants.
     """
     return 16, _VECTOR_BYTES // dtype.itemsize
+
+
+def marked_sizes(tensor: torch.Tensor) -> dict[int, int]:
+    """The sizes that were given to `torch._dynamo.mark_static`, by dimension."""
+    dims = sorted(getattr(tensor, "_dynamo_static_indices", ()))
+    return {dim: tensor.size(dim) for dim in dims}
 
 
 def _address(tensor: torch.Tensor) -> int:
@@ -208,7 +214,7 @@ class HostTensor(Memory):
     def _dim(self, kind: Literal["size", "stride"], dim: int | None) -> Any:
         rank = self.ndim
         if dim is None:
-            return tuple(self._dim(kind, each) for each in range(rank))
+            return Shape(self._dim(kind, each) for each in range(rank))
         if not -rank <= dim < rank:
             raise exc.RankMismatch(f"`{self.name}` has {rank} dimensions, and no dimension {dim}")
         key = (kind, dim % rank)

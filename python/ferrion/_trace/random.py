@@ -134,8 +134,8 @@ def _normal(input: Block, mean: Any = 0.0, std: Any = 1.0) -> Block:
     return input.update(_randn(input.shape) * std + mean)
 
 
-@implements(torch.nn.functional.dropout)
-def _dropout(input: Any, p: Any = 0.5, training: Any = True) -> Any:
-    if not training:
+@implements("dropout")
+def _dropout(input: Any, p: Any = 0.5, training: Any = True, *, train: Any = True) -> Any:
+    if not (training and train):
         return input
     return torch.where(_rand(input.shape) >= p, input.float() / (1 - p), 0.0).to(input.dtype)

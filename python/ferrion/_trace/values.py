@@ -141,6 +141,14 @@ class Shape(tuple[Any, ...]):
     def numel(self) -> Any:
         return math.prod(self)
 
+    def __getitem__(self, index: Any) -> Any:
+        items = super().__getitem__(index)
+        return Shape(items) if isinstance(index, slice) else items
+
+
+class _NoSuchMethod(exc.TorchOpTracingError, AttributeError):
+    remedy = "Write it with elementwise functions and reductions."
+
 
 class Block(Updatable, _Computed):
     """An immutable small tensor. Its methods are those of `Tensor` that the registry has."""
@@ -200,7 +208,7 @@ class Block(Updatable, _Computed):
                 return lambda *args, **kwargs: _call(
                     implementation, (self, *args), kwargs | {"inplace": True}
                 )
-        raise AttributeError(f"a block has no `{name}`")
+        raise _NoSuchMethod(f"a block has no `{name}`")
 
     def update(self, result: Any) -> Block:
         """Takes the place of `result`, for the functions that work in place."""
@@ -213,6 +221,8 @@ class Block(Updatable, _Computed):
         return view
 
     def __getitem__(self, index: object) -> Block:
+        if isinstance(index, tuple):
+            index = tuple(torch.tensor(item) if isinstance(item, list) else item for item in index)
         value = builder().subscript(self.value, subscript(index))
         gathers = any(isinstance(item, Block) and item.ndim for item in _flattened(index))
         return Block(value, self.opaque) if gathers else self._view(value)
@@ -454,7 +464,7 @@ def _dispatch(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     for argument in _flattened((args, tuple(kwargs.values()))):
         if isinstance(argument, torch.Tensor):
             current().adopt(argument)
-    if implementation := registry.FUNCTIONS.get(function):
+    if implementation := registry.FUNCTIONS.get(getattr(function, "overloadpacket", function)):
         return _call(implementation, args, kwargs)
     name = getattr(function, "__name__", str(function)).partition(".")[0]
     # An operator of `torch.ops.aten` means what the function of its name does.

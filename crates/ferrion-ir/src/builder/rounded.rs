@@ -1,5 +1,6 @@
 //! Helion pads every slice to a power of two, so its kernels add `x[t, :]` to a block whose length is
-//! `next_power_of_2` of the slice's. Where the two meet, the longer one gives its first lanes.
+//! `next_power_of_2` of the slice's. Where the two meet, the longer one gives its first lanes. So does a
+//! tile of that size, when it covers the slice's length in one step.
 
 use super::masks::Mask;
 use super::{Block, Builder, Operand};
@@ -10,13 +11,17 @@ impl Builder {
     fn rounded_dims(&self, axes: &[Axis], others: &[Axis]) -> Vec<(usize, Axis)> {
         let is_rounded = |&(dim, other): &(usize, Axis)| {
             let exact = self.example_length(other).filter(|_| self.is_slice(other));
-            axes[dim].fixed().zip(exact).is_some_and(|(long, exact)| {
-                let long = i128::from(long);
-                long.count_ones() == 1 && long / 2 < exact && exact < long
-            })
+            let Some((long, exact)) = self.static_lanes(axes[dim]).map(i128::from).zip(exact) else {
+                return false;
+            };
+            let is_padded = || match self.running_tile(axes[dim]) {
+                Some(tile) => self.tiles[tile].range == [Operand::Int(0), Operand::Int(exact)],
+                None => self.options.rounded_lengths && axes[dim].fixed().is_some(),
+            };
+            long.count_ones() == 1 && long / 2 < exact && exact < long && is_padded()
         };
         let pairs = (0..axes.len()).rev().zip(others.iter().rev().copied());
-        pairs.filter(|_| self.options.rounded_lengths).filter(is_rounded).collect()
+        pairs.filter(is_rounded).collect()
     }
 
     /// `block` without the lanes that rounding added to the lengths of `exact`.
@@ -31,7 +36,7 @@ impl Builder {
 
     /// `block` with the rounded lengths of `rounded`. The added lanes are invalid.
     pub(super) fn extend(&mut self, mut block: Block, rounded: &[Axis]) -> Result<Block> {
-        if self.rank(block) != rounded.len() {
+        if self.rank(block) != rounded.len() || !self.options.rounded_lengths {
             return Ok(block);
         }
         for (dim, axis) in self.rounded_dims(rounded, &self.axes_of(block.value)) {

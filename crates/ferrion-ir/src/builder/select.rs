@@ -3,9 +3,8 @@
 use super::axes::Monomial;
 use super::masks::Mask;
 use super::promote::promote;
-use super::warnings::MEMORY;
 use super::{Block, Builder, Index, Operand};
-use crate::{Axis, BinaryOp, CompareOp, DType, ErrorKind, Result, Value};
+use crate::{Axis, BinaryOp, CompareOp, DType, ErrorKind, Op, Result, Value};
 
 impl Builder {
     /// `block[subscript]`. Each item acts on its own dimension.
@@ -41,11 +40,26 @@ impl Builder {
         Ok(block)
     }
 
-    /// A negative run-time position counts from the last valid lane, and so does -1. Positions that are
-    /// computed from ranges are left as they are, since the back ends read their pattern.
+    /// Whether `value` is plainly made of lane numbers, by operations that keep it from being negative.
+    fn is_natural(&self, value: Value, depth: u32) -> bool {
+        use BinaryOp::{Add, And, FloorDiv, Max, Min, Mod, Mul, Shr, Xor};
+        let natural = |value| depth > 0 && self.is_natural(value, depth - 1);
+        match self.kernel.op(value) {
+            Some(Op::Iota | Op::Length(_)) => true,
+            Some(Op::Const(number)) => number.as_int() >= 0,
+            Some(&(Op::View { source, .. } | Op::Reshape(source) | Op::Cast(source))) => natural(source),
+            Some(&Op::Binary(Add | Mul | FloorDiv | Min | Shr | Xor, a, b)) => natural(a) && natural(b),
+            Some(&Op::Binary(Max | And, a, b)) => natural(b) || natural(a),
+            Some(&Op::Binary(Mod, _, divisor)) => natural(divisor),
+            _ => false,
+        }
+    }
+
+    /// A negative run-time position counts from the last valid lane, and so does -1. Other positions are
+    /// left as they are where possible, since the back ends read their pattern.
     fn count_from_the_end(&mut self, written: Operand, positions: Block, axis: Axis) -> Block {
         let may_be_negative = match written {
-            Operand::Block(block) => self.sources[block.value] & MEMORY != 0,
+            Operand::Block(block) => !self.is_natural(block.value, 8),
             _ => written == Operand::Int(-1) || written.value().is_some(),
         };
         if !may_be_negative || self.is_jagged(axis) {

@@ -7,7 +7,6 @@ use crate::{Access, BinaryOp, Error, ErrorKind, Op, Size, Step, SymbolDef, Value
 
 /// What a value may depend on: bit `d` for the program's place along dimension `d` of the grid.
 pub(super) type Sources = u64;
-pub(super) const MEMORY: Sources = 1 << 63;
 
 /// How many additions of constants an index is followed through.
 const OFFSET_DEPTH: u32 = 8;
@@ -33,7 +32,6 @@ impl Builder {
     pub(super) fn sources_of_op(&self, op: &Op) -> Sources {
         let own = match *op {
             Op::ProgramId(dim) => 1 << dim.min(62),
-            Op::Load(_) => MEMORY,
             Op::Atomic { .. } | Op::Slot(_) | Op::Asm(_) => Sources::MAX,
             _ => 0,
         };

@@ -3,9 +3,21 @@
 Parameters keep PyTorch's names, since users pass them by keyword.
 """
 
-from . import creation, elementwise, layers, losses, ordering, polynomials, products, reductions, shapes
+from . import (
+    bessel,
+    creation,
+    elementwise,
+    layers,
+    losses,
+    ordering,
+    polynomials,
+    products,
+    reductions,
+    shapes,
+)
 
 __all__ = [
+    "bessel",
     "creation",
     "elementwise",
     "layers",

@@ -26,6 +26,7 @@ _CONVERSIONS = {
     "float": torch.float32,
     "double": torch.float64,
 }
+_ATEN_CONVERSIONS = (torch.ops.aten._to_copy, torch.ops.prims.convert_element_type)
 
 
 @implements("full")
@@ -121,7 +122,7 @@ def one_hot(tensor: Any, num_classes: Any = -1) -> Block:
     return to(tensor[..., None] == index_range(num_classes), torch.int64)
 
 
-@implements("to", "type", "type_as")
+@implements("to", "type", "type_as", *_ATEN_CONVERSIONS)
 def to(input: Any, *targets: Any, dtype: Any = None, other: Any = None, copy: bool = False) -> Block:
     """A device among `targets` means nothing here."""
     for target in (*targets, other):
@@ -129,7 +130,24 @@ def to(input: Any, *targets: Any, dtype: Any = None, other: Any = None, copy: bo
             dtype = target.dtype if isinstance(target, Proxy) else target
     if dtype in (None, input.dtype):
         return clone(input) if copy else same(input)
+    if input.dtype == torch.float8_e8m0fnu:
+        return to(_from_exponents(input.view(torch.uint8).int()), dtype)
+    if dtype == torch.float8_e8m0fnu:
+        return _to_exponents(input.float().view(torch.int32))
     return Block(builder().to(unwrap(input), ir_dtype(dtype)))
+
+
+def _from_exponents(biased: Any) -> Any:
+    """The least is the subnormal 2^-127, and the greatest is NaN."""
+    is_extreme = (biased == 0) | (biased == 255)
+    return (biased << 23 | is_extreme.int() << 22).view(torch.float32)
+
+
+def _to_exponents(bits: Any) -> Block:
+    """Rounds to nearest. A tie goes up, but for a subnormal, whose leading bit is 0."""
+    biased = bits >> 23 & 255
+    rounded = (bits & 0x7FFFFFFF).clamp(max=0x7F800000) + 0x400000 - (biased == 0).int() >> 23
+    return Block(rounded.to(torch.uint8).value, torch.float8_e8m0fnu)
 
 
 for _name, _dtype in _CONVERSIONS.items():
@@ -141,6 +159,9 @@ for _name, _dtype in _CONVERSIONS.items():
 )
 def same(input: Any) -> Block:
     return input if isinstance(input, Block) else Block(as_block(input))
+
+
+implements("requires_grad_", torch.Tensor.cpu, torch.Tensor.cuda)(lambda input, *_: same(input))
 
 
 @implements("clone")

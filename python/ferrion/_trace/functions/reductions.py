@@ -143,6 +143,9 @@ def softmax(
     return Block(builder().softmax(as_block(to(input, dtype)), dim, log))
 
 
+implements("_softmax")(
+    lambda input, dim, half_to_float: softmax(input.float() if half_to_float else input, dim)
+)
 implements("log_softmax")(functools.partial(softmax, log=True))
 
 

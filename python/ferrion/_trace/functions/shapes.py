@@ -77,9 +77,12 @@ def permute(input: Any, *order: Any, dims: Any = None) -> Block:
     return _viewed(input, "permute", dims_of(*order, dims))
 
 
-@implements("transpose", "swapaxes", "swapdims", view=True)
+@implements("transpose", "swapdims", view=True)
 def transpose(input: Any, dim0: int, dim1: int) -> Block:
     return _viewed(input, "transpose", dim0, dim1)
+
+
+implements("swapaxes", view=True)(lambda input, axis0, axis1: transpose(input, axis0, axis1))
 
 
 @implements("adjoint", view=True)
