@@ -1,5 +1,6 @@
 """Runs a case on an engine and compares all of its memory with the reference's."""
 
+import math
 import os
 import random
 import re
@@ -15,6 +16,8 @@ from . import reference
 DEVICE = os.environ.get("FERRION_TEST_DEVICE", "cpu")
 ENGINES = ["interpreter", "native", "sm_80", "sm_90"] if DEVICE == "cpu" else ["native"]
 MISFITS = (exc.InvalidConfig, exc.LimitExceeded)
+MOST_STEPS = 128
+"""How many times more tiles than the default's a random config may make."""
 _latest_program = {}
 
 
@@ -47,6 +50,9 @@ def kernel_of(case, config=None):
 
 def random_config(default, rng, has_dot):
     sizes = [max(1, size * 2 >> rng.choice([0, 1, 1, 2, 3, 4, 9])) for size in default.get("block_sizes", [])]
+    # With every size tiny at once, the simulator would take minutes.
+    while math.prod(default.get("block_sizes", [])) > MOST_STEPS * math.prod(sizes):
+        sizes[sizes.index(min(sizes))] *= 2
     if has_dot and len(sizes) <= 3 and rng.random() < 0.7:
         sizes = [rng.choice([16, 32, 64, 64, 64, 128, 128]) for _ in sizes]
     choices = {
