@@ -2,7 +2,7 @@
 
     python cpu.py [--figures products,attention,threads,first-call,tuning]
 
-products    Float32 products beside NumPy's.
+products    Float32 products beside NumPy's. With OPENBLAS_VERBOSE=2, OpenBLAS names its kernel.
 attention   Attention beside PyTorch's fused kernel, and its scratch memory at two sequence lengths.
 threads     All of PyTorch's threads beside one.
 first-call  An untuned first call of each workload, from an empty cache.
@@ -69,9 +69,10 @@ def attention() -> None:
     torch.testing.assert_close(fused(*args), workload.torch(*args), rtol=1e-3, atol=1e-3)
     ours, theirs = medians(lambda: fused(*args), lambda: workload.torch(*args))
     print(f"attention: {ours * 1e3:.2f} ms, PyTorch {theirs * 1e3:.2f} ms, {theirs / ours:.2f}x")
+    untuned = kernel("attention", autotune_effort="none")
     for length in (1024, 10240):
-        source = kernel("attention", autotune_effort="none").bind((torch.empty(8, length, 64),) * 3).to_code()
-        print(f"  length {length}:", re.search(r"\d+ bytes of scratch", source)[0], "for each thread")
+        report = ferrion.explain(untuned, [torch.empty(8, length, 64)] * 3)
+        print(f"  length {length}, untuned:", *re.findall(r"\d+ bytes of scratch.*", report))
 
 
 def threads() -> None:

@@ -1,6 +1,7 @@
 """What is particular to the CPU: threads, forks, instruction sets, and blocks far larger than their data."""
 
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -63,6 +64,49 @@ def test_products_in_blocks_larger_than_the_matrices(dtype, transposed):
             a, b = a.T.contiguous().T, b.T.contiguous().T
         poison_scratch()
         assert torch.equal(kernel(a, b).float(), a.float() @ b.float())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8])
+@pytest.mark.parametrize("block_sizes", [(1, 64, 128), (64, 1, 128)])
+def test_products_of_one_row_or_one_column(dtype, block_sizes):
+    kernel = compiled(product, *block_sizes, static_shapes=False)
+    a, b = torch.randint(-9, 9, [67, 131]).to(dtype), torch.randint(-9, 9, [131, 83]).to(dtype)
+    for left, right in [(a, b), (a.T.contiguous().T, b.T.contiguous().T)]:
+        poison_scratch()
+        assert torch.equal(kernel(left, right).float(), a.float() @ b.float())
+
+
+def test_products_of_operands_that_are_prefetched():
+    def gathered(a, rows, b):
+        out = torch.empty([rows.size(0), b.size(1)])
+        for i, j in hl.tile(out.size()):
+            acc = hl.zeros([i, j])
+            for k in hl.tile(b.size(0)):
+                acc = hl.dot(a[rows[i], k], b[k, j], acc=acc)
+            out[i, j] = acc
+        return out
+
+    a, b = torch.randn(9000, 131).round().half(), torch.randn(131, 150).round().half()
+    rows = torch.randint(9000, [77])
+    assert torch.equal(compiled(gathered, 64, 128, 64)(a, rows, b), a[rows].float() @ b.float())
+
+
+def test_atomic_additions_from_every_thread_all_count():
+    def scatter(x, rows, out):
+        for i, j in hl.tile(x.size()):
+            hl.atomic_add(out, [rows[i], j], x[i, j])
+
+    x, rows = torch.randn(5000, 37).round(), torch.randint(3, [5000])
+    for out in [torch.zeros(3, 37), torch.zeros(37, 3).T, torch.zeros(3, 74)[:, 1::2]]:
+        compiled(scatter, 8, 32)(x, rows, out)
+        assert torch.equal(out, torch.zeros(3, 37).index_add(0, rows, x))
+
+
+def test_scratch_memory_does_not_grow_with_the_sequence():
+    kernel = compiled(attention, 64, 128)
+    reports = [ferrion.explain(kernel, [torch.empty(n, 64)] * 3) for n in (1024, 10240)]
+    short, long = (int(re.search(r"(\d+) bytes of scratch", report)[1]) for report in reports)
+    assert short == long < 128 << 10
 
 
 @pytest.mark.parametrize("block_sizes", [(64, 512), (2, 512), (128, 32)])

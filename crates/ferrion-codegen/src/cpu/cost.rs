@@ -3,6 +3,7 @@
 
 use super::Analysis;
 use super::layout::{TRANSPOSE_CYCLES, access_stride, contiguous_dim};
+use super::lower::FEW_ROWS;
 use super::storage::instructions;
 use ferrion_ir::{
     Access, Axis, BinaryOp, DType, GridDim, Inst, Kernel, Op, Region, Scalar, SecondaryMap, Size, Step,
@@ -23,6 +24,10 @@ const ATOMIC_CYCLES: f64 = 20.0;
 /// What one core gets from beyond its own caches, once the prefetcher has caught on to a run of addresses.
 const MEMORY_BYTES_PER_CYCLE: f64 = 12.0;
 const RUN_START_CYCLES: f64 = 50.0;
+/// Over this much of a run, it takes a third longer.
+const SLOW_START_BYTES: f64 = 8192.0;
+/// How many runs the prefetcher follows at once.
+const MOST_STREAMS: u64 = 16;
 const L2_BYTES_PER_CYCLE: f64 = 48.0;
 
 /// The values that scalar parameters had when the kernel was traced, as far as its symbols tell.
@@ -65,11 +70,15 @@ impl Hints {
         Hints(hints)
     }
 
-    fn size(&self, size: Size) -> i64 {
+    fn known(&self, size: Size) -> Option<i64> {
         match size {
-            Size::Const(value) => value,
-            Size::Param(scalar) => self.0.get(&scalar).copied().unwrap_or(USUAL_EXTENT),
+            Size::Const(value) => Some(value),
+            Size::Param(scalar) => self.0.get(&scalar).copied(),
         }
+    }
+
+    fn size(&self, size: Size) -> i64 {
+        self.known(size).unwrap_or(USUAL_EXTENT)
     }
 
     fn programs(&self, dim: &GridDim) -> f64 {
@@ -214,14 +223,22 @@ impl Model<'_> {
                 let result = data.results[0];
                 let lane_dim = self.analysis.vector_dim(result).unwrap_or(0);
                 let vector = if lane_dim + 1 == kernel.ty(acc).rank() { rhs } else { lhs };
-                let packed = kernel.ty(vector).elements() as f64 * 4.0;
+                let element = self.analysis.arithmetic(lhs, acc).element;
+                let packed = kernel.ty(vector).elements() as f64 * f64::from(element.bytes());
+                let (lengths, last) = (kernel.ty(lhs).lengths(), kernel.ty(lhs).rank() - 1);
+                let rows = kernel.ty(acc).lengths()[2 * last - 1 - lane_dim.max(last - 1)];
+                // An operand that is not packed is read down its columns, a panel at a time.
+                let is_strided = rows <= FEW_ROWS
+                    && lengths[last] > MOST_STREAMS
+                    && self.analysis.streamed_load(vector, lane_dim).is_some();
+                tally.cycles += if is_strided { packed / MEMORY_BYTES_PER_CYCLE } else { 0.0 };
                 tally.resident += if storage.is_stored(vector) { 0.0 } else { packed };
                 // The vector operand is read again for every few rows, though mostly in the multipliers' shadow.
                 tally.traffic += packed * self.shape(result).0.min(1e6) / 256.0;
                 self.analysis.dot_cycles(inst, lane_dim) + 2.0 * carrying
             }
             Op::Atomic { value, .. } => kernel.ty(value).elements() as f64 * ATOMIC_CYCLES,
-            Op::Store(ref access, value) => self.nest(value) + self.memory(access, value),
+            Op::Store(ref access, value) => self.nest(value) + self.memory(inst, access, value),
             Op::Print(_) => 1e4,
             Op::Fence => ATOMIC_CYCLES,
             _ if kernel.ty(data.results[0]).rank() == 0 => 0.3,
@@ -233,34 +250,44 @@ impl Model<'_> {
                     self.shape(result).1 * f64::from(instructions(kernel, inst)) / INSTRUCTIONS_PER_CYCLE;
                 let storing = if storage.is_stored(result) { carrying } else { 0.0 };
                 storing
-                    + op.access().map_or(0.0, |access| self.memory(access, result))
+                    + op.access().map_or(0.0, |access| self.memory(inst, access, result))
                     + if is_free { 0.0 } else { computing }
             }
         }
     }
 
     /// Moving a block between a tensor and the core.
-    fn memory(&self, access: &Access, block: Value) -> f64 {
+    fn memory(&self, inst: Inst, access: &Access, block: Value) -> f64 {
         let Analysis { kernel, indices, target, .. } = self.analysis;
-        let (lengths, size) = (kernel.ty(block).lengths(), f64::from(kernel.dtype(block).bytes()));
-        let stride = |dim: usize| access_stride(kernel, indices, access, dim);
-        let distinct: f64 =
-            (0..lengths.len()).filter(|&dim| stride(dim) != Some(0)).map(|dim| lengths[dim] as f64).product();
-        let along = contiguous_dim(kernel, indices, access, &lengths);
-        let mut run = along.map_or(1, |dim| lengths[dim]);
-        while let Some(next) =
-            (0..lengths.len()).find(|&dim| lengths[dim] > 1 && stride(dim) == Some(run as i64))
-        {
-            run *= lengths[next];
-        }
-        let gathering = if along.is_none() { distinct * SCATTERED_ELEMENT_CYCLES } else { 0.0 };
+        let (mut lengths, size) = (kernel.ty(block).lengths(), f64::from(kernel.dtype(block).bytes()));
+        let is_gathered = contiguous_dim(kernel, indices, access, &lengths).is_none();
         let tensor = &kernel.tensors[access.tensor];
+        for (&index, &size) in access.indices.iter().zip(&tensor.sizes) {
+            for (length, _) in lengths.iter_mut().zip(&indices[index].dims).filter(|it| it.1.step == Some(1))
+            {
+                *length = self.hints.known(size).map_or(*length, |size| (*length).min(size.max(1) as u64));
+            }
+        }
+        let is_distinct = |&dim: &usize| access_stride(kernel, indices, access, dim) != Some(0);
+        let distinct: f64 = (0..lengths.len()).filter(is_distinct).map(|dim| lengths[dim] as f64).product();
+        let gathering = if is_gathered { distinct * SCATTERED_ELEMENT_CYCLES } else { 0.0 };
         let tensor_bytes: f64 =
             tensor.sizes.iter().map(|&size| self.hints.size(size) as f64).product::<f64>() * size;
         if tensor_bytes <= f64::from(target.l2_bytes) / 4.0 {
             return gathering + distinct * size / L2_BYTES_PER_CYCLE;
         }
-        gathering + distinct * size / MEMORY_BYTES_PER_CYCLE + distinct / run as f64 * RUN_START_CYCLES
+        let run = self.analysis.run_length(access, &lengths) as f64;
+        let goes_on = run == distinct && self.distance_to_next(inst) == Some(run);
+        let start = RUN_START_CYCLES + (run * size).min(SLOW_START_BYTES) / MEMORY_BYTES_PER_CYCLE / 3.0;
+        gathering
+            + distinct * size / MEMORY_BYTES_PER_CYCLE
+            + if goes_on { 0.0 } else { distinct / run * start }
+    }
+
+    fn distance_to_next(&self, inst: Inst) -> Option<f64> {
+        let advance = self.analysis.advance(inst)?;
+        let moves = advance.rates.iter().map(|&(rate, stride)| rate as f64 * self.hints.size(stride) as f64);
+        Some(moves.sum::<f64>() * advance.step.map_or(Some(1.0), |step| self.usual[step])?)
     }
 
     fn note_scalar(&mut self, inst: Inst) {

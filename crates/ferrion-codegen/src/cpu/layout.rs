@@ -5,8 +5,9 @@
 //! repacking. In attention that puts the queries along the lanes, and every reduction across vectors.
 
 use super::Analysis;
+use super::lower::Arithmetic;
 use crate::analysis::Indices;
-use ferrion_ir::{Access, DType, Inst, Kernel, Op, Region, SecondaryMap, Size, Tensor, Value};
+use ferrion_ir::{Access, DType, Inst, Kernel, Op, Region, SecondaryMap, Value};
 
 /// A dimension shorter than this gives way to a longer one, contiguous or not.
 pub const SHORTEST_VECTOR: u64 = 4;
@@ -81,27 +82,6 @@ impl Analysis<'_> {
     pub fn firm_dim(&self, value: Value) -> Option<usize> {
         let firm = self.layout.preferences[value].filter(|it| it.weight >= self.kernel.ty(value).elements());
         firm.map(|preference| preference.dim)
-    }
-
-    /// Whether the whole tensor is known to fit a core's own caches.
-    pub fn fits_cache(&self, tensor: Tensor) -> bool {
-        let tensor = &self.kernel.tensors[tensor];
-        let times = |bytes: u64, size: &Size| bytes.checked_mul(size.constant()? as u64);
-        let bytes = tensor.sizes.iter().try_fold(tensor.dtype.bytes().into(), times);
-        bytes.is_some_and(|bytes| bytes <= self.target.l2_bytes.into())
-    }
-
-    /// The load that `value` is a view, a cast or a masking of, if it brings runs along `dim` from memory.
-    pub fn streamed_load(&self, value: Value, dim: usize) -> Option<Value> {
-        match self.kernel.op(value).filter(|_| !self.storage.is_stored(value))? {
-            Op::View { source, dims } => self.streamed_load(*source, dims[dim]?),
-            &Op::Cast(source) | &Op::Select { on_true: source, .. } => self.streamed_load(source, dim),
-            Op::Load(access) => {
-                let is_run = access_stride(self.kernel, &self.indices, access, dim) == Some(1);
-                (is_run && !self.fits_cache(access.tensor)).then_some(value)
-            }
-            _ => None,
-        }
     }
 
     /// Bit `n` of `flipped_dots` makes the `n`th dot take the form that looks dearer.
@@ -182,6 +162,11 @@ impl Analysis<'_> {
         if transposed != flip { rank - 2 } else { rank - 1 }
     }
 
+    pub fn arithmetic(&self, lhs: Value, acc: Value) -> Arithmetic {
+        let depth = self.kernel.ty(lhs).lengths().pop().unwrap_or(1);
+        Arithmetic::choose(self.target, self.kernel.dtype(lhs), self.kernel.dtype(acc), depth)
+    }
+
     /// What a dot takes with vectors along `dim` of its result, packing included.
     pub fn dot_cycles(&self, inst: Inst, dim: usize) -> f64 {
         let Analysis { kernel, uses, storage, layout, .. } = self;
@@ -191,8 +176,11 @@ impl Analysis<'_> {
         let (vector, broadcast) = if dim + 1 == lengths.len() { (rhs, lhs) } else { (lhs, rhs) };
         let vectors = lengths[dim].div_ceil(lanes) as f64;
         // With one vector to a row, every multiplication needs a load of its own.
-        let multiplying =
-            vectors * kernel.ty(broadcast).elements() as f64 * if vectors > 1.0 { 0.5 } else { 0.6 };
+        let registers = f64::from(self.arithmetic(lhs, acc).element.bytes()) / 4.0;
+        let multiplying = vectors
+            * registers
+            * kernel.ty(broadcast).elements() as f64
+            * if vectors > 1.0 { 0.5 } else { 0.6 };
         let packing = |operand: Value, cycles: f64| {
             let is_invariant = uses.home(kernel, operand) != uses.place(inst).0;
             kernel.ty(operand).elements() as f64 / lanes as f64 * cycles

@@ -104,6 +104,10 @@ impl Analysis<'_> {
             Some(&Op::Binary(BinaryOp::And, a, b)) if is_zero => {
                 either(&self.padded(a, padding, depth - 1), &self.padded(b, padding, depth - 1))
             }
+            // Both, since 0 times infinity is NaN.
+            Some(&Op::Binary(BinaryOp::Mul, a, b)) if is_zero && depth > DEEPEST / 2 => {
+                common(&self.padded(a, padding, depth - 1), &self.padded(b, padding, depth - 1))
+            }
             Some(&Op::Cast(a)) if is_zero => self.padded(a, Number::zero(kernel.dtype(a)), depth - 1),
             Some(Op::Load(access)) if is_zero => self.stored_lanes(access.mask, value),
             Some(&Op::Select { condition, on_false, .. }) if kernel.constant(on_false) == Some(padding) => {

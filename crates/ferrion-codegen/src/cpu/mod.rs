@@ -14,6 +14,8 @@ mod print;
 mod remarks;
 mod space;
 mod storage;
+mod streams;
+mod thin_dots;
 
 pub use plan::{Isa, Plan, Target};
 pub use space::{candidates, neighbours};
@@ -66,8 +68,12 @@ impl<'a> Analysis<'a> {
     }
 }
 
+fn prepare(kernel: &Kernel, schedule: &Schedule) -> Result<Kernel> {
+    passes::prepare(kernel, schedule).map(thin_dots::as_sums)
+}
+
 pub fn compile(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<Plan> {
-    let prepared = passes::prepare(kernel, schedule)?;
+    let prepared = prepare(kernel, schedule)?;
     let mut analysis = Analysis::of(&prepared, schedule, target);
     analysis.find_limits();
     check_block_sizes(&analysis)?;

@@ -2,7 +2,6 @@
 
 use super::layout::{SHORTEST_VECTOR, access_stride, contiguous_dim};
 use super::loops::Product;
-use super::lower::Arithmetic;
 use super::{Analysis, Isa};
 use crate::remark::{Remark, Verdict};
 use ferrion_ir::{Access, DType, Inst, Op, Value};
@@ -40,8 +39,7 @@ impl Analysis<'_> {
     }
 
     fn of_dot(&self, lhs: Value, acc: Value) -> Verdict {
-        let (dtype, depth) = (self.kernel.dtype(lhs), self.kernel.ty(lhs).lengths().pop().unwrap_or(1));
-        let arithmetic = Arithmetic::choose(self.target, dtype, self.kernel.dtype(acc), depth);
+        let (dtype, arithmetic) = (self.kernel.dtype(lhs), self.arithmetic(lhs, acc));
         let has_instruction = if dtype == DType::I8 { self.target.int8_dot } else { self.target.bf16_dot };
         let cause = match arithmetic.product {
             _ if self.target.isa == Isa::Portable => {

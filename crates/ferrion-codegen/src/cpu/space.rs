@@ -2,8 +2,8 @@
 //! a config is ignored.
 
 use super::cost::{Hints, launch_cycles};
-use super::{Analysis, FLIPPED_DOTS, Target};
-use crate::{BlockSizes, Schedule, passes};
+use super::{Analysis, FLIPPED_DOTS, Target, prepare};
+use crate::{BlockSizes, Schedule};
 use ferrion_ir::{Kernel, Op, Site, SymbolDef};
 use std::collections::BTreeMap;
 
@@ -49,7 +49,7 @@ fn schedule(block_sizes: BlockSizes) -> Schedule {
 /// Schedules worth trying, best first. Sites in `pinned` keep their size.
 pub fn candidates(kernel: &Kernel, target: &Target, pinned: &BlockSizes) -> Vec<Schedule> {
     let (ranges, hints) = (ranges(kernel, pinned), Hints::of(kernel));
-    let estimate = |sizes: &BlockSizes| match passes::prepare(kernel, &schedule(sizes.clone())) {
+    let estimate = |sizes: &BlockSizes| match prepare(kernel, &schedule(sizes.clone())) {
         Ok(prepared) => launch_cycles(&Analysis::of(&prepared, &Schedule::default(), target), &hints),
         Err(_) => f64::INFINITY,
     };

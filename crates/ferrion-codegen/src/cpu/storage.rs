@@ -52,9 +52,17 @@ pub fn instructions(kernel: &Kernel, inst: Inst) -> u32 {
         Op::Unary(Sqrt | Rsqrt, _) => 12,
         Op::Unary(Exp | Exp2, _) if dtype == DType::F32 => 14,
         Op::Unary(Expm1 | Log | Log2 | Log1p | Sin | Cos | Tanh | Erf, _) if dtype == DType::F32 => 30,
+        Op::Unary(Tan | Asin | Acos | Atan | Sinh | Cosh, _) | Op::Binary(Atan2 | Rem, ..)
+            if dtype == DType::F32 =>
+        {
+            35
+        }
+        Op::Unary(Log10, _) | Op::Binary(Pow, ..) if dtype == DType::F32 => 150,
+        Op::Unary(Exp | Log | Tanh, _) => 40,
         Op::Unary(..) | Op::Binary(Pow | Atan2, ..) => 400,
         Op::Binary(Div, ..) if dtype.is_float() => 8,
         Op::Binary(Div | Rem | FloorDiv | Mod, _, b) if dtype.is_int() && kernel.constant(b).is_some() => 5,
+        Op::Binary(Div | Rem | FloorDiv | Mod, ..) if dtype == DType::I32 => 40,
         Op::Binary(Div | Rem | FloorDiv | Mod, ..) => 200,
         Op::Cast(_) if dtype.is_narrow_float() => 5,
         Op::Gather { index, .. } if kernel.constant(index).is_none() => 20,

@@ -83,7 +83,7 @@ impl Builder {
         let by_minus_one = if dtype.is_signed_int() { self.compare_int(CompareOp::Eq, b, -1) } else { never };
         let traps = self.binary(Or, by_zero, by_minus_one);
         let divisor = self.select(traps, one, b);
-        let remainder = self.binary(Rem, a, divisor);
+        let (quotient, remainder) = self.quotient_and_remainder(a, divisor);
         let rounds_up = if matches!(op, FloorDiv | Mod) {
             let [below, divisor_below] = [a, b].map(|x| self.compare(CompareOp::Lt, x, zero));
             let signs_differ = self.binary(Xor, below, divisor_below);
@@ -96,10 +96,23 @@ impl Builder {
             let correction = self.select(rounds_up, b, zero);
             return self.binary(Add, remainder, correction);
         }
-        let (quotient, correction) = (self.binary(Div, a, divisor), self.select(rounds_up, one, zero));
+        let correction = self.select(rounds_up, one, zero);
         let (quotient, negated) = (self.binary(Sub, quotient, correction), self.negate(a));
         let quotient = self.select(by_minus_one, negated, quotient);
         self.select(by_zero, zero, quotient)
+    }
+
+    /// No CPU divides vectors of integers, but `F64` gives every quotient of 32-bit ones exactly.
+    fn quotient_and_remainder(&mut self, a: Expr, b: Expr) -> (Expr, Expr) {
+        let is_vector = self.ty(a).is_vector() || self.ty(b).is_vector();
+        if !is_vector || self.dtype(a) != DType::I32 || self.constant(b).is_some() {
+            return (self.binary(BinaryOp::Div, a, b), self.binary(BinaryOp::Rem, a, b));
+        }
+        let [x, y] = [a, b].map(|operand| self.convert(operand, DType::F64));
+        let quotient = self.binary(BinaryOp::Div, x, y);
+        let quotient = self.convert(quotient, DType::I32);
+        let product = self.binary(BinaryOp::Mul, quotient, b);
+        (quotient, self.binary(BinaryOp::Sub, a, product))
     }
 
     fn shift(&mut self, op: BinaryOp, dtype: DType, a: Expr, count: Expr) -> Expr {

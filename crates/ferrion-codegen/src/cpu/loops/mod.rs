@@ -69,9 +69,6 @@ pub struct Place {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Product {
     Fused,
-    /// The first operand is an `F64` scalar, and the others hold an `F64` in each two lanes. The C compiler
-    /// would keep a vector of `F64`, which takes two registers, in memory.
-    Doubles,
     Bf16Pairs,
     I16Pairs,
     I8Quads,
@@ -89,7 +86,7 @@ pub enum Node {
     /// `0, 1, 2, ...`
     Iota,
     Splat(Expr),
-    Lane(Expr, u64),
+    FirstLane(Expr),
     /// For each lane, the lane of the operand that it takes.
     Shuffle(Expr, Vec<u64>),
     /// Floats only.
@@ -148,7 +145,7 @@ impl Node {
             Node::Const(_) | Node::Text(_) | Node::Name | Node::Iota => Vec::new(),
             Node::Read(a)
             | Node::Splat(a)
-            | Node::Lane(a, _)
+            | Node::FirstLane(a)
             | Node::Shuffle(a, _)
             | Node::Unary(_, a)
             | Node::Cast(a)
@@ -185,6 +182,8 @@ pub enum Callee {
     Function(usize),
     /// `(from, pitch, to, pitch, rows)`: a square of 32-bit elements, of which only `rows` are written.
     Transpose,
+    /// `(addresses, values, mask)`: a relaxed atomic addition of `F32` in each lane.
+    AddAtomically,
     /// `(pointer)`, which need not be valid.
     Prefetch,
     /// `(begin, end)`: characters to standard output.

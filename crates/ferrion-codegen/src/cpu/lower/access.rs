@@ -3,9 +3,10 @@
 
 use super::Lowering;
 use super::evaluate::Lanes;
+use super::nest::Extent;
 use crate::cpu::layout::contiguous_dim;
 use crate::cpu::loops::{Expr, Node, Place, Spread, Ty, in_memory};
-use ferrion_ir::{Access, BinaryOp, CompareOp, DType, Number, Value};
+use ferrion_ir::{Access, BinaryOp, CompareOp, DType, Inst, Number, Value};
 
 /// The addresses of one vector of an access: `start + step * lane + Σ vector * stride`, in elements.
 struct Addresses {
@@ -176,21 +177,61 @@ impl Lowering<'_> {
             return self.read_place(place, dtype);
         }
         let place = self.access_place(access, at);
-        if place.spread == Spread::Contiguous && place.mask.is_none() {
-            self.prefetch_in_second_pass(block, place.pointer, place.index);
-        }
+        self.prefetch_for_load(block, access, place);
         self.read_place(place, dtype)
     }
 
-    pub(super) fn store(&mut self, access: &Access, value: Value) {
-        let (dtype, lengths) = (self.kernel.dtype(value), self.kernel.ty(value).lengths());
+    /// The `U64` address of each lane.
+    pub(super) fn lane_addresses(&mut self, place: Place) -> Expr {
+        let iota = self.code.iota(DType::I32);
+        let offsets = match place.spread {
+            Spread::Addresses(addresses) => return addresses,
+            Spread::Offsets(offsets) => offsets,
+            Spread::One => self.code.int(DType::I32, 0),
+            Spread::Contiguous => iota,
+            Spread::Alternate => self.code.with_int(BinaryOp::Mul, iota, 2),
+            Spread::Backward => self.code.with_int(BinaryOp::Mul, iota, -1),
+        };
+        let first = self.code.offset(place.pointer, place.index);
+        let first = self.code.pure(Node::Cast(first), Ty::Scalar(DType::U64));
+        let offsets = self.code.convert(offsets, DType::U64);
+        self.code.add_scaled(first, offsets, self.code.dtype(place.pointer).bytes())
+    }
+
+    pub(super) fn store(&mut self, inst: Inst, access: &Access, value: Value) {
+        let dtype = self.kernel.dtype(value);
+        let wants_prefetch = self.facts.has_short_rows(access, value);
+        self.write_by_vectors(access, value, |this, place, lanes| {
+            if wants_prefetch {
+                this.prefetch_next_tile(inst, place);
+            }
+            this.write_place(place, dtype, lanes);
+        });
+    }
+
+    /// Calls `write` with each vector of `value` and its place, in the order that suits the tensor.
+    pub(super) fn write_by_vectors(
+        &mut self,
+        access: &Access,
+        value: Value,
+        write: impl Fn(&mut Self, Place, Expr),
+    ) {
+        let lengths = self.kernel.ty(value).lengths();
         let contiguous = contiguous_dim(self.kernel, &self.facts.indices, access, &lengths);
-        let extents = self.extents(&lengths, &self.facts.stored_lanes(access.mask, value));
-        let along = contiguous.or(self.facts.vector_dim(value));
+        let limit = self.facts.stored_lanes(access.mask, value);
+        let (extents, along) = (self.extents(&lengths, &limit), contiguous.or(self.facts.vector_dim(value)));
+        // Nothing reads these rows later, so they need not be rounded up to whole vectors.
+        let exact = |dim: usize| match limit[dim] {
+            Some(limit) if Some(dim) != along => {
+                Extent { end: Some(self.valid_lanes[&limit]), ..extents[dim] }
+            }
+            _ => extents[dim],
+        };
+        let written = Vec::from_iter((0..lengths.len()).map(exact));
         self.with_turned(&[value], &extents, along, |this| {
-            this.nest(&extents, along, &mut |this, at| {
+            this.nest(&written, along, &mut |this, at| {
                 let (value, place) = (this.value_at(value, at), this.access_place(access, at));
-                this.write_place(place, dtype, value);
+                write(this, place, value);
             });
         });
     }

@@ -11,7 +11,7 @@ use crate::cpu::loops::{Callee, Expr, Stmt, in_memory};
 use ferrion_ir::{BinaryOp, CompareOp, Inst, Op, Value};
 
 /// With no more rows than this, the vector operand is read too few times to pay for a copy.
-const FEW_ROWS: u64 = 16;
+pub const FEW_ROWS: u64 = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
@@ -59,9 +59,7 @@ impl Lowering<'_> {
         let (last, lane_dim) = (lengths.len() - 1, self.facts.layout.preferred(data.results[0])?);
         let (broadcast, vector, row_dim) =
             if lane_dim == last { (lhs, rhs, last - 1) } else { (rhs, lhs, last) };
-        let depth = self.kernel.ty(lhs).lengths()[last];
-        let arithmetic =
-            Arithmetic::choose(self.facts.target, self.kernel.dtype(lhs), self.kernel.dtype(acc), depth);
+        let arithmetic = self.facts.arithmetic(lhs, acc);
         let (rows, tile_vectors) =
             arithmetic.largest_tile(self.facts.target.isa, lengths[lane_dim].div_ceil(self.lanes));
         let tile_rows = even_share(lengths[row_dim], rows);

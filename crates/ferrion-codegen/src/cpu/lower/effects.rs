@@ -1,4 +1,4 @@
-//! Atomics and printing, which go element by element.
+//! Atomics and printing, which mostly go element by element.
 
 use super::evaluate::Lanes;
 use super::nest::Extent;
@@ -28,6 +28,16 @@ impl Lowering<'_> {
         let lengths = self.kernel.ty(value).lengths();
         let extents =
             self.extents(&lengths, &self.facts.stored_lanes(access.mask.filter(|_| olds.is_none()), value));
+        if (op, order, dtype, olds.is_none()) == (AtomicOp::Add, MemoryOrder::Relaxed, DType::F32, true)
+            && self.facts.vector_dim(value).is_some()
+        {
+            return self.write_by_vectors(access, value, |this, place, value| {
+                let every = this.code.literal(Number::from_bool(true));
+                let arguments = [this.lane_addresses(place), value, place.mask.unwrap_or(every)];
+                let arguments = arguments.map(|argument| this.code.splat(argument)).to_vec();
+                this.code.push(Stmt::Call(Callee::AddAtomically, arguments));
+            });
+        }
         self.nest(&extents, None, &mut |this, at| {
             let place = this.access_place(access, at);
             let operands: Vec<_> =

@@ -30,7 +30,6 @@ impl Arithmetic {
                 (Some(if is_x86 { Product::U8I8Quads } else { Product::I8Quads }), operands)
             }
             DType::I8 if is_x86 && depth.is_multiple_of(2) => (Some(Product::I16Pairs), DType::I16),
-            DType::F64 => (Some(Product::Doubles), operands),
             _ => (result.is_float().then_some(Product::Fused), result),
         };
         Arithmetic { product, element, result }
@@ -105,16 +104,12 @@ impl Microkernel {
         let Arithmetic { product, result, .. } = self.arithmetic;
         let types = [("a", self.arithmetic.lane()), ("b", self.arithmetic.lane()), ("c", result)];
         let params = types.map(|(name, dtype)| code.name(Ty::Pointer(in_memory(dtype)), name));
-        let (held, parts) = if product == Some(Product::Doubles) { (DType::I32, 2) } else { (result, 1) };
-        let [a, mut b, mut c] = params;
-        if parts > 1 {
-            [b, c] = [b, c].map(|pointer| code.point_to(pointer, held));
-        }
-        let columns = || (0..self.vectors as i64 * parts).map(|vector| vector * lanes as i64);
-        let cells = (0..self.rows as i64)
-            .flat_map(|row| columns().map(move |column| row * self.c_row * parts + column));
+        let [a, b, c] = params;
+        let columns = || (0..self.vectors as i64).map(|vector| vector * lanes as i64);
+        let cells =
+            (0..self.rows as i64).flat_map(|row| columns().map(move |column| row * self.c_row + column));
         let cells = Vec::from_iter(cells.map(|offset| place(code, c, offset, Spread::Contiguous)));
-        let zero = code.number(Number::zero(held));
+        let zero = code.number(Number::zero(result));
         let zero = code.splat(zero);
         let sums = Vec::from_iter(cells.iter().map(|&cell| {
             let start = if self.overwrites { zero } else { code.load(cell) };
@@ -149,7 +144,7 @@ impl Microkernel {
         });
         let counter = code.open_loop("k", begin, count, 1);
         let step = code.binary(BinaryOp::Add, counter, lines.map_or(begin, |(first, _)| first));
-        let [a_now, b_now] = [(a, self.a_step), (b, self.b_step * parts)].map(|(pointer, stride)| {
+        let [a_now, b_now] = [(a, self.a_step), (b, self.b_step)].map(|(pointer, stride)| {
             let distance = code.with_int(BinaryOp::Mul, step, stride);
             code.offset(pointer, distance)
         });
@@ -160,7 +155,7 @@ impl Microkernel {
         for (row, sums) in sums.chunks(right.len()).enumerate() {
             let place = place(code, a_now, row as i64 * self.a_row, Spread::One);
             let left = code.load(place);
-            let left = if parts > 1 { left } else { code.splat(left) };
+            let left = code.splat(left);
             let left = bias.map_or(left, |bias| code.binary(BinaryOp::Xor, left, bias));
             self.accumulate(code, sums, left, &right);
         }

@@ -14,6 +14,7 @@ mod prefetch;
 mod reduce;
 mod transpose;
 
+pub use dot::FEW_ROWS;
 pub use microkernel::Arithmetic;
 
 use super::Analysis;
@@ -224,7 +225,7 @@ impl Lowering<'_> {
             Op::Reduce { .. } if !matches!(self.homes[data.results[0]], Home::Fused) => {}
             Op::Reduce { .. } | Op::Scan { .. } => self.fold(inst, None),
             Op::Dot { .. } => self.dot(inst),
-            Op::Store(access, value) => self.store(access, *value),
+            Op::Store(access, value) => self.store(inst, access, *value),
             Op::Atomic { .. } => self.atomic(inst),
             Op::Print(parts) => self.print(parts),
             Op::Fence => self.fence(),

@@ -34,7 +34,8 @@ impl Default for Body {
 #[derive(Clone, Copy)]
 pub struct Extent {
     pub length: u64,
-    /// Where it may stop: an `I64` that is the length, or a positive multiple of the lane count below it.
+    /// Where it may stop: a positive `I64`, no more than the length. Where vectors or groups of rows walk it, it
+    /// is the length or a multiple of the lane count.
     pub end: Option<Expr>,
 }
 

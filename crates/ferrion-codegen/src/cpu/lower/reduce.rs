@@ -196,7 +196,7 @@ impl Lowering<'_> {
                 total = this.combine(fold, &total, &partner);
             }
             let first_lane = |&expr: &Expr| match this.code.ty(expr) {
-                Ty::Vector(dtype) => this.code.pure(Node::Lane(expr, 0), Ty::Scalar(dtype)),
+                Ty::Vector(dtype) => this.code.pure(Node::FirstLane(expr), Ty::Scalar(dtype)),
                 _ => expr,
             };
             let total: Tuple = total.iter().map(first_lane).collect();
@@ -252,27 +252,41 @@ impl Lowering<'_> {
         values
     }
 
+    fn rows_at_once(fold: Fold) -> u64 {
+        let length = fold.extents[fold.dim].length;
+        if length.is_multiple_of(GROUP) { Self::group(fold, length) } else { 1 }
+    }
+
+    /// The coordinates of the rows that are taken together from the step `first` on.
+    fn members(&mut self, fold: Fold, first: Expr) -> Vec<Lanes> {
+        let member = |member: u64| {
+            let step = self.code.with_int(BinaryOp::Add, first, member);
+            self.coordinate(fold, step)
+        };
+        (0..Self::rows_at_once(fold)).map(member).collect()
+    }
+
+    fn combine_rows(&mut self, fold: Fold, at: &[Lanes], rows: &[Lanes]) -> Tuple {
+        let parts =
+            Vec::from_iter(rows.iter().map(|&row| self.inputs_at(fold, &with_coordinate(at, fold.dim, row))));
+        self.combine_all(fold, &parts)
+    }
+
     /// Takes one vector, or one element, all the way along the folded dimension.
     fn fold_in_registers(&mut self, fold: Fold, along: Option<usize>) {
-        let length = fold.extents[fold.dim].length;
-        let group = if length.is_multiple_of(GROUP) { Self::group(fold, length) } else { 1 };
         let mut outer = fold.extents.to_vec();
         outer[fold.dim] = Extent::whole(1);
         self.nest(&outer, along, &mut |this, column| {
             let totals = this.totals(fold, along.is_some());
-            this.count("i", fold.extents[fold.dim], group, |this, first| {
-                let places = Vec::from_iter((0..group).map(|member| {
-                    let step = this.code.with_int(BinaryOp::Add, first, member);
-                    with_coordinate(column, fold.dim, this.coordinate(fold, step))
-                }));
-                let parts: Vec<_> = places.iter().map(|at| this.inputs_at(fold, at)).collect();
+            this.count("i", fold.extents[fold.dim], Self::rows_at_once(fold), |this, first| {
+                let members = this.members(fold, first);
                 let (next, is_first) =
-                    (this.combine_all(fold, &parts), this.starts_at(Lanes::Plain(first), 0));
+                    (this.combine_rows(fold, column, &members), this.starts_at(Lanes::Plain(first), 0));
                 let so_far = this.read_all(&totals);
                 let joined = this.join(fold, is_first, &so_far, &next);
                 this.assign_all(&totals, &joined);
                 if fold.reverse.is_some() {
-                    this.write_outputs(fold, &places[0], &joined);
+                    this.write_outputs(fold, &with_coordinate(column, fold.dim, members[0]), &joined);
                 }
             });
             if fold.reverse.is_none() {
@@ -285,25 +299,21 @@ impl Lowering<'_> {
     /// Keeps the totals in the outputs, so that tensors are read in the order in which they lie.
     fn fold_row_by_row(&mut self, fold: Fold, along: usize) {
         self.rows(fold.extents, &[fold.dim, along], &mut |this, row| {
-            this.count("i", fold.extents[fold.dim], 1, |this, step| {
+            this.count("i", fold.extents[fold.dim], Self::rows_at_once(fold), |this, step| {
                 let before = this.code.with_int(BinaryOp::Sub, step, 1);
                 let before = this.code.with_int(BinaryOp::Max, before, 0);
-                let [now, before] = [step, before].map(|step| this.coordinate(fold, step));
+                let before = this.coordinate(fold, before);
                 let is_first = this.starts_at(Lanes::Plain(step), 0);
-                this.sweep(
-                    &with_coordinate(row, fold.dim, now),
-                    along,
-                    Sweep::plain(fold.extents[along]),
-                    &mut |this, at| {
-                        let next = this.inputs_at(fold, at);
-                        let previous = Self::output_coordinates(fold, &with_coordinate(at, fold.dim, before));
-                        let so_far: Tuple =
-                            fold.outputs.iter().map(|buffer| this.read_buffer(buffer, &previous)).collect();
-                        let joined = this.combine(fold, &so_far, &next);
-                        let joined = this.choose(is_first, &next, &joined);
-                        this.write_outputs(fold, at, &joined);
-                    },
-                );
+                let members = this.members(fold, step);
+                this.sweep(row, along, Sweep::plain(fold.extents[along]), &mut |this, at| {
+                    let next = this.combine_rows(fold, at, &members);
+                    let previous = Self::output_coordinates(fold, &with_coordinate(at, fold.dim, before));
+                    let so_far: Tuple =
+                        fold.outputs.iter().map(|buffer| this.read_buffer(buffer, &previous)).collect();
+                    let joined = this.combine(fold, &so_far, &next);
+                    let joined = this.choose(is_first, &next, &joined);
+                    this.write_outputs(fold, &with_coordinate(at, fold.dim, members[0]), &joined);
+                });
             });
         });
     }

@@ -1,6 +1,7 @@
 //! Expressions, as C.
 
 use super::Printer;
+use super::library::listed;
 use crate::cpu::loops::{Expr, Node, Place, Product, Spread, Ty};
 use ferrion_ir::{AtomicOp, BinaryOp, CompareOp, DType, MemoryOrder, Number, UnaryOp};
 
@@ -25,6 +26,11 @@ pub fn type_name(ty: Ty) -> String {
         Ty::Vector(dtype) => format!("v{dtype}"),
         Ty::Pointer(dtype) => format!("{dtype} *"),
     }
+}
+
+/// Whether it takes two registers, and so has functions in place of C's operators.
+fn is_wide(ty: Ty) -> bool {
+    ty.is_vector() && ty.dtype().bytes() == 8
 }
 
 fn literal(number: Number) -> Code {
@@ -211,17 +217,22 @@ impl Printer<'_> {
             Node::Read(variable) => tight(self.name(variable)),
             Node::Iota => tight(self.library.require(&format!("iota_{dtype}"))),
             Node::Splat(scalar) => self.helper("splat", dtype, &[scalar]),
-            Node::Lane(vector, lane) => tight(format!("{}[{lane}]", self.operand(vector))),
+            Node::FirstLane(vector) => tight(format!(
+                "{}{}[0]",
+                self.operand(vector),
+                if is_wide(self.ty(vector)) { ".low" } else { "" }
+            )),
             Node::Shuffle(vector, ref order) => {
-                let order = Vec::from_iter(order.iter().map(u64::to_string)).join(", ");
+                let (low, high) = order.split_at(order.len() / 2);
+                let [low, high] = [low, high].map(|half| listed(half.iter().copied()));
+                let order = if is_wide(ty) { format!("({low}), ({high})") } else { format!("{low}, {high}") };
                 let name = self.library.require(&format!("shuffle_{dtype}"));
                 tight(format!("{name}({}, {order})", self.whole(vector)))
             }
             Node::Unary(op, a) => self.unary(op, a),
             Node::Binary(op, a, b) => self.binary(op, a, b),
-            Node::Compare(op, a, b) if ty.is_vector() && self.ty(a).dtype().bytes() == 8 => {
-                let name = self.library.require(&format!("compare_{}", self.ty(a).dtype()));
-                tight(format!("{name}({}, {}, {})", self.whole(a), relation(op), self.whole(b)))
+            Node::Compare(op, a, b) if is_wide(self.ty(a)) => {
+                self.helper(op.name(), self.ty(a).dtype(), &[a, b])
             }
             Node::Compare(op, a, b) => self.infix(a, relation(op), b),
             Node::Select(mask, a, b) if self.ty(mask).is_vector() => {
@@ -229,6 +240,12 @@ impl Printer<'_> {
             }
             Node::Select(condition, a, b) => {
                 loose(format!("{} ? {} : {}", self.operand(condition), self.operand(a), self.operand(b)))
+            }
+            Node::Cast(a) if is_wide(ty) || is_wide(self.ty(a)) => {
+                self.helper(&format!("{dtype}_from"), self.ty(a).dtype(), &[a])
+            }
+            Node::Bitcast(a) if is_wide(ty) => {
+                self.helper(&format!("{dtype}_bits_of"), self.ty(a).dtype(), &[a])
             }
             Node::Cast(a) if ty.is_vector() => {
                 tight(format!("__builtin_convertvector({}, v{dtype})", self.whole(a)))
@@ -245,7 +262,6 @@ impl Printer<'_> {
             Node::Narrow(narrow, a) => self.by_vector("narrow", narrow, a),
             Node::MultiplyAdd(product, operands) => match product {
                 Product::Fused => self.helper("fma", dtype, &operands),
-                Product::Doubles => self.helper("fma_packed", DType::F64, &operands),
                 Product::Bf16Pairs => self.helper("dot_pairs", DType::BF16, &operands),
                 Product::I16Pairs => self.helper("dot_pairs", DType::I16, &operands),
                 Product::I8Quads => self.helper("dot_quads", DType::I8, &operands),
@@ -283,6 +299,7 @@ impl Printer<'_> {
     fn unary(&mut self, op: UnaryOp, a: Expr) -> Code {
         let ty = self.ty(a);
         match op {
+            UnaryOp::Neg | UnaryOp::Rsqrt if is_wide(ty) => self.function(op.name(), ty, &[a]),
             UnaryOp::Neg => loose(format!("-{}", self.operand(a))),
             UnaryOp::Rsqrt => {
                 let one = literal(Number::from_int(ty.dtype(), 1));
@@ -297,6 +314,7 @@ impl Printer<'_> {
     fn binary(&mut self, op: BinaryOp, a: Expr, b: Expr) -> Code {
         let ty = self.ty(a);
         match (operator(op, ty.dtype()), op) {
+            (Some(_), _) if is_wide(ty) => self.helper(op.name(), ty.dtype(), &[a, b]),
             (Some(operator), _) => self.infix(a, operator, b),
             (None, BinaryOp::Min | BinaryOp::Max) => {
                 let stem = if ty.is_vector() { op.to_string() } else { format!("scalar_{op}") };

@@ -7,15 +7,16 @@
 //! ```
 //!
 //! which gives its name, the values that each variable of the name may take, and the targets that it suits.
-//! The first that fits is used. `$R` is the register type of `$T`, and `$U` the unsigned type of that size.
+//! The first that fits is used. `$R` is the register type of `$T`.
 //! A value written `key:other` sets `$T` to `key` and `$t` to `other`. A template needs those that it names.
 
 use crate::cpu::{Isa, Target};
 use std::collections::{HashMap, HashSet};
 use std::sync::OnceLock;
 
-const FILES: [&str; 6] = [
+const FILES: [&str; 7] = [
     include_str!("library/vectors.c"),
+    include_str!("library/wide.c"),
     include_str!("library/memory.c"),
     include_str!("library/conversions.c"),
     include_str!("library/maths.c"),
@@ -44,10 +45,7 @@ impl Template {
             .extend([(format!("${variable}"), key), (format!("${}", variable.to_lowercase()), other)]);
         if variable == "T" {
             let register = if ["i8", "u8", "i16", "u16"].contains(&key) { "i32" } else { key };
-            bound.bindings.extend([
-                ("$R".into(), register),
-                ("$U".into(), if key.ends_with("64") { "u64" } else { "u32" }),
-            ]);
+            bound.bindings.push(("$R".into(), register));
         }
         bound
     }
@@ -77,6 +75,10 @@ fn templates() -> &'static HashMap<String, Vec<Template>> {
         }
         by_name
     })
+}
+
+pub fn listed(numbers: impl IntoIterator<Item = u64>) -> String {
+    Vec::from_iter(numbers.into_iter().map(|number| number.to_string())).join(", ")
 }
 
 pub struct Library {
@@ -122,12 +124,13 @@ impl Library {
     /// Spells out the orders of lanes. `$LOW` and `$HIGH` interleave one half of two vectors.
     fn with_lane_lists(&self, text: String) -> String {
         let lanes = self.isa.lanes();
-        let list =
-            |of: &dyn Fn(u64) -> u64| Vec::from_iter((0..lanes).map(|lane| of(lane).to_string())).join(", ");
+        let list = |of: &dyn Fn(u64) -> u64| listed((0..lanes).map(of));
         if !text.contains('$') {
             return text;
         }
         (text.replace("$IOTA", &list(&|lane| lane)))
+            .replace("$HALF_IOTA", &listed(0..lanes / 2))
+            .replace("$EVEN", &list(&|lane| 2 * lane))
             .replace("$BACKWARD", &list(&|lane| lanes - 1 - lane))
             .replace("$ALTERNATE", &list(&|lane| 2 * lane + u64::from(2 * lane >= lanes)))
             .replace("$LOW", &list(&|lane| lane / 2 + lane % 2 * lanes))

@@ -1,5 +1,5 @@
-// Elementary functions on float32 vectors. The polynomials are minimax fits on the ranges given, with each
-// coefficient rounded before the next was fitted. What is not here goes lane by lane through the C library.
+// Elementary functions on vectors. The float32 polynomials are minimax fits, with each coefficient rounded
+// before the next was fitted; float64 takes Taylor's. What is not here goes lane by lane through the C library.
 
 //: horner
 INLINE vf32 horner(vf32 p, vf32 x, f32 c) { return fma_f32(p, x, splat_f32(c)); }
@@ -123,6 +123,23 @@ INLINE vf32 tanh_f32(vf32 x) {
   return with_sign_of(select_f32(a < 0.625f, near, far), x);
 }
 
+//: half_exp
+// e^x / 2, which overflows later than e^x does.
+INLINE vf32 half_exp(vf32 x) {
+  vf32 n, r, p = exp_parts(x, &n, &r);
+  return times_power_of_two(horner(p, r, 1.0f), n - 1.0f);
+}
+
+//: cosh_f32
+INLINE vf32 cosh_f32(vf32 x) { vf32 e = half_exp(fabs_f32(x)); return e + 0.25f / e; }
+
+//: sinh_f32
+INLINE vf32 sinh_f32(vf32 x) {
+  vf32 a = fabs_f32(x), z = a * a, e = half_exp(a);
+  vf32 p = horner(horner(horner(splat_f32(2.78392508e-06f), z, 0.000198426351f), z, 0.00833331142f), z, 0.166666672f);
+  return with_sign_of(select_f32(a < 1.0f, fma_f32(p * z, a, a), e - 0.25f / e), x);
+}
+
 //: erf_f32
 // From 1 to 4 the polynomial is log2(erfc(1 + t)); beyond, the result rounds to 1.
 INLINE vf32 erf_f32(vf32 x) {
@@ -134,31 +151,150 @@ INLINE vf32 erf_f32(vf32 x) {
   return with_sign_of(select_f32(a < 1.0f, fma_f32(p, a, a), 1.0f - exp2_f32(q)), x);
 }
 
-//: sine_from_quadrant
-// sin(x + shift pi / 2) for |x| <= 2^16. Three fused steps take whole quarter turns off x.
-INLINE vf32 sine_from_quadrant(vf32 x, int shift) {
+//: quarter_turns
+// Splits x, up to 2^16, into n pi / 2 + r in three fused steps. The result's low bits are those of n.
+INLINE vu32 quarter_turns(vf32 x, vf32 *sin_r, vf32 *cos_r) {
   vf32 n = nearest_multiple(x, 0.636619772f), r = fma_f32(n, splat_f32(-0x1.921fb6p0f), x);
   r = fma_f32(n, splat_f32(0x1.ee59dap-50f), fma_f32(n, splat_f32(0x1.777a5cp-25f), r));
-  vu32 quadrant = (vu32)(n + 0x1.8p23f) + shift;
   vf32 z = r * r, s = horner(horner(splat_f32(-0.000195067973f), z, 0.00833210163f), z, -0.166666538f);
   vf32 c = horner(horner(horner(splat_f32(2.44298717e-05f), z, -0.00138872967f), z, 0.0416666456f), z, -0.5f);
-  vf32 y = select_f32((quadrant & 1) == 0, fma_f32(s * z, r, r), horner(c, z, 1.0f));
-  return (vf32)((vu32)y ^ (quadrant & 2) << 30);
+  *sin_r = fma_f32(s * z, r, r), *cos_r = horner(c, z, 1.0f);
+  return (vu32)(n + 0x1.8p23f);
 }
 
-//: far_$F; F = sin cos
+//: near_$F; F = sin:0 cos:1
+INLINE vf32 near_$F(vf32 x) {
+  vf32 s, c;
+  vu32 quadrant = quarter_turns(x, &s, &c) + $f;
+  return (vf32)((vu32)select_f32((quadrant & 1) == 0, s, c) ^ (quadrant & 2) << 30);
+}
+
+//: near_tan
+INLINE vf32 near_tan(vf32 x) {
+  vf32 s, c;
+  vbool even = (quarter_turns(x, &s, &c) & 1) == 0;
+  return select_f32(even, s, -c) / select_f32(even, c, s);
+}
+
+//: far_$F; F = sin cos tan
 static OUTLINED vf32 far_$F(vf32 x, vf32 y, vbool far) { EACH_LANE(i) if (far[i]) y[i] = __builtin_$Ff(x[i]); return y; }
 
-//: $F_f32; F = sin:0 cos:1; on avx512 avx2 neon
+//: $F_f32; F = sin:odd cos:even tan:odd; on avx512 avx2 neon
 INLINE vf32 $F_f32(vf32 x) {
-  vf32 y = sine_from_quadrant(x, $f);
+  enum { even, odd };
+  vf32 y = near_$F(x);
   vbool far = fabs_f32(x) > 0x1p16f;
-  if (!$f) y = select_f32(x == 0.0f, x, y);
+  if ($f == odd) y = select_f32(x == 0.0f, x, y);
   return __builtin_expect(any_lane(far), 0) ? far_$F(x, y, far) : y;
 }
 
-//: $F_$T; T = f32:f f64:; F = floor ceil trunc rint sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc lgamma
-static OUTLINED v$T $F_$T(v$T x) { EACH_LANE(i) x[i] = __builtin_$F$t(x[i]); return x; }
+//: atan2_f32
+INLINE vf32 atan2_f32(vf32 y, vf32 x) {
+  vf32 a = fabs_f32(x), b = fabs_f32(y), t = select_f32(b > a, a, b) / select_f32(b > a, b, a);
+  t = select_f32(a == b, select_f32(a == 0.0f, a, splat_f32(1.0f)), t);
+  vf32 z = t * t, p = horner(horner(horner(splat_f32(0.00292035984f), z, -0.0163665209f), z, 0.0432094261f), z, -0.0755199343f);
+  p = horner(horner(horner(horner(p, z, 0.106658928f), z, -0.142110243f), z, 0.199937686f), z, -0.333331525f);
+  p = fma_f32(p * z, t, t);
+  p = select_f32(b > a, 0x1.921fb6p0f - p, p);
+  return with_sign_of(select_f32((vi32)x < 0, 0x1.921fb6p1f - p, p), y);
+}
+
+//: atan_f32
+INLINE vf32 atan_f32(vf32 x) { return atan2_f32(x, splat_f32(1.0f)); }
+
+//: asin_part
+// asin(a) up to 1 / 2, and beyond that acos(a) / 2.
+INLINE vf32 asin_part(vf32 a) {
+  vf32 z = select_f32(a > 0.5f, 0.5f - 0.5f * a, a * a), s = select_f32(a > 0.5f, sqrt_f32(z), a);
+  vf32 p = horner(horner(splat_f32(0.0422117971f), z, 0.0241520926f), z, 0.0454760417f);
+  return fma_f32(horner(horner(p, z, 0.0749525204f), z, 0.166667536f) * z, s, s);
+}
+
+//: asin_f32
+INLINE vf32 asin_f32(vf32 x) {
+  vf32 a = fabs_f32(x), p = asin_part(a);
+  return with_sign_of(select_f32(a > 0.5f, 0x1.921fb6p0f - (p + p), p), x);
+}
+
+//: acos_f32
+INLINE vf32 acos_f32(vf32 x) {
+  vf32 a = fabs_f32(x), p = asin_part(a);
+  return select_f32(a > 0.5f, select_f32(x < 0.0f, 0x1.921fb6p1f - (p + p), p + p), 0x1.921fb6p0f - with_sign_of(p, x));
+}
+
+//: long_fmod
+static OUTLINED vf32 long_fmod(vf32 x, vf32 y) { EACH_LANE(i) x[i] = __builtin_fmodf(x[i], y[i]); return x; }
+
+//: fmod_f32; on avx512 avx2 neon
+// Exact: a short quotient is at most one too large, and the fused step does not round.
+INLINE vf32 fmod_f32(vf32 x, vf32 y) {
+  vf32 a = fabs_f32(x), b = fabs_f32(y), q = trunc_f32(a / b), r = fma_f32(-q, b, a);
+  if (any_lane((q >= 0x1p23f) | (b == __builtin_inff()))) return long_fmod(x, y);
+  return with_sign_of(select_f32(r < 0.0f, r + b, r), x);
+}
+
+//: series
+// The sum of terms[i] x^i.
+INLINE hf64 series(hf64 x, const f64 *terms, int count) {
+  hf64 sum = terms[count - 1] - (hf64){0};
+  UNROLLED for (int i = count - 2; i >= 0; i--) sum = fma_halves(sum, x, terms[i] - (hf64){0});
+  return sum;
+}
+
+//: exp_split
+// Splits x into n ln 2 + r, and gives exp(r) - 1 and two powers whose product is 2^n.
+INLINE hf64 exp_split(hf64 x, hf64 powers[2]) {
+  static const f64 terms[] = {1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320, 1. / 362880,
+                              1. / 3628800, 1. / 39916800, 1. / 479001600, 1. / 6227020800};
+  x = pick_f64(x < -750.0, (hf64){0} - 750.0, pick_f64(x > 710.0, (hf64){0} + 710.0, x));
+  hf64 raised = x * 1.4426950408889634 + 0x1.8p52, n = raised - 0x1.8p52;
+  hf64 r = (x - n * 0x1.62e42feep-1) - n * 0x1.a39ef35793c76p-33;
+  hu64 exponents = (hu64)raised - 0x4338000000000000 + 2046;
+  powers[0] = (hf64)(exponents >> 1 << 52), powers[1] = (hf64)((exponents + 1) >> 1 << 52);
+  return fma_halves(series(r, terms, 12) * r, r, r);
+}
+
+//: exp_of_half
+INLINE hf64 exp_of_half(hf64 x) { hf64 powers[2], q = exp_split(x, powers); return (q + 1.0) * powers[0] * powers[1]; }
+
+//: tanh_of_half
+INLINE hf64 tanh_of_half(hf64 x) {
+  hu64 sign = (hu64)x >> 63 << 63;
+  hf64 a = (hf64)((hu64)x ^ sign), powers[2], q = exp_split(pick_f64(a > 20.0, (hf64){0} + 40.0, a + a), powers);
+  hf64 power = powers[0] * powers[1], t = fma_halves(q, power, power - 1.0);
+  return (hf64)((hu64)(t / (t + 2.0)) | sign);
+}
+
+//: log_of_half
+// For x = 2^e (1 + f), log(1 + f) is 2 atanh(f / (2 + f)).
+INLINE hf64 log_of_half(hf64 x) {
+  static const f64 terms[] = {2. / 3, 2. / 5, 2. / 7, 2. / 9, 2. / 11, 2. / 13, 2. / 15, 2. / 17, 2. / 19, 2. / 21};
+  hi64 tiny = x < 0x1p-1022;
+  hu64 bits = (hu64)pick_f64(tiny, x * 0x1p52, x), exponent = (bits + 0x95f619980c433) >> 52;
+  hf64 e = (hf64)(exponent - (hu64)(tiny & 52) + 0x4338000000000000) - (0x1.8p52 + 1023);
+  hf64 f = (hf64)(bits - ((exponent - 1023) << 52)) - 1.0, s = f / (f + 2.0);
+  hf64 y = f - (s * (f - s * s * series(s * s, terms, 10)) - e * 0x1.a39ef35793c76p-33) + e * 0x1.62e42feep-1;
+  hf64 limit = pick_f64(x == 0.0, (hf64){0} - __builtin_inf(), (hf64)((hi64)x | (x < 0.0)));
+  return pick_f64((x > 0.0) & (x < __builtin_inf()), y, limit);
+}
+
+//: $F_f64; F = exp tanh log
+static OUTLINED vf64 $F_f64(vf64 x) { return (vf64){$F_of_half(x.low), $F_of_half(x.high)}; }
+
+//: log10_f32
+// Through float64, so that powers of ten give whole numbers.
+INLINE vf32 log10_f32(vf32 x) { return f32_from_f64(mul_f64(log_f64(f64_from_f32(x)), splat_f64(0.4342944819032518))); }
+
+//: pow_f32
+static OUTLINED vf32 pow_f32(vf32 x, vf32 y) {
+  vf32 a = fabs_f32(x), r = f32_from_f64(exp_f64(mul_f64(log_f64(f64_from_f32(a)), f64_from_f32(y))));
+  vbool whole = trunc_f32(y) == y, odd = whole & (trunc_f32(y * 0.5f) * 2.0f != y);
+  r = select_f32((y == 0.0f) | (x == 1.0f) | ((a == 1.0f) & whole), splat_f32(1.0f), r);
+  return (vf32)((vi32)with_sign_of(r, (vf32)((vi32)x & odd)) | ((x < 0.0f) & (a < __builtin_inff()) & ~whole));
+}
+
+//: $F_$T; T = f32:f f64:; F = floor ceil trunc rint sqrt exp2 expm1 log2 log10 log1p sin cos tan asin acos atan sinh cosh asinh acosh atanh erf erfc lgamma
+static OUTLINED v$T $F_$T(v$T x) { EACH_LANE(i) lane_$T(x, i) = __builtin_$F$t(lane_$T(x, i)); return x; }
 
 //: $F_$T; T = f32:f f64:; F = fmod pow atan2
-static OUTLINED v$T $F_$T(v$T x, v$T y) { EACH_LANE(i) x[i] = __builtin_$F$t(x[i], y[i]); return x; }
+static OUTLINED v$T $F_$T(v$T x, v$T y) { EACH_LANE(i) lane_$T(x, i) = __builtin_$F$t(lane_$T(x, i), lane_$T(y, i)); return x; }

@@ -1,9 +1,9 @@
 // Loads and stores of vectors. None needs more than an element's alignment, and none touches a masked lane.
 
-//: loose_$T; T = i8 u8 i16 u16 i32 u32 f32 i64 u64 f64
+//: loose_$T; T = i8 u8 i16 u16 i32 u32 f32
 typedef VECTOR($T) __attribute__((aligned(1))) loose_$T;
 
-//: load_$T; T = i32 u32 f32 i64 u64 f64
+//: load_$T; T = i32 u32 f32
 INLINE v$T load_$T(const $T *p) { return *(const loose_$T *)p; }
 
 //: load_$T; T = i8:sxb u8:zxb i16:sxw u16:zxw; on avx512 avx2
@@ -12,7 +12,7 @@ INLINE vi32 load_$T(const $T *p) { vi32 r; __asm__("vpmov$td %1, %0" : "=v"(r) :
 //: load_$T; T = i8 u8 i16 u16
 INLINE vi32 load_$T(const $T *p) { return __builtin_convertvector(__builtin_convertvector(*(const loose_$T *)p, VECTOR($T)), vi32); }
 
-//: store_$T; T = i32 u32 f32 i64 u64 f64
+//: store_$T; T = i32 u32 f32
 INLINE void store_$T($T *p, v$T x) { *(loose_$T *)p = x; }
 
 //: store_$T; T = i8:b u8:b i16:w u16:w; on avx512
@@ -46,7 +46,7 @@ INLINE v$T load_masked_$T(const $T *p, vbool m) {
 static OUTLINED v$R load_masked_$T(const $T *p, vbool m) {
   if (!any_lane(~m)) return load_$T(p);
   v$R r = {0};
-  EACH_LANE(i) if (m[i]) r[i] = p[i];
+  EACH_LANE(i) if (m[i]) lane_$R(r, i) = p[i];
   return r;
 }
 
@@ -58,26 +58,26 @@ INLINE void store_masked_$T($T *p, v$R x, vbool m) {
 //: store_masked_$T; T = i8 u8 i16 u16 i32 u32 f32 i64 u64 f64
 static OUTLINED void store_masked_$T($T *p, v$R x, vbool m) {
   if (!any_lane(~m)) store_$T(p, x);
-  else EACH_LANE(i) if (m[i]) p[i] = x[i];
+  else EACH_LANE(i) if (m[i]) p[i] = lane_$R(x, i);
 }
 
-//: load_backward_$T; T = i8 u8 i16 u16 i32 u32 f32 i64 u64 f64
+//: load_backward_$T; T = i8 u8 i16 u16 i32 u32 f32
 INLINE v$R load_backward_$T(const $T *p) { return shuffle_$R(load_$T(p - (LANES - 1)), $BACKWARD); }
 
-//: store_backward_$T; T = i8 u8 i16 u16 i32 u32 f32 i64 u64 f64
+//: store_backward_$T; T = i8 u8 i16 u16 i32 u32 f32
 INLINE void store_backward_$T($T *p, v$R x) { store_$T(p - (LANES - 1), shuffle_$R(x, $BACKWARD)); }
 
-//: load_alternate_$T; T = i8 u8 i16 u16 i32 u32 f32 i64 u64 f64
+//: load_alternate_$T; T = i8 u8 i16 u16 i32 u32 f32
 // The two loads overlap by one element, so that neither goes past the last lane.
-INLINE v$R load_alternate_$T(const $T *p) { return SHUFFLE(v$U, load_$T(p), load_$T(p + LANES - 1), $ALTERNATE); }
+INLINE v$R load_alternate_$T(const $T *p) { return SHUFFLE(vu32, load_$T(p), load_$T(p + LANES - 1), $ALTERNATE); }
 
-//: store_alternate_$T; T = i8 u8 i16 u16 i32 u32 f32 i64 u64 f64; on avx512
+//: store_alternate_$T; T = i8 u8 i16 u16 i32 u32 f32; on avx512
 INLINE void store_alternate_$T($T *p, v$R x) {
-  store_masked_$T(p, SHUFFLE(v$U, x, x, $LOW), (iota_i32 & 1) == 0);
-  store_masked_$T(p + LANES, SHUFFLE(v$U, x, x, $HIGH), (iota_i32 & 1) == 0);
+  store_masked_$T(p, SHUFFLE(vu32, x, x, $LOW), (iota_i32 & 1) == 0);
+  store_masked_$T(p + LANES, SHUFFLE(vu32, x, x, $HIGH), (iota_i32 & 1) == 0);
 }
 
-//: store_alternate_$T; T = i8 u8 i16 u16 i32 u32 f32 i64 u64 f64
+//: store_alternate_$T; T = i8 u8 i16 u16 i32 u32 f32
 INLINE void store_alternate_$T($T *p, v$R x) { UNROLLED EACH_LANE(i) p[2 * i] = x[i]; }
 
 //: prefetch
@@ -95,22 +95,22 @@ INLINE v$T gather_$T(const $T *p, vi32 offsets, vbool m) {
 //: gather_$T; T = i8 u8 i16 u16 i32 u32 f32 i64 u64 f64
 static OUTLINED v$R gather_$T(const $T *p, vi32 offsets, vbool m) {
   v$R r = {0};
-  EACH_LANE(i) if (m[i]) r[i] = p[offsets[i]];
+  EACH_LANE(i) if (m[i]) lane_$R(r, i) = p[offsets[i]];
   return r;
 }
 
 //: gather_at_$T; T = i8 u8 i16 u16 i32 u32 f32 i64 u64 f64
 static OUTLINED v$R gather_at_$T(vu64 addresses, vbool m) {
   v$R r = {0};
-  EACH_LANE(i) if (m[i]) r[i] = *(const $T *)addresses[i];
+  EACH_LANE(i) if (m[i]) lane_$R(r, i) = *(const $T *)lane_u64(addresses, i);
   return r;
 }
 
 //: scatter_$T; T = i8 u8 i16 u16 i32 u32 f32 i64 u64 f64
-static OUTLINED void scatter_$T($T *p, vi32 offsets, v$R x, vbool m) { EACH_LANE(i) if (m[i]) p[offsets[i]] = x[i]; }
+static OUTLINED void scatter_$T($T *p, vi32 offsets, v$R x, vbool m) { EACH_LANE(i) if (m[i]) p[offsets[i]] = lane_$R(x, i); }
 
 //: scatter_at_$T; T = i8 u8 i16 u16 i32 u32 f32 i64 u64 f64
-static OUTLINED void scatter_at_$T(vu64 addresses, v$R x, vbool m) { EACH_LANE(i) if (m[i]) *($T *)addresses[i] = x[i]; }
+static OUTLINED void scatter_at_$T(vu64 addresses, v$R x, vbool m) { EACH_LANE(i) if (m[i]) *($T *)lane_u64(addresses, i) = lane_$R(x, i); }
 
 //: UNROLLED
 #define UNROLLED _Pragma("GCC unroll 16")
@@ -135,3 +135,22 @@ static OUTLINED void transpose(const void *from, i64 from_pitch, void *to, i64 t
   __typeof__(*(p)) found_ = (expected); \
   __atomic_compare_exchange_n(p, &found_, wanted, 0, success, failure); \
   found_; })
+
+//: add_atomically
+// Two neighbours that share an aligned word take one exchange.
+static OUTLINED void add_atomically(vu64 addresses, vf32 x, vbool m) {
+  EACH_LANE(i) {
+    u64 at = lane_u64(addresses, i);
+    if (!m[i]) continue;
+    if (i + 1 < LANES && m[i + 1] && at % 8 == 0 && lane_u64(addresses, i + 1) == at + 4) {
+      typedef f32 __attribute__((vector_size(8))) pair;
+      pair more = {x[i], x[i + 1]};
+      u64 seen = __atomic_load_n((u64 *)at, __ATOMIC_RELAXED);
+      while (!__atomic_compare_exchange_n((u64 *)at, &seen, (u64)((pair)seen + more), 1, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {}
+      i++;
+    } else {
+      u32 seen = __atomic_load_n((u32 *)at, __ATOMIC_RELAXED);
+      while (!__atomic_compare_exchange_n((u32 *)at, &seen, BITCAST(u32, f32, BITCAST(f32, u32, seen) + x[i]), 1, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {}
+    }
+  }
+}

@@ -7,7 +7,10 @@ typedef unsigned char u8; typedef unsigned short u16; typedef unsigned u32; type
 typedef float f32; typedef double f64; typedef _Bool bool;
 #define VECTOR(T) T __attribute__((vector_size(LANES * sizeof(T))))
 typedef VECTOR(i32) vi32; typedef VECTOR(u32) vu32; typedef VECTOR(f32) vf32;
-typedef VECTOR(i64) vi64; typedef VECTOR(u64) vu64; typedef VECTOR(f64) vf64;
+// 64-bit lanes take two registers. GCC would keep a vector of that size in memory.
+#define HALF(T) T __attribute__((vector_size(LANES / 2 * sizeof(T))))
+typedef HALF(i64) hi64; typedef HALF(u64) hu64; typedef HALF(f64) hf64;
+typedef struct { hi64 low, high; } vi64; typedef struct { hu64 low, high; } vu64; typedef struct { hf64 low, high; } vf64;
 typedef vi32 vbool; // -1 is true
 #define INLINE static inline __attribute__((always_inline))
 #define OUTLINED __attribute__((noinline))
@@ -19,36 +22,20 @@ typedef vi32 vbool; // -1 is true
 //: EVERY_LANE
 #define EVERY_LANE (~(vbool){0})
 
-//: iota_$T; T = i32 i64
-#define iota_$T ((v$T){$IOTA})
+//: iota_i32
+#define iota_i32 ((vi32){$IOTA})
+
+//: lane_$T; T = i32 u32 f32
+#define lane_$T(x, i) (x)[i]
 
 //: splat_bool
 INLINE vbool splat_bool(bool x) { return (vbool){0} - (i32)x; }
 
-//: splat_$T; T = i32 u32 f32 i64 u64 f64
+//: splat_$T; T = i32 u32 f32
 INLINE v$T splat_$T($T x) { return x - (v$T){0}; }
 
 //: select_$T; T = bool i32 u32 f32
 INLINE v$T select_$T(vbool m, v$T a, v$T b) { return (v$T)((m & (vi32)a) | (~m & (vi32)b)); }
-
-//: select_$T; T = i64 u64 f64
-INLINE v$T select_$T(vbool mask, v$T a, v$T b) {
-  vi64 m = __builtin_convertvector(mask, vi64);
-  return (v$T)((m & (vi64)a) | (~m & (vi64)b));
-}
-
-//: half_$T; T = i64 u64 f64
-// A vector of 64-bit lanes takes two registers.
-typedef $T half_$T __attribute__((vector_size(LANES * 4)));
-
-//: halves_$T; T = i64 u64 f64
-typedef union { v$T whole; half_$T half[2]; } halves_$T;
-
-//: compare_$T; T = i64 u64 f64
-#define compare_$T(a, op, b) ({ \
-  halves_$T x_ = {a}, y_ = {b}; \
-  halves_i64 m_ = {.half = {(half_i64)(x_.half[0] op y_.half[0]), (half_i64)(x_.half[1] op y_.half[1])}}; \
-  __builtin_convertvector(m_.whole, vbool); })
 
 //: SHUFFLE
 #if defined __clang__ || __GNUC__ >= 12
@@ -57,8 +44,8 @@ typedef union { v$T whole; half_$T half[2]; } halves_$T;
 #define SHUFFLE(Order, a, b, ...) __builtin_shuffle(a, b, (Order){__VA_ARGS__})
 #endif
 
-//: shuffle_$T; T = bool i32 u32 f32 i64 u64 f64
-#define shuffle_$T(a, ...) SHUFFLE(v$U, a, (v$T){0}, __VA_ARGS__)
+//: shuffle_$T; T = bool i32 u32 f32
+#define shuffle_$T(a, ...) SHUFFLE(vu32, a, (v$T){0}, __VA_ARGS__)
 
 //: opmask; on avx512
 INLINE u16 opmask(vbool m) { u16 k; __asm__("vpmovd2m %1, %0" : "=k"(k) : "v"(m)); return k; }
@@ -100,11 +87,8 @@ INLINE vf32 $F_f32(vf32 a, vf32 b) { return (vf32)((vi32)$F_or_second(b, a) | (b
 //: $F_$T; F = min:< max:>; T = i32 u32
 INLINE v$T $F_$T(v$T a, v$T b) { return select_$T(a $f b, a, b); }
 
-//: $F_$T; F = min:< max:>; T = i64 u64 f64
-INLINE v$T $F_$T(v$T a, v$T b) { return select_$T(compare_$T(a, $f, b) | compare_$T(a, !=, a), a, b); }
-
-//: fabs_$T; T = f32 f64
-INLINE v$T fabs_$T(v$T x) { return (v$T)((v$U)x & ~($U)0 >> 1); }
+//: fabs_f32
+INLINE vf32 fabs_f32(vf32 x) { return (vf32)((vu32)x & 0x7fffffff); }
 
 //: $F_f32; F = floor:9 ceil:10 trunc:11 rint:8; on avx512
 INLINE vf32 $F_f32(vf32 x) { vf32 r; __asm__("vrndscaleps $$f, %1, %0" : "=v"(r) : "v"(x)); return r; }
@@ -118,47 +102,25 @@ INLINE vf32 $F_f32(vf32 x) { vf32 r; __asm__("$f %0.4s, %1.4s" : "=w"(r) : "w"(x
 //: sqrt_f32; on avx512 avx2
 INLINE vf32 sqrt_f32(vf32 x) { vf32 r; __asm__("vsqrtps %1, %0" : "=v"(r) : "v"(x)); return r; }
 
-//: sqrt_f64; on avx512 avx2
-INLINE vf64 sqrt_f64(vf64 x) {
-  halves_f64 r = {x};
-  __asm__("vsqrtpd %0, %0\n\tvsqrtpd %1, %1" : "+v"(r.half[0]), "+v"(r.half[1]));
-  return r.whole;
-}
+//: FUSED_$N; N = vf32:ps hf64:pd; on avx512
+#define FUSED_$N(a, b, c) __builtin_ia32_vfmadd$n512_mask(a, b, c, -1, 4)
 
-//: FUSED; on avx512
-#define FUSED(kind, a, b, c) __builtin_ia32_vfmadd##kind##512_mask(a, b, c, -1, 4)
+//: FUSED_$N; N = vf32:ps hf64:pd; on avx2
+#define FUSED_$N __builtin_ia32_vfmadd$n256
 
-//: FUSED; on avx2
-#define FUSED(kind, a, b, c) __builtin_ia32_vfmadd##kind##256(a, b, c)
+//: FUSED_$N; N = vf32:v4sf hf64:v2df; on neon
+#define FUSED_$N __builtin_aarch64_fma$n
 
-//: FUSED; on neon
-#define FUSED(kind, a, b, c) FUSED_##kind(a, b, c)
-#define FUSED_ps __builtin_aarch64_fmav4sf
-#define FUSED_pd __builtin_aarch64_fmav2df
+//: fma_$N; N = f32:vf32 halves:hf64; on portable
+INLINE $n fma_$N($n a, $n b, $n c) { return a * b + c; }
 
-//: fma_f32; on portable
-INLINE vf32 fma_f32(vf32 a, vf32 b, vf32 c) { return a * b + c; }
-
-//: fma_packed_f64; on portable
-INLINE vi32 fma_packed_f64(f64 a, vi32 b, vi32 c) { return (vi32)(a * (half_f64)b + (half_f64)c); }
-
-//: fma_f32
-INLINE vf32 fma_f32(vf32 a, vf32 b, vf32 c) {
+//: fma_$N; N = f32:vf32 halves:hf64
+INLINE $n fma_$N($n a, $n b, $n c) {
 #ifdef __clang__
 #pragma clang fp contract(fast)
   return a * b + c;
 #else
-  return FUSED(ps, a, b, c);
-#endif
-}
-
-//: fma_packed_f64
-INLINE vi32 fma_packed_f64(f64 a, vi32 b, vi32 c) {
-#ifdef __clang__
-#pragma clang fp contract(fast)
-  return (vi32)(a * (half_f64)b + (half_f64)c);
-#else
-  return (vi32)FUSED(pd, a - (half_f64){0}, (half_f64)b, (half_f64)c);
+  return FUSED_$n(a, b, c);
 #endif
 }
 
