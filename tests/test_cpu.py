@@ -91,6 +91,25 @@ def test_products_of_operands_that_are_prefetched():
     assert torch.equal(compiled(gathered, 64, 128, 64)(a, rows, b), a[rows].float() @ b.float())
 
 
+def test_few_rows_times_a_matrix_that_is_read_where_it_lies():
+    a, b = torch.randn(4, 1024).round(), torch.randn(1024, 1024).round()
+    assert torch.equal(compiled(product, 4, 512, 1024)(a, b), a @ b)
+
+
+@pytest.mark.parametrize("static_shapes", [False, True])
+def test_flat_indices_split_into_rows_and_columns(static_shapes):
+    def split(out, width):
+        for t in hl.tile(out.size(1)):
+            flat = t.index - 300
+            out[0, t], out[1, t] = flat // width, flat % width
+
+    kernel, out = compiled(split, 128, static_shapes=static_shapes), torch.empty(2, 999, dtype=torch.int32)
+    flat = torch.arange(999, dtype=torch.int32) - 300
+    for width in (75, 16, 1, -75):
+        kernel(out, width)
+        assert torch.equal(out, torch.stack([flat // width, flat % width]))
+
+
 def test_atomic_additions_from_every_thread_all_count():
     def scatter(x, rows, out):
         for i, j in hl.tile(x.size()):

@@ -26,8 +26,6 @@ const MEMORY_BYTES_PER_CYCLE: f64 = 12.0;
 const RUN_START_CYCLES: f64 = 50.0;
 /// Over this much of a run, it takes a third longer.
 const SLOW_START_BYTES: f64 = 8192.0;
-/// How many runs the prefetcher follows at once.
-const MOST_STREAMS: u64 = 16;
 const L2_BYTES_PER_CYCLE: f64 = 48.0;
 
 /// The values that scalar parameters had when the kernel was traced, as far as its symbols tell.
@@ -196,7 +194,7 @@ impl Model<'_> {
     }
 
     fn inst(&mut self, inst: Inst, tally: &mut Tally) -> f64 {
-        let Analysis { kernel, storage, .. } = self.analysis;
+        let Analysis { kernel, storage, uses, .. } = self.analysis;
         let data = &kernel.insts[inst];
         let carrying: f64 = data.results.iter().map(|&result| self.nest(result)).sum();
         match data.op {
@@ -222,17 +220,18 @@ impl Model<'_> {
             Op::Dot { lhs, rhs, acc, .. } => {
                 let result = data.results[0];
                 let lane_dim = self.analysis.vector_dim(result).unwrap_or(0);
-                let vector = if lane_dim + 1 == kernel.ty(acc).rank() { rhs } else { lhs };
+                let last = kernel.ty(acc).rank() - 1;
+                let (vector, broadcast, row_dim) =
+                    if lane_dim == last { (rhs, lhs, last - 1) } else { (lhs, rhs, last) };
                 let element = self.analysis.arithmetic(lhs, acc).element;
                 let packed = kernel.ty(vector).elements() as f64 * f64::from(element.bytes());
-                let (lengths, last) = (kernel.ty(lhs).lengths(), kernel.ty(lhs).rank() - 1);
-                let rows = kernel.ty(acc).lengths()[2 * last - 1 - lane_dim.max(last - 1)];
-                // An operand that is not packed is read down its columns, a panel at a time.
-                let is_strided = rows <= FEW_ROWS
-                    && lengths[last] > MOST_STREAMS
-                    && self.analysis.streamed_load(vector, lane_dim).is_some();
-                tally.cycles += if is_strided { packed / MEMORY_BYTES_PER_CYCLE } else { 0.0 };
-                tally.resident += if storage.is_stored(vector) { 0.0 } else { packed };
+                let rows = kernel.ty(broadcast).lengths()[row_dim];
+                let lies_well = rows <= FEW_ROWS && self.analysis.streamed_load(vector, lane_dim).is_some();
+                if !storage.is_stored(vector) {
+                    let is_invariant = uses.home(kernel, vector) != uses.place(inst).0;
+                    tally.resident += packed;
+                    tally.traffic += if lies_well || is_invariant { 0.0 } else { packed };
+                }
                 // The vector operand is read again for every few rows, though mostly in the multipliers' shadow.
                 tally.traffic += packed * self.shape(result).0.min(1e6) / 256.0;
                 self.analysis.dot_cycles(inst, lane_dim) + 2.0 * carrying

@@ -184,6 +184,18 @@ impl Builder {
         self.push(Stmt::For { index, begin, end, step, copies, body });
     }
 
+    /// For lanes that lie `step` elements apart, if there is a better way than a gather.
+    pub fn spread(&self, pointer: Expr, step: Expr, is_masked: bool) -> Option<Spread> {
+        let can_shuffle = self.dtype(pointer).bytes() < 8;
+        match self.as_int(step) {
+            Some(1) => Some(Spread::Contiguous),
+            _ if is_masked => None,
+            Some(2) if can_shuffle => Some(Spread::Alternate),
+            Some(-1) if can_shuffle => Some(Spread::Backward),
+            _ => Some(Spread::Even(step)),
+        }
+    }
+
     /// A scalar load may move out as far as the floor, so nothing inside that may write its place.
     pub fn load(&mut self, place: Place) -> Expr {
         let dtype = in_register(self.dtype(place.pointer));

@@ -46,9 +46,11 @@ pub enum Spread {
     /// There is one, and the access is scalar.
     One,
     Contiguous,
-    /// Every other element, and the elements in descending order. Neither takes a mask.
+    /// Every other element, and the elements in descending order. Neither takes a mask or 64-bit elements.
     Alternate,
     Backward,
+    /// An `I64` scalar: the distance in elements from each lane to the next. It takes no mask.
+    Even(Expr),
     /// An `I32` vector of distances in elements.
     Offsets(Expr),
     /// A `U64` vector of addresses. The pointer gives only the type.
@@ -117,23 +119,11 @@ pub enum Node {
     Pause(Expr),
 }
 
-impl Spread {
-    /// For lanes that lie `step` elements apart, if there is a better way than one by one.
-    pub fn of_step(step: i128, is_masked: bool) -> Option<Spread> {
-        match step {
-            1 => Some(Spread::Contiguous),
-            2 if !is_masked => Some(Spread::Alternate),
-            -1 if !is_masked => Some(Spread::Backward),
-            _ => None,
-        }
-    }
-}
-
 impl Place {
     pub fn operands(&self) -> Vec<Expr> {
         let lanes = match self.spread {
             Spread::One | Spread::Contiguous | Spread::Alternate | Spread::Backward => None,
-            Spread::Offsets(lanes) | Spread::Addresses(lanes) => Some(lanes),
+            Spread::Even(lanes) | Spread::Offsets(lanes) | Spread::Addresses(lanes) => Some(lanes),
         };
         [self.pointer, self.index].into_iter().chain(lanes).chain(self.mask).collect()
     }

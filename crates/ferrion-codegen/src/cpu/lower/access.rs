@@ -120,11 +120,10 @@ impl Lowering<'_> {
         addresses.conditions.retain(|&condition| !self.holds(condition));
         addresses.conditions.extend(self.live_lanes());
         let mask = self.all_of(std::mem::take(&mut addresses.conditions)).map(|mask| self.code.splat(mask));
-        let even_step = self
-            .code
-            .as_int(addresses.step)
-            .filter(|_| addresses.scattered.is_empty() && scattered_base.is_none());
-        let spread = if let Some(spread) = even_step.and_then(|step| Spread::of_step(step, mask.is_some())) {
+        let is_even = addresses.scattered.is_empty() && scattered_base.is_none();
+        let spread = if let Some(spread) =
+            self.code.spread(pointer, addresses.step, mask.is_some()).filter(|_| is_even)
+        {
             spread
         } else if is_near && scattered_base.is_none() {
             Spread::Offsets(self.lane_offsets(&addresses, DType::I32))
@@ -187,6 +186,10 @@ impl Lowering<'_> {
         let offsets = match place.spread {
             Spread::Addresses(addresses) => return addresses,
             Spread::Offsets(offsets) => offsets,
+            Spread::Even(step) => {
+                let iota = self.code.iota(DType::I64);
+                self.code.binary(BinaryOp::Mul, iota, step)
+            }
             Spread::One => self.code.int(DType::I32, 0),
             Spread::Contiguous => iota,
             Spread::Alternate => self.code.with_int(BinaryOp::Mul, iota, 2),

@@ -269,8 +269,12 @@ impl Lowering<'_> {
         }
         let step = step.unwrap_or(0);
         let mask = if step == 1 && has_room && !is_scattered { None } else { self.live_lanes() };
-        let spread =
-            Spread::of_step(step.into(), mask.is_some()).filter(|_| !is_scattered).unwrap_or_else(|| {
+        let distance = self.code.index(step);
+        let spread = self
+            .code
+            .spread(buffer.pointer, distance, mask.is_some())
+            .filter(|_| !is_scattered)
+            .unwrap_or_else(|| {
                 let iota = self.code.iota(DType::I32);
                 let offsets = self.code.add_scaled(offsets, iota, step);
                 Spread::Offsets(self.code.splat(offsets))

@@ -13,6 +13,9 @@ use ferrion_ir::{BinaryOp, CompareOp, Inst, Op, Value};
 /// With no more rows than this, the vector operand is read too few times to pay for a copy.
 pub const FEW_ROWS: u64 = 16;
 
+/// Such an operand is read this many rows at a time, from end to end, so that the prefetcher can follow.
+const ROWS_FOLLOWED: u64 = 8;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
     Broadcast,
@@ -142,10 +145,13 @@ impl Lowering<'_> {
                 || !pitch.is_multiple_of(2 * CROWDED_PITCH)
                 || dot.lengths[dot.row_dim] <= FEW_ROWS;
         }
-        let is_compact =
-            buffer.strides[dot.row_dim].unsigned_abs() <= (4 * dot.tile_vectors + 1) * self.lanes;
         buffer.has_vectors_along(dot.lane_dim)
-            && (is_compact || !is_reused && dot.lengths[dot.row_dim] <= FEW_ROWS)
+            && (self.is_compact(dot, buffer) || !is_reused && dot.lengths[dot.row_dim] <= FEW_ROWS)
+    }
+
+    /// Whether the rows of the vector operand lie close together.
+    fn is_compact(&self, dot: &Dot, buffer: &Buffer) -> bool {
+        buffer.strides[dot.row_dim].unsigned_abs() <= (4 * dot.tile_vectors + 1) * self.lanes
     }
 
     /// A block that is contiguous along `summed`, with each group of neighbours there read as one word.
@@ -218,7 +224,14 @@ impl Lowering<'_> {
         let b =
             self.packed.remove(&(inst, Role::Vector)).unwrap_or_else(|| self.pack(&dot, Role::Vector, false));
         let c = self.buffer_for(result);
-        let overwrites = self.kernel.constant(dot.acc).is_some_and(|start| start.bits() == 0);
+        let depth = b.lengths[dot.row_dim];
+        let in_slices = !self.is_compact(&dot, &b)
+            && self.facts.streamed_load(dot.vector, dot.lane_dim).is_some()
+            && self.facts.visited(inst)[dot.lengths.len() - 1].is_none()
+            && unpacked.is_none()
+            && depth > 2 * ROWS_FOLLOWED
+            && depth.is_multiple_of(ROWS_FOLLOWED);
+        let overwrites = !in_slices && self.kernel.constant(dot.acc).is_some_and(|start| start.bits() == 0);
         let is_there = matches!(&self.homes[dot.acc], Home::Memory(acc) if acc.pointer == c.pointer);
         if !overwrites && !is_there {
             let start = self.source(dot.acc);
@@ -230,6 +243,7 @@ impl Lowering<'_> {
             Some(source) => self.with_turned(&[dot.broadcast], &source.extents, source.along, |this| {
                 this.multiply(inst, &dot, &operands)
             }),
+            None if in_slices => self.multiply_in_slices(inst, &dot, &operands),
             None => self.multiply(inst, &dot, &operands),
         }
         [operands.a, operands.b].iter().for_each(|operand| self.arena.release(operand));
@@ -246,12 +260,11 @@ impl Lowering<'_> {
         });
         let is_invariant = self.facts.uses.home(self.kernel, dot.broadcast) != self.facts.uses.place(inst).0;
         let streamed = self.facts.streamed_load(dot.broadcast, dot.lane_dim);
-        let ahead =
-            streamed.filter(|_| !is_invariant && dot.lengths[dot.row_dim] > dot.tile_rows).map(|load| {
-                let calls = dot.lengths[dot.lane_dim].div_ceil(dot.tile_vectors * self.lanes);
-                let step_bytes = group * u64::from(self.kernel.dtype(load).bytes());
-                Ahead { rows: dot.tile_rows.div_ceil(calls), step_bytes }
-            });
+        let ahead = streamed.filter(|_| !is_invariant && dot.lengths[dot.row_dim] > FEW_ROWS).map(|load| {
+            let calls = dot.lengths[dot.lane_dim].div_ceil(dot.tile_vectors * self.lanes);
+            let step_bytes = group * u64::from(self.kernel.dtype(load).bytes());
+            Ahead { rows: dot.tile_rows.div_ceil(calls), step_bytes }
+        });
         let microkernel = Microkernel {
             arithmetic: dot.arithmetic,
             rows: dot.tile_rows,
@@ -265,6 +278,23 @@ impl Lowering<'_> {
             ahead,
         };
         (microkernel, steps)
+    }
+
+    fn multiply_in_slices(&mut self, inst: Inst, dot: &Dot, operands: &Operands) {
+        self.count("k", Extent::whole(operands.b.lengths[dot.row_dim]), ROWS_FOLLOWED, |this, first| {
+            let [a, b] = [(&operands.a, dot.lane_dim), (&operands.b, dot.row_dim)].map(|(whole, summed)| {
+                let distance = this.code.with_int(BinaryOp::Mul, first, whole.strides[summed]);
+                let mut slice =
+                    Buffer { pointer: this.code.offset(whole.pointer, distance), ..whole.borrowed() };
+                slice.lengths[summed] = ROWS_FOLLOWED;
+                slice
+            });
+            this.multiply(
+                inst,
+                dot,
+                &Operands { a, b, c: operands.c.borrowed(), unpacked: None, overwrites: false },
+            );
+        });
     }
 
     fn multiply(&mut self, inst: Inst, dot: &Dot, operands: &Operands) {

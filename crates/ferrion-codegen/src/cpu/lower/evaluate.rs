@@ -180,6 +180,9 @@ impl Lowering<'_> {
         let factor = |ramp: Ramp| self.code.as_int(ramp.base).filter(|_| ramp.step == 0);
         let step = match op {
             _ if a.step == 0 && b.step == 0 => return None,
+            BinaryOp::Div | BinaryOp::FloorDiv | BinaryOp::Rem | BinaryOp::Mod if b.step == 0 => {
+                return self.divide_ramp(op, a, b.base);
+            }
             BinaryOp::Add => i128::from(a.step + b.step),
             BinaryOp::Sub => i128::from(a.step - b.step),
             BinaryOp::Mul => i128::from(a.step + b.step) * factor(b).or(factor(a))?,
@@ -192,6 +195,26 @@ impl Lowering<'_> {
             1..=LONGEST_STEP => Some(Lanes::Ramp(Ramp { base, step: step as i64 })),
             _ => None,
         }
+    }
+
+    /// The fast path takes every lane to have one quotient, as when a flat index stays within a row.
+    fn divide_ramp(&mut self, op: BinaryOp, ramp: Ramp, divisor: Expr) -> Option<Lanes> {
+        let span = i128::from(ramp.step) * i128::from(self.body.copies * self.lanes - 1);
+        if span < 0 || self.code.interval(divisor).1 < 4 * span {
+            return None;
+        }
+        let ([first, _], code) = (self.extremes(ramp)?, &mut self.code);
+        let (dtype, divisor) = (code.dtype(divisor), code.convert(divisor, DType::I64));
+        let divisor = code.with_int(BinaryOp::Max, divisor, 1);
+        let [quotient, remainder] = [BinaryOp::Div, BinaryOp::Rem].map(|op| code.binary(op, first, divisor));
+        let room = code.with_int(BinaryOp::Sub, divisor, span);
+        let conditions =
+            [code.compare_int(CompareOp::Ge, first, 0), code.compare(CompareOp::Lt, remainder, room)];
+        let stays = code.and(conditions[0], conditions[1]);
+        self.holds(stays).then(|| match op {
+            BinaryOp::Div | BinaryOp::FloorDiv => Lanes::Plain(self.code.convert(quotient, dtype)),
+            _ => Lanes::Ramp(Ramp { base: self.code.convert(remainder, dtype), ..ramp }),
+        })
     }
 
     pub(super) fn cast(&mut self, from: DType, to: DType, lanes: Lanes) -> Lanes {

@@ -190,6 +190,7 @@ impl Printer<'_> {
         let (stem, mut arguments) = match place.spread {
             Spread::Offsets(offsets) => (scattered.to_owned(), vec![start, self.whole(offsets)]),
             Spread::Addresses(addresses) => (format!("{scattered}_at"), vec![self.whole(addresses)]),
+            Spread::Even(step) => (format!("{plain}_even"), vec![start, self.whole(step)]),
             Spread::Alternate => (format!("{plain}_alternate"), vec![start]),
             Spread::Backward => (format!("{plain}_backward"), vec![start]),
             _ if place.mask.is_some() => (format!("{plain}_masked"), vec![start]),

@@ -130,6 +130,7 @@ impl Library {
         }
         (text.replace("$IOTA", &list(&|lane| lane)))
             .replace("$HALF_IOTA", &listed(0..lanes / 2))
+            .replace("$EACH", &format!("lane({})", list(&|lane| lane).replace(", ", "), lane(")))
             .replace("$EVEN", &list(&|lane| 2 * lane))
             .replace("$BACKWARD", &list(&|lane| lanes - 1 - lane))
             .replace("$ALTERNATE", &list(&|lane| 2 * lane + u64::from(2 * lane >= lanes)))

@@ -234,63 +234,82 @@ INLINE vf32 fmod_f32(vf32 x, vf32 y) {
 }
 
 //: series
-// The sum of terms[i] x^i.
+// The sum of terms[i] x^i for an even count. Odd and even terms go apart, which halves the latency.
 INLINE hf64 series(hf64 x, const f64 *terms, int count) {
-  hf64 sum = terms[count - 1] - (hf64){0};
-  UNROLLED for (int i = count - 2; i >= 0; i--) sum = fma_halves(sum, x, terms[i] - (hf64){0});
-  return sum;
+  hf64 z = x * x, even = terms[count - 2] - (hf64){0}, odd = terms[count - 1] - (hf64){0};
+  UNROLLED for (int i = count - 4; i >= 0; i -= 2)
+    even = fma_halves(even, z, terms[i] - (hf64){0}), odd = fma_halves(odd, z, terms[i + 1] - (hf64){0});
+  return fma_halves(odd, x, even);
 }
 
 //: exp_split
 // Splits x into n ln 2 + r, and gives exp(r) - 1 and two powers whose product is 2^n.
-INLINE hf64 exp_split(hf64 x, hf64 powers[2]) {
+INLINE hf64 exp_split(hf64 x, hf64 powers[2], int count) {
   static const f64 terms[] = {1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320, 1. / 362880,
                               1. / 3628800, 1. / 39916800, 1. / 479001600, 1. / 6227020800};
-  x = pick_f64(x < -750.0, (hf64){0} - 750.0, pick_f64(x > 710.0, (hf64){0} + 710.0, x));
   hf64 raised = x * 1.4426950408889634 + 0x1.8p52, n = raised - 0x1.8p52;
   hf64 r = (x - n * 0x1.62e42feep-1) - n * 0x1.a39ef35793c76p-33;
   hu64 exponents = (hu64)raised - 0x4338000000000000 + 2046;
   powers[0] = (hf64)(exponents >> 1 << 52), powers[1] = (hf64)((exponents + 1) >> 1 << 52);
-  return fma_halves(series(r, terms, 12) * r, r, r);
+  return fma_halves(series(r, terms, count), r * r, r);
 }
 
 //: exp_of_half
-INLINE hf64 exp_of_half(hf64 x) { hf64 powers[2], q = exp_split(x, powers); return (q + 1.0) * powers[0] * powers[1]; }
+INLINE hf64 exp_of_half(hf64 x, int count) {
+  hf64 powers[2], y = (exp_split(x, powers, count) + 1.0) * powers[0] * powers[1];
+  return pick_f64(x < -750.0, (hf64){0}, pick_f64(x > 710.0, (hf64){0} + __builtin_inf(), y));
+}
 
 //: tanh_of_half
-INLINE hf64 tanh_of_half(hf64 x) {
+INLINE hf64 tanh_of_half(hf64 x, int count) {
   hu64 sign = (hu64)x >> 63 << 63;
-  hf64 a = (hf64)((hu64)x ^ sign), powers[2], q = exp_split(pick_f64(a > 20.0, (hf64){0} + 40.0, a + a), powers);
+  hf64 a = (hf64)((hu64)x ^ sign), powers[2], q = exp_split(pick_f64(a > 20.0, (hf64){0} + 40.0, a + a), powers, count);
   hf64 power = powers[0] * powers[1], t = fma_halves(q, power, power - 1.0);
   return (hf64)((hu64)(t / (t + 2.0)) | sign);
 }
 
-//: log_of_half
-// For x = 2^e (1 + f), log(1 + f) is 2 atanh(f / (2 + f)).
-INLINE hf64 log_of_half(hf64 x) {
+//: log_of_normal
+// For x = 2^e (1 + f), log(1 + f) is 2 atanh(f / (2 + f)). `excess` is taken off e.
+INLINE hf64 log_of_normal(hf64 x, hi64 excess, int count) {
   static const f64 terms[] = {2. / 3, 2. / 5, 2. / 7, 2. / 9, 2. / 11, 2. / 13, 2. / 15, 2. / 17, 2. / 19, 2. / 21};
+  hu64 exponent = ((hu64)x + 0x95f619980c433) >> 52;
+  hf64 e = (hf64)(exponent - (hu64)excess + 0x4338000000000000) - (0x1.8p52 + 1023);
+  hf64 f = (hf64)((hu64)x - ((exponent - 1023) << 52)) - 1.0, s = f / (f + 2.0);
+  return f - (s * (f - s * s * series(s * s, terms, count)) - e * 0x1.a39ef35793c76p-33) + e * 0x1.62e42feep-1;
+}
+
+//: log_of_half
+INLINE hf64 log_of_half(hf64 x, int count) {
   hi64 tiny = x < 0x1p-1022;
-  hu64 bits = (hu64)pick_f64(tiny, x * 0x1p52, x), exponent = (bits + 0x95f619980c433) >> 52;
-  hf64 e = (hf64)(exponent - (hu64)(tiny & 52) + 0x4338000000000000) - (0x1.8p52 + 1023);
-  hf64 f = (hf64)(bits - ((exponent - 1023) << 52)) - 1.0, s = f / (f + 2.0);
-  hf64 y = f - (s * (f - s * s * series(s * s, terms, 10)) - e * 0x1.a39ef35793c76p-33) + e * 0x1.62e42feep-1;
+  hf64 y = log_of_normal(pick_f64(tiny, x * 0x1p52, x), tiny & 52, count);
   hf64 limit = pick_f64(x == 0.0, (hf64){0} - __builtin_inf(), (hf64)((hi64)x | (x < 0.0)));
   return pick_f64((x > 0.0) & (x < __builtin_inf()), y, limit);
 }
 
-//: $F_f64; F = exp tanh log
-static OUTLINED vf64 $F_f64(vf64 x) { return (vf64){$F_of_half(x.low), $F_of_half(x.high)}; }
+//: $F_f64; F = exp:12 tanh:12 log:10
+static OUTLINED vf64 $F_f64(vf64 x) { return (vf64){$F_of_half(x.low, $f), $F_of_half(x.high, $f)}; }
+
+//: wide_log
+// To ten digits, for a finite x above 0.
+INLINE vf64 wide_log(vf32 x) {
+  vf64 wide = f64_from_f32(x);
+  return (vf64){log_of_normal(wide.low, (hi64){0}, 6), log_of_normal(wide.high, (hi64){0}, 6)};
+}
 
 //: log10_f32
 // Through float64, so that powers of ten give whole numbers.
-INLINE vf32 log10_f32(vf32 x) { return f32_from_f64(mul_f64(log_f64(f64_from_f32(x)), splat_f64(0.4342944819032518))); }
+static OUTLINED vf32 log10_f32(vf32 x) { return log_or_limit(f32_from_f64(mul_f64(wide_log(x), splat_f64(0.4342944819032518))), x); }
 
 //: pow_f32
 static OUTLINED vf32 pow_f32(vf32 x, vf32 y) {
-  vf32 a = fabs_f32(x), r = f32_from_f64(exp_f64(mul_f64(log_f64(f64_from_f32(a)), f64_from_f32(y))));
+  vf32 a = fabs_f32(x), infinity = splat_f32(__builtin_inff());
+  vf64 t = mul_f64(wide_log(a), f64_from_f32(y));
+  vf32 r = f32_from_f64((vf64){exp_of_half(t.low, 8), exp_of_half(t.high, 8)});
+  vf32 limit = select_f32((a != a) | (y != y), a + y, (vf32)((vi32)infinity & ((a == 0.0f) == (y < 0.0f))));
   vbool whole = trunc_f32(y) == y, odd = whole & (trunc_f32(y * 0.5f) * 2.0f != y);
+  r = select_f32((a > 0.0f) & (a < infinity), r, limit);
   r = select_f32((y == 0.0f) | (x == 1.0f) | ((a == 1.0f) & whole), splat_f32(1.0f), r);
-  return (vf32)((vi32)with_sign_of(r, (vf32)((vi32)x & odd)) | ((x < 0.0f) & (a < __builtin_inff()) & ~whole));
+  return (vf32)((vi32)with_sign_of(r, (vf32)((vi32)x & odd)) | ((x < 0.0f) & (a < infinity) & ~whole));
 }
 
 //: $F_$T; T = f32:f f64:; F = floor ceil trunc rint sqrt exp2 expm1 log2 log10 log1p sin cos tan asin acos atan sinh cosh asinh acosh atanh erf erfc lgamma

@@ -80,6 +80,19 @@ INLINE void store_alternate_$T($T *p, v$R x) {
 //: store_alternate_$T; T = i8 u8 i16 u16 i32 u32 f32
 INLINE void store_alternate_$T($T *p, v$R x) { UNROLLED EACH_LANE(i) p[2 * i] = x[i]; }
 
+//: of_lanes_$T; T = i32 u32 f32
+// The vector of a macro's values at each lane's number.
+#define of_lanes_$T(lane) ((v$T){$EACH})
+
+//: AT_STEP
+#define AT_STEP(i) p[(i) * step]
+
+//: load_even_$T; T = i8 u8 i16 u16 i32 u32 f32 i64 u64 f64
+static OUTLINED v$R load_even_$T(const $T *p, i64 step) { return of_lanes_$R(AT_STEP); }
+
+//: store_even_$T; T = i8 u8 i16 u16 i32 u32 f32 i64 u64 f64
+static OUTLINED void store_even_$T($T *p, i64 step, v$R x) { EACH_LANE(i) p[i * step] = lane_$R(x, i); }
+
 //: prefetch
 INLINE void prefetch(const void *p) { __builtin_prefetch(p, 0, 2); }
 
@@ -92,8 +105,19 @@ INLINE v$T gather_$T(const $T *p, vi32 offsets, vbool m) {
   return r;
 }
 
+//: gather_$T; T = i32 u32 f32; on avx2
+INLINE v$T gather_$T(const $T *p, vi32 offsets, vbool m) {
+  v$T r = {0};
+  __asm__ volatile("vgatherdps %1, (%2,%3,4), %0" : "+&x"(r), "+&x"(m) : "r"(p), "x"(offsets) : "memory");
+  return r;
+}
+
+//: AT_OFFSET
+#define AT_OFFSET(i) p[offsets[i]]
+
 //: gather_$T; T = i8 u8 i16 u16 i32 u32 f32 i64 u64 f64
 static OUTLINED v$R gather_$T(const $T *p, vi32 offsets, vbool m) {
+  if (!any_lane(~m)) return of_lanes_$R(AT_OFFSET);
   v$R r = {0};
   EACH_LANE(i) if (m[i]) lane_$R(r, i) = p[offsets[i]];
   return r;

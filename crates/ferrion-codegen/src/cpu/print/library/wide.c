@@ -114,14 +114,8 @@ INLINE void store_masked_$T($T *p, v$T x, vbool m) {
   store_masked_i32((i32 *)p + LANES, (vi32)x.high, SHUFFLE(vi32, m, m, $HIGH));
 }
 
-//: load_$F_$T; F = backward:-1 alternate:2; T = i64 u64 f64
-INLINE v$T load_$F_$T(const $T *p) {
-  v$T r = {0};
-  UNROLLED for (int i = 0; i < LANES / 2; i++) r.low[i] = p[$f * i], r.high[i] = p[$f * (i + LANES / 2)];
-  return r;
-}
-
-//: store_$F_$T; F = backward:-1 alternate:2; T = i64 u64 f64
-INLINE void store_$F_$T($T *p, v$T x) {
-  UNROLLED for (int i = 0; i < LANES / 2; i++) p[$f * i] = x.low[i], p[$f * (i + LANES / 2)] = x.high[i];
-}
+//: of_lanes_$T; T = i64 u64 f64
+#define of_lanes_$T(lane) ({ \
+  v$T r_ = {0}; \
+  UNROLLED for (int i_ = 0; i_ < LANES / 2; i_++) r_.low[i_] = lane(i_), r_.high[i_] = lane(i_ + LANES / 2); \
+  r_; })
