@@ -159,14 +159,15 @@ def test_functions_as_arguments(device):
         assert_close(compiled(adding(bias)), x + bias)
 
 
-def test_a_closure_made_in_the_graph_breaks_it_and_stays_right(device):
+def test_a_closure_made_in_the_graph_stays_right(device):
     def biased(x):
         bias = x.sin()
-        return apply(x, lambda value, tile: value + bias[tile])
+        once = apply(x, lambda value, tile: torch.relu(value + bias[tile]))
+        return apply(once, lambda value, tile, other=x, *, scale=2: value + other[tile] * scale)
 
-    compiled = torch.compile(biased, backend="aot_eager")
+    compiled = whole(biased, fullgraph=torch.__version__ >= "2.16")
     for x in torch.randn(2, 37, device=device):
-        assert_close(compiled(x), x + x.sin())
+        assert_close(compiled(x), (x + x.sin()).relu() + x * 2)
 
 
 def test_sizes_that_the_config_or_the_data_decide(device):

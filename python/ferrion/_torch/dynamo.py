@@ -12,6 +12,7 @@ from .packing import Leaves, pack
 
 torch.compiler.allow_in_graph(record_call)  # type: ignore[no-untyped-call]
 torch.compiler.assume_constant_result(tokens.remember)  # type: ignore[no-untyped-call]
+torch.compiler.assume_constant_result(tokens.remember_code)  # type: ignore[no-untyped-call]
 
 
 def call(token: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

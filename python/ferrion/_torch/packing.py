@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from .. import exc
-from .tokens import recall, remember
+from .tokens import recall, remember, remember_code
 
 Form = Sequence[Any]
 """A kind, such as "tuple", and then what that kind needs."""
@@ -73,12 +73,17 @@ def _pack_sequence(value: Sequence[Any], leaves: Leaves) -> Form:
 
 
 def _pack_function(function: FunctionType, leaves: Leaves) -> Form:
+    # Older versions of Dynamo break the graph at these attributes, so they are read only where they matter.
     cells = []
     if function.__code__.co_freevars:
         cells = [cell.cell_contents for cell in function.__closure__ or ()]
-    if not cells and not function.__defaults__:
+    keywords = function.__kwdefaults__ if function.__code__.co_kwonlyargcount else None
+    if not cells and not function.__defaults__ and not keywords:
         return "named", remember(function)
-    return "function", _pack_all([cells, function.__defaults__], leaves), remember(function)
+    parts = _pack_all([cells, function.__defaults__, keywords], leaves)
+    if torch.compiler.is_dynamo_compiling():
+        return "function", parts, remember_code(function.__code__, function.__module__)
+    return "function", parts, remember(function)
 
 
 def unpack(form: Form, tensors: Sequence[Any], numbers: Sequence[Any]) -> Any:
@@ -126,8 +131,8 @@ def _rebuild_dataclass(kind: type, fields: dict[str, Any]) -> Any:
     return record
 
 
-def _rebuild_function(original: FunctionType, cells: list[Any], defaults: Any) -> FunctionType:
+def _rebuild_function(original: FunctionType, cells: list[Any], defaults: Any, keywords: Any) -> FunctionType:
     closure = tuple(map(CellType, cells))
     function = FunctionType(original.__code__, original.__globals__, original.__name__, defaults, closure)
-    function.__kwdefaults__ = original.__kwdefaults__
+    function.__kwdefaults__ = keywords
     return function

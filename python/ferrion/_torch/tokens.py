@@ -6,10 +6,12 @@ What a module defines at its top level has the same name in every process, so a 
 from __future__ import annotations
 
 import collections
+import gc
 import sys
 import uuid
 import weakref
 from collections.abc import Callable
+from types import CellType, CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 from .. import exc
@@ -39,6 +41,18 @@ def remember(definition: Any) -> str:
         token += f"#{id(definition):x}@{_PROCESS}"
     _in_graphs[token] = definition
     return token
+
+
+def remember_code(code: CodeType, module: str) -> str:
+    """Names a function with this code. One that the compiled function itself defines does not exist yet."""
+    for holder in gc.get_referrers(code):
+        if isinstance(holder, FunctionType):
+            return remember(holder)
+    if module not in sys.modules:
+        cause = f"`{code.co_name}` is from `{module}`, which is not an imported module"
+        raise exc.Unsupported(cause, "Define it outside the compiled function.")
+    cells = tuple(CellType() for _ in code.co_freevars)
+    return remember(FunctionType(code, vars(sys.modules[module]), closure=cells))
 
 
 def recall(token: str) -> Any:
