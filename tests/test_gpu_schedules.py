@@ -105,7 +105,7 @@ def test_a_store_stops_at_the_end_of_a_padded_row(device):
 @pytest.mark.parametrize(
     ("dtype", "block_sizes", "config"),
     [
-        (torch.bfloat16, [64, 64, 32], {"gpu_blocks_per_program": 4}),
+        (torch.bfloat16, [64, 64, 32], {"gpu_blocks_per_program": 3}),
         (torch.int8, [128, 128, 64], {"gpu_blocks_per_program": 2, "num_warps": 8, **PERSISTENT}),
         (torch.float16, [64, 8, 64], {"gpu_blocks_per_program": 8, "static_shapes": False}),
         (torch.float32, [4, 4, 4], {"gpu_blocks_per_program": 2, "num_warps": 1}),
@@ -313,7 +313,7 @@ def random_options(dice, way):
         "gpu_ping_pong": [0, 1],
         "gpu_store_buffers": [0, 1, 2, 4],
         "gpu_blocks_per_sm": [1, 2],
-        "gpu_blocks_per_program": [1, 2, 4],
+        "gpu_blocks_per_program": [1, 1, 2, 4, 6],
     }
     return {key: dice.choice(values) for key, values in choices.items() if dice.random() < 0.6} | way
 

@@ -16,8 +16,9 @@ pub const CLUSTER: &str = "gpu_cluster";
 pub const STORE_BUFFERS: &str = "gpu_store_buffers";
 pub const BLOCKS: &str = "gpu_blocks_per_sm";
 pub const TEAM: &str = "gpu_blocks_per_program";
+pub const CLUSTER_SIZES: [i64; 6] = [1, 2, 3, 4, 6, 8];
 const OPTIONS: [(&str, &[i64]); 8] = [
-    (TEAM, &[1, 2, 4, 8]),
+    (TEAM, &CLUSTER_SIZES),
     (WGMMA, &[0, 1]),
     (TMA, &[0, 1]),
     (SKEW, &[0, 1]),
@@ -108,11 +109,11 @@ pub fn blocks_per_program(kernel: &Kernel, schedule: &Schedule, target: &Target)
     wanted.map_or(1, |&blocks| blocks.clamp(1, 8) as u32)
 }
 
-/// How many of them act as one block, which only those of a kernel without dots can.
+/// How many of them act as one block: a power of two, and only in a kernel without dots.
 pub fn team(kernel: &Kernel, schedule: &Schedule, target: &Target) -> u32 {
     let has_dots =
         kernel.walk(kernel.body).into_iter().any(|inst| matches!(kernel.insts[inst].op, Op::Dot { .. }));
-    if has_dots { 1 } else { blocks_per_program(kernel, schedule, target) }
+    if has_dots { 1 } else { 1 << blocks_per_program(kernel, schedule, target).ilog2() }
 }
 
 impl Choices {

@@ -21,6 +21,12 @@ impl Target {
     pub fn is_hopper(&self) -> bool {
         self.capability == 90
     }
+
+    /// The multiprocessors that clusters of `blocks` are sure to fill. A cluster lies within one group of them,
+    /// and the groups' sizes, which are even, differ from chip to chip.
+    pub fn multiprocessors_in_clusters(&self, blocks: u32) -> u32 {
+        self.multiprocessors.saturating_sub(3 * blocks.saturating_sub(2) + blocks / 3 * 2).max(blocks)
+    }
 }
 
 /// The arguments of one `cuTensorMapEncodeTiled`: no interleave, element strides of 1, zeros out of range.

@@ -110,10 +110,11 @@ impl Lowering<'_> {
             });
         });
         delayed.into_iter().for_each(|delayed| self.end_overlap(&delayed, &carried));
-        copies.into_iter().for_each(|copies| self.end_copies(copies));
+        // Before the copies' slots are freed: racecheck reports a peer's store over a finished `cp.async`.
         if self.cx.is_split_loop(inst) {
             self.sum_over_cluster(&carried);
         }
+        copies.into_iter().for_each(|copies| self.end_copies(copies));
         self.bind_all(&self.cx.kernel.insts[inst].results, &carried);
     }
 

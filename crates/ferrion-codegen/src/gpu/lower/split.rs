@@ -54,7 +54,7 @@ impl Lowering<'_> {
     fn route<'a>(&mut self, sums: &'a Registers) -> Route<'a> {
         let (count, blocks) = (self.code.length(sums.var), self.cx.choices.split);
         let width = count.min(4);
-        let shares = blocks.min(count / width);
+        let shares = (1 << blocks.ilog2()).min(count / width);
         let vectors = count / width / shares;
         let share_bytes = vectors * width * sums.dtype.bytes() * self.cx.choices.threads();
         let [inbox, totals] = [blocks, shares].map(|count| self.arena.allocate(count * share_bytes));

@@ -24,7 +24,7 @@ const MMA_PRODUCTS: f64 = 1200.0;
 const MEMORY_LATENCY: f64 = 1100.0;
 const REDUCTION_LATENCY: f64 = 150.0;
 const BLOCK_START: f64 = 500.0;
-const SPLIT_LATENCY: f64 = 3000.0;
+const SPLIT_LATENCY: f64 = 5000.0;
 /// Per warp and turn of a loop in which one dot waits for another.
 const CHAIN_STALL: f64 = 45.0;
 
@@ -165,12 +165,18 @@ fn tensor_cycles(profile: &Profile, target: &Target, way: Way, issue: f64, resid
         // With warps side by side along a row, one dot's result reaches the next through shared memory.
         cycles *= if profile.dots.iter().any(|dot| dot.rows < 16.0 * warps) { 2.0 } else { 1.0 };
         cycles *= if way.stages == 1 && profile.turns > 2.0 { 1.4 } else { 1.0 };
-    } else if profile.turns > 2.0 && resident < 2.0 {
-        cycles *= [1.9, 1.4, 1.06].get(way.stages as usize - 1).unwrap_or(&1.0);
-    } else if way.stages == 1 && profile.turns > 2.0 {
-        cycles *= 1.4;
     }
     cycles * if way.warps > 8 { 1.15 } else { 1.0 }
+}
+
+/// How much longer a loop of plain dots takes because too few of its loads are on their way.
+fn starvation(profile: &Profile, way: Way, resident: f64) -> f64 {
+    match way.stages {
+        _ if profile.dots.is_empty() || profile.chains_dots || profile.turns <= 2.0 => 1.0,
+        stages @ 1..=3 if resident < 2.0 => [1.9, 1.4, 1.12][stages as usize - 1],
+        1 => 1.4,
+        _ => 1.0,
+    }
 }
 
 /// What the blocks of one program spend on sending each other their sums.
@@ -221,7 +227,9 @@ fn cycles(profile: &Profile, target: &Target, way: Way) -> f64 {
         .min(f64::from(target.shared_bytes) / shared)
         .floor()
         .max(1.0);
-    let each = (programs * f64::from(profile.team) / multiprocessors).ceil();
+    let each = (programs * f64::from(profile.team)
+        / f64::from(target.multiprocessors_in_clusters(profile.team)))
+    .ceil();
     let resident = way.resident.map_or(fitting, f64::from).min(each);
 
     let fixed = profile.scalar_operations + 30.0 + profile.reductions * (10.0 + 4.0 * warps.log2());
@@ -231,14 +239,14 @@ fn cycles(profile: &Profile, target: &Target, way: Way) -> f64 {
         * (8.0 / (warps * resident)).max(1.0);
     let tensor = tensor_cycles(profile, target, way, issue, resident);
     let passes = if profile.is_rolled { 1.0 + profile.reductions.clamp(1.0, 2.0) / 2.0 } else { 1.0 };
-    let busy =
-        blend(&[issue, tensor, passes * (profile.cache_bytes + profile.scattered_bytes) / CACHE_BYTES]);
+    let cache = passes * (profile.cache_bytes + profile.scattered_bytes) / CACHE_BYTES;
+    let busy = blend(&[issue, blend(&[tensor, cache]) * starvation(profile, way, resident)]);
 
     let is_fed = way.resident.is_some() && way.stages > 1;
     let wait = profile.turns * (MEMORY_LATENCY / (stages - 1.0).max(0.7) + 60.0)
         + if is_fed { 0.0 } else { BLOCK_START + MEMORY_LATENCY };
     let own_transfer = (profile.loaded_bytes
-        + if way.stages > 1 { 0.0 } else { profile.turns * profile.streamed_bytes })
+        + profile.streamed_bytes * if way.stages > 1 { 1.0 } else { profile.turns })
         / (3.0 * MEMORY_BYTES);
     let serial = profile.reductions * if profile.team > 1 { MEMORY_LATENCY } else { REDUCTION_LATENCY }
         + cluster_cycles(profile, warps)

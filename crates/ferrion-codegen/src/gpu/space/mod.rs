@@ -5,7 +5,8 @@ mod profile;
 
 use super::Target;
 use super::choices::{
-    BLOCKS, CLUSTER, MOST_SPLIT_SUMS, MOST_STAGES, PING_PONG, SKEW, STORE_BUFFERS, TEAM, blocks_per_program,
+    BLOCKS, CLUSTER, CLUSTER_SIZES, MOST_SPLIT_SUMS, MOST_STAGES, PING_PONG, SKEW, STORE_BUFFERS, TEAM,
+    blocks_per_program,
 };
 use super::compile::RESIDENT_LANES;
 use crate::{BlockSizes, Schedule};
@@ -56,20 +57,24 @@ fn nearby(sizes: &BlockSizes, ranges: &BTreeMap<Site, RangeInclusive<u64>>) -> V
         .collect()
 }
 
+/// How many blocks can share a program.
+fn cluster_sizes(profile: &Profile) -> impl Iterator<Item = u32> {
+    let sizes = CLUSTER_SIZES.into_iter().map(|blocks| blocks as u32);
+    sizes.filter(|blocks| blocks.is_power_of_two() || !profile.dots.is_empty())
+}
+
 /// `least` is the profile of the smallest block sizes. Rows that are long even then get ways of their own.
 fn rate(profiler: &Profiler, sizes: &BlockSizes, target: &Target, least: &Profile) -> Vec<Estimate> {
     let Some(alone) = profiler.profile(sizes, 1) else { return Vec::new() };
-    // Clusters leave some multiprocessors out, as each must lie within one group of them.
-    let is_idle = |team: u32| {
-        alone.programs() * f64::from(team) <= f64::from(target.multiprocessors.saturating_sub(team / 2))
-    };
+    let is_idle = |team: u32| alone.programs() * f64::from(team) <= f64::from(target.multiprocessors);
     let has_long_rows = least.is_rolled && least.dots.is_empty();
     let pays = |shared: &Profile| match shared.dots.is_empty() {
         true if has_long_rows && !shared.is_rolled => true,
         true => is_idle(shared.team) && shared.largest >= 2048.0,
         false => (1.0..=MOST_SPLIT_SUMS as f64).contains(&shared.split_sums) && shared.turns >= 4.0,
     };
-    let teams = [2, 4, 8].into_iter().filter(|&team| target.is_hopper() && (has_long_rows || is_idle(team)));
+    let teams = cluster_sizes(&alone)
+        .filter(|&team| team > 1 && target.is_hopper() && (has_long_rows || is_idle(team)));
     let in_teams: Vec<Profile> =
         teams.filter_map(|team| profiler.profile(sizes, team)).filter(pays).collect();
     let fills_registers = least.largest >= RESIDENT_LANES as f64 / 2.0;
@@ -128,9 +133,8 @@ pub fn neighbours(kernel: &Kernel, target: &Target, schedule: &Schedule) -> Vec<
     };
     let (warps, stages) = (schedule.num_warps.unwrap_or(4), schedule.num_stages.unwrap_or(1));
     if target.is_hopper() && profile.programs() * 2.0 <= f64::from(target.multiprocessors) {
-        [team * 2, team / 2]
-            .into_iter()
-            .filter(|blocks| (1..=8).contains(blocks))
+        cluster_sizes(&profile)
+            .filter(|&blocks| blocks != team && (team / 2..=team * 2).contains(&blocks))
             .for_each(|blocks| vary(&|s| s.options.extend([(TEAM.into(), blocks.into())])));
     }
     if profile.has_dots() && target.is_hopper() && team == 1 {
