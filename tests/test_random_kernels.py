@@ -1,16 +1,25 @@
 """A few random kernels on every engine, and the generator's own tools. Longer runs: `docs/testing.md`."""
 
+from pathlib import Path
+
 import pytest
 from random_kernels import check, generate, reference
 from random_kernels.case import Case, Line
 from random_kernels.shrink import shrink
-from random_kernels.worker import failures
+from random_kernels.worker import failures, replay
 
 
 @pytest.mark.parametrize("seed", range(24))
 def test_random_kernel_matches_pytorch(seed):
     case = generate(seed)
     assert not failures(case, check.ENGINES), case.source()
+
+
+@pytest.mark.parametrize(
+    "file", sorted(Path(__file__).parent.glob("random_kernels/saved/*.txt")), ids=lambda file: file.stem
+)
+def test_a_kernel_that_once_failed(file):
+    assert replay(file)
 
 
 def test_a_saved_case_reads_back():

@@ -7,7 +7,7 @@ import torch
 
 from . import generate, reference
 from .case import Case
-from .check import check
+from .check import DEVICE, check
 from .shrink import shrink
 
 HANG_SECONDS = 180
@@ -57,6 +57,7 @@ def shrink_seed(seed, failure, seconds, folder):
 def replay(file):
     """Whether a saved failure now passes."""
     case, header = Case.from_text(file.read_text(encoding="utf-8-sig"))
-    failure = check(case, header["engine"], reference.run(case), header["config"])
+    engine = header["engine"] if DEVICE == "cpu" else "native"
+    failure = check(case, engine, reference.run(case), header["config"])
     print(f"{file}: {failure.message if failure else 'passes'}")
     return not failure

@@ -34,8 +34,8 @@ impl Lowering<'_> {
         let [begin, end, step] = [begin, end, step].map(|bound| self.scalar(bound));
         let copies = Copies { around, range, lead, reading, writing, end, step };
         self.code.comment("Start copying the first turns.");
-        self.turn_of_loop(None, |this| {
-            this.unroll(lead, |this, turn| this.copy_turn(&copies, &begin, turn.clone(), turn));
+        self.unroll(lead, |this, turn| {
+            this.turn_of_loop(None, |this| this.copy_turn(&copies, &begin, turn.clone(), turn));
         });
         Some(copies)
     }
