@@ -4,7 +4,7 @@ use super::choices::{Choices, team};
 use super::decide::Context;
 use super::lower::{Lowered, lower};
 use super::print::{Declaration, print};
-use super::transform::{legalise, linearise, sink_below_dots, skew, split_sum};
+use super::transform::{legalise, linearise, sink_below_dots, skew, skip_zero_adds, split_sum};
 use super::{Plan, Target, remarks};
 use crate::passes::{
     pad, prepare, remove_dead_code, roll, roll_all, rollable_axes, rollable_dot_axes, simplify, slice_length,
@@ -30,7 +30,7 @@ pub fn compile(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<
 fn plan(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<Plan> {
     let chunks = chunks(kernel, schedule, team(kernel, schedule, target))?;
     let rolled = roll_large_dots(roll_long_dots(roll_all(kernel, &chunks)), schedule)?;
-    let prepared = prepare(&rolled, schedule)?;
+    let prepared = skip_zero_adds(prepare(&rolled, schedule)?);
     let mut tiles = legalise(&pad(&prepared), target);
     let mut choices = Choices::new(&tiles, schedule, target)?;
     check_sizes(&tiles, &choices)?;

@@ -173,13 +173,14 @@ impl Assignment<'_> {
         let context = self.context;
         let mut traffic: BTreeMap<(Vec<u32>, usize), u64> = BTreeMap::new();
         let mut crossing_costs: Vec<(u32, u64)> = Vec::new();
-        let mut picked_from = 0;
+        let (mut picked_from, mut scanned) = (0, 0);
         for (inst, to_seed) in self.family_workers(seed) {
             let repeats = 1 << (3 * context.loops_around(inst).len()).min(24);
             let along = |value: Value, dim: usize| to_seed.apply(context.shape(value).mask(dim));
             match context.op(inst) {
                 Op::Reduce { inputs, dim, .. } | Op::Scan { inputs, dim, .. } => {
                     let bits = along(inputs[0], *dim);
+                    scanned |= if matches!(context.op(inst), Op::Scan { .. }) { bits } else { 0 };
                     crossing_costs
                         .push((bits, repeats * (context.kernel.ty(seed).elements() >> bits.count_ones())));
                 }
@@ -202,8 +203,16 @@ impl Assignment<'_> {
             vector += late.len();
             order.splice(at..at, late);
         }
+        // A scan down the rows is cheap while each thread holds a long run of them. So columns go to threads
+        // before they make vectors, and warps that must share the rows take the high bits.
+        let down_rows = if order.first().is_some_and(|basis| basis & scanned == 0) { scanned } else { 0 };
+        if down_rows != 0 {
+            let columns = order.iter().filter(|&basis| basis & down_rows == 0).count();
+            vector = vector.min(columns.saturating_sub(context.choices.thread_bits()));
+        }
         let warp_cost = |basis: u32| {
-            crossing_costs.iter().filter(|(bits, _)| bits & basis != 0).map(|(_, cost)| cost).sum()
+            let crossings = crossing_costs.iter().filter(|(bits, _)| bits & basis != 0).map(|(_, cost)| cost);
+            crossings.sum::<u64>() + if basis & down_rows == 0 { 0 } else { basis.leading_zeros().into() }
         };
         Layout::deal(&order, vector, context.choices.thread_bits(), warp_cost)
     }

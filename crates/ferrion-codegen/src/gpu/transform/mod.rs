@@ -5,9 +5,11 @@ mod legalise;
 mod sink;
 mod skew;
 mod split;
+mod zero_adds;
 
 pub use grid::linearise;
 pub use legalise::legalise;
 pub use sink::sink_below_dots;
 pub use skew::{can_skew, skew};
 pub use split::{split_sum, summing_loop};
+pub use zero_adds::skip_zero_adds;
