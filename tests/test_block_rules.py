@@ -244,6 +244,34 @@ def test_atomics_apply_every_duplicate_and_give_the_old_values():
     assert_close(run(kernel, bins, x), (*want, x.masked_fill(x == 3, -1), x))
 
 
+@pytest.mark.parametrize("blocks", [(16, 128), (64, 8)])
+def test_a_scan_down_the_rows_is_added_where_a_mask_holds(engine, blocks):
+    def kernel(x, rows):
+        out, old = torch.zeros_like(x), torch.zeros_like(x)
+        for i, j in hl.tile(x.size(), block_size=blocks):
+            sums = torch.where(rows[i][:, None] > 0, x[i, j].cumsum(0), 0.0)
+            hl.atomic_add(out, [i, j], sums)
+            old[i, j] = hl.atomic_add(x, [i, j], sums)
+        return out, old
+
+    x, rows = randn(70, 130), randn(70)
+    sums = torch.cat([part.cumsum(0) for part in x.split(blocks[0])]) * (rows > 0)[:, None]
+    assert_close(run(kernel, x.clone(), rows, blocks=()), (sums, x))
+
+
+def test_a_few_lanes_are_picked_from_a_row_that_fits_no_shared_memory(engine):
+    def kernel(x, labels):
+        out = x.new_empty(x.size(0), 4)
+        for t in hl.tile(x.size(0)):
+            out[t, :1] = x[t, :].log_softmax(1).gather(1, labels[t][:, None])
+            out[t, 1:] = x[t, :].topk(3).values
+        return out
+
+    x, labels = randn(2, 70_001), torch.tensor([70_000, 5], device=DEVICE)
+    want = torch.cat([x.log_softmax(1).gather(1, labels[:, None]), x.topk(3).values], 1)
+    assert_close(run(kernel, x, labels, blocks=(1,)), want)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_a_scatter_lane_that_writes_the_old_value_back_undoes_no_other(engine, dtype):
     def kernel(x, rows, count):

@@ -52,6 +52,13 @@ def one_writer(x, y, out):
             out[i] = x[i, j].sum(1)
 
 
+def one_partial_sum(x, y, out):
+    size = hl.register_block_size(x.size(0))
+    parts = out[: ferrion.cdiv(x.size(0), size)]
+    for t in hl.tile(x.size(0), block_size=size):
+        parts[t.id] = x[t, 0].sum()
+
+
 def run(function, **settings):
     kernel = ferrion.kernel(function, autotune_effort="none", ref_mode=ferrion.RefMode.EAGER, **settings)
     kernel(torch.randn(9, 5), torch.randn(7), out := torch.zeros(9))
@@ -76,6 +83,6 @@ def test_warning(function, category, words, static):
     assert run(function, static_shapes=static, ignore_warnings=[category]).isfinite().all()
 
 
-@pytest.mark.parametrize("function", [guarded, one_writer])
+@pytest.mark.parametrize("function", [guarded, one_writer, one_partial_sum])
 def test_no_warning(function):
     assert run(function).any()

@@ -284,10 +284,6 @@ impl Builder {
         self.emit(Op::Reshape(value), Type::new(self.dtype_of(value), axes))
     }
 
-    pub(super) fn pick(&mut self, source: Value, dim: usize, index: Value) -> Value {
-        self.emit(Op::Gather { source, dim, index }, Type::new(self.dtype_of(source), self.axes_of(index)))
-    }
-
     /// A reduction that counts every lane.
     pub(super) fn fold(&mut self, op: BinaryOp, value: Value, dim: usize) -> Value {
         let mut ty = self.type_of(value);

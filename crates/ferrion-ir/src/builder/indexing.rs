@@ -39,6 +39,8 @@ pub(super) struct Selection {
     pub padding: Vec<Mask>,
     /// The dimensions that a tile makes, and which its own loop therefore masks.
     pub tiles: Vec<(usize, Tile)>,
+    /// The indices of dimensions of size 1.
+    pub ignored: Vec<Value>,
 }
 
 impl Builder {
@@ -100,6 +102,7 @@ impl Builder {
             if joins {
                 shared = Some(places.clone());
             }
+            into.ignored.extend((size == Size::Const(1)).then_some(block.value));
             into.indices.push(match size {
                 Size::Const(1) => (self.int(self.options.index_dtype, 0), Vec::new()),
                 _ => (block.value, places),

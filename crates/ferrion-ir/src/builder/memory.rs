@@ -62,7 +62,7 @@ impl Builder {
             let safe = self.binary(BinaryOp::Or, valid, inside);
             self.restrict(&mut access, safe);
         }
-        self.check_race(&access, value.value);
+        self.check_race(access.operands().chain(selection.ignored), access.tensor, value.value);
         self.append(Op::Store(access, value.value), Vec::new());
         Ok(())
     }

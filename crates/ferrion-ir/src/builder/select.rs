@@ -2,9 +2,13 @@
 
 use super::axes::Monomial;
 use super::masks::Mask;
-use super::promote::promote;
+use super::promote::{promote, widened};
 use super::{Block, Builder, Index, Operand};
-use crate::{Axis, BinaryOp, CompareOp, DType, ErrorKind, Op, Result, Value};
+use crate::{Axis, BinaryOp, CompareOp, DType, ErrorKind, Op, Result, Type, Value};
+
+/// A longer row of 32-bit words may not fit a GPU's shared memory.
+const LONG_ROW: u64 = 1 << 15;
+const FEW_PICKS: u64 = 8;
 
 impl Builder {
     /// `block[subscript]`. Each item acts on its own dimension.
@@ -104,6 +108,29 @@ impl Builder {
             }
             _ => Ok(()),
         }
+    }
+
+    /// As [`Op::Gather`]. That needs a whole row at once, so a few lanes of a long one are found by a reduction,
+    /// which a back end can run in chunks.
+    pub(super) fn pick(&mut self, source: Value, dim: usize, index: Value) -> Value {
+        let (row, picked, dtype) = (self.axes_of(source)[dim], self.axes_of(index), self.dtype_of(source));
+        let is_few = self.static_lanes(picked[dim]).is_some_and(|lanes| lanes <= FEW_PICKS);
+        if !(is_few && self.is_slice(row) && self.static_lanes(row) > Some(LONG_ROW)) {
+            return self.emit(Op::Gather { source, dim, index }, Type::new(dtype, picked));
+        }
+        let (wide, last) = (widened(dtype), picked.len());
+        let bits_dtype = if wide.bytes() == 8 { DType::I64 } else { DType::I32 };
+        let bits = self.cast(source, wide);
+        let bits = if wide.is_float() { self.bitcast(bits, bits_dtype) } else { self.cast(bits, bits_dtype) };
+        let (axes, mut places) = ([&picked[..], &[row]].concat(), (0..last).collect::<Vec<_>>());
+        let index = self.spread(index, &places, &axes);
+        places[dim] = last;
+        let values =
+            [self.spread(bits, &places, &axes), index, self.positions(self.dtype_of(index), &axes, last)];
+        let hits = self.formula(values, |[bits, index, position]| index.eq(position).then(bits, 0));
+        let found = self.fold(BinaryOp::Or, hits, last);
+        let found = if wide.is_float() { self.bitcast(found, wide) } else { found };
+        self.cast(found, dtype)
     }
 
     /// Replaces dimension `dim` by the axes of `positions`.

@@ -3,7 +3,7 @@
 
 use super::control::Construct;
 use super::{Builder, Operand};
-use crate::{Access, BinaryOp, Error, ErrorKind, Op, Size, Step, SymbolDef, Value};
+use crate::{Access, BinaryOp, Error, ErrorKind, Op, Size, Step, SymbolDef, Tensor, Value};
 
 /// What a value may depend on: bit `d` for the program's place along dimension `d` of the grid.
 pub(super) type Sources = u64;
@@ -130,7 +130,8 @@ impl Builder {
             .is_some_and(|step| step < (self.example_size(dim.end) - self.example_size(dim.begin)).abs())
     }
 
-    pub(super) fn check_race(&mut self, access: &Access, value: Value) {
+    /// For a store of `value`. `place` is all that says which elements it writes.
+    pub(super) fn check_race(&mut self, place: impl Iterator<Item = Value>, tensor: Tensor, value: Value) {
         let control = self.scopes.iter().fold(0, |all, scope| {
             all | match scope.construct {
                 Construct::Body => 0,
@@ -141,12 +142,12 @@ impl Builder {
         });
         // A value that an atomic gave says nothing of which programs differ.
         let varying = Some(self.sources[value]).filter(|&sources| sources != Sources::MAX).unwrap_or(0);
-        let racing = varying & !(control | self.sources_of(access.operands()));
+        let racing = varying & !(control | self.sources_of(place));
         let dims = 0..self.kernel.grid.len().min(62);
         if let Some(dim) =
             dims.into_iter().find(|&dim| racing >> dim & 1 == 1 && self.has_several_programs(dim))
         {
-            let name = &self.kernel.tensors[access.tensor].name;
+            let name = &self.kernel.tensors[tensor].name;
             let cause = format!(
                 "the programs along dimension {dim} of the root loop run in parallel, and store different \
                  values to the same elements of `{name}`"
