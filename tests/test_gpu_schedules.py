@@ -254,6 +254,26 @@ def test_vectors_that_a_mask_cuts(device, dtype, static_shapes):
     torch.testing.assert_close(out, want, rtol=0, atol=0)
 
 
+def scatter_rows(x, rows, out):
+    for r, c in hl.tile([x.size(0), x.size(1) - 3]):
+        hl.atomic_add(out, [rows[r], c], x[r, c])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("width", [96, 100, 102])
+def test_atomics_add_whole_vectors_up_to_the_mask(device, dtype, width):
+    x, rows = small_integers(21, width, dtype=dtype, device=device), torch.randint(5, (21,), device=device)
+    out = torch.ones(5, width, dtype=dtype, device=device)
+    want = out.index_add(0, rows, F.pad(x[:, :-3], (0, 3)))
+    (code,) = _debug.code(
+        scatter_rows, (x, rows, out), {"block_sizes": [8, 64], "num_warps": 1}, target="sm_90"
+    )
+    assert code.cubin
+    assert "red.relaxed" in code.source
+    run(scatter_rows, (x, rows, out), [8, 64], num_warps=1)
+    torch.testing.assert_close(out, want, rtol=0, atol=0)
+
+
 def row_statistics(x):
     rows, columns = x.size()
     scanned = torch.empty([columns, rows], dtype=torch.float32, device=x.device)

@@ -1,11 +1,11 @@
-//! Loads, stores and atomics on global memory.
+//! Loads and stores on global memory.
 
 use super::Lowering;
-use super::registers::{Registers, packing};
+use super::registers::packing;
 use crate::gpu::decide::Contiguity;
 use crate::gpu::layout::{BitMap, Layout};
 use crate::gpu::thread::{Expr, Node, Space, Stmt};
-use ferrion_ir::{Access, DType, Inst, MemoryOrder, Op, Size, Value};
+use ferrion_ir::{Access, DType, Inst, Op, Size, Value};
 
 /// What a loop of dots needs beside its accumulators.
 const SPARE_REGISTERS: u32 = 44;
@@ -92,7 +92,7 @@ impl<'a> Lowering<'a> {
         places.distances.iter().map(along).fold(anchor, |address, distance| address + distance)
     }
 
-    fn lane_mask(&self, places: &Places<'_>, register: &Expr) -> Expr {
+    pub(super) fn lane_mask(&self, places: &Places<'_>, register: &Expr) -> Expr {
         places
             .access
             .mask
@@ -106,7 +106,7 @@ impl<'a> Lowering<'a> {
     }
 
     /// Emits `fill` for the first register of each vector that the mask cuts or leaves out.
-    fn for_cut_vectors(&mut self, places: &Places<'_>, fill: impl FnOnce(&mut Self, Expr)) {
+    pub(super) fn for_cut_vectors(&mut self, places: &Places<'_>, fill: impl FnOnce(&mut Self, Expr)) {
         let Some(mask) = places.access.mask.filter(|_| places.is_ragged) else { return };
         self.when(!self.holds_everywhere(mask).unwrap_or(Expr::bool(false)), |this| {
             this.unroll(places.layout.register_count() >> places.vector, |this, group| {
@@ -248,47 +248,5 @@ impl<'a> Lowering<'a> {
                 });
             });
         });
-    }
-
-    pub(super) fn atomic(&mut self, inst: Inst) {
-        let Op::Atomic { op, value, expected, order, .. } = *self.cx.op(inst) else { return };
-        let (result, run) = (self.cx.result(inst), self.cx.contiguity(inst));
-        let places = self.places(inst, &run, &self.layout_of(result));
-        let layout = &places.layout;
-        [value].into_iter().chain(expected).for_each(|operand| self.require(operand, layout));
-        // One thread releases or acquires for the whole program, so the others meet it at a barrier.
-        if matches!(order, MemoryOrder::Release | MemoryOrder::AcqRel) {
-            self.barrier();
-        }
-        self.touch_global(inst, layout);
-        let dtype = self.cx.kernel.dtype(result);
-        let olds: Option<Registers> =
-            (self.cx.uses.count(result) > 0).then(|| self.declare("old", dtype, layout, false));
-        self.unroll(layout.register_count(), |this, register| {
-            let old =
-                olds.as_ref().map(|_| this.code.variable("old", ferrion_ir::Number::zero(dtype).into()));
-            this.when(this.is_owner(layout) & this.lane_mask(&places, &register), |this| {
-                let of = |operand| this.element(operand, layout, register.clone());
-                let address = this.address(&places, &register);
-                this.code.push(Stmt::Atomic {
-                    op,
-                    order,
-                    address,
-                    value: of(value),
-                    expected: expected.map(of),
-                    old,
-                });
-            });
-            if let Some((olds, old)) = olds.as_ref().zip(old) {
-                this.code.set_element(olds.var, register, this.code.read(old));
-            }
-        });
-        if matches!(order, MemoryOrder::Acquire | MemoryOrder::AcqRel) {
-            self.barrier();
-        }
-        if let Some(olds) = olds {
-            let everywhere = if layout.copy_mask() == 0 { olds } else { self.exchange(&olds, layout) };
-            self.bind(result, everywhere);
-        }
     }
 }

@@ -2,6 +2,7 @@
 //! and the synchronisation between them.
 
 mod across;
+mod atomics;
 mod code;
 mod control;
 mod copy_ahead;

@@ -176,6 +176,22 @@ impl Printer<'_> {
         Some(self.function(format!("atomic_{op}_{dtype}_{order}"), passed, parameters, body))
     }
 
+    /// For `count` words, each a float or a pair of halves.
+    pub(super) fn add_vector_function(&mut self, dtype: DType, count: u32) -> String {
+        let (width, values) =
+            if count > 1 { (format!("v{count}."), vector(1, count)) } else { (String::new(), "%1".into()) };
+        let (kind, (held, passed)) = match dtype {
+            DType::F32 => (format!("{width}f32"), register(dtype)),
+            _ => (format!("noftz.{width}{dtype}x2"), register(DType::U32)),
+        };
+        let inputs = list(0..count, |i| format!("\"{held}\"(x{i})"));
+        let body = format!(
+            "asm volatile(\"red.relaxed.gpu.global.add.{kind} [%0], {values};\" :: \"l\"(at), {inputs} : \"memory\");"
+        );
+        let parameters = format!("u64 at, {}", list(0..count, |i| format!("{passed} x{i}")));
+        self.function(format!("atomic_add_{dtype}x{count}"), "void", parameters, body)
+    }
+
     pub(super) fn matrix_function(
         &mut self,
         loads: bool,

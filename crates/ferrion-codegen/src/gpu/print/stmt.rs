@@ -1,7 +1,7 @@
 //! Statements.
 
 use super::{Printer, comment_text, literal_text, type_name};
-use crate::gpu::thread::{Expr, Stmt, Var, WgmmaLhs};
+use crate::gpu::thread::{Expr, Node, Stmt, Var, WgmmaLhs};
 use ferrion_ir::{AtomicOp, BinaryOp, DType, MemoryOrder};
 
 impl Printer<'_> {
@@ -123,6 +123,14 @@ impl Printer<'_> {
                         )
                     }
                 }
+            }
+            Stmt::AddVector { address, values } => {
+                let pair = |pair: &[Expr]| Expr::new(DType::U32, Node::Pack(pair.to_vec()));
+                let dtype = values[0].dtype;
+                let words =
+                    if dtype == DType::F32 { values.clone() } else { values.chunks(2).map(pair).collect() };
+                let name = self.add_vector_function(dtype, words.len() as u32);
+                self.apply(&name, [address].into_iter().chain(&words))
             }
             Stmt::AsyncCopy { shared, global, bytes, predicate } => {
                 self.apply(&format!("copy_async<{bytes}>"), [shared, global].into_iter().chain(predicate))

@@ -256,14 +256,40 @@ impl Machine<'_> {
             let number =
                 |&reg: &Reg| warp.read(reg, warp.active).map(|lanes| Number::from_bits(dtype, lanes[lane]));
             let (value, expected) = (number(&arguments[1])?, arguments.get(2).map(number).transpose()?);
-            let (at, access) =
-                (pointer(warp, arguments[0], lane)?, Access::by(warp, lane, Kind::Atomic, self.loc));
-            let (span, offset) = self.locate(at, dtype.bytes(), &access)?;
-            self.record_global(warp.block, at, dtype.bytes(), access)?;
-            let old = span.update(offset, dtype, |old| lanes::atomic(op, old, value, expected));
-            olds[lane] = old.expect("the bounds are checked").bits();
+            let change = |old| lanes::atomic(op, old, value, expected);
+            olds[lane] = self.update(warp, lane, pointer(warp, arguments[0], lane)?, dtype, change)?.bits();
         }
         warp.write(into, &olds, ALL)
+    }
+
+    pub(super) fn add_vector(&mut self, warp: &Warp, dtype: DType, arguments: &[Reg]) -> Outcome {
+        let bytes = dtype.bytes() * (arguments.len() as u32 - 1);
+        require!(matches!(bytes, 4 | 8 | 16), "no atomic adds {bytes} bytes");
+        for lane in lanes_of(warp.active) {
+            let mut at = pointer(warp, arguments[0], lane)?;
+            self.locate(at, bytes, &Access::by(warp, lane, Kind::Atomic, self.loc))?;
+            for &value in &arguments[1..] {
+                let value = Number::from_bits(dtype, warp.read(value, warp.active)?[lane]);
+                self.update(warp, lane, at, dtype, |old| lanes::atomic(AtomicOp::Add, old, value, None))?;
+                at.address += u64::from(dtype.bytes());
+            }
+        }
+        Ok(())
+    }
+
+    /// One lane's atomic change of one element. It returns what was there.
+    fn update(
+        &mut self,
+        warp: &Warp,
+        lane: usize,
+        at: Pointer,
+        dtype: DType,
+        change: impl Fn(Number) -> Number,
+    ) -> Outcome<Number> {
+        let access = Access::by(warp, lane, Kind::Atomic, self.loc);
+        let (span, offset) = self.locate(at, dtype.bytes(), &access)?;
+        self.record_global(warp.block, at, dtype.bytes(), access)?;
+        Ok(span.update(offset, dtype, change).expect("the bounds are checked"))
     }
 
     pub(super) fn async_copy(&mut self, warp: &mut Warp, bytes: u32, arguments: &[Reg]) -> Outcome {

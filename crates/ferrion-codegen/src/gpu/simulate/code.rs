@@ -150,7 +150,9 @@ fn operands(stmt: &Stmt) -> Vec<Expr> {
         Stmt::Barrier { id, .. } | Stmt::BarrierArrive { id, .. } => list(&[id], &[]),
         Stmt::AsyncCopy { shared, global, predicate, .. } => list(&[shared, global, &holds(predicate)], &[]),
         Stmt::LoadMatrix { address, .. } | Stmt::MbarrierInit { address, .. } => list(&[address], &[]),
-        Stmt::StoreMatrix { address, values, .. } => list(&[address], values),
+        Stmt::StoreMatrix { address, values, .. } | Stmt::AddVector { address, values } => {
+            list(&[address], values)
+        }
         Stmt::Mma(mma) => [&mma.lhs[..], &mma.rhs].concat(),
         Stmt::Wgmma(wgmma) => {
             let lhs = match &wgmma.lhs {

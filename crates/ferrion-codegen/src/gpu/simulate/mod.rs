@@ -205,6 +205,7 @@ impl Machine<'_> {
         match *stmt {
             Stmt::Store { space, ref values, .. } => self.store(warp, space, values[0].dtype, arguments)?,
             Stmt::Atomic { op, ref value, .. } => self.atomic(warp, op, value.dtype, arguments, into)?,
+            Stmt::AddVector { ref values, .. } => self.add_vector(warp, values[0].dtype, arguments)?,
             Stmt::Pause { .. } => {
                 let asked = warp.read(arguments[0], warp.active)?[warp.active.trailing_zeros() as usize];
                 warp.write(into, &[ferrion_ir::pause(asked as i64); _], warp::ALL)?;

@@ -107,6 +107,11 @@ pub enum Stmt {
         expected: Option<Expr>,
         old: Option<Var>,
     },
+    /// `red.relaxed.global.add` of `F32`, `F16` or `BF16` values: 4, 8 or 16 bytes, aligned to that. From sm_90 on.
+    AddVector {
+        address: Expr,
+        values: Vec<Expr>,
+    },
     /// `fence.acq_rel`, in the program's scope.
     Fence,
     /// `nanosleep`, and then `%globaltimer` into `clock`, a declared scalar. Both are `I64`.
