@@ -54,7 +54,7 @@ def poison_scratch():
     assert LARGE_PRODUCT(nan, nan).isnan().all()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.int8])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_products_in_blocks_larger_than_the_matrices(dtype, transposed):
     kernel = compiled(product, 64, 128, 128, static_shapes=False)

@@ -201,7 +201,9 @@ impl Model<'_> {
             Op::For { begin, end, step, body, .. } => {
                 let (first, step) = (self.usual[begin].unwrap_or(0.0), self.usual[step].unwrap_or(1.0));
                 let known = self.usual[end].zip(self.usual[begin]).map(|(end, begin)| end - begin);
-                let trips = trips(known.unwrap_or(USUAL_EXTENT as f64 / 4.0 * step.signum()), step);
+                // Where data decide the span, the last tile is mostly wasted.
+                let guess = USUAL_EXTENT as f64 / 4.0 / step.abs().max(1.0) + 1.0;
+                let trips = known.map_or(guess, |span| trips(span, step));
                 self.usual[kernel.regions[body].params[0]] =
                     Some(first + ((trips - 1.0) / 2.0).floor() * step);
                 carrying + trips * (NEST_CYCLES + self.region(body))

@@ -1,8 +1,9 @@
 //! The back end for CPUs: from the tile IR to a loop IR to vectorised C.
 //!
 //! [`storage`] decides which blocks exist in memory and [`layout`] along which dimension each is
-//! vectorised; [`limits`] finds where loops can stop early; [`lower`] builds the [`loops`], and [`print`] writes them out. [`cost`] estimates the time
-//! from the same analyses, for [`space`] to rank block sizes by.
+//! vectorised; [`limits`] finds where loops can stop early, and [`streams`] how accesses move through memory.
+//! [`lower`] builds the [`loops`], and [`print`] writes them out. [`cost`] estimates the time from the same
+//! analyses, for [`space`] to rank block sizes by.
 
 mod cost;
 mod layout;

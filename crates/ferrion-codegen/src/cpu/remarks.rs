@@ -46,7 +46,8 @@ impl Analysis<'_> {
                 return (false, "the dot is portable C: no known vector instructions were found".into());
             }
             Some(Product::Bf16Pairs | Product::I8Quads | Product::U8I8Quads) => {
-                return (true, format!("the dot runs on the CPU's {dtype} dot-product instructions"));
+                let element = arithmetic.element;
+                return (true, format!("the dot runs on the CPU's {element} dot-product instructions"));
             }
             _ if arithmetic.element == dtype => return (true, "the dot runs on vector multiply-adds".into()),
             _ if has_instruction && matches!(dtype, DType::I8 | DType::BF16) => {

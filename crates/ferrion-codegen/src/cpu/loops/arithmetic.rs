@@ -148,6 +148,12 @@ impl Builder {
         } else if from == DType::Bool {
             let [one, zero] = [1, 0].map(|value| self.number(Number::from_int(to, value)));
             self.select(a, one, zero)
+        } else if to == DType::BF16 && from.bits() == 8 {
+            // Every value of 8 bits fits, so there is nothing to round.
+            let wide = self.tile_cast(from, DType::F32, a);
+            let bits = self.tile_bitcast(DType::U32, wide);
+            let bits = self.with_int(BinaryOp::Shr, bits, 16);
+            self.convert(bits, DType::I32)
         } else if from.is_narrow_float() {
             let wide = self.pure(Node::Widen(from, a), self.ty(a).with_dtype(DType::F32));
             self.tile_cast(DType::F32, to, wide)

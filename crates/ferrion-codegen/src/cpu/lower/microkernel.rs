@@ -25,7 +25,9 @@ impl Arithmetic {
     pub fn choose(target: &Target, operands: DType, result: DType, depth: u64) -> Arithmetic {
         let is_x86 = matches!(target.isa, Isa::Avx512 | Isa::Avx2);
         let (product, element) = match operands {
-            DType::BF16 if target.bf16_dot && depth.is_multiple_of(2) => (Some(Product::Bf16Pairs), operands),
+            DType::BF16 | DType::F8E4M3 | DType::F8E5M2 if target.bf16_dot && depth.is_multiple_of(2) => {
+                (Some(Product::Bf16Pairs), DType::BF16)
+            }
             DType::I8 if target.int8_dot && depth.is_multiple_of(4) => {
                 (Some(if is_x86 { Product::U8I8Quads } else { Product::I8Quads }), operands)
             }

@@ -10,12 +10,13 @@ mod evaluate;
 mod fuse;
 mod microkernel;
 mod nest;
+mod pack;
 mod prefetch;
 mod reduce;
 mod transpose;
 
-pub use dot::FEW_ROWS;
 pub use microkernel::Arithmetic;
+pub use pack::FEW_ROWS;
 
 use super::Analysis;
 use super::loops::{Builder, Expr, Function, Node, Place, Program, Spread, Stmt, Ty, in_memory};
@@ -54,7 +55,7 @@ struct Lowering<'a> {
     /// For a block that a loop yields, its predecessor's buffer, if it may be computed there.
     destinations: HashMap<Value, Buffer>,
     /// The operands of dots that were packed ahead of a loop.
-    packed: HashMap<(Inst, dot::Role), Buffer>,
+    packed: HashMap<(Inst, pack::Role), Buffer>,
     /// For each limit, how many of its lanes can be true.
     valid_lanes: HashMap<Value, Expr>,
     body: nest::Body,
