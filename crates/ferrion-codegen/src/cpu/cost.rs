@@ -41,12 +41,6 @@ impl Hints {
             },
             Axis::Fixed(_) => None,
         };
-        let uncast = |mut value: Value| {
-            while let Some(&Op::Cast(source)) = kernel.op(value) {
-                value = source;
-            }
-            kernel.op(value)
-        };
         let mut hints = HashMap::new();
         for symbol in kernel.symbols.values() {
             if let SymbolDef::Covering { length, capacity } = *symbol {
@@ -55,7 +49,8 @@ impl Hints {
         }
         for data in kernel.insts.values() {
             if let Op::For { end, step, .. } = data.op
-                && let (Some(&Op::Param(scalar)), Some(&Op::Length(axis))) = (uncast(end), uncast(step))
+                && let (Some(&Op::Param(scalar)), Some(&Op::Length(axis))) =
+                    (uncast(kernel, end), uncast(kernel, step))
             {
                 hints.extend(extent(axis).map(|extent| (scalar, extent)));
             }
@@ -83,6 +78,22 @@ impl Hints {
         let begin = dim.begin.constant().unwrap_or(0);
         trips(self.size(dim.end) as f64 - begin as f64, dim.step_size().constant().unwrap_or(1) as f64)
     }
+}
+
+fn uncast(kernel: &Kernel, mut value: Value) -> Option<&Op> {
+    while let Some(&Op::Cast(source)) = kernel.op(value) {
+        value = source;
+    }
+    kernel.op(value)
+}
+
+/// A jagged loop runs to the longest of a block of lengths, which is further the more of them there are.
+fn guessed_span(kernel: &Kernel, end: Value) -> f64 {
+    let lengths = match uncast(kernel, end) {
+        Some(Op::Reduce { inputs, .. }) => kernel.ty(inputs[0]).elements() as f64,
+        _ => 1.0,
+    };
+    USUAL_EXTENT as f64 / 2.0 * lengths / (lengths + 1.0)
 }
 
 fn trips(span: f64, step: f64) -> f64 {
@@ -202,7 +213,7 @@ impl Model<'_> {
                 let (first, step) = (self.usual[begin].unwrap_or(0.0), self.usual[step].unwrap_or(1.0));
                 let known = self.usual[end].zip(self.usual[begin]).map(|(end, begin)| end - begin);
                 // Where data decide the span, the last tile is mostly wasted.
-                let guess = USUAL_EXTENT as f64 / 4.0 / step.abs().max(1.0) + 1.0;
+                let guess = guessed_span(kernel, end) / step.abs().max(1.0) + 1.0;
                 let trips = known.map_or(guess, |span| trips(span, step));
                 self.usual[kernel.regions[body].params[0]] =
                     Some(first + ((trips - 1.0) / 2.0).floor() * step);

@@ -54,6 +54,12 @@ impl Analysis<'_> {
         run
     }
 
+    /// Whether a loaded block comes in several runs. The hardware's prefetcher follows one by itself.
+    pub fn has_gaps(&self, load: Value) -> bool {
+        let (ty, access) = (self.kernel.ty(load), self.kernel.op(load).and_then(Op::access));
+        access.is_some_and(|access| self.run_length(access, &ty.lengths()) < ty.elements())
+    }
+
     /// Whether the block is a small tile of a large tensor, with gaps between its rows, as a GPU's often is.
     pub fn has_short_rows(&self, access: &Access, block: Value) -> bool {
         let (ty, lengths) = (self.kernel.ty(block), self.kernel.ty(block).lengths());

@@ -176,12 +176,8 @@ impl Builder {
     }
 
     pub fn close_loop(&mut self, index: Expr, begin: Expr, end: Expr, step: u64) {
-        self.close_unrolled_loop(index, [begin, end], step, 1);
-    }
-
-    pub fn close_unrolled_loop(&mut self, index: Expr, [begin, end]: [Expr; 2], step: u64, copies: u64) {
         let body = self.close();
-        self.push(Stmt::For { index, begin, end, step, copies, body });
+        self.push(Stmt::For { index, begin, end, step, body });
     }
 
     /// For lanes that lie `step` elements apart, if there is a better way than a gather.

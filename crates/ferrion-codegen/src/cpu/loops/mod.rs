@@ -199,8 +199,6 @@ pub enum Stmt {
         begin: Expr,
         end: Expr,
         step: u64,
-        /// How many copies of the body the C compiler is asked to make.
-        copies: u64,
         body: Block,
     },
     Forever(Block),

@@ -104,7 +104,8 @@ impl Lowering<'_> {
         });
         let is_invariant = self.facts.uses.home(self.kernel, dot.broadcast) != self.facts.uses.place(inst).0;
         let is_copied = a.allocation.is_some() && operands.unpacked.is_none();
-        let streamed = self.facts.streamed_load(dot.broadcast, dot.lane_dim).filter(|_| !is_copied);
+        let streamed = (self.facts.streamed_load(dot.broadcast, dot.lane_dim))
+            .filter(|&load| !is_copied && self.facts.has_gaps(load));
         let ahead = streamed.filter(|_| !is_invariant && dot.lengths[dot.row_dim] > FEW_ROWS).map(|load| {
             let calls = dot.lengths[dot.lane_dim].div_ceil(dot.tile_vectors * self.lanes);
             let step_bytes = group * u64::from(self.kernel.dtype(load).bytes());

@@ -8,9 +8,6 @@ use ferrion_ir::{BinaryOp, DType, Number};
 /// The top bit of each byte. Flipping it adds 128 to a signed byte.
 const BYTE_BIAS: u32 = 0x8080_8080;
 
-/// Two steps to a trip were 5% faster than one on a core shared with another thread, and four no better.
-const UNROLLED_STEPS: u64 = 2;
-
 /// How the elements of a dot are multiplied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Arithmetic {
@@ -162,7 +159,7 @@ impl Microkernel {
             self.accumulate(code, sums, left, &right);
         }
         bias.into_iter().for_each(|bias| self.accumulate(code, &excesses, bias, &right));
-        code.close_unrolled_loop(counter, [begin, count], 1, UNROLLED_STEPS);
+        code.close_loop(counter, begin, count, 1);
         lines.into_iter().for_each(|(first, steps)| code.close_loop(first, begin, end, steps));
 
         for (position, (&cell, &sum)) in cells.iter().zip(&sums).enumerate() {

@@ -158,10 +158,7 @@ impl<'a> Printer<'a> {
                 format!("{guard}{} = {};", self.element(place), self.whole(*value))
             }
             Stmt::Store(place, value) => self.vector_access(place, Some(*value)).text + ";",
-            Stmt::For { index, begin, end, step, copies, body } => {
-                if *copies > 1 {
-                    self.line(format!("#pragma GCC unroll {copies}"));
-                }
+            Stmt::For { index, begin, end, step, body } => {
                 let (name, begin, end) =
                     (self.name(*index), self.typed_by_context(*begin), self.typed_by_context(*end));
                 let advance = if *step == 1 { format!("{name}++") } else { format!("{name} += {step}") };
