@@ -93,6 +93,15 @@ def test_a_config_file_saved_on_windows_loads(tmp_path, encoding):
     assert Config.load(path) == config
 
 
+def test_a_saved_config_has_a_version(tmp_path):
+    config, path = Config(block_sizes=[8], splits=3), tmp_path / "config.json"
+    config.save(path)
+    assert Config.load(path) == Config.from_json(path.read_text()) == config
+    path.write_text(path.read_text().replace('"ferrion_config": 1', '"ferrion_config": 2'))
+    with pytest.raises(exc.InvalidConfig, match="version 2"):
+        Config.load(path)
+
+
 def test_a_broken_config_file_names_the_place(tmp_path):
     path = tmp_path / "config.json"
     path.write_bytes(b'{\r\n "block_sizes": [8 16]\r\n}')

@@ -13,6 +13,7 @@ from ._files import parse_json, write_atomically
 
 _LISTS = ("block_sizes", "loop_orders", "l2_groupings", "reduction_loops")
 _ORDER = (*_LISTS, "num_warps", "num_stages", "pid_type")
+_FORMAT, _VERSION = "ferrion_config", 1
 
 
 class Config(Mapping[str, Any]):
@@ -24,6 +25,10 @@ class Config(Mapping[str, Any]):
     config: dict[str, Any]
 
     def __init__(self, **keys: Any) -> None:
+        # Here and not in `load`, since people also write `Config(**json.load(file))`.
+        if (version := keys.pop(_FORMAT, _VERSION)) != _VERSION:
+            cause = f"the config's file has version {version!r}, and this Ferrion reads version {_VERSION}"
+            raise exc.InvalidConfig(cause, "Upgrade Ferrion.")
         ordered = {key: keys[key] for key in _ORDER if key in keys} | keys
         self.config = {key: value for key, value in ordered.items() if value is not None}
 
@@ -69,7 +74,7 @@ class Config(Mapping[str, Any]):
         return cls.from_dict(parse_json(text, "<config>"))
 
     def save(self, path: str | Path) -> None:
-        write_atomically(Path(path), self.to_json() + "\n")
+        write_atomically(Path(path), json.dumps({_FORMAT: _VERSION} | json.loads(self.to_json())) + "\n")
 
     @classmethod
     def load(cls, path: str | Path) -> Config:
