@@ -259,7 +259,8 @@ def test_a_scan_down_the_rows_is_added_where_a_mask_holds(engine, blocks):
     assert_close(run(kernel, x.clone(), rows, blocks=()), (sums, x))
 
 
-def test_a_few_lanes_are_picked_from_a_row_that_fits_no_shared_memory(engine):
+@pytest.mark.parametrize("static", [True, False])
+def test_a_few_lanes_are_picked_from_a_row_that_fits_no_shared_memory(engine, static):
     def kernel(x, labels):
         out = x.new_empty(x.size(0), 4)
         for t in hl.tile(x.size(0)):
@@ -269,7 +270,7 @@ def test_a_few_lanes_are_picked_from_a_row_that_fits_no_shared_memory(engine):
 
     x, labels = randn(2, 70_001), torch.tensor([70_000, 5], device=DEVICE)
     want = torch.cat([x.log_softmax(1).gather(1, labels[:, None]), x.topk(3).values], 1)
-    assert_close(run(kernel, x, labels, blocks=(1,)), want)
+    assert_close(run(kernel, x, labels, blocks=(1,), static=static), want)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])

@@ -15,7 +15,7 @@ import torch
 from .. import exc
 from .._native import Value
 from .context import current
-from .functions import creation, products, reductions, shapes
+from .functions import creation, joining, products, reductions, shapes
 from .registry import constant
 from .values import Block, Memory, as_block, builder, unwrap
 from .values import subscript as _subscript
@@ -83,7 +83,7 @@ def split(tensor: Any) -> tuple[Any, ...]:
         raise exc.ShapeMismatch(
             "`hl.split` needs a last dimension of length 2", "Reshape to `[..., 2]` first."
         )
-    return shapes.unbind(tensor, -1)
+    return joining.unbind(tensor, -1)
 
 
 def join(tensor0: Any, tensor1: Any) -> Any:
@@ -91,7 +91,7 @@ def join(tensor0: Any, tensor1: Any) -> Any:
     if tensor0.dtype != tensor1.dtype:
         cause = f"`hl.join` needs one dtype, not {tensor0.dtype} and {tensor1.dtype}"
         raise exc.TypeInferenceError(cause, "Convert one of them with `.to`.")
-    return shapes.stack([tensor0, tensor1], -1)
+    return joining.stack([tensor0, tensor1], -1)
 
 
 class StackTensor(Memory):

@@ -7,7 +7,7 @@ use super::{Block, Builder, Index, Operand};
 use crate::{Axis, BinaryOp, CompareOp, DType, ErrorKind, Op, Result, Type, Value};
 
 /// A longer row of 32-bit words may not fit a GPU's shared memory.
-const LONG_ROW: u64 = 1 << 15;
+const LONG_ROW: i128 = 1 << 15;
 const FEW_PICKS: u64 = 8;
 
 impl Builder {
@@ -115,7 +115,7 @@ impl Builder {
     pub(super) fn pick(&mut self, source: Value, dim: usize, index: Value) -> Value {
         let (row, picked, dtype) = (self.axes_of(source)[dim], self.axes_of(index), self.dtype_of(source));
         let is_few = self.static_lanes(picked[dim]).is_some_and(|lanes| lanes <= FEW_PICKS);
-        if !(is_few && self.is_slice(row) && self.static_lanes(row) > Some(LONG_ROW)) {
+        if !(is_few && self.is_slice(row) && self.example_length(row) > Some(LONG_ROW)) {
             return self.emit(Op::Gather { source, dim, index }, Type::new(dtype, picked));
         }
         let (wide, last) = (widened(dtype), picked.len());

@@ -12,8 +12,9 @@ from ..registry import implements
 from ..values import Block, apply, as_block, builder, unwrap
 from .creation import full_like, index_range, same, tensor, to
 from .elementwise import choose, where
+from .moving import gather, slice_scatter
 from .reductions import reduce
-from .shapes import along, flatten, gather, movedim, slice_scatter, squeeze, wrap_dim
+from .shapes import along, flatten, movedim, squeeze, wrap_dim
 
 
 def _named(name: str, blocks: Sequence[Any]) -> Any:

@@ -15,8 +15,9 @@ from ..registry import constant, implements
 from ..values import Block, Scalar, as_block, builder
 from .creation import to
 from .elementwise import is_constant
+from .moving import diagonal
 from .reductions import reduce
-from .shapes import diagonal, dims_of, permute, wrap_dim
+from .shapes import dims_of, permute, wrap_dim
 
 
 def dot(mat1: Any, mat2: Any, acc: Any = None, out_dtype: Any = None) -> Block:

@@ -14,7 +14,8 @@ from ..registry import constant, implements
 from ..values import Block, Proxy, apply, as_block, builder, unwrap
 from .creation import same, to
 from .elementwise import choose, isclose, where
-from .shapes import diagonal, dims_of, flatten, reshape
+from .moving import diagonal
+from .shapes import dims_of, flatten, reshape
 
 
 def reduce(kind: str, input: Any, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Block:
