@@ -10,7 +10,7 @@ import dis
 import enum
 import functools
 import numbers
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -109,7 +109,7 @@ class Inputs:
             return library_stand_in(value)
         if isinstance(value, (int, float)):
             return self._number(place, value)
-        if type(value).__module__ == "numpy" and hasattr(value, "item") and isinstance(value, Hashable):
+        if type(value).__module__ == "numpy" and hasattr(value, "item") and value.__hash__:
             self._guard(place.path, "equals", value)
             return value.item()
         if isinstance(value, (*_COMPARED, numbers.Number)):
@@ -213,7 +213,7 @@ class Inputs:
             inside = [((("item", key),), item) for key, item in items]
         elif isinstance(value, (FunctionType, MethodType)) and hasattr(value, "__code__"):
             self._guard((*path, ("attr", "__code__")), "is", value.__code__)
-            scope = value.__globals__
+            scope = getattr(value, "__func__", value).__globals__  # type: ignore[union-attr]
             names = [name for name in value.__code__.co_names if name in scope]
             inside = [((("attr", "__globals__"), ("item", name)), scope[name]) for name in names]
         elif isinstance(value, type):
@@ -324,7 +324,7 @@ class HostObject(StandIn):
         if not isinstance(self.__value, (torch.nn.Sequential, torch.nn.ModuleList)):
             cause = f"device code loops over a {type(self.__value).__name__}"
             raise exc.InvalidDeviceForLoop(cause, "Make it a list before the loop.")
-        return iter(self.__getattr__("_modules").values())
+        yield from self.__getattr__("_modules").values()
 
     def __eq__(self, other: object) -> bool:
         if self is other or other is None:

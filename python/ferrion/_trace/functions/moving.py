@@ -142,7 +142,7 @@ def diag_embed(input: Any, offset: int = 0, dim1: int = -2, dim2: int = -1) -> B
 
 @implements("diag")
 def diag(input: Any, diagonal: int = 0) -> Block:
-    return diag_embed(input, diagonal) if input.ndim == 1 else input.diagonal(diagonal)  # type: ignore[no-any-return]
+    return diag_embed(input, diagonal) if input.ndim == 1 else input.diagonal(diagonal)
 
 
 implements("diagflat")(lambda input, offset=0: diag_embed(flatten(input), offset))
