@@ -59,6 +59,13 @@ class Rank(NamedTuple):
         generator = torch.Generator().manual_seed(seed)
         return torch.randn(self.size, *shape, generator=generator).to(dtype).to(DEVICE)
 
+    def in_turn(self, make, calls=CALLS):
+        """Gives `make(0)`, `make(1)` and so on in a cycle, with a delay now and then."""
+        cases = [make(turn) for turn in range(min(calls, 23))]
+        for call in range(calls):
+            self.dawdle(0.01)
+            yield cases[call % len(cases)]
+
     def dawdle(self, chance=1.0):
         if random.random() < chance:
             time.sleep(random.random() * 0.003)

@@ -38,11 +38,13 @@ def test_all_reduce_back_to_back(r):
     """The algorithms and sizes take turns in one workspace, and the ranks use unequal numbers of threads."""
     torch.set_num_threads(1 + r.rank % 2)
     xs = [whole_numbers(r, 7, 143), whole_numbers(r, 529)]
-    for call in range(2 * CALLS):
-        r.dawdle(0.01)
-        x = xs[call % 3 == 0] + call
-        got = collectives.all_reduce(x[r.rank], r.group, algorithm=ALGORITHMS[call % 2])
-        assert torch.equal(got, x.sum(0)), call
+
+    def make(turn):
+        x = xs[turn % 3 == 0] + turn
+        return x[r.rank], x.sum(0)
+
+    for call, (own, want) in enumerate(r.in_turn(make, 2 * CALLS)):
+        assert torch.equal(collectives.all_reduce(own, r.group, algorithm=ALGORITHMS[call % 2]), want), call
     torch.set_num_threads(1)
     assert_signals_are_zero(r)
 
@@ -71,13 +73,15 @@ def test_all_reduce_is_right_for_any_config(r):
 @on_ranks(2, 3, 4)
 def test_all_reduce_bias_rmsnorm(r):
     x, (bias, weight) = r.each(13, 50), r.each(2, 50, seed=1)[0]
-    for call in range(2 * CALLS):
-        r.dawdle(0.01)
-        x = x.roll(1, 1)
+
+    def make(turn):
+        return x[r.rank].roll(turn, 1), rmsnorm(x.sum(0).roll(turn, 1), bias, weight)
+
+    for call, (own, want) in enumerate(r.in_turn(make, 2 * CALLS)):
         got = collectives.all_reduce_bias_rmsnorm(
-            x[r.rank], bias, weight, group=r.group, algorithm=ALGORITHMS[call % 2]
+            own, bias, weight, 1e-5, r.group, algorithm=ALGORITHMS[call % 2]
         )
-        assert torch.allclose(got, rmsnorm(x.sum(0), bias, weight), atol=1e-5), call
+        assert torch.dist(got, want, torch.inf) < 1e-5, call
     assert_signals_are_zero(r)
 
 
@@ -90,14 +94,15 @@ def check_products(r, calls, dtype=torch.float16, rows=37):
             2 ** whole_numbers(r, *shape, seed=2).clamp(-1, 1) for shape in [(rows, 1), (1, 19)]
         )
         scales = {"scale_a": scale_a[r.rank], "scale_b": scale_b[r.rank], "out_dtype": torch.float32}
-    for call in range(calls):
-        r.dawdle(0.01)
-        a = a.roll(1, 2)
-        own = a[r.rank].to(dtype), b[r.rank].to(dtype)
-        want = ((a * scale_a) @ (b * scale_b)).sum(0)[r.rank * share :][:share]
-        assert torch.equal(collectives.matmul_reduce_scatter(*own, r.group, **scales).float(), want), call
-        want = (a * scale_a).flatten(0, 1) @ (b * scale_b)[r.rank]
-        assert torch.equal(collectives.all_gather_matmul(*own, r.group, **scales).float(), want), call
+
+    def make(turn):
+        left, right = a.roll(turn, 2) * scale_a, b * scale_b
+        own = a[r.rank].roll(turn, 1).to(dtype), b[r.rank].to(dtype)
+        return own, (left @ right).sum(0)[r.rank * share :][:share], left.flatten(0, 1) @ right[r.rank]
+
+    for own, scattered, gathered in r.in_turn(make, calls):
+        assert torch.equal(collectives.matmul_reduce_scatter(*own, r.group, **scales).float(), scattered)
+        assert torch.equal(collectives.all_gather_matmul(*own, r.group, **scales).float(), gathered)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, FP8], ids=["float16", "fp8"])

@@ -175,13 +175,14 @@ def test_alltoall_broadcast_and_reduce(r):
         numbers(4),
     )
     everyones = torch.stack([numbers(2 * r.size, 100 * rank) for rank in range(r.size)])
-    for call in range(CALLS):
-        r.dawdle(0.01)
-        everyones += 1
-        exchange(source.copy_(everyones[r.rank]), swapped, spread, folded, call % r.size)
-        assert torch.equal(swapped, everyones[:, 2 * r.rank :][:, :2].flatten())
-        assert torch.equal(spread, everyones[call % r.size, :4])
-        assert torch.equal(folded, everyones[:, :4].sum(0))
+
+    def make(turn):
+        x, root = everyones + turn, turn % r.size
+        return x[r.rank], root, [x[:, 2 * r.rank :][:, :2].flatten(), x[root, :4], x[:, :4].sum(0)]
+
+    for own, root, want in r.in_turn(make):
+        exchange(source.copy_(own), swapped, spread, folded, root)
+        assert all(map(torch.equal, (swapped, spread, folded), want))
 
 
 @ferrion.kernel

@@ -95,11 +95,13 @@ def normalised_sum(x, buffer, pads, rank: hl.constexpr, size: hl.constexpr, grou
 def check_normalised_sum(r, calls):
     buffer = r.share(torch.full((10, 50), torch.nan))
     pads = symm_mem.rendezvous(buffer, r.group).signal_pad_ptrs_dev
-    for call in range(calls):
-        r.dawdle(0.01)
-        x = r.each(10, 50, seed=call)
-        got = normalised_sum(x[r.rank].clone(), buffer, pads, r.rank, r.size, r.name)
-        assert torch.allclose(got, x.sum(0) / x.sum(0).abs().sum(-1, keepdim=True), atol=1e-6), call
+
+    def make(turn):
+        x = r.each(10, 50, seed=turn)
+        return x[r.rank].clone(), x.sum(0) / x.sum(0).abs().sum(-1, keepdim=True)
+
+    for own, want in r.in_turn(make, calls):
+        assert torch.dist(normalised_sum(own, buffer, pads, r.rank, r.size, r.name), want, torch.inf) < 1e-6
     assert_pad_is_zero(r, buffer)
 
 

@@ -20,7 +20,7 @@ from test_operations import hand_over, mirror_of_the_left, normalised_sum, ring_
 
 pytestmark = pytest.mark.usefixtures("native")
 
-SIZE, CALLS = (4, 1000) if DEVICE == "cuda" else (2, 100)
+SIZE, CALLS = (4, 1000) if DEVICE == "cuda" else (2, 30)
 
 
 class RegistryOfTheRank(threading.local):

@@ -128,7 +128,7 @@ def is_symmetric(tensor: torch.Tensor) -> bool:
 
 def _is_in_default_pool(address: int) -> bool:
     with contextlib.suppress(RuntimeError):  # Other allocators cannot say.
-        for each in torch.cuda.memory_snapshot():
+        for each in torch.cuda.memory_snapshot():  # type: ignore[no-untyped-call]
             if 0 <= address - each["address"] < each["total_size"]:
                 return not any(each["segment_pool_id"])
     return False

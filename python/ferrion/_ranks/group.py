@@ -201,7 +201,7 @@ def known(name: object) -> Group | None:
 def world_or_alone() -> Group:
     """For a kernel that names no group. Without a process group it may still wait for another stream."""
     if dist.is_available() and not dist.is_initialized():
-        return _groups.get(_ALONE) or Group(_ALONE, 0, 1, Board(dist.HashStore(), 0, 1))
+        return _groups.get(_ALONE) or Group(_ALONE, 0, 1, Board(torch._C._distributed_c10d.HashStore(), 0, 1))
     return resolve()
 
 

@@ -47,7 +47,7 @@ class Segment:
             os.ftruncate(descriptor, _pad_start(size) + pad_size)
         except OSError as error:
             raise exc.DeviceError(f"cannot allocate {size} bytes of symmetric memory: {error}") from error
-        self.description = [os.getpid(), descriptor, name, size, pad_size]
+        self.description: list[Any] = [os.getpid(), descriptor, name, size, pad_size]
         self._storage = _map(*self.description)
 
     def parts(self) -> tuple[torch.Tensor, torch.Tensor]:

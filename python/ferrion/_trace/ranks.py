@@ -37,8 +37,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 COLLECTIVE_MARK = "_ferrion_is_collective"
 
 # Ranks often outnumber cores, so a wait spins for a few microseconds, then yields, and then sleeps.
-_SPINS, _YIELDS = 128, 128
-_NAP_NS, _LONGEST_NAP_NS = 20_000, 1_000_000
+_SPINS, _YIELDING_NS, _LONGEST_NAP_NS = 64, 200_000, 2_000_000
 
 Attempt = Callable[..., tuple[Sequence[Any], Any]]
 """Takes a wait's state, polls once, and gives the next state and a code of `faults`."""
@@ -89,7 +88,7 @@ def atomic(
     *,
     expected: Any = None,
     mask: Any = None,
-) -> Block:
+) -> Any:
     memory = memory._memory() if isinstance(memory, HostTensor) else memory
     values = unwrap(value), None if expected is None else unwrap(expected)
     mask = None if mask is None else unwrap(mask)
@@ -104,7 +103,7 @@ def when(condition: Any) -> Iterator[None]:
     builder().end_if([], [], [])
 
 
-def number(value: Any, dtype: torch.dtype = torch.int64) -> Block:
+def number(value: Any, dtype: torch.dtype = torch.int64) -> Any:
     """An int, a scalar or a block of one element, as a block of rank 0."""
     return value.reshape([]).to(dtype) if isinstance(value, Block) else creation.full([], value, dtype)
 
@@ -270,7 +269,7 @@ class Ranks:
             token = (token * 1_000_003 + each) & 0x3FFF_FFFF
         return (token | 0x4000_0000).to(torch.int32)
 
-    def lanes(self) -> Block:
+    def lanes(self) -> Any:
         """One for each rank."""
         return creation.index_range(self.size, dtype=torch.int32)
 
@@ -302,7 +301,7 @@ class Ranks:
     def _fault_word(self) -> HostTensor:
         return self._tensor("fault", self._linked("control", "word"))
 
-    def _give_up(self, code: Block) -> None:
+    def _give_up(self, code: Any) -> None:
         """Tells the mapped ranks of `code` unless it is 0, and this host of whichever fault came first."""
         own, table = self._fault_word(), self._tensor("faults", self._linked("handles", 0, "_buffer_table"))
         origin = self.rank << faults.RANK_SHIFT | faults.site(_user_line()) << faults.SITE_SHIFT
@@ -319,26 +318,27 @@ class Ranks:
 
     def wait(self, attempt: Attempt, state: Sequence[Any]) -> list[Any]:
         """Repeats `attempt` while it gives the code of being late, and gives its last state."""
-        start = [number(True, torch.bool), number(0, torch.int32), *map(number, (0, 0, 0)), *state]
+        start = [number(True, torch.bool), number(0, torch.int32), *map(number, (0, 0, 0, 0)), *state]
         goes_on = builder().begin_while([unwrap(each) for each in start])[0]
-        _, _, _, turn, since, *state = map(wrap, builder().begin_while_body(goes_on))
+        _, _, _, turn, since, waited, *state = map(wrap, builder().begin_while_body(goes_on))
         state, code = attempt(*state)
         code = code.to(torch.int32)
         fault = atomic("or", self._fault_word(), [0], 0, "relaxed")
         is_late = (code >> faults.KIND_SHIFT == Kind.LATE.value) & (fault == 0)
         builder().begin_if(unwrap(is_late))
-        now = number(wrap(_native.pause(builder(), unwrap(_nap(turn)))))
+        now = number(wrap(_native.pause(builder(), unwrap(_nap(turn, waited)))))
         builder().begin_else()
         now = wrap(builder().end_if([unwrap(now)], [unwrap(since)], ["now"])[0])
         since = torch.where(turn == 0, now, since)
-        following = [is_late & (now - since < self._timeout), code, fault, turn + 1, since, *state]
-        _, code, fault, _, _, *state = map(wrap, builder().end_loop([unwrap(each) for each in following], []))
+        waited = now - since
+        following = [is_late & (waited < self._timeout), code, fault, turn + 1, since, waited, *state]
+        _, code, fault, _, _, _, *state = map(wrap, builder().end_loop(list(map(unwrap, following)), []))
         with when((code != 0) | (fault != 0)):
             self._give_up(code)
         return state
 
 
-def _nap(turn: Any) -> Any:
-    """In nanoseconds. It grows with the time that has gone by, so it adds little to any wait."""
-    sleep = minimum(_NAP_NS + (turn - (_SPINS + _YIELDS)) * (_NAP_NS // 16), _LONGEST_NAP_NS)
-    return torch.where(turn < _SPINS + _YIELDS, (turn >= _SPINS).to(torch.int64), sleep)
+def _nap(turn: Any, waited: Any) -> Any:
+    """In nanoseconds. It is a share of the time that has gone by, so it adds little to any wait."""
+    sleep = minimum(waited >> 2, _LONGEST_NAP_NS)
+    return torch.where(waited < _YIELDING_NS, (turn >= _SPINS).to(torch.int64), sleep)
