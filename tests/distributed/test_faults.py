@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import weakref
 
 import ferrion
 import ferrion.language as hl
@@ -161,6 +162,20 @@ def test_a_killed_rank(r):
             return_code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
             dist.barrier(r.group)
     assert return_code == (None, -signal.SIGKILL)[r.rank]
+
+
+@on_ranks("world")
+def test_a_destroyed_group_is_let_go(r):
+    """Gloo's threads abort a process that exits while they work."""
+    group = dist.new_group()
+    assert symm_mem.shares_memory(group)
+    dist.barrier(r.group)
+    name, alive = group.group_name, weakref.ref(group)
+    dist.destroy_process_group(group)
+    del group
+    assert alive() is None
+    with pytest.raises(exc.InvalidAPIUsage, match="is no process group"):
+        symm_mem.shares_memory(name)
 
 
 def test_operations_outside_a_group_or_a_kernel():

@@ -86,14 +86,20 @@ class Group:
         if size > faults.MOST_RANKS:
             raise exc.LimitExceeded(f"a group has at most {faults.MOST_RANKS} ranks, not {size}")
         self.name, self.rank, self.size, self.board = name, rank, size, board
-        self.process_group, self.serial = process_group, next(_serials)
+        self.serial = next(_serials)
+        # A process group that outlived `destroy_process_group` would keep threads that can abort the exit.
+        self._process_group = process_group and weakref.ref(process_group)
         self.handles: weakref.WeakSet[Handle] = weakref.WeakSet()
         self.controls: dict[torch.device, Control] = {}
         self._nodes: list[str] | None = None
         self.spans_nodes = False
         """It is known once `stranger` has been called, as it has before any memory is exchanged."""
         self.set_timeout(os.environ.get("FERRION_RANK_TIMEOUT", "").strip() or DEFAULT_TIMEOUT)
-        _groups[name] = _groups[process_group or name] = self
+        _groups[name] = self
+
+    @property
+    def process_group(self) -> Any:
+        return self._process_group and self._process_group()
 
     def set_timeout(self, seconds: Any) -> None:
         self.timeout = _checked_timeout(seconds)
@@ -185,13 +191,14 @@ class Group:
 
 def known(name: object) -> Group | None:
     """The group that `name` stands for, if it stands for one."""
+    name = name.group_name if isinstance(name, dist.ProcessGroup) else name
     group = _groups.get(name)
     # PyTorch gives the names out again after `destroy_process_group`.
     names = dist.distributed_c10d._world.pg_names
-    if group and (group.process_group is None or group.process_group in names):
+    if group and (group._process_group is None or group.process_group in names):
         return group
     for process_group, each in names.items():
-        if name == each or name is process_group:
+        if name == each:
             rank, size = process_group.rank(), process_group.size()
             store = dist.distributed_c10d._get_process_group_store(process_group)
             return Group(each, rank, size, Board(store, rank, size), process_group)
@@ -221,7 +228,7 @@ def resolve(name: object = None) -> Group:
 def _leave() -> None:
     """Ends the waits for a rank that has failed, and tells of a fault on a GPU that no later call has met."""
     has_failed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-    for control in [each for group in set(_groups.values()) for each in group.controls.values()]:
+    for control in [each for group in _groups.values() for each in group.controls.values()]:
         with contextlib.suppress(RuntimeError):
             if has_failed and not control.word.is_cuda:
                 control.abort()

@@ -127,7 +127,8 @@ class Ranks:
     def __init__(self, parameters: Parameters, values: Sequence[Any], copies: dict[int, bool]) -> None:
         """`values` are the launch's inputs, which end with a link and views."""
         self.link: Link = values[-2]
-        self.rank, self.size = self.link.group.rank, self.link.group.size
+        self.rank: int = self.link.group.rank
+        self.size: int = self.link.group.size
         self.spans_nodes = self.link.group.spans_nodes
         self.copies: dict[object, bool] = dict(copies.items())
         """The sites of remote copies, each with whether it signals its arrival."""
