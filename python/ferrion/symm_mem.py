@@ -19,6 +19,7 @@ from ._ranks import allocations, segments
 from ._ranks.allocations import get_remote_tensors
 from ._ranks.group import resolve
 from ._ranks.handle import Handle
+from ._ranks.pytorch_memory import torch_symm_mem
 
 __all__ = [
     "Handle",
@@ -66,7 +67,7 @@ def set_signal_pad_size(size: int) -> None:
         raise exc.InvalidSetting(cause, f"Give a multiple of 16 that is at least {_LEAST_PAD_BYTES}.")
     allocations.cpu_pad_size = size
     if torch.cuda.is_available():
-        module = allocations.torch_symm_mem()
+        module = torch_symm_mem()
         if not hasattr(module, "set_signal_pad_size"):
             raise exc.Unsupported("this PyTorch has signal pads of one size", "Use PyTorch 2.10 or later.")
         module.set_signal_pad_size(size)
@@ -91,14 +92,14 @@ def reset(group: Any = None) -> None:
 
 def patch_torch() -> None:
     """Makes `empty` and `rendezvous` of `torch.distributed._symmetric_memory` stand for these."""
-    module = allocations.torch_symm_mem()
+    module = torch_symm_mem()
     module.empty, module.rendezvous = empty, rendezvous
 
 
 @functools.cache
 def _define_cpu_operator() -> object:
     """Gives `torch.ops.symm_mem.get_remote_tensors` a meaning on the CPU, while the result is kept."""
-    allocations.torch_symm_mem()  # It declares the operator.
+    torch_symm_mem()  # It declares the operator.
     library: Any = torch.library.Library("symm_mem", "IMPL")  # type: ignore[no-untyped-call]
     # It is missing from older versions, where only a kernel's host code can name it.
     with contextlib.suppress(RuntimeError):

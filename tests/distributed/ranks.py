@@ -1,12 +1,14 @@
 """Runs a test on several ranks. Four processes serve all tests, with a sub-group for each size."""
 
 import datetime
+import faulthandler
 import functools
 import importlib
 import inspect
 import multiprocessing.connection
 import os
 import random
+import sys
 import tempfile
 import time
 import traceback
@@ -88,6 +90,7 @@ def _serve(rank, pipe, path, environment):
     groups["apart"] = dist.new_group(MEMBERS[4], timeout)
     while True:
         module, name, key, parameters = pipe.recv()
+        faulthandler.dump_traceback_later(TIMEOUT - 1, file=sys.__stderr__)
         try:
             group = groups[key]
             scenario = getattr(importlib.import_module(module), name).scenario
@@ -95,6 +98,7 @@ def _serve(rank, pipe, path, environment):
             pipe.send(None)
         except BaseException:
             pipe.send(traceback.format_exc())
+        faulthandler.cancel_dump_traceback_later()
 
 
 @functools.cache

@@ -10,7 +10,10 @@ import ferrion
 import ferrion.language as hl
 import pytest
 import torch
+import torch.distributed as dist
 from ferrion import _debug, exc, symm_mem
+from ferrion._ranks import pytorch_memory
+from ferrion._ranks.group import resolve
 from ferrion._ranks.handle import registry
 from ferrion._trace.remote import symm_mem_sync
 from ferrion.compat._testing import run_example
@@ -34,13 +37,26 @@ def test_handle_and_views(r):
     assert (handle.rank, handle.world_size, handle.buffer_size) == (r.rank, r.size, 120)
     assert handle.buffer_ptrs[r.rank] == x.data_ptr()
     assert torch.equal(handle.get_buffer(r.left, (6,), x.dtype, 12), values[r.left, 2])
-    assert torch.equal(torch.stack(torch.ops.symm_mem.get_remote_tensors(x, r.name)), values)
+    # On a GPU that operator is PyTorch's own, which cannot serve ranks that were in different sub-groups.
+    operators = torch.ops.symm_mem if DEVICE == "cpu" else symm_mem
+    assert torch.equal(torch.stack(operators.get_remote_tensors(x, r.name)), values)
     assert torch.equal(torch.stack(symm_mem.get_remote_tensors(x[1:, ::2].T, r.group)), values[:, 1:, ::2].mT)
     with pytest.raises(exc.InvalidAPIUsage, match="do not lie within 120 bytes"):
         handle.get_buffer(0, (31,), x.dtype)
     with pytest.raises(exc.InvalidAPIUsage, match=f"no rank {r.size}"):
         handle.get_signal_pad(r.size)
     r.meet()
+
+
+@on_ranks(3)
+def test_pytorchs_exchange_goes_through_the_board_whatever_its_count(r):
+    name = pytorch_memory.stand_in(resolve(r.group))
+    store = dist.PrefixStore("", dist.distributed_c10d._resolve_process_group(name).get_group_store())
+    for turn in range(2):
+        keys = [f"exchange/{r.rank + turn}/{rank}" for rank in range(r.size)]
+        store.set(keys[r.rank], bytes([turn, 255 - r.rank]))
+        store.wait(keys)
+        assert [store.get(key) for key in keys] == [bytes([turn, 255 - rank]) for rank in range(r.size)]
 
 
 @on_ranks(3)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .. import exc
-from . import segments
+from . import pytorch_memory, segments
 from .group import Group, resolve
 from .handle import Handle, registry
 
@@ -21,22 +21,19 @@ cpu_pad_size = 1 << 20
 """Pages that no barrier touches cost nothing."""
 
 _segments: dict[int, segments.Segment] = {}
+_on_gpu: set[int] = set()
 _handles: dict[int, dict[Group, Handle]] = {}
-"""Both go by the address of this rank's storage, and last as long as that does."""
+"""These go by the address of this rank's storage, and last as long as that does."""
 _freed: collections.Counter[int] = collections.Counter()
-
-
-def torch_symm_mem() -> Any:
-    import torch.distributed._symmetric_memory as module
-
-    return module
 
 
 def allocate(size: int, device: torch.device) -> torch.Tensor:
     if device.type == "cuda":
         # Not from PyTorch's pool, where ranks that free in different orders are given unrelated buffers.
-        allocator = torch_symm_mem()._SymmetricMemory
+        allocator = pytorch_memory.torch_symm_mem()._SymmetricMemory
         memory: torch.Tensor = allocator.empty_strided_p2p([max(size, 1)], [1], torch.uint8, device)
+        _on_gpu.add(memory.data_ptr())
+        weakref.finalize(memory.untyped_storage(), _on_gpu.discard, memory.data_ptr())
         return memory
     if device.type != "cpu":
         raise exc.Unsupported(f"there is no symmetric memory on {device}", "Use an NVIDIA GPU or the CPU.")
@@ -79,13 +76,15 @@ def exchange(tensor: torch.Tensor, group: Group) -> tuple[list[torch.Tensor], li
     segment = _segments.get(tensor.untyped_storage().data_ptr())
     facts["the size of its signal pad"] = segment and segment.description[-1]
     group.board.agree("to exchange an allocation", facts, group.timeout)
+    if group.spans_nodes:
+        return _own_part(tensor, group)
     return _exchange_on_cpu(segment, group) if segment else _exchange_on_gpu(tensor, group)
 
 
 def _is_nvshmems(device: torch.device, group: Group) -> bool:
     """NVSHMEM numbers the ranks of the world, and all of them must make each of its allocations."""
     is_world = group.process_group is torch.distributed.group.WORLD
-    return is_world and device.type == "cuda" and torch_symm_mem().get_backend(device) == "NVSHMEM"
+    return is_world and pytorch_memory.back_end(device) == "NVSHMEM"
 
 
 def _exchange_on_cpu(segment: segments.Segment, group: Group) -> tuple[list[Any], list[Any], None]:
@@ -102,22 +101,26 @@ def _exchange_on_cpu(segment: segments.Segment, group: Group) -> tuple[list[Any]
 
 
 def _exchange_on_gpu(tensor: torch.Tensor, group: Group) -> tuple[list[Any], list[Any], Any]:
-    storage = tensor.untyped_storage()
-    with warnings.catch_warnings():
-        # PyTorch 2.9 needs this call, and later versions deprecate it.
-        warnings.simplefilter("ignore")
-        torch_symm_mem().enable_symm_mem_for_group(group.name)
-        native = torch_symm_mem()._SymmetricMemory.rendezvous(tensor, group.name)
-    if native is None:
+    if (native := pytorch_memory.rendezvous(tensor, group)) is None:
         raise _not_symmetric(tensor, group)
+    storage, ranks = tensor.untyped_storage(), range(group.size)
     offset = storage.data_ptr() - native.buffer_ptrs[group.rank]
     group.board.agree("to map an allocation", {"its place in PyTorch's pool": offset}, group.timeout)
+    buffers = [native.get_buffer(rank, [storage.nbytes()], torch.uint8, offset) for rank in ranks]
+    return buffers, [native.get_signal_pad(rank).view(torch.uint8) for rank in ranks], native
+
+
+def _own_part(tensor: torch.Tensor, group: Group) -> tuple[list[Any], list[Any], None]:
+    """NVSHMEM finds the other parts itself, and nothing signals through a pad."""
+    storage = tensor.untyped_storage()
+    if storage.data_ptr() not in _on_gpu:
+        raise _not_symmetric(tensor, group)
+    # The handle must not keep the allocation alive.
+    alias = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
     buffers = [torch.empty(0, dtype=torch.uint8, device=tensor.device)] * group.size
     pads = list(buffers)
-    for rank in group.mapped_ranks:
-        buffers[rank] = native.get_buffer(rank, [storage.nbytes()], torch.uint8, offset)
-        pads[rank] = native.get_signal_pad(rank).view(torch.uint8)
-    return buffers, pads, native
+    buffers[group.rank], pads[group.rank] = segments.over(alias, torch.uint8), pads[0].new_zeros(16)
+    return buffers, pads, None
 
 
 def is_symmetric(tensor: torch.Tensor) -> bool:
