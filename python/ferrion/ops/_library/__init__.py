@@ -18,7 +18,10 @@ from . import (  # noqa: F401 (they register their operators)
 )
 from .common import OPERATORS
 
-MOST_USED = sorted(OPERATORS.keys() - arithmetic.FOR_OPTIMISERS)
+_FOR_OPTIMISERS = {"addcdiv_.default", "addcmul_.default", "lerp_.Scalar", "zeros_like.default"}
+_FOR_DECODING = {"any.dim", "argmax.default", "bitwise_or.Tensor", "eq.Tensor", "full.default", "lt.Scalar"}
+
+MOST_USED = sorted(OPERATORS.keys() - _FOR_OPTIMISERS - _FOR_DECODING)
 """The 100 overloads that common models dispatch most, by which coverage is counted."""
 
 __all__ = ["MOST_USED", "OPERATORS"]

@@ -15,8 +15,6 @@ from .common import DTYPES, FLOATS, INTEGERS, NUMBERS, OPERATORS, Block, Number,
 from .elementwise import Formula, Operand, Pointwise, apply, as_element
 from .layout import broadcast_shape, require_no_partial_overlap
 
-FOR_OPTIMISERS = ("addcdiv_.default", "addcmul_.default", "lerp_.Scalar")
-
 _BITS = INTEGERS | {torch.bool}
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
@@ -85,13 +83,14 @@ _define("div.Tensor div.Scalar div_.Tensor div_.Scalar", lambda x, y: x / y, to_
 _define("minimum.default", lambda x, y: torch.minimum(x, y))
 
 _define("bitwise_and.Tensor", lambda x, y: x & y, _BITS)
+_define("bitwise_or.Tensor", lambda x, y: x | y, _BITS)
 _define("bitwise_not.default", lambda x: ~x, _BITS)
-_define("eq.Scalar", lambda x, y: x == y, to_bool=True)
+_define("eq.Scalar eq.Tensor", lambda x, y: x == y, to_bool=True)
 _define("ne.Scalar", lambda x, y: x != y, to_bool=True)
 _define("ge.Scalar", lambda x, y: x >= y, to_bool=True)
 _define("gt.Scalar", lambda x, y: x > y, to_bool=True)
 _define("le.Tensor", lambda x, y: x <= y, to_bool=True)
-_define("lt.Tensor", lambda x, y: x < y, to_bool=True)
+_define("lt.Tensor lt.Scalar", lambda x, y: x < y, to_bool=True)
 _define("isinf.default", lambda x: torch.isinf(x), to_bool=True)
 _define("isnan.default", lambda x: torch.isnan(x), to_bool=True)
 _define("where.self", lambda mask, x, y: torch.where(mask, x, y), masks=1)

@@ -146,6 +146,19 @@ def ones_like(self: Tensor, **options: Any) -> Tensor:
     return fill(_on_a_device(torch.empty_like(self, **_checked(options))), 1)
 
 
+@operator("zeros_like.default")
+def zeros_like(self: Tensor, **options: Any) -> Tensor:
+    return fill(_on_a_device(torch.empty_like(self, **_checked(options))), 0)
+
+
+@operator("full.default")
+def full(
+    size: Sequence[int], fill_value: Number, *, dtype: torch.dtype | None = None, **options: Any
+) -> Tensor:
+    dtype = dtype or {bool: torch.bool, int: torch.int64}.get(type(fill_value))
+    return fill(torch.empty(size, dtype=dtype, **_checked(options)), fill_value)
+
+
 def _on_a_device(x: Tensor) -> Tensor:
     require(x.is_cpu or x.is_cuda, "the CPU or a GPU")
     return x

@@ -13,7 +13,19 @@ from torch import Tensor
 from ... import language as hl
 from .._declined import require
 from . import layout
-from .common import DTYPES, FLOATS, Block, Shape, dynamic, operator, size_class, widen, widened, wrap_dim
+from .common import (
+    DTYPES,
+    FLOATS,
+    NUMBERS,
+    Block,
+    Shape,
+    dynamic,
+    operator,
+    size_class,
+    widen,
+    widened,
+    wrap_dim,
+)
 from .elementwise import PLANS, Facts, Formula, apply, facts_of, fill, load_once, reshape, store
 
 _PROGRAMS = {"cpu": 1 << 8, "cuda": 1 << 16}
@@ -142,14 +154,19 @@ def add_up(
         add_up(lambda *parts: parts, outs, targets, (0,), divisor)
 
 
+def _reduced(x: Tensor, dim: int | Sequence[int] | None, keepdim: bool) -> tuple[Shape, list[int]]:
+    """The dimensions to reduce, and the result's shape."""
+    given = [dim] if isinstance(dim, int) else dim or range(x.dim())
+    dims = tuple(sorted({wrap_dim(each, x.dim()) for each in given}))
+    require(len(dims) == len(given), "each dimension once")
+    return dims, [1 if at in dims else size for at, size in enumerate(x.shape) if keepdim or at not in dims]
+
+
 def _reduce(
     x: Tensor, dim: int | Sequence[int] | None, keepdim: bool, dtype: torch.dtype, is_mean: bool = False
 ) -> Tensor:
     require(x.dtype in DTYPES and dtype in DTYPES, "a real dtype")
-    given = [dim] if isinstance(dim, int) else dim or range(x.dim())
-    dims = tuple(sorted({wrap_dim(each, x.dim()) for each in given}))
-    require(len(dims) == len(given), "each dimension once")
-    shape = [1 if at in dims else size for at, size in enumerate(x.shape) if keepdim or at not in dims]
+    dims, shape = _reduced(x, dim, keepdim)
     out = x.new_empty(shape, dtype=dtype)
     divisor = float(x.numel() // max(out.numel(), 1)) if is_mean else None
     add_up(lambda x: x.to(dtype), (out,), (x,), dims, divisor)
@@ -175,21 +192,22 @@ def mean(
     return _reduce(self, dim, keepdim, dtype or self.dtype, is_mean=True)
 
 
-def _count(formula: Formula, x: Tensor) -> Tensor:
-    count = x.new_empty((), dtype=torch.int64)
-    add_up(formula, (count,), (x,), tuple(range(x.dim())))
+def _count(formula: Formula, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    dims, shape = _reduced(x, dim, keepdim)
+    count = x.new_empty(shape, dtype=torch.int64)
+    add_up(formula, (count,), (x,), dims)
     return count
 
 
 def _as_truth(formula: Formula, count: Tensor, x: Tensor) -> Tensor:
-    out = x.new_empty((), dtype=torch.uint8 if x.dtype is torch.uint8 else torch.bool)
+    out = x.new_empty(count.shape, dtype=torch.uint8 if x.dtype is torch.uint8 else torch.bool)
     apply(formula, (out,), count)
     return out
 
 
-@operator("any.default")
-def any_true(self: Tensor) -> Tensor:
-    return _as_truth(lambda count: count != 0, _count(lambda x: x != 0, self), self)
+@operator("any.default", "any.dim")
+def any_true(self: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    return _as_truth(lambda count: count != 0, _count(lambda x: x != 0, self, dim, keepdim), self)
 
 
 @operator("all.default")
@@ -213,14 +231,19 @@ def along(formula: Formula, outs: Sequence[Tensor], *operands: Any) -> None:
     _along(formula, outs, operands, size_class(outs[0].numel() // outs[0].size(1)))
 
 
+def _folded(shape: Shape, dim: int) -> Shape:
+    """A shape in which `dim` is dimension 1."""
+    rows, inner = (math.prod(shape[:dim]), shape[dim] if shape else 1), math.prod(shape[dim + 1 :])
+    return rows if inner == 1 else (*rows, inner)
+
+
 def along_dim(formula: Formula, dim: int, dtype: torch.dtype, *operands: Tensor) -> Tensor:
     """The same for tensors of one shape and any dimension, into a new tensor."""
     shape = operands[0].shape
     dim = wrap_dim(dim, len(shape))
     out = operands[0].new_empty(shape, dtype=dtype)
     if out.numel():
-        rows, inner = (math.prod(shape[:dim]), shape[dim] if shape else 1), math.prod(shape[dim + 1 :])
-        folded = rows if inner == 1 else (*rows, inner)
+        folded = _folded(shape, dim)
         along(formula, (out.view(folded),), *[reshape(x, *folded) for x in operands])
     return out
 
@@ -230,3 +253,15 @@ def cumsum(self: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tenso
     result = _total_dtype(self, dtype)
     require(self.dtype in DTYPES and result in DTYPES - {torch.bool}, "a real dtype")
     return along_dim(lambda x: torch.cumsum(widen(x.to(result)), 1), dim, result, self)
+
+
+@operator("argmax.default")
+def argmax(self: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    require(self.dtype in NUMBERS, "numbers")
+    out = self.new_empty(_reduced(self, dim, keepdim)[1], dtype=torch.int64)
+    folded = (1, self.numel()) if dim is None else _folded(self.shape, wrap_dim(dim, self.dim()))
+    require(folded[1], "something to choose from")
+    if out.numel():
+        places = out.view(folded[0], 1, *folded[2:])
+        along(lambda x: widen(x).argmax(1, keepdim=True), (places,), reshape(self, *folded))
+    return out
