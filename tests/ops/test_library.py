@@ -90,3 +90,10 @@ def test_random_numbers_follow_pytorchs_seed(device):
         return ferrion.ops.builtin("bernoulli_.float")(torch.empty(999, device=device), 0.5)
 
     assert torch.equal(draw(1), draw(1)) and not torch.equal(draw(1), draw(2))
+
+
+@pytest.mark.parametrize("dims", [(0,), (1,), (0, 1)])
+@pytest.mark.parametrize("shape", [(70_001, 3), (3, 70_001), (65_536, 2)])
+def test_a_long_sum_is_cut_into_parts(device, shape, dims):
+    x = torch.randint(-9, 9, shape, device=device)
+    assert torch.equal(ferrion.ops.builtin("sum.dim_IntList")(x, dims), x.sum(dims))

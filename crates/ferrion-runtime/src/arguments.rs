@@ -37,6 +37,12 @@ impl TensorArgument {
         last.saturating_add(1)
     }
 
+    /// The addresses from its first element to the end of its last.
+    #[inline]
+    pub fn bytes(&self) -> std::ops::Range<u64> {
+        self.address..self.address.saturating_add(self.span().saturating_mul(self.dtype.bytes().into()))
+    }
+
     /// Which fast paths its layout allows: a few bits, whatever its sizes.
     #[inline]
     fn layout_class(&self) -> u64 {

@@ -1,8 +1,8 @@
 //! The variants and host values for one kind of arguments, and the call that host code makes through them.
 
-use super::lock;
 use super::torch::Torch;
 use super::variant::{Arguments, Variant};
+use super::{lock, replay};
 use crate::raise;
 use crate::tuning::Executable;
 use ferrion_ir::{Error, ErrorKind};
@@ -98,7 +98,7 @@ impl Binding {
         root: usize,
         inputs: &Bound<'_, PyTuple>,
         arguments: &mut Arguments,
-    ) -> Option<&'a Variant> {
+    ) -> Option<&'a Arc<Variant>> {
         let last_hit = &self.last_hit[root % self.last_hit.len()];
         let first = last_hit.load(Ordering::Relaxed).min(variants.len());
         let mut order = (first..variants.len()).chain(0..first);
@@ -113,11 +113,12 @@ impl Binding {
     fn launch(&self, root: usize, inputs: &Bound<'_, PyTuple>) -> PyResult<bool> {
         let (torch, variants) = (Torch::get(inputs.py())?, self.snapshot());
         let mut arguments = Arguments::default();
-        match self.find(&variants, torch, root, inputs, &mut arguments) {
-            // SAFETY: the variant has just admitted the inputs.
-            Some(variant) => unsafe { variant.launch(torch, inputs, &arguments) }.map(|()| true),
-            None => Ok(false),
-        }
+        let Some(variant) = self.find(&variants, torch, root, inputs, &mut arguments) else {
+            return Ok(false);
+        };
+        replay::note(|| variant.taped(torch, inputs, &arguments));
+        // SAFETY: the variant has just admitted the inputs.
+        unsafe { variant.launch(torch, inputs, &arguments) }.map(|()| true)
     }
 }
 

@@ -7,6 +7,7 @@
 mod binding;
 mod guards;
 mod key;
+mod replay;
 mod torch;
 mod variant;
 
@@ -31,6 +32,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Dispatcher>()?;
     module.add_class::<Binding>()?;
     module.add_class::<Call>()?;
+    module.add_class::<replay::Replayer>()?;
     module.add_function(wrap_pyfunction!(set_salt, module)?)?;
     module.add_function(wrap_pyfunction!(size_along, module)?)?;
     module.add_function(wrap_pyfunction!(variant::watch_writes, module)?)

@@ -65,6 +65,8 @@ struct Exchange {
 pub struct Torch {
     tensor: Py<PyType>,
     dtype_and_device: [Py<PyAny>; 2],
+    /// The classes whose instances are all made at import, and never freed.
+    constants: Vec<Py<PyAny>>,
     exchange: Option<Exchange>,
     dtypes: Vec<(DType, Py<PyAny>)>,
     thread_count: Py<PyAny>,
@@ -83,6 +85,9 @@ impl Torch {
             let dtype = |&(dtype, name, _): &(DType, &str, u8)| Ok((dtype, torch.getattr(name)?.unbind()));
             Ok(Torch {
                 dtype_and_device: [torch.getattr("dtype")?.unbind(), torch.getattr("device")?.unbind()],
+                constants: (["dtype", "layout", "memory_format"].iter())
+                    .map(|&name| Ok(torch.getattr(name)?.unbind()))
+                    .collect::<PyResult<_>>()?,
                 exchange: find_exchange(&tensor),
                 tensor: tensor.cast_into::<PyType>()?.unbind(),
                 dtypes: DTYPES.iter().map(dtype).collect::<PyResult<_>>()?,
@@ -102,6 +107,11 @@ impl Torch {
 
     pub fn is_dtype_or_device(&self, object: &Bound<'_, PyAny>) -> bool {
         self.dtype_and_device.iter().any(|class| class.as_ptr() == object.get_type_ptr().cast())
+    }
+
+    /// Whether it is a dtype, a layout or a memory format, which its address identifies.
+    pub fn is_constant(&self, object: &Bound<'_, PyAny>) -> bool {
+        self.constants.iter().any(|class| class.as_ptr() == object.get_type_ptr().cast())
     }
 
     /// `None` for anything but a strided tensor with memory of its own, of a dtype and on a device that

@@ -2,6 +2,7 @@
 
 use super::guards::{Found, Guard, Measure, Path};
 use super::lock;
+use super::replay::Taped;
 use super::torch::Torch;
 use crate::{IrKernel, raise};
 use ferrion_ir::{DType, Error, Host, Number};
@@ -49,6 +50,17 @@ thread_local! {
 #[pyfunction]
 pub fn watch_writes(watcher: Option<Py<PyAny>>) -> Option<Py<PyAny>> {
     WATCHER.replace(watcher)
+}
+
+#[inline]
+pub fn tell_watcher<'py>(
+    py: Python<'py>,
+    mut written: impl Iterator<Item = Option<Bound<'py, PyAny>>>,
+) -> PyResult<()> {
+    match WATCHER.with_borrow(|watcher| watcher.as_ref().map(|watcher| watcher.clone_ref(py))) {
+        Some(watcher) => written.try_for_each(|tensor| watcher.call1(py, (tensor,)).map(drop)),
+        None => Ok(()),
+    }
 }
 
 impl Variant {
@@ -136,23 +148,50 @@ impl Variant {
         arguments: &Arguments,
     ) -> PyResult<()> {
         let py = inputs.py();
-        if let Some(watcher) = WATCHER.with_borrow(|watcher| watcher.as_ref().map(|w| w.clone_ref(py))) {
-            for &tensor in self.signature.written() {
-                watcher.call1(py, (self.tensors[tensor].object(inputs),))?;
-            }
-        }
+        tell_watcher(py, self.written().iter().map(|&tensor| self.tensors[tensor].object(inputs)))?;
         for &tensor in &self.versioned {
             torch.note_write(self.tensors[tensor].object(inputs))?;
         }
+        // SAFETY: the arguments are admitted, and `inputs` keeps the tensors alive.
+        unsafe { self.run(py, torch, &arguments.addresses, &arguments.scalars) }
+    }
+
+    pub fn written(&self) -> &[usize] {
+        self.signature.written()
+    }
+
+    pub fn takes(&self, tensors: &[TensorArgument], scalars: &[u64]) -> bool {
+        self.signature.admit(self.device, tensors, scalars).is_some()
+    }
+
+    pub fn taped(
+        self: &Arc<Self>,
+        torch: &Torch,
+        inputs: &Bound<'_, PyTuple>,
+        arguments: &Arguments,
+    ) -> Taped {
+        let tensors = self.tensors.iter().map(|path| torch.tensor(&path.object(inputs)?)).collect();
+        Taped { variant: self.clone(), tensors, scalars: arguments.scalars.to_vec() }
+    }
+
+    /// # Safety
+    /// The signature must admit the arguments, and their tensors must stay alive during the call.
+    #[inline]
+    pub unsafe fn run(
+        &self,
+        py: Python<'_>,
+        torch: &Torch,
+        addresses: &[u64],
+        scalars: &[u64],
+    ) -> PyResult<()> {
         let (stream, threads) = match self.device {
             Device::Cpu => (Stream::default(), torch.thread_count(py)?),
             Device::Cuda(ordinal) => (torch.current_stream(py, ordinal)?, 1),
         };
-        let Arguments { addresses, scalars } = arguments;
         let launch = Launch { device: self.device, stream, threads, tensors: addresses, scalars };
         let mut host = PythonHost { interrupt: None };
-        // SAFETY: the arguments are admitted. `inputs` keeps the tensors alive during the call, and PyTorch
-        // reuses GPU memory only in the order of the current stream.
+        // SAFETY: the caller vouches for the arguments, and PyTorch reuses GPU memory only in the order of
+        // the current stream.
         let run = || py.detach(|| unsafe { self.executable.launch(&launch, &mut host) });
         let result = torch.profiled(self.name.bind(py), run)?;
         result.map_err(|error| host.interrupt.unwrap_or_else(|| raise(error)))

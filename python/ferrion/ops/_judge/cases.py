@@ -149,8 +149,8 @@ def sprinkle(x: Tensor, generator: torch.Generator, overload: Overload) -> None:
     target, limits = distinct(x), torch.finfo(x.dtype)
     extremes = [math.nan, math.inf, -math.inf, 0.0, -0.0, limits.tiny, -1e-20, 1e-6, 100.0, -100.0]
     if "scaled_dot_product" in overload.name():
-        # Whether PyTorch's fused attention gives NaN or 0 for a NaN depends on the row's length.
-        extremes.pop(0)
+        # Where PyTorch's fused attention spreads a NaN, or a masked infinite gradient, depends on its tiles.
+        del extremes[: 3 if "backward" in overload.name() else 1]
     if is_pointwise(overload):
         extremes += [limits.max, limits.min, 3e4, -3e4, 1.0, -1.0, 3.0, -3.0]
     values = target.flatten().clone()

@@ -18,9 +18,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import exc
+from .._modes import DispatchMode
 from .._names import Overload, name_of, overload_of
 from .cases import Arguments, Case, Packed, leaves, redrawn, tensors_in, walk
-from .modes import DispatchMode
 from .notation import describe_call
 from .verdict import is_loosely_close
 

@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ... import _native
+from .._modes import DispatchMode
 from .._names import ALLOCATIONS, Overload, computes, name_of
 from .cases import leaves, storage_id, tensors_in
-from .modes import DispatchMode
 from .verdict import Fault
 
 _GUARD_BYTES = 256

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._declined import require
-from .common import DTYPES, FLOATS, INTEGERS, NUMBERS, OPERATORS, Block, Number, operator
+from .common import DTYPES, FLOATS, INTEGERS, NUMBERS, Block, Number, operator
 from .elementwise import Formula, Operand, Pointwise, apply, as_element
 from .layout import broadcast_shape, require_no_partial_overlap
 
@@ -28,7 +28,7 @@ def _define(names: str, formula: Formula, dtypes: frozenset[torch.dtype] = DTYPE
     pointwise = Pointwise(formula, dtypes, **promotion)
     for name in names.split():
         is_in_place = name.partition(".")[0].endswith("_")
-        OPERATORS[name] = _named(pointwise.in_place if is_in_place else pointwise)
+        operator(name)(_named(pointwise.in_place if is_in_place else pointwise))
 
 
 def _gates(x: Block) -> tuple[Block, Block]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..._kernel import Kernel, kernel
 from .._declined import require
+from .._replay import replayed
 
 Block = Any
 """A value of device code."""
@@ -29,7 +30,7 @@ DTYPES = NUMBERS | {torch.bool}
 
 def operator(*overloads: str) -> Callable[[_F], _F]:
     def register(function: _F) -> _F:
-        OPERATORS.update(dict.fromkeys(overloads, function))
+        OPERATORS.update(dict.fromkeys(overloads, replayed(function)))
         return function
 
     return register
@@ -57,6 +58,11 @@ def size_class(*sizes: int) -> int:
     for size in sizes:
         code = code * 5 + (size > 32) + (size > 512) + (size > 8192) + (size > 1 << 19)
     return code
+
+
+def shape_class(like: Tensor, *sizes: int) -> Hashable:
+    """For products and sums, whose best tile on a GPU follows the sizes closely."""
+    return tuple([size.bit_length() for size in sizes]) if like.is_cuda else size_class(*sizes)
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:

@@ -1,8 +1,8 @@
 """Convolutions of any rank, as matrix products with one side gathered from the image on the fly.
 
 A transposed convolution is the gradient of a plain one, so the same kernels serve both, forward and backward.
-Where the channels come in whole runs, they are laid last and gathered as rows. Other images are gathered
-element by element.
+Where the channels come in whole runs, they are laid last and gathered as rows. Other images are unfolded
+first if they are small and their convolution is plain, and else gathered element by element.
 """
 
 from __future__ import annotations
@@ -26,17 +26,20 @@ from .common import (
     operator,
     per_dim,
     require_floats,
+    shape_class,
     size_class,
     widen,
     widened,
 )
+from .copies import constant_pad_nd
 from .elementwise import copy, fill, reshape
-from .products import PROGRAMS, multiply_batches, product_class, tile_count
+from .products import PROGRAMS, multiply_batches, tile_count
 from .reductions import add_up
 
 _SETTINGS: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
 _RUNS = (64, 32, 16)
 _LEAST_PIXELS = 256
+_MOST_UNFOLDED = 1 << 28
 
 
 class _Window(NamedTuple):
@@ -56,6 +59,12 @@ def _unravel(flat: Block, sizes: Sequence[Any]) -> list[Block]:
         coordinates.append(flat % size)
         flat = flat // size
     return [flat, *coordinates[::-1]]
+
+
+def _ravel(flat: Block, coordinates: Sequence[Block], sizes: Sequence[Any]) -> Block:
+    for coordinate, size in zip(coordinates, sizes, strict=True):
+        flat = flat * size + coordinate
+    return flat
 
 
 def _sources(centres: Any, offsets: Any, extents: Any, window: Any, spread: Any) -> tuple[list[Block], Block]:
@@ -127,15 +136,13 @@ def _correlate(out: Tensor, grad: Tensor, x: Tensor, grid: Any, window: Any, _cl
 
 @dynamic
 def _tabulate(
-    out: Tensor, grid: Any, extents: Any, window: Any, spread: hl.constexpr, _class: hl.constexpr
+    out: Tensor, grid: Any, extents: Any, window: hl.constexpr, spread: hl.constexpr, _class: hl.constexpr
 ) -> None:
-    for taps, pixels in hl.tile(out.size()):
-        row, *centres = (each[None, :] for each in _unravel(pixels.index, grid))
-        offsets = [each[:, None] for each in _unravel(taps.index, window.size[1:])]
-        index, is_inside = _sources(centres, offsets, extents, window, spread)
-        for at, extent in zip(index, extents, strict=True):
-            row = row * extent + at
-        out[taps, pixels] = torch.where(is_inside, row, -1)
+    for pixels in hl.tile(out.size(1)):
+        image, *centres = _unravel(pixels.index, grid)
+        for tap in range(out.size(0)):
+            index, is_inside = _sources(centres, _unravel(tap, window.size[1:]), extents, window, spread)
+            out[tap, pixels] = torch.where(is_inside, _ravel(image, index, extents), -1)
 
 
 def _table(x: Tensor, grid: Shape, window: _Window, spread: Shape | None) -> Tensor:
@@ -189,6 +196,27 @@ def _channels_last(x: Tensor, dim: int = 1) -> Tensor:
     return moved if moved.is_contiguous() else copy(x.new_empty(moved.shape), moved)
 
 
+def _with_aligned_rows(like: Tensor, *shape: int) -> Tensor:
+    return like.new_empty((*shape[:-1], shape[-1] + -shape[-1] % 8))[..., : shape[-1]]
+
+
+def _can_unfold(x: Tensor, grid: Shape, window: _Window, groups: int) -> bool:
+    return groups == 1 and math.prod((*x.shape[:2], *window.size, *grid)) <= _MOST_UNFOLDED
+
+
+def _unfolded(x: Tensor, grid: Shape, window: _Window) -> Tensor:
+    """`[images, channels and taps, pixels]`."""
+    if any(window.padding):
+        x = constant_pad_nd(x, [width for width in window.padding[::-1] for _ in range(2)])
+    taps, pixels = (
+        map(math.prod, zip(steps, x.stride()[2:], strict=True)) for steps in (window.dilation, window.stride)
+    )
+    patches = x.as_strided((*x.shape[:2], *window.size, *grid), (*x.stride()[:2], *taps, *pixels))
+    out = _with_aligned_rows(x, x.size(0), x.size(1) * math.prod(window.size), math.prod(grid))
+    copy(out.view(patches.shape), patches)
+    return out
+
+
 def _convolve(
     out: Tensor,
     x: Tensor,
@@ -204,7 +232,7 @@ def _convolve(
     weight, bias = weight.unflatten(0, (groups, -1)), None if bias is None else bias.view(groups, -1)
     weight, spread = (weight.transpose(1, 2), window.stride) if transposed else (weight, None)
     target, grid = out.view(images, groups, filters, pixels), tuple(out.shape[2:])
-    classes = product_class(x, images * pixels, filters, pixels, weight.numel() // filters)
+    classes = shape_class(x, images * pixels, filters, pixels, weight.numel() // filters)
     if groups == 1 and window.is_one_pixel() and x.shape[2:] == grid:
         a, b = reshape(weight, 1, filters, -1), reshape(x, images, -1, pixels)
         multiply_batches.like(x, _SETTINGS)(target[:, 0], a, b, None if bias is None else bias[0], classes)
@@ -217,6 +245,11 @@ def _convolve(
         _slide_rows.like(x, _SETTINGS)(target, rows, table, weight, bias, classes)
         if result is not last:
             copy(last, result)
+    elif not transposed and _can_unfold(x, grid, window, groups):
+        a = _with_aligned_rows(x, 1, filters, weight.numel() // filters)
+        copy(a.view(weight.shape), weight)
+        b = _unfolded(x, grid, window)
+        multiply_batches.like(x, _SETTINGS)(target[:, 0], a, b, None if bias is None else bias[0], classes)
     else:
         weight = reshape(weight, groups, filters, -1)
         _slide.like(x, _SETTINGS)(target, x, weight, bias, grid, window, spread, classes)
@@ -229,7 +262,7 @@ def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, window: _Window, g
         return fill(out, 0)
     filters, channels, taps = weight.size(0) // groups, weight.size(1), math.prod(window.size)
     pixels, grid, programs = grad.numel() // grad.size(1), tuple(grad.shape[2:]), 2 * PROGRAMS[x.device.type]
-    dtype, classes = widened(out.dtype), product_class(x, filters, channels * taps, pixels)
+    dtype, classes = widened(out.dtype), shape_class(x, filters, channels * taps, pixels)
     if run := _run_of(channels):
         run, turns = (128, taps * channels // 128) if channels % 128 == 0 else (run, taps * channels // run)
         parts = max(min(programs // (groups * turns * tile_count(filters, run)), pixels // _LEAST_PIXELS), 1)
@@ -240,6 +273,10 @@ def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, window: _Window, g
             sums, slopes, rows, table, -(-pixels // (parts * _LEAST_PIXELS)), classes
         )
         sums = sums.unflatten(2, (taps, -1)).permute(0, 1, 4, 3, 5, 2)
+    elif _can_unfold(x, grid, window, groups) and x.size(0) * out.numel() <= _MOST_UNFOLDED // 4:
+        sums = out.new_empty((x.size(0), filters, channels * taps), dtype=dtype)
+        slopes, patches = reshape(grad, x.size(0), filters, -1), _unfolded(x, grid, window)
+        multiply_batches.like(x, _SETTINGS)(sums, slopes, patches.transpose(1, 2), None, classes)
     else:
         parts = max(min(programs // (groups * tile_count(filters, channels * taps)), x.size(0)), 1)
         sums = out.new_empty((parts, groups, filters, channels * taps), dtype=dtype)

@@ -49,8 +49,10 @@ def clone(self: Tensor, *, memory_format: torch.memory_format | None = None) -> 
 @operator("_to_copy.default")
 def to_copy(self: Tensor, *, non_blocking: bool = False, **options: Any) -> Tensor:
     _require_plain(self)
-    require(torch.device(options.get("device") or self.device) == self.device, "tensors on one device")
-    return copy(torch.empty_like(self, **_checked(options)), self)
+    require(torch.device(options.get("device") or self.device).type == self.device.type, "one device")
+    out = torch.empty_like(self, **_checked(options))
+    require(out.device == self.device, "one device")
+    return copy(out, self)
 
 
 @operator("copy_.default")

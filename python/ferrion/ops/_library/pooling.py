@@ -57,7 +57,9 @@ def _read(x: Any, tiles: Any, rows: Block, columns: Block, mask: Block) -> Block
 
 
 @dynamic
-def _maximum(out: Tensor, places: Tensor, x: Tensor, down: Any, across: Any, _class: hl.constexpr) -> None:
+def _maximum(
+    out: Tensor, places: Tensor, x: Tensor, down: hl.constexpr, across: hl.constexpr, _class: hl.constexpr
+) -> None:
     for tiles in hl.tile(out.size()):
         best = hl.full(tiles, -math.inf, widened(x.dtype))
         place = hl.full(tiles, -1, torch.int32)
@@ -76,7 +78,7 @@ def _maximum(out: Tensor, places: Tensor, x: Tensor, down: Any, across: Any, _cl
 
 @dynamic
 def _maximum_gradient(
-    out: Tensor, grad: Tensor, places: Tensor, down: Any, across: Any, _class: hl.constexpr
+    out: Tensor, grad: Tensor, places: Tensor, down: hl.constexpr, across: hl.constexpr, _class: hl.constexpr
 ) -> None:
     for tiles in hl.tile(out.size()):
         total = hl.zeros(tiles, widened(out.dtype))
@@ -107,7 +109,9 @@ def _area(image: Any, rows: Block, columns: Block, down: Any, across: Any, divis
 
 
 @dynamic
-def _average(out: Tensor, x: Tensor, down: Any, across: Any, divisor: Any, _class: hl.constexpr) -> None:
+def _average(
+    out: Tensor, x: Tensor, down: hl.constexpr, across: hl.constexpr, divisor: Any, _class: hl.constexpr
+) -> None:
     for tiles in hl.tile(out.size()):
         total = hl.zeros(tiles, widened(x.dtype))
         for row in range(down.size):
@@ -119,7 +123,7 @@ def _average(out: Tensor, x: Tensor, down: Any, across: Any, divisor: Any, _clas
 
 @dynamic
 def _average_gradient(
-    out: Tensor, grad: Tensor, down: Any, across: Any, divisor: Any, _class: hl.constexpr
+    out: Tensor, grad: Tensor, down: hl.constexpr, across: hl.constexpr, divisor: Any, _class: hl.constexpr
 ) -> None:
     for tiles in hl.tile(out.size()):
         total = hl.zeros(tiles, widened(out.dtype))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -11,13 +10,15 @@ from torch import Tensor
 
 from ... import language as hl
 from .._declined import require
-from .common import Block, Number, ProductKernel, operator, require_floats, size_class, widen, widened
+from .common import Block, Number, ProductKernel, operator, require_floats, shape_class, widen, widened
 from .elementwise import apply, copy, fill, load_once
 from .layout import broadcast_strides
 from .reductions import add_up
 
 PROGRAMS = {"cpu": 8, "cuda": 132}
 """A product with fewer tiles than this is summed in parts, which run in parallel."""
+_FEWEST_PARTS = {"cpu": 3, "cuda": 9}
+"""On Hopper the compiler itself shares a sum among up to eight blocks."""
 _LEAST_PART = 1024
 _STEP = 64
 _USES_WORTH_A_COPY = {"cpu": math.inf, "cuda": 256}
@@ -26,11 +27,6 @@ _LEAST_COPY = 1 << 16
 
 def tile_count(rows: int, columns: int) -> int:
     return -(-rows // 128) * -(-columns // 128)
-
-
-def product_class(like: Tensor, *sizes: int) -> Hashable:
-    """On a GPU the best tile follows the number of tiles closely."""
-    return tuple([size.bit_length() for size in sizes]) if like.is_cuda else size_class(*sizes)
 
 
 def _finish(product: Block, addend: Any, tiles: Any, factors: Any) -> Block:
@@ -98,10 +94,10 @@ def _matrices(
             return fill(out, 0)
         apply(lambda addend, beta: widen(addend) * beta, (out,), addend, float(beta))
     elif rows and columns:
-        a, b, classes = _aligned(a, columns), _aligned(b, rows), product_class(a, rows, columns, inner)
+        a, b, classes = _aligned(a, columns), _aligned(b, rows), shape_class(a, rows, columns, inner)
         factors = None if alpha == 1 == beta else (float(alpha), float(beta))
         parts = min(PROGRAMS[a.device.type] // tile_count(rows, columns), inner // _LEAST_PART)
-        if parts < 3 or addend is not None or factors is not None:
+        if parts < _FEWEST_PARTS[a.device.type] or addend is not None or factors is not None:
             _multiply.like(a)(out, a, b, addend, factors, classes)
         else:
             sums = out.new_empty((parts, rows, columns), dtype=widened(out.dtype))
@@ -132,7 +128,5 @@ def bmm(self: Tensor, mat2: Tensor) -> Tensor:
     out = torch.empty((count, rows, columns), dtype=self.dtype, device=self.device)
     if not inner or not out.numel():
         return fill(out, 0)
-    multiply_batches.like(self)(
-        out, self, mat2, None, product_class(self, count * rows, rows, columns, inner)
-    )
+    multiply_batches.like(self)(out, self, mat2, None, shape_class(self, count * rows, rows, columns, inner))
     return out

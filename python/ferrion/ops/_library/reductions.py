@@ -21,6 +21,7 @@ from .common import (
     Shape,
     dynamic,
     operator,
+    shape_class,
     size_class,
     widen,
     widened,
@@ -32,13 +33,17 @@ _PROGRAMS = {"cpu": 1 << 8, "cuda": 1 << 16}
 """With fewer results than this, a long sum is cut into parts that run in parallel."""
 _LEAST_PART = {"cpu": 1 << 14, "cuda": 1 << 6}
 _MOST_PARTS = 512
-_ALIGNED = 1024
+_ALIGNED = 256
 
 
 def _in_order(kept: Sequence[Any], summed: Sequence[Any], is_summed: Sequence[bool]) -> tuple[Any, ...]:
     """Interleaves the tiles as their dimensions lie in memory."""
     sources = [iter(kept), iter(summed)]
     return tuple(next(sources[flag]) for flag in is_summed)
+
+
+def _summed_sizes(x: Any, is_summed: Sequence[bool]) -> list[Any]:
+    return [x.size(dim) for dim, flag in enumerate(is_summed) if flag]
 
 
 def _add_up(totals: Any, terms: Any, is_summed: Sequence[bool]) -> list[Block]:
@@ -55,37 +60,44 @@ def _sum(
     formula: Formula,
     outs: Any,
     operands: Any,
-    lengths: Any,
-    steps: int,
     divisor: float | None,
     dtype: torch.dtype,
-    unit: hl.constexpr,
     is_summed: hl.constexpr,
     _class: hl.constexpr,
 ) -> None:
-    for tiles in hl.tile(outs[0].size(), block_size=[1] + [None] * (outs[0].dim() - 1)):
-        part, kept = tiles[0].begin, tiles[1:]
+    for kept in hl.tile(outs[0].size()):
         totals = [hl.zeros(kept, dtype) for _ in outs]
-        sizes = [operands[0].size(dim) for dim in lengths]
-        first, last = part * steps * unit, min((part + 1) * steps * unit, sizes[0])
-        for summed in hl.tile([first] + [0] * (len(sizes) - 1), [last, *sizes[1:]]):
+        for summed in hl.tile(_summed_sizes(operands[0], is_summed)):
             index = _in_order(kept, summed, is_summed)
             terms = formula(operands[0][index], *[load_once(x, index) for x in operands[1:]])
             totals = _add_up(totals, terms, is_summed)
-        store(outs, (part, *kept), tuple(total if divisor is None else total / divisor for total in totals))
+        store(outs, kept, tuple(total if divisor is None else total / divisor for total in totals))
+
+
+def _sum_dtype(out: Tensor) -> torch.dtype:
+    return widened(out.dtype) if out.dtype in FLOATS else torch.int64
+
+
+def _launch(
+    formula: Formula,
+    outs: Sequence[Tensor],
+    operands: Sequence[Tensor],
+    is_summed: tuple[bool, ...],
+    divisor: float | None = None,
+) -> None:
+    x, results = operands[0], outs[0].numel()
+    classes = shape_class(x, *x.shape) if x.is_cuda else size_class(results, x.numel() // results)
+    _sum(formula, list(outs), list(operands), divisor, _sum_dtype(outs[0]), is_summed, classes)
 
 
 class _SumPlan(NamedTuple):
     shape: Shape
     strides: list[Shape]
     is_summed: tuple[bool, ...]
-    summed: Any
     kept_shape: Shape
     kept_strides: Shape
-    parts: int
-    steps: int
-    unit: int
-    size_class: int
+    part: int
+    """The length of the parts into which the first summed dimension is cut, or 0."""
 
 
 @functools.lru_cache(maxsize=PLANS)
@@ -103,22 +115,23 @@ def _plan_sum(facts: Facts, dims: Shape) -> _SumPlan:
             [(0, *step) for step in steps[:-1]] + [(int(not steps[-1][0]), *steps[-1])],
         )
     is_summed = tuple(not stride for stride in steps[-1])
-    summed = tuple(dim for dim, flag in enumerate(is_summed) if flag)
-    results, terms, length = math.prod(kept), math.prod(sizes[dim] for dim in summed), sizes[summed[0]]
-    is_along_rows = is_summed[-1]
-    lanes = 256 if is_along_rows and device.type == "cuda" else 1
-    wanted = min(4 * _PROGRAMS[device.type] // (results * lanes), terms // (_LEAST_PART[device.type] * lanes))
-    unit = _ALIGNED if summed[0] == len(sizes) - 1 else 1
-    per_part = -(-length // (min(wanted, _MOST_PARTS) * unit if wanted >= 4 else unit))
-    parts = -(-length // (per_part * unit))
+    results, first = math.prod(kept), is_summed.index(True)
+    lanes = 256 if is_summed[-1] and device.type == "cuda" else 1
+    room = 4 * _PROGRAMS[device.type] // (results * lanes)
+    parts = min(
+        room, math.prod(sizes) // (results * _LEAST_PART[device.type] * lanes), _MOST_PARTS, sizes[first]
+    )
     kept_shape, kept_strides = zip(
         *(each for each in zip(sizes, steps[-1], strict=True) if each[1]), strict=True
     )
-    classes = size_class(results * parts, terms // parts)
-    return _SumPlan(
-        sizes, steps[:-1], is_summed, hl.constexpr(summed), (parts, *kept_shape), (results, *kept_strides),
-        parts, per_part, unit, classes,
-    )  # fmt: skip
+    part = _part_length(sizes[first], parts, _ALIGNED if first == len(sizes) - 1 else 1) if parts >= 4 else 0
+    return _SumPlan(sizes, steps[:-1], is_summed, kept_shape, kept_strides, part)
+
+
+def _part_length(length: int, parts: int, unit: int) -> int:
+    """A multiple of `unit` that makes about that many parts, and if possible leaves nothing over."""
+    least = -(-length // (parts * unit)) * unit
+    return next((part for part in range(least, 2 * least, unit)[:_MOST_PARTS] if length % part == 0), least)
 
 
 def add_up(
@@ -131,27 +144,34 @@ def add_up(
     """Sums each of the formula's results over `dims` into a contiguous tensor. The other operands broadcast
     to the first.
     """
-    first, dtype = operands[0], outs[0].dtype
-    if not first.numel():
+    if not operands[0].numel():
         for out in outs:
             fill(out, 0 if divisor is None else math.nan)
         return
-    dtype = widened(dtype) if dtype in FLOATS else torch.int64
     plan = _plan_sum(facts_of(operands), dims)
-    targets = (
-        outs
-        if plan.parts == 1
-        else [first.new_empty((plan.parts, outs[0].numel()), dtype=dtype) for _ in outs]
-    )
-    _sum(
-        formula,
-        [out.as_strided(plan.kept_shape, plan.kept_strides) for out in targets],
-        [x.as_strided(plan.shape, step) for x, step in zip(operands, plan.strides, strict=True)],
-        plan.summed, plan.steps, divisor if plan.parts == 1 else None, dtype, plan.unit, plan.is_summed,
-        plan.size_class,
-    )  # fmt: skip
-    if plan.parts > 1:
-        add_up(lambda *parts: parts, outs, targets, (0,), divisor)
+    views = [x.as_strided(plan.shape, step) for x, step in zip(operands, plan.strides, strict=True)]
+    if plan.part:
+        add_up(lambda *parts: parts, outs, _partial_sums(formula, outs, views, plan), (0,), divisor)
+    else:
+        targets = [out.as_strided(plan.kept_shape, plan.kept_strides) for out in outs]
+        _launch(formula, targets, views, plan.is_summed, divisor)
+
+
+def _partial_sums(
+    formula: Formula, outs: Sequence[Tensor], views: Sequence[Tensor], plan: _SumPlan
+) -> list[Tensor]:
+    """The parts are one more dimension to keep, so the cost model knows every loop's length."""
+    dim, results = plan.is_summed.index(True), outs[0].numel()
+    whole, rest = divmod(plan.shape[dim], plan.part)
+    sums = [out.new_empty((whole + bool(rest), results), dtype=_sum_dtype(out)) for out in outs]
+    rows = [x.as_strided((len(x), *plan.kept_shape), (results, *plan.kept_strides)) for x in sums]
+    cut = [x.narrow(dim, 0, whole * plan.part).unflatten(dim, (whole, -1)).movedim(dim, 0) for x in views]
+    _launch(formula, [x[:whole] for x in rows], cut, (False, *plan.is_summed))
+    if rest:
+        _launch(
+            formula, [x[whole] for x in rows], [x.narrow(dim, -rest, rest) for x in views], plan.is_summed
+        )
+    return sums
 
 
 def _reduced(x: Tensor, dim: int | Sequence[int] | None, keepdim: bool) -> tuple[Shape, list[int]]:
