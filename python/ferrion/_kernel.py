@@ -40,6 +40,12 @@ def _hidden_from_dynamo(function: _F) -> _F:
     return function
 
 
+def between_graphs(function: _F) -> _F:
+    """`torch.compile` ends its graph at a call of `function`, which runs as it is."""
+    vars(function)["_torchdynamo_disable"] = True
+    return _hidden_from_dynamo(function)
+
+
 class Kernel(_native.Dispatcher, Generic[_R]):
     """A function in the kernel language. Calling it compiles and tunes it for new kinds of arguments."""
 

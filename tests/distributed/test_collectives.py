@@ -138,6 +138,10 @@ def test_callers_workspace(r):
         collectives.all_reduce(x.new_ones(2048), r.group, workspace=workspace)
     with pytest.raises(exc.InvalidAPIUsage, match="an operand lies in the workspace"):
         collectives.all_reduce(x[0], r.group, out=workspace.view(x.dtype)[99:628], workspace=workspace)
+    with pytest.raises(exc.InvalidAPIUsage, match="overlaps `x` in part"):
+        collectives.all_reduce(x[0, 1:], r.group, out=x[0, :-1])
+    with pytest.raises(exc.InvalidAPIUsage, match="takes floats"):
+        collectives.all_reduce_bias_rmsnorm(x.int(), None, None, group=r.group)
     with pytest.raises(exc.InvalidAPIUsage, match="no algorithm 'ring'"):
         collectives.all_reduce(x, r.group, algorithm="ring")
     with pytest.raises(exc.ShapeMismatch, match="`weight`"):

@@ -164,6 +164,22 @@ def test_a_killed_rank(r):
     assert return_code == (None, -signal.SIGKILL)[r.rank]
 
 
+@on_ranks(1)
+def test_torch_compile_calls_them_between_graphs(r):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    buffer, name, graphs = r.share(torch.ones(20)), r.name, []
+
+    @torch.compile(backend=lambda graph, _: graphs.append(str(graph.graph)) or graph)
+    def step(x):
+        return collectives.all_reduce(x + 1, name) * total(buffer, name)
+
+    x = r.each(20)[0]
+    assert torch.equal(step(x), x + 1) and len(graphs) == 2
+    with pytest.raises(exc.Unsupported, match="`total` reaches other ranks"):
+        make_fx(lambda x: total(x, name), tracing_mode="fake")(buffer)
+
+
 @on_ranks("world")
 def test_a_destroyed_group_is_let_go(r):
     """Gloo's threads abort a process that exits while they work."""

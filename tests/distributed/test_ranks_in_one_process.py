@@ -144,7 +144,7 @@ def test_collectives_overlap(make_ranks):
         return (
             *(collectives.all_reduce(own, algorithm=each, **options) for each in ALGORITHMS),
             *(
-                collectives.all_reduce_bias_rmsnorm(own, None, weight, algorithm=each, **options)
+                collectives.all_reduce_bias_rmsnorm(own, None, None, algorithm=each, **options)
                 for each in ALGORITHMS
             ),
             collectives.matmul_reduce_scatter(own, b, **options),
@@ -154,7 +154,7 @@ def test_collectives_overlap(make_ranks):
         )
 
     total = x.sum(1)
-    normed = torch.nn.functional.rms_norm(total, [256], weight, 1e-5)
+    normed = torch.nn.functional.rms_norm(total, [256], eps=1e-5)
     for rank, results in enumerate(run_together(ranks, step)):
         products = [(total @ b).chunk(SIZE, 1)[rank], x.flatten(1, 2) @ b]
         assert_all_close(results, [total, total, normed, normed, *products, *products])

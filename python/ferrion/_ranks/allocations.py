@@ -116,7 +116,8 @@ def _own_part(tensor: torch.Tensor, group: Group) -> tuple[list[Any], list[Any],
     if storage.data_ptr() not in _on_gpu:
         raise _not_symmetric(tensor, group)
     # The handle must not keep the allocation alive.
-    alias = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
+    place = storage.data_ptr(), tensor.device, storage.nbytes()
+    alias: Any = torch._C._construct_storage_from_data_pointer(*place)
     buffers = [torch.empty(0, dtype=torch.uint8, device=tensor.device)] * group.size
     pads = list(buffers)
     buffers[group.rank], pads[group.rank] = segments.over(alias, torch.uint8), pads[0].new_zeros(16)

@@ -15,7 +15,19 @@ torch.compiler.assume_constant_result(tokens.remember)  # type: ignore[no-untype
 torch.compiler.assume_constant_result(tokens.remember_code)  # type: ignore[no-untyped-call]
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_distributed(token: str) -> bool:
+    return bool(tokens.recall(token)._started().distribution)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _call_between_graphs(token: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return tokens.recall(token)(*args, **kwargs)
+
+
 def call(token: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if _is_distributed(token):
+        return _call_between_graphs(token, args, kwargs)
     leaves = Leaves()
     form = pack((args, kwargs), leaves)
     return record_call(token, form, leaves.tensors, leaves.numbers)

@@ -80,6 +80,10 @@ def record_call(token: str, form: Form, tensors: list[torch.Tensor], numbers: li
     if not any(map(is_fake, tensors)):
         args, kwargs = unpack(form, tensors, numbers)
         return kernel(*args, **kwargs)
+    if kernel._started().distribution:
+        # A graph may copy a symmetric tensor, or drop a call that other ranks wait for.
+        cause = f"`{kernel.name}` reaches other ranks, so it cannot be part of a graph"
+        raise exc.Unsupported(cause, "Call it between graphs, as `torch.compile` does without `fullgraph`.")
     floats = [float(each) if isinstance(each, (float, torch.SymFloat)) else None for each in numbers]
     ints = [each for each, known in zip(numbers, floats, strict=True) if known is None]
     numbers = [each if known is None else known for each, known in zip(numbers, floats, strict=True)]

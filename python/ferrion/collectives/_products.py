@@ -12,7 +12,7 @@ import torch
 from .. import exc, nvshmem
 from .. import language as hl
 from .._integers import cdiv
-from .._kernel import kernel
+from .._kernel import between_graphs, kernel
 from .._ranks.group import resolve
 from . import _network
 from ._sums import size_class, sum_inbox, wide
@@ -94,6 +94,7 @@ def _checked(
     return scales[0], scales[1], out_dtype or (torch.bfloat16 if a.element_size() == 1 else a.dtype)
 
 
+@between_graphs
 def matmul_reduce_scatter(
     a: torch.Tensor,
     b: torch.Tensor,
@@ -129,6 +130,7 @@ def matmul_reduce_scatter(
     return out
 
 
+@between_graphs
 def all_gather_matmul(
     a: torch.Tensor,
     b: torch.Tensor,

@@ -13,10 +13,10 @@ import torch
 from .. import exc, nvshmem
 from .. import language as hl
 from .._integers import cdiv
-from .._kernel import kernel
+from .._kernel import between_graphs, kernel
 from .._ranks.group import Group, resolve
 from . import _network
-from ._workspace import Parts, carve
+from ._workspace import Parts, carve, overlaps
 
 Algorithm = Literal["auto", "one_shot", "two_shot"]
 
@@ -79,7 +79,7 @@ def _gather(result: Any, out: Any, parts: Parts, shares: list[tuple[list[Any], A
 def _rmsnorm(total: Any, bias: Any, weight: Any, eps: float) -> Any:
     total = total if bias is None else total + bias[None, :].to(total.dtype)
     scale = torch.rsqrt((total * total).mean(-1, keepdim=True) + eps)
-    return total * scale * weight[None, :].to(total.dtype)
+    return total * scale if weight is None else total * scale * weight[None, :].to(total.dtype)
 
 
 @kernel(static_shapes=False, key=size_class)
@@ -106,7 +106,7 @@ def one_shot_all_reduce_bias_rmsnorm(
     out: torch.Tensor,
     parts: Parts,
     bias: torch.Tensor | None,
-    weight: torch.Tensor,
+    weight: torch.Tensor | None,
     eps: float,
     group: hl.ProcessGroupName,
 ) -> None:
@@ -125,7 +125,7 @@ def two_shot_all_reduce_bias_rmsnorm(
     out: torch.Tensor,
     parts: Parts,
     bias: torch.Tensor | None,
-    weight: torch.Tensor,
+    weight: torch.Tensor | None,
     eps: float,
     group: hl.ProcessGroupName,
 ) -> None:
@@ -145,7 +145,7 @@ def sum_inbox(out: torch.Tensor, inbox: torch.Tensor) -> None:
 
 @kernel(static_shapes=False, key=size_class)
 def sum_inbox_bias_rmsnorm(
-    out: torch.Tensor, inbox: torch.Tensor, bias: torch.Tensor | None, weight: torch.Tensor, eps: float
+    out: torch.Tensor, inbox: torch.Tensor, bias: torch.Tensor | None, weight: torch.Tensor | None, eps: float
 ) -> None:
     senders, _ = hl.specialize(inbox.size(0)), hl.specialize(out.size(1))
     for tile in hl.tile(out.size(0)):
@@ -160,6 +160,10 @@ def _across_nodes(group: Group, rows: torch.Tensor, summing: Any, *arguments: An
     return _network.from_all(group, own).flatten(0, 1)[: rows.size(0)]
 
 
+def _is_same(x: torch.Tensor, out: torch.Tensor) -> bool:
+    return x.data_ptr() == out.data_ptr() and x.is_contiguous()
+
+
 def _takes_one_shot(algorithm: Algorithm, group: Group, size: int) -> bool:
     if algorithm not in ("auto", "one_shot", "two_shot"):
         raise exc.InvalidAPIUsage(
@@ -170,6 +174,7 @@ def _takes_one_shot(algorithm: Algorithm, group: Group, size: int) -> bool:
     return is_small if algorithm == "auto" else algorithm == "one_shot"
 
 
+@between_graphs
 def all_reduce(
     x: torch.Tensor,
     group: Any = None,
@@ -185,6 +190,8 @@ def all_reduce(
         out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
     elif (out.shape, out.dtype, out.device) != (x.shape, x.dtype, x.device) or not out.is_contiguous():
         raise exc.InvalidAPIUsage(f"`out` must be a contiguous {x.dtype}{list(x.shape)} on {x.device}")
+    elif out is not x and not _is_same(x, out) and overlaps(x, out.data_ptr(), out.data_ptr() + out.nbytes):
+        raise exc.InvalidAPIUsage("`out` overlaps `x` in part", "Give `x` itself, or a tensor apart from it.")
     if not (count := x.numel()):
         return out
     flat, flat_out = (x, out) if x.ndim == 1 else (x.reshape(count), out.view(count))
@@ -198,10 +205,11 @@ def all_reduce(
     return out
 
 
+@between_graphs
 def all_reduce_bias_rmsnorm(
     x: torch.Tensor,
     bias: torch.Tensor | None,
-    weight: torch.Tensor,
+    weight: torch.Tensor | None,
     eps: float = 1e-5,
     group: Any = None,
     *,
@@ -211,6 +219,8 @@ def all_reduce_bias_rmsnorm(
     """`rms_norm(all_reduce(x) + bias) * weight` over the last dimension. The workspace is as large as `x`."""
     ranks = resolve(group)
     one_shot = _takes_one_shot(algorithm, ranks, x.nbytes)
+    if not x.is_floating_point():
+        raise exc.InvalidAPIUsage(f"the norm takes floats, not {x.dtype}")
     for name, vector in (("bias", bias), ("weight", weight)):
         if vector is not None and (not x.ndim or vector.shape != x.shape[-1:]):
             raise exc.ShapeMismatch(

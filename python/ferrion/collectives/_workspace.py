@@ -102,7 +102,7 @@ def _carve_callers(
         raise exc.InvalidAPIUsage(f"{cause}, not one of {workspace.nbytes} bytes on {workspace.device}")
     if address % 16:
         raise exc.InvalidAPIUsage("a workspace must begin at a multiple of 16 bytes")
-    if any(each is not None and _overlaps(each, address, address + size) for each in operands):
+    if any(each is not None and overlaps(each, address, address + size) for each in operands):
         raise exc.InvalidAPIUsage("an operand lies in the workspace", "Give the call a workspace of its own.")
     handle = symm_mem.rendezvous(workspace, group.name)
     known = _in_callers.setdefault(handle, {})
@@ -113,7 +113,7 @@ def _carve_callers(
     return Carving(handle, known[address, layout])
 
 
-def _overlaps(tensor: torch.Tensor, start: int, stop: int) -> bool:
+def overlaps(tensor: torch.Tensor, start: int, stop: int) -> bool:
     if (first := tensor.data_ptr()) >= stop or not tensor.numel():
         return False
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
