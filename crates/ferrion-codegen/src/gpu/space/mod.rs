@@ -68,9 +68,11 @@ fn rate(profiler: &Profiler, sizes: &BlockSizes, target: &Target, least: &Profil
     let Some(alone) = profiler.profile(sizes, 1) else { return Vec::new() };
     let is_idle = |team: u32| alone.programs() * f64::from(team) <= f64::from(target.multiprocessors);
     let has_long_rows = least.is_rolled && least.dots.is_empty();
+    // Otherwise smaller blocks make as many programs as a team could, at no cost.
+    let has_few_rows = least.reductions > 0.0 && least.programs() <= 8.0 * f64::from(target.multiprocessors);
     let pays = |shared: &Profile| match shared.dots.is_empty() {
         true if has_long_rows && !shared.is_rolled => true,
-        true => is_idle(shared.team) && shared.largest >= 2048.0,
+        true => has_few_rows && is_idle(shared.team) && shared.largest >= 2048.0,
         false => (1.0..=MOST_SPLIT_SUMS as f64).contains(&shared.split_sums) && shared.turns >= 4.0,
     };
     let teams = cluster_sizes(&alone)
