@@ -7,7 +7,10 @@ use ferrion_ir::{Access, Inst, Op, Size, Tensor, Value};
 /// A run no longer than this ends before the hardware's prefetcher has caught on.
 const SHORT_RUN_BYTES: u64 = 1024;
 
-/// From one tile of an access to the next, in elements: `step * Σ rate * stride`.
+/// How far ahead of a copy its rows are asked for. Longer rows are left to the hardware.
+const LEAD_BYTES: u64 = 6144;
+
+/// From one part of an access to a later one, in elements: `step * Σ rate * stride`.
 pub struct Advance {
     pub rates: Vec<(i64, Size)>,
     /// That of the loop around the access; `None` stands for 1.
@@ -68,6 +71,23 @@ impl Analysis<'_> {
             && run < ty.elements()
             && run * u64::from(ty.dtype.bytes()) <= SHORT_RUN_BYTES
             && self.is_worth_prefetching(access, block, self.target.l2_bytes / 16)
+    }
+
+    /// From a row of a loaded block to one that is read a little later, if that lies apart and far from the core.
+    pub fn lead(&self, load: Value) -> Option<Advance> {
+        let (kernel, ty, lengths) = (self.kernel, self.kernel.ty(load), self.kernel.ty(load).lengths());
+        let access = kernel.op(load)?.access().filter(|access| !self.fits_cache(access.tensor))?;
+        let run = self.run_length(access, &lengths);
+        let bytes = Some(run * u64::from(ty.dtype.bytes())).filter(|&bytes| run > 1 && bytes < LEAD_BYTES)?;
+        let is_in_run =
+            |dim| access_stride(kernel, &self.indices, access, dim).is_some_and(|it| it.unsigned_abs() < run);
+        let dim = (0..lengths.len()).rfind(|&dim| lengths[dim] > 1 && !is_in_run(dim))?;
+        let rows = Some(LEAD_BYTES.div_ceil(bytes)).filter(|&rows| rows < lengths[dim])?;
+        let rate = |(&index, &stride): (&Value, &Size)| {
+            Some((self.indices[index].dims[dim].step?.checked_mul(rows as i64)?, stride))
+        };
+        let rates = access.indices.iter().zip(&kernel.tensors[access.tensor].strides).map(rate);
+        Some(Advance { rates: rates.collect::<Option<_>>()?, step: None })
     }
 
     /// How the access `inst` moves with the loop around it, or else with the grid.

@@ -206,7 +206,7 @@ impl Lowering<'_> {
         let wants_prefetch = self.facts.has_short_rows(access, value);
         self.write_by_vectors(access, value, |this, place, lanes| {
             if wants_prefetch {
-                this.prefetch_next_tile(inst, place);
+                this.prefetch(place, this.facts.advance(inst));
             }
             this.write_place(place, dtype, lanes);
         });

@@ -74,6 +74,8 @@ pub struct Buffer {
     /// Whether that dimension is contiguous and has room for whole vectors.
     pub padded: bool,
     pub panels: Option<Panels>,
+    /// Whether it is part of a tensor that does not fit the core's caches.
+    pub is_far: bool,
     /// Its place in the arena, unless it only looks at memory that something else owns.
     pub allocation: Option<u64>,
 }
@@ -146,6 +148,7 @@ impl Lowering<'_> {
             along: None,
             padded: false,
             panels: None,
+            is_far: false,
             allocation: Some(start),
         }
     }
@@ -227,6 +230,7 @@ impl Lowering<'_> {
                     along,
                     padded,
                     panels,
+                    is_far: !self.facts.fits_cache(access.tensor),
                     allocation,
                 };
                 Some(buffer.restrided(lengths, strides, self.lanes))

@@ -68,7 +68,7 @@ impl Lowering<'_> {
         let c = self.buffer_for(result);
         let depth = b.lengths[dot.row_dim];
         let in_slices = !self.is_compact(&dot, &b)
-            && self.facts.streamed_load(dot.vector, dot.lane_dim).is_some()
+            && b.is_far
             && self.facts.visited(inst)[dot.lengths.len() - 1].is_none()
             && unpacked.is_none()
             && depth > 2 * ROWS_FOLLOWED

@@ -69,6 +69,10 @@ impl Lowering<'_> {
         {
             return buffer.clone();
         }
+        // A load is prefetched, and a buffer is not.
+        let is_far = matches!(&source.content, Content::Buffer(buffer) if buffer.is_far);
+        let source =
+            if is_far && arithmetic.group() == 1 { self.elements(value, arithmetic).0 } else { source };
         let along = source.along;
         let packed = if role == Role::Vector {
             self.allocate_panels(dot, lengths)

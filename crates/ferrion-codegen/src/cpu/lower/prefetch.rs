@@ -1,12 +1,15 @@
-//! Software prefetch. A tile that is read in several passes comes from memory in the first, and the bus
-//! would idle during the others. So the second pass asks for the tile that the next iteration will read.
-//! A tile of short rows, which the hardware cannot follow, asks for it in the first.
-//! Likewise a dot asks for the next few rows of its broadcast operand while it multiplies these.
+//! Software prefetch, for what the hardware cannot foresee.
+//!
+//! A tile that is read in several passes comes from memory in the first, and the bus would idle during the
+//! others. So the second pass asks for the tile that the next iteration will read. A tile with gaps between its
+//! rows asks in the first pass: for the next tile if it is small, and else for its own later rows. A dot asks
+//! for the next few rows of its broadcast operand while it multiplies these.
 
 use super::evaluate::Lanes;
 use super::{Home, Lowering};
 use crate::cpu::loops::{Callee, Expr, Place, Spread, Stmt};
-use ferrion_ir::{Access, BinaryOp, DType, Inst, Op, Value};
+use crate::cpu::streams::Advance;
+use ferrion_ir::{Access, BinaryOp, DType, Op, Value};
 
 impl Lowering<'_> {
     /// Where the element `at` of `value` comes from, if [`crate::cpu::Analysis::streamed_load`] has a load for
@@ -34,18 +37,29 @@ impl Lowering<'_> {
         if passes.last() != Some(&self.sweeps) {
             passes.push(self.sweeps);
         }
-        let pass = if self.facts.has_short_rows(access, block) { 1 } else { 2 };
-        if passes.len() == pass
-            && self.facts.is_worth_prefetching(access, block, self.facts.target.l2_bytes / 4)
-            && let Some(inst) = self.kernel.producer(block)
-        {
-            self.prefetch_next_tile(inst, place);
-        }
+        let facts = self.facts;
+        let next_tile = || facts.advance(facts.kernel.producer(block)?);
+        let advance = match (passes.len(), facts.has_short_rows(access, block)) {
+            (1, true) => next_tile(),
+            (1, false) => facts.lead(block),
+            (2, false) if facts.is_worth_prefetching(access, block, facts.target.l2_bytes / 4) => next_tile(),
+            _ => None,
+        };
+        self.prefetch(place, advance);
     }
 
-    /// Asks for what the access `inst` will find at `place` in the next turn of the loop around it.
-    pub(super) fn prefetch_next_tile(&mut self, inst: Inst, place: Place) {
-        let Some(advance) = self.facts.advance(inst) else { return };
+    /// Asks for `rows` lines, `pitch` elements apart, from row `rows` after `pointer` on.
+    pub(super) fn prefetch_next_rows(&mut self, pointer: Expr, pitch: i64, rows: u64) {
+        let bounds = [rows, 2 * rows].map(|row| self.code.index(row));
+        self.between("ahead", bounds, 1, |this, row| {
+            let distance = this.code.with_int(BinaryOp::Mul, row, pitch);
+            let address = this.code.offset(pointer, distance);
+            this.code.push(Stmt::Call(Callee::Prefetch, vec![address]));
+        });
+    }
+
+    pub(super) fn prefetch(&mut self, place: Place, advance: Option<Advance>) {
+        let Some(advance) = advance else { return };
         let mut distance = self.code.index(0);
         for (rate, stride) in advance.rates {
             let stride = self.size(stride);

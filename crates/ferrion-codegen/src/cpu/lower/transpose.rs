@@ -57,6 +57,7 @@ impl Lowering<'_> {
         let lying = lying.filter(|it| {
             it.dtype.bytes() == 4 && it.has_vectors_along(from) && lengths[to].is_multiple_of(lanes)
         });
+        let is_far = lying.as_ref().is_some_and(|it| it.is_far);
         let strip =
             lying.is_none().then(|| self.allocate("strip", buffer.dtype, &[lanes, lengths[from]], Some(1)));
         let left = |this: &mut Self, dim: usize, position: Expr| {
@@ -92,6 +93,9 @@ impl Lowering<'_> {
                         (None, Some(strip)) => (this.code.offset(strip.pointer, column), strip.strides[0]),
                         (None, None) => unreachable!("a strip is allocated if the source lies nowhere"),
                     };
+                    if is_far {
+                        this.prefetch_next_rows(read, pitch, lanes);
+                    }
                     let (pitch, written) = (this.code.index(pitch), this.address(buffer, &corner));
                     let arguments = vec![
                         read,
