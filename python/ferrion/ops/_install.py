@@ -110,7 +110,7 @@ class Installation:
 
 
 def _original(overload: Overload, key: str) -> Callable[[Any, Sequence[Any], dict[str, Any]], Any]:
-    call = torch.library.get_kernel(overload, key).call_boxed  # type: ignore[attr-defined]
+    call = torch.library.get_kernel(overload, key).call_boxed
     places = [at for at, each in enumerate(overload._schema.arguments) if str(each.type) == "Tensor"]
 
     def run(keys: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -46,7 +46,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def storage_id(x: Tensor) -> int:
-    return x.untyped_storage()._cdata
+    return int(x.untyped_storage()._cdata)
 
 
 def as_bytes(storage: torch.UntypedStorage) -> Tensor:

@@ -164,7 +164,8 @@ def _entries_for(name: str) -> list[Any]:
 def _enlarged(entry: Any, arguments: Arguments, chance: random.Random) -> Arguments:
     """Replaces a few sizes, wherever they occur, by larger ones that no tile divides. Indices stay valid."""
     tensors = [x for x in tensors_in(arguments) if x.numel()]
-    shapes = [x.shape for x in tensors] or [each for each in arguments[0] if isinstance(each, (tuple, list))]
+    shapes: list[Any] = [x.shape for x in tensors]
+    shapes = shapes or [each for each in arguments[0] if isinstance(each, (tuple, list))]
     sizes = sorted({size for shape in shapes for size in shape if size > 1})
     larger = {size: size for size in chance.sample(sizes, min(len(sizes), chance.choice([1, 2, 3])))}
     limit = _LARGE_ELEMENTS * chance.uniform(0.1, 1)
@@ -375,7 +376,7 @@ def strict_cases(
     collector = _Collector(names, device, dtype)
     entries = {entry.full_name: entry for name in sorted(names) for entry in _entries_for(name)}
     # Without cuDNN, a GPU reaches the same overloads as the CPU.
-    with torch.backends.cudnn.flags(enabled=False), torch.random.fork_rng([0] if device == "cuda" else []):  # type: ignore[no-untyped-call]
+    with torch.backends.cudnn.flags(enabled=False), torch.random.fork_rng([0] if device == "cuda" else []):
         for title, entry in entries.items():
             collector.run_entry(entry, random.Random(f"{seed} {title}"), 2 * count)
         torch.manual_seed(seed)

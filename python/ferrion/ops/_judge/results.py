@@ -52,7 +52,8 @@ class OperatorResult:
 
     @staticmethod
     def from_dict(fields: dict[str, Any]) -> OperatorResult:
-        return OperatorResult(**fields | {"records": [Record(**record) for record in fields["records"]]})
+        records = [Record(**record) for record in fields["records"]]
+        return OperatorResult(fields["name"], fields["source"], records, fields["unfinished_groups"])
 
     @property
     def failures(self) -> list[Record]:

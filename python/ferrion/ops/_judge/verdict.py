@@ -172,18 +172,19 @@ class Reference:
 
     def _bound(self, position: int, noise: Tensor) -> Tensor:
         own = self._outputs[position]
-        limits = torch.finfo(own.dtype)
+        tiny: float = torch.finfo(own.dtype).tiny
         spread = noise.flatten()[:: noise.numel() // 4096 + 1].sort().values
         typical = float(spread[round((len(spread) - 1) * _TYPICAL)]) if len(spread) else 0.0
         inputs = [x for x in tensors_in(self._before) if x.is_floating_point() and x.numel()]
         if is_pointwise(self._overload):
             # A formula such as 1 - tanh(x)**2 loses what is small beside its terms, in any implementation.
             scale = min((float(x.abs().nan_to_num(0, 0, 0).max()) for x in inputs), default=0.0)
-            return SLACK * (noise + typical + 2**-23 * min(scale, 1) * (own.itemsize < 8)) + limits.tiny
+            floor: float = 2**-23 * min(scale, 1) * (own.itemsize < 8)
+            return (noise + typical + floor) * SLACK + tiny
         # Adding n terms in order is a random walk of about sqrt(n) / 4 roundings, where PyTorch's blocked
         # sums stay near one. Sums of 16-bit numbers are kept in float32.
         growth = max(2.0, math.sqrt(self._terms(position, inputs)) / 3) if own.itemsize > 2 else 1.0
-        return SLACK * growth * (noise + typical) + limits.tiny
+        return SLACK * growth * (noise + typical) + tiny
 
     def _terms(self, position: int, inputs: Sequence[Tensor]) -> int:
         """About how many an element of that output adds up."""
@@ -202,7 +203,7 @@ class Reference:
             return y != own  # type: ignore[no-any-return]
         is_overflow = _exact(self._exact[position].to(own.dtype)).isfinite() != _exact(own).isfinite()
         y, own, exact = _exact(y), _exact(own), _exact(self._exact[position])
-        is_right = (
+        is_right: Tensor = (
             ((y - exact).abs() <= limit)
             | (y == own)
             | (y == exact)

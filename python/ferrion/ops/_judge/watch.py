@@ -155,7 +155,7 @@ class Integrity:
 
     def __init__(self) -> None:
         judges = [module for name, module in sys.modules.items() if name.startswith(__package__ or "")]
-        owners = [
+        owners: list[Any] = [
             time,
             torch,
             torch.Tensor,

@@ -87,7 +87,8 @@ class Candidate:
         threads = thread_count()
         self._launches.take()
         try:
-            with host_rules(memory, self._overload) if memory else contextlib.nullcontext([]) as forbidden:
+            with contextlib.ExitStack() as watch:
+                forbidden = watch.enter_context(host_rules(memory, self._overload)) if memory else []
                 result = self._kernel(*args, **kwargs)
             if thread_count() > threads:
                 return Observation(Fault("left work behind", "a thread that it started was still running"))

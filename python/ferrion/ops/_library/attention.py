@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ... import language as hl
 from .._declined import require
-from .common import Block, dynamic, operator, require_floats, size_class, widen, widened
+from .common import Block, Constant, dynamic, operator, require_floats, size_class, widen, widened
 from .layout import broadcast_strides
 from .reductions import add_up
 
@@ -29,7 +29,7 @@ def _scores(queries: Block, keys: Block, at: Any, mask: Any, scale: Any, is_caus
 @dynamic
 def _attend(
     out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: float,
-    is_causal: hl.constexpr, _class: hl.constexpr,
+    is_causal: Constant, _class: hl.constexpr,
 ) -> None:  # fmt: skip
     sharing, dtype = q.size(1) // k.size(1), lse.dtype
     for batches, heads, rows in hl.tile(lse.size(), block_size=[1, 1, None]):
@@ -61,9 +61,7 @@ def _slopes(saved: Any, at: Any, sharing: Any, is_causal: bool) -> tuple[Block, 
 
 
 @dynamic
-def _query_gradient(
-    out: Tensor, k: Tensor, saved: Any, is_causal: hl.constexpr, _class: hl.constexpr
-) -> None:
+def _query_gradient(out: Tensor, k: Tensor, saved: Any, is_causal: Constant, _class: hl.constexpr) -> None:
     sharing = out.size(1) // k.size(1)
     for batches, heads, rows in hl.tile(out.shape[:3], block_size=[1, 1, None]):
         batch, head = batches.begin, heads.begin
@@ -76,7 +74,7 @@ def _query_gradient(
 
 @dynamic
 def _key_value_gradients(
-    keys: Tensor, values: Tensor, saved: Any, is_causal: hl.constexpr, _class: hl.constexpr
+    keys: Tensor, values: Tensor, saved: Any, is_causal: Constant, _class: hl.constexpr
 ) -> None:
     grad, q = saved[:2]
     sharing = q.size(1) // keys.size(1)

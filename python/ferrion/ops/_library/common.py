@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from ... import language as hl
 from ..._kernel import Kernel, kernel
 from .._declined import require
 from .._replay import replayed
 
 Block = Any
 """A value of device code."""
+if TYPE_CHECKING:
+    Constant = Any
+else:
+    Constant = hl.constexpr
+"""`hl.constexpr`, for a parameter whose value is used: a type checker would take that for its class."""
 Number = bool | int | float
 Shape = tuple[int, ...]
 

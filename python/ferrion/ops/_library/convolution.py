@@ -18,6 +18,7 @@ from ... import language as hl
 from .._declined import require
 from .common import (
     Block,
+    Constant,
     ProductKernel,
     Shape,
     dynamic,
@@ -136,7 +137,7 @@ def _correlate(out: Tensor, grad: Tensor, x: Tensor, grid: Any, window: Any, _cl
 
 @dynamic
 def _tabulate(
-    out: Tensor, grid: Any, extents: Any, window: hl.constexpr, spread: hl.constexpr, _class: hl.constexpr
+    out: Tensor, grid: Any, extents: Any, window: Constant, spread: hl.constexpr, _class: hl.constexpr
 ) -> None:
     for pixels in hl.tile(out.size(1)):
         image, *centres = _unravel(pixels.index, grid)
@@ -229,7 +230,7 @@ def _convolve(
     if not out.numel() or not x.numel():
         return fill(out, 0)
     images, filters, pixels = out.size(0), out.size(1) // groups, math.prod(out.shape[2:])
-    weight, bias = weight.unflatten(0, (groups, -1)), None if bias is None else bias.view(groups, -1)
+    weight, bias = torch.unflatten(weight, 0, (groups, -1)), None if bias is None else bias.view(groups, -1)
     weight, spread = (weight.transpose(1, 2), window.stride) if transposed else (weight, None)
     target, grid = out.view(images, groups, filters, pixels), tuple(out.shape[2:])
     classes = shape_class(x, images * pixels, filters, pixels, weight.numel() // filters)
@@ -272,7 +273,7 @@ def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, window: _Window, g
         _correlate_rows.like(x, _SETTINGS)(
             sums, slopes, rows, table, -(-pixels // (parts * _LEAST_PIXELS)), classes
         )
-        sums = sums.unflatten(2, (taps, -1)).permute(0, 1, 4, 3, 5, 2)
+        sums = torch.unflatten(sums, 2, (taps, -1)).permute(0, 1, 4, 3, 5, 2)
     elif _can_unfold(x, grid, window, groups) and x.size(0) * out.numel() <= _MOST_UNFOLDED // 4:
         sums = out.new_empty((x.size(0), filters, channels * taps), dtype=dtype)
         slopes, patches = reshape(grad, x.size(0), filters, -1), _unfolded(x, grid, window)

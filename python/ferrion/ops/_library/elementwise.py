@@ -234,9 +234,11 @@ class Pointwise:
         return _Plan(out[0], out[1], out[2], out[3], _views((out, *facts), 1), tuple(casts), integers)
 
 
-def _fresh_result(tensors: Facts, dtype: torch.dtype) -> tuple[Any, ...]:
+def _fresh_result(tensors: Sequence[Any], dtype: torch.dtype) -> tuple[Any, ...]:
     require(tensors, "a tensor")
     shape = layout.broadcast_shape([fact[0] for fact in tensors])
-    order = layout.memory_order(shape, [layout.broadcast_strides(*fact[:2], shape) for fact in tensors])
+    order = layout.memory_order(
+        shape, [layout.broadcast_strides(fact[0], fact[1], shape) for fact in tensors]
+    )
     device = max((fact[3] for fact in tensors), key=lambda device: device.type != "cpu")
     return shape, layout.dense_strides(shape, order), dtype, device

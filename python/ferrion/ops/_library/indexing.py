@@ -18,6 +18,7 @@ from .common import (
     FLOATS,
     HALVES,
     Block,
+    Constant,
     Shape,
     dynamic,
     operator,
@@ -39,9 +40,7 @@ def _require_positions(x: Tensor, index: Tensor) -> None:
 
 
 @dynamic
-def _select(
-    out: Tensor, x: Tensor, index: Tensor, alarm: Any, wraps: hl.constexpr, _class: hl.constexpr
-) -> None:
+def _select(out: Tensor, x: Tensor, index: Tensor, alarm: Any, wraps: Constant, _class: hl.constexpr) -> None:
     for before, chosen, after in hl.tile(out.size()):
         out[before, chosen, after] = x[before, in_range(index[chosen], x.size(1), alarm, wraps), after]
 

@@ -91,7 +91,7 @@ def span(x: Tensor) -> int:
 
 
 def require_no_partial_overlap(out: Tensor, x: Tensor) -> None:
-    if torch._C._is_alias_of(out, x) and out.numel() and x.numel():
+    if torch._C._is_alias_of(out, x) and out.numel() and x.numel():  # type: ignore[attr-defined]
         start, other = out.data_ptr(), x.data_ptr()
         is_same = start == other and out.shape == x.shape and out.stride() == x.stride()
         is_apart = start + span(out) * out.itemsize <= other or other + span(x) * x.itemsize <= start

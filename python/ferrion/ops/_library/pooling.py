@@ -13,6 +13,7 @@ from ... import language as hl
 from .._declined import require
 from .common import (
     Block,
+    Constant,
     Shape,
     dynamic,
     empty_image,
@@ -58,7 +59,7 @@ def _read(x: Any, tiles: Any, rows: Block, columns: Block, mask: Block) -> Block
 
 @dynamic
 def _maximum(
-    out: Tensor, places: Tensor, x: Tensor, down: hl.constexpr, across: hl.constexpr, _class: hl.constexpr
+    out: Tensor, places: Tensor, x: Tensor, down: Constant, across: Constant, _class: hl.constexpr
 ) -> None:
     for tiles in hl.tile(out.size()):
         best = hl.full(tiles, -math.inf, widened(x.dtype))
@@ -78,7 +79,7 @@ def _maximum(
 
 @dynamic
 def _maximum_gradient(
-    out: Tensor, grad: Tensor, places: Tensor, down: hl.constexpr, across: hl.constexpr, _class: hl.constexpr
+    out: Tensor, grad: Tensor, places: Tensor, down: Constant, across: Constant, _class: hl.constexpr
 ) -> None:
     for tiles in hl.tile(out.size()):
         total = hl.zeros(tiles, widened(out.dtype))
@@ -110,7 +111,7 @@ def _area(image: Any, rows: Block, columns: Block, down: Any, across: Any, divis
 
 @dynamic
 def _average(
-    out: Tensor, x: Tensor, down: hl.constexpr, across: hl.constexpr, divisor: Any, _class: hl.constexpr
+    out: Tensor, x: Tensor, down: Constant, across: Constant, divisor: Any, _class: hl.constexpr
 ) -> None:
     for tiles in hl.tile(out.size()):
         total = hl.zeros(tiles, widened(x.dtype))
@@ -123,7 +124,7 @@ def _average(
 
 @dynamic
 def _average_gradient(
-    out: Tensor, grad: Tensor, down: hl.constexpr, across: hl.constexpr, divisor: Any, _class: hl.constexpr
+    out: Tensor, grad: Tensor, down: Constant, across: Constant, divisor: Any, _class: hl.constexpr
 ) -> None:
     for tiles in hl.tile(out.size()):
         total = hl.zeros(tiles, widened(out.dtype))

@@ -104,7 +104,7 @@ class _SumPlan(NamedTuple):
 def _plan_sum(facts: Facts, dims: Shape) -> _SumPlan:
     shape, device = tuple(facts[0][0]), facts[0][3]
     require(all(fact[2] in DTYPES and fact[3] == device for fact in facts), "real tensors on one device")
-    strides = [layout.broadcast_strides(*fact[:2], shape) for fact in facts]
+    strides = [layout.broadcast_strides(fact[0], fact[1], shape) for fact in facts]
     kept = tuple(1 if dim in dims else size for dim, size in enumerate(shape))
     out = layout.broadcast_strides(kept, layout.dense_strides(kept, range(len(kept))), shape)
     sizes, steps = layout.collapse(shape, [*strides, out], layout.memory_order(shape, strides))
@@ -165,7 +165,7 @@ def _partial_sums(
     whole, rest = divmod(plan.shape[dim], plan.part)
     sums = [out.new_empty((whole + bool(rest), results), dtype=_sum_dtype(out)) for out in outs]
     rows = [x.as_strided((len(x), *plan.kept_shape), (results, *plan.kept_strides)) for x in sums]
-    cut = [x.narrow(dim, 0, whole * plan.part).unflatten(dim, (whole, -1)).movedim(dim, 0) for x in views]
+    cut = [x.unfold(dim, plan.part, plan.part).movedim((dim, -1), (0, dim + 1)) for x in views]
     _launch(formula, [x[:whole] for x in rows], cut, (False, *plan.is_summed))
     if rest:
         _launch(
