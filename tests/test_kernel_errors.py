@@ -202,6 +202,24 @@ def calls_a_kernel(x):
 
 
 @raises(exc.TypeInferenceError)
+def dtype_as_a_string(x):
+    for t in hl.tile(x.size(0)):
+        x[t] = x[t].to("float64") + 1  # here
+
+
+@raises(exc.InvalidAPIUsage)
+def function_of_torch_from_hl(x):
+    for t in hl.tile(x.size(0)):
+        x[t] = hl.exp(x[t])  # here
+
+
+@raises(exc.TorchOpTracingError)
+def method_without_meaning(x):
+    for t in hl.tile(x.size(0)):
+        x[t] = x[t].numpy()  # here
+
+
+@raises(exc.TypeInferenceError)
 def helper_fails(x):
     for t in hl.tile(x.size(0)):
         x[t] = broken_helper(x[t])

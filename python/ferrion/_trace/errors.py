@@ -6,8 +6,14 @@ import itertools
 import linecache
 from types import TracebackType
 
+import torch
+
 from .. import exc
 from .libraries import is_library_module
+
+
+class NoSuchMethod(AttributeError):
+    """A block lacks it. This is an `AttributeError` on its way, so that `hasattr` works."""
 
 
 def location(file: str, line: int, byte_offset: int, text: str) -> exc.Location:
@@ -20,6 +26,10 @@ def explain(error: Exception, otherwise: exc.Location) -> exc.Base:
         explained = error
     elif isinstance(error, NameError) and error.name:
         explained = exc.UndefinedVariable(f"`{error.name}` has no value here")
+    elif isinstance(error, NoSuchMethod):
+        explained = exc.TorchOpTracingError(error, "Write it with elementwise functions and reductions.")
+    elif isinstance(error, AttributeError) and _is_torchs_instead(error):
+        explained = exc.InvalidAPIUsage(f"`hl` has no `{error.name}`", f"Use `torch.{error.name}`.")
     elif isinstance(error, RecursionError):
         explained = exc.LimitExceeded("device code calls functions too deeply", "Use a loop.")
     else:
@@ -27,6 +37,10 @@ def explain(error: Exception, otherwise: exc.Location) -> exc.Base:
         explained = kind(f"{type(error).__name__}: {error}")
     explained.location = explained.location or _last_user_line(error.__traceback__) or otherwise
     return explained
+
+
+def _is_torchs_instead(error: AttributeError) -> bool:
+    return getattr(error.obj, "__name__", "") == "ferrion.language" and hasattr(torch, error.name or "")
 
 
 def _last_user_line(traceback: TracebackType | None) -> exc.Location | None:

@@ -51,6 +51,10 @@ def grid_ranges(begin_or_end: Any, end_or_none: Any = None, /, step: Any = None)
     return Ranges(dims, is_sequence)
 
 
+# Python names the function when its arguments are wrong.
+tile_ranges.__qualname__, grid_ranges.__qualname__ = "hl.tile", "hl.grid"
+
+
 def _spread(value: Any, rank: int, what: str) -> list[Any]:
     if not isinstance(value, (tuple, list)):
         return [value] * rank

@@ -51,6 +51,9 @@ class Tile(TileLike):
         """The position of each lane, as a block. In the last tile it runs past `end`."""
         return self._property("index")
 
+    def __repr__(self) -> str:
+        return "<tile>"
+
     def __iter__(self) -> NoReturn:
         raise exc.FailedToUnpackTile("the loop has one dimension, but its tile is unpacked into several")
 

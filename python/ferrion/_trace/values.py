@@ -18,6 +18,7 @@ from .._native import Builder, TileRange, Value
 from . import registry
 from .context import Context, builder, current, is_building, running
 from .dtypes import IR_DTYPES, OPAQUE_DTYPES, TORCH_DTYPES
+from .errors import NoSuchMethod
 from .updates import Updatable
 
 if TYPE_CHECKING:
@@ -153,10 +154,6 @@ class Shape(tuple[Any, ...]):
         return Shape(items) if isinstance(index, slice) else items
 
 
-class _NoSuchMethod(exc.TorchOpTracingError, AttributeError):
-    remedy = "Write it with elementwise functions and reductions."
-
-
 class Block(Updatable, _Computed):
     """An immutable small tensor. Its methods are those of `Tensor` that the registry has."""
 
@@ -215,7 +212,7 @@ class Block(Updatable, _Computed):
                 return lambda *args, **kwargs: _call(
                     implementation, (self, *args), kwargs | {"inplace": True}
                 )
-        raise _NoSuchMethod(f"a block has no `{name}`")
+        raise NoSuchMethod(f"a block has no `{name}`")
 
     def update(self, result: Any) -> Block:
         """Takes the place of `result`, for the functions that work in place."""
@@ -373,6 +370,9 @@ def unwrap(value: object) -> Operand:
         value._misused()
     if isinstance(value, TileLike):
         raise exc.IncorrectTileUsage("a tile is used as a number")
+    if isinstance(value, tuple) and hasattr(value, "values"):
+        cause = f"`{type(value).__name__}` gives values and positions, not one block"
+        raise exc.TypeInferenceError(cause, "Take its `.values` or its `.indices`.")
     raise exc.TypeInferenceError(f"expected a block or a number, not {type(value).__name__}")
 
 

@@ -128,6 +128,8 @@ def to(input: Any, *targets: Any, dtype: Any = None, other: Any = None, copy: bo
     for target in (*targets, other):
         if isinstance(target, (Block, Memory, torch.dtype, type)):
             dtype = target.dtype if isinstance(target, Proxy) else target
+        elif isinstance(target, str) and target.partition(":")[0] not in ("cpu", "cuda", input.device.type):
+            raise exc.TypeInferenceError(f"{target!r} is no device", "Write a dtype as `torch.float32`.")
     if dtype in (None, input.dtype):
         return clone(input) if copy else same(input)
     if input.dtype == torch.float8_e8m0fnu:

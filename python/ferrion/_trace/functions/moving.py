@@ -156,6 +156,8 @@ _PADDED_POSITIONS = {
 
 def _extended(input: Any, dim: int, before: int, after: int, source: Any) -> Block:
     size = int(input.size(dim))
+    if source is _PADDED_POSITIONS["reflect"] and max(before, after) >= size:
+        raise exc.TorchOpTracingError(f"cannot reflect {max(before, after)} lanes of a dimension of {size}")
     return along(input, dim, source(index_range(-before, size + after), size))
 
 
