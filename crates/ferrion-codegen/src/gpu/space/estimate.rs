@@ -147,7 +147,9 @@ fn dot_cycles(dot: &DotProfile, target: &Target, warps: f64, splits_rows: bool) 
             if splits_rows { (dot.rows / warps).max(16.0) } else { area.sqrt().min(dot.rows.max(16.0)) };
         (warps * area / MMA_PRODUCTS, warps * (rows + area / rows))
     };
+    // Operands in rows of under a cache line are fetched a little less well.
     dot.count
+        * if step_bytes < 128.0 { 1.03 } else { 1.0 }
         * blend(&[
             products * step_bytes / 2.0,
             (traffic + dot.rows + dot.columns) * step_bytes / SHARED_BYTES,
