@@ -1,15 +1,15 @@
 """Kernels among PyTorch's own features: autograd, autocast, the profiler, streams and CUDA graphs."""
 
+import os
 import sys
 
 import ferrion
 import ferrion.language as hl
 import pytest
 import torch
-from conftest import DEVICE
 from torch.testing import assert_close
 
-needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
+needs_gpu = pytest.mark.skipif(os.environ.get("FERRION_TEST_DEVICE", "cpu") == "cpu", reason="needs a GPU")
 
 
 @ferrion.kernel(autotune_effort="none")
