@@ -54,9 +54,11 @@ INLINE vf32 exp_f32(vf32 x) {
 }
 
 //: expm1_f32
+// Near 0, taking 1 from the power would cancel.
 INLINE vf32 expm1_f32(vf32 x) {
   vf32 n, r, p = exp_parts(x, &n, &r);
-  return select_f32(n == 0.0f, p * x, times_power_of_two(horner(p, r, 1.0f), n) - 1.0f);
+  vf32 far = times_power_of_two(horner(p, r, 1.0f), n) - 1.0f;
+  return select_f32(n == 0.0f, p * x, select_f32(n == 1.0f, horner(p, r + r, 1.0f), far));
 }
 
 //: exp2_f32; on avx512
