@@ -45,13 +45,14 @@ def tuned(r, sizes, troubled):
 
 @on_ranks(3)
 def test_a_candidate_that_fails_on_one_rank_is_dropped_on_all(r):
+    """The first candidate must be sound, since the others are compared with it."""
     with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, FERRION_CACHE_DIR=cache):
         state = torch.get_rng_state()
-        (size,), timed = tuned(r, [8, 16, 32, 64], troubled=2)
+        (size,), timed = tuned(r, [16, 8, 32, 64], troubled=2)
         assert set(timed) == {16, 64} and size in timed
         assert torch.equal(state, torch.get_rng_state())
         # Only rank 0 has remembered the winner, and that is enough.
-        assert tuned(r, [8, 16, 32, 64], troubled=2) == ([size], [])
+        assert tuned(r, [16, 8, 32, 64], troubled=2) == ([size], [])
 
 
 @on_ranks(2)
