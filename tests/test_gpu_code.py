@@ -44,6 +44,15 @@ def test_older_gpus_use_their_tensor_cores(name):
     assert all(instruction in code.source for instruction in ("mma.sync", "ldmatrix", "cp.async"))
 
 
+def test_a_short_scanned_range_is_one_tile():
+    def scan(x):
+        for t in hl.tile(x.size(0)):
+            x[t, :] = x[t, :].cumsum(0)
+
+    configs = _debug.candidates(scan, [torch.empty(6, 4, device="meta")], "sm_90")
+    assert {tuple(config["block_sizes"]) for config in configs} == {(8,)}
+
+
 def test_whole_tiles_move_16_bytes_with_no_mask():
     workload = WORKLOADS["swiglu"]
     (code,) = _debug.code(workload.kernel, workload.inputs("meta"), target="sm_90", nvrtc=False)

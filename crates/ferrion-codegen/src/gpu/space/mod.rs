@@ -11,7 +11,7 @@ use super::choices::{
 use super::compile::RESIDENT_LANES;
 use crate::{BlockSizes, Schedule};
 use estimate::{Estimate, estimate};
-use ferrion_ir::{Kernel, Site, SymbolDef};
+use ferrion_ir::{Axis, Kernel, Op, Site, Symbol, SymbolDef};
 use profile::{Profile, Profiler};
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -20,15 +20,26 @@ use std::ops::RangeInclusive;
 const EXPANSIONS: usize = 40;
 const MOST_CANDIDATES: usize = 96;
 const LARGEST_BLOCK: u64 = 1 << 15;
+/// A scan starts anew in each tile. Helion's default tile holds a range this short, and kernels count on that.
+const SHORT_SCAN: u64 = 32;
 
 /// The block sizes that each site may take.
 fn ranges(kernel: &Kernel, pinned: &BlockSizes) -> BTreeMap<Site, RangeInclusive<u64>> {
-    let range = |symbol: &SymbolDef| {
-        let &SymbolDef::Tuned { site, min, max, extent } = symbol else { return None };
+    let scanned: Vec<Axis> = (kernel.insts.values())
+        .filter_map(|inst| match inst.op {
+            Op::Scan { ref inputs, dim, .. } => Some(kernel.ty(inputs[0]).axes[dim]),
+            _ => None,
+        })
+        .collect();
+    let range = |(symbol, definition): (Symbol, &SymbolDef)| {
+        let &SymbolDef::Tuned { site, min, max, extent } = definition else { return None };
         let covering = extent.map_or(LARGEST_BLOCK, |extent| extent.min(LARGEST_BLOCK).next_power_of_two());
-        Some((site, pinned.get(&site).map_or(min..=covering.min(max).max(min), |&size| size..=size)))
+        let most = covering.min(max).max(min);
+        let is_whole = covering <= SHORT_SCAN && scanned.contains(&Axis::Symbol(symbol));
+        let least = if is_whole { most } else { min };
+        Some((site, pinned.get(&site).map_or(least..=most, |&size| size..=size)))
     };
-    kernel.symbols.values().filter_map(range).collect()
+    kernel.symbols.iter().filter_map(range).collect()
 }
 
 /// `sizes` with one doubled, one halved, or both.
