@@ -209,6 +209,18 @@ def test_a_size_that_is_marked_static_is_compiled_in():
     assert "[37]" in _debug.ir(compiled, [x])[0]
 
 
+def test_a_tensor_without_a_device_is_made_on_that_of_the_arguments():
+    def shifted(sizes, x):
+        out, steps = torch.empty(x.shape), torch.arange(int(sizes[0]))
+        for t in each_tile(x.size(0)):
+            out[t] = x[t] + steps[t]
+        return out
+
+    sizes, x = torch.tensor([9]), torch.randn(9, device=DEVICE)
+    torch.testing.assert_close(kernel(shifted)(sizes, x), x + torch.arange(9, device=DEVICE))
+    assert Program(shifted).discover((sizes, x.to("meta")), {}).traces[0].device.type == "meta"
+
+
 def test_containers():
     Pair = collections.namedtuple("Pair", "weight bias")
     Options = dataclasses.make_dataclass("Options", ["activation", "layers"])

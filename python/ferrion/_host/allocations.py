@@ -1,4 +1,6 @@
-"""Which tensors host code allocates itself. A launch need not tell autograd that it writes those."""
+"""The tensors that host code allocates itself. They are on the kernel's device unless it says otherwise,
+and a launch need not tell autograd that it writes them.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +15,27 @@ from .source import Source
 
 _FACTORIES = ("empty", "empty_like", "empty_strided", "zeros", "zeros_like", "full", "full_like", "ones")
 _METHODS = ("new_empty", "new_zeros", "new_full", "new_ones", "clone")
+_ON_DEFAULT_DEVICE = (
+    *(torch.empty, torch.empty_strided, torch.zeros, torch.ones, torch.full, torch.eye, torch.tensor),
+    *(torch.arange, torch.linspace, torch.logspace, torch.rand, torch.randn, torch.randint, torch.randperm),
+)
+
+
+def lacks_device(source: Source, call: ast.Call) -> bool:
+    """Whether `call` makes a tensor, and has no keyword that says or implies where."""
+    places = ("device", "out", "generator", "pin_memory", None)
+    return source.calls(call, *_ON_DEFAULT_DEVICE) and all(each.arg not in places for each in call.keywords)
+
+
+def device_of(*arguments: object) -> torch.device | None:
+    """That of the first tensor on an accelerator: one on the CPU may hold only sizes for the host."""
+    for each in arguments:
+        if isinstance(each, torch.Tensor):
+            if not each.is_cpu:
+                return each.device
+        elif isinstance(each, (tuple, list)) and (device := device_of(*each)):
+            return device
+    return None
 
 
 def allocated_names(source: Source) -> frozenset[str]:

@@ -23,6 +23,7 @@ from .._trace.root import CONSTANT, MISSING, Input, Role, Root
 from .._trace.sites import MAX_LOOP_RANK
 from ..language import host, loops
 from . import seeds
+from .allocations import device_of, lacks_device
 from .device_rewrite import DeviceRewriter
 from .names import Liveness, Names, bound_by, parameters, read_by, surely_bound_by
 from .origins import Origins
@@ -31,12 +32,14 @@ from .syntax import PREFIX, at, load, method_call, statements, store
 
 _DEVICE_MODULES = (intrinsics.__name__, low_level.__name__, random.__name__)
 _CALL = PREFIX + "call"
+_DEVICE = PREFIX + "device"
 _WRAPPED = PREFIX + "wrapped"
 _PYTORCHS_REMOTE_TENSORS = "ops.symm_mem.get_remote_tensors"
 
 
 _HELPERS = {
     PREFIX + "constexpr": host.constexpr,
+    PREFIX + "device_of": device_of,
     PREFIX + "missing": MISSING,
     PREFIX + "name_error": NameError,
     PREFIX + "remote_tensors": get_remote_tensors,
@@ -52,7 +55,7 @@ class HostRewriter(ast.NodeTransformer):
         self._definition = source.parse()
         self._parameters = parameters(self._definition.args)
         self.constexpr_params = tuple(each.arg for each in self._parameters if self._is_constexpr(each))
-        self.needs_config = False
+        self.needs_config = self._needs_device = False
         self.roots: list[Root] = []
         self._origins = Origins(source, self._definition, self.constexpr_params)
         self._site_of = self._number_sites()
@@ -179,6 +182,8 @@ class HostRewriter(ast.NodeTransformer):
         for name in self._wrappable:
             lines.append(f"if {PREFIX}type({name}) is {PREFIX}constexpr:")
             lines.append(f"    {name} = {name}.value; {_WRAPPED} += ({name!r},)")
+        if self._needs_device:
+            lines.append(f"{_DEVICE} = {PREFIX}device_of({', '.join(each.arg for each in self._parameters)})")
         return statements("\n".join(lines), self._definition)
 
     # Root loops
@@ -270,6 +275,9 @@ class HostRewriter(ast.NodeTransformer):
             name = f"{PREFIX}specialized{len(self._specialized)}"
             self._specialized.append(Input(name, CONSTANT, Role.SPECIALIZED, self._source.locate(node)))
             return at(ast.NamedExpr(store(name), arguments[0]), node)
+        if lacks_device(self._source, node):
+            self._needs_device = True
+            node.keywords.append(at(ast.keyword("device", load(_DEVICE)), node))
         match node:
             case ast.Call(ast.Attribute(owner, "size"), [ast.Constant(dim)], []) if (
                 type(dim) is int and dim < 64
