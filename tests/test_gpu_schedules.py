@@ -346,6 +346,14 @@ def random_product(dice, device, length, options):
     check_product(device, sizes, dtype, block_sizes, transposed, out_dtype, **options)
 
 
+def random_multiply_adds(dice, device, length, options):
+    transposed = dice.choice(["", "a", "b", "ab"])
+    block_sizes = [dice.choice([4, 16, 32, 64, 128]) for _ in range(3)]
+    sizes = [min(length(), 2 * size + 16) for size in (block_sizes[0], block_sizes[2], block_sizes[1])]
+    options |= {"dot_precision": "ieee", "num_warps": dice.choice([2, 4, 8])}
+    check_product(device, sizes, torch.float32, block_sizes, transposed, torch.float32, **options)
+
+
 def random_attention(dice, device, length, options):
     shape, causal = (dice.randint(1, 3), length(), dice.choice([16, 40, 64, 128])), dice.random() < 0.5
     q, k, v = (torch.randn(shape, device=device).half() for _ in range(3))
@@ -366,7 +374,7 @@ def random_rows(dice, device, length, options):
 
 
 @pytest.mark.parametrize("way", [{}, AMPERE], ids=["sm_90", "sm_80"])
-@pytest.mark.parametrize("check", [random_product, random_attention, random_rows])
+@pytest.mark.parametrize("check", [random_product, random_multiply_adds, random_attention, random_rows])
 @pytest.mark.parametrize("seed", range(int(os.environ.get("FERRION_TEST_SEEDS", "2"))))
 def test_random_configs(device, seed, check, way):
     dice = random.Random(f"{seed} {check.__name__} {way}")
