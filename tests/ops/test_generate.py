@@ -4,6 +4,7 @@ import functools
 import http.server
 import json
 import os
+import socket
 import sys
 import threading
 
@@ -183,6 +184,13 @@ def test_spending_is_bounded(generate, server):
 def test_attempts_without_code_are_a_failure(generate, server):
     run = generate([(200, "No code.", False)] * 9, "--attempts", 2)
     assert run.status == 1 and len(server.requests) == 2 and "no kernel" in run.out
+
+
+def test_a_server_that_never_answers_is_one_line(generate):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        run = generate([], "--base-url", address, "--request-timeout", 0.05, "--retries", 0)
+    assert run.status == 2 and "Raise --request-timeout" in run.err
 
 
 def test_another_protocol_is_one_line(generate):

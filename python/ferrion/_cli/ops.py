@@ -114,6 +114,7 @@ def _add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--all-attempts", action="store_true", help="ask for more speed once a kernel is correct")
     add("--max-tokens", type=_at_least(1), default=8000, help="in one reply (%(default)s)")
     add("--token-budget", type=_at_least(1), default=1_000_000, help="for the whole run (%(default)s)")
+    add("--request-timeout", type=_at_least(0.001, float), default=300.0, help="seconds (%(default)s)")
     add("--temperature", type=_at_least(0, float), help="by default the provider's")
     add(
         "--retries", type=_at_least(0), default=3, help="after a rate limit or a server's error (%(default)s)"

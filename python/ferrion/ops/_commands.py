@@ -123,9 +123,10 @@ def _generate(options: argparse.Namespace) -> int:
     names = list(dict.fromkeys(map(canonical, options.ops)))
     provider = options.provider or ("anthropic" if "claude" in options.model.lower() else "openai")
     settings = ModelSettings(
-        provider, options.model, options.base_url, options.max_tokens, options.temperature
-    )
-    model = Model(dataclasses.replace(settings, retries=options.retries, token_budget=options.token_budget))
+        provider, options.model, options.base_url, options.max_tokens, options.temperature,
+        options.retries, options.request_timeout, options.token_budget,
+    )  # fmt: skip
+    model = Model(settings)
     suite = dataclasses.replace(_suite(options, "opinfo"), strict_only=True)
     logs, results = _log_directory(options), []
     with bench_for(suite.device, _limits(options, suite)) as bench:

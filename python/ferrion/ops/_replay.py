@@ -36,7 +36,7 @@ class _Allocations(DispatchMode):
         result = overload(*args, **kwargs or {})
         if name_of(overload).partition(".")[0] in ALLOCATIONS:
             self.made.append(result)
-        elif not overload.is_view:
+        elif not overload.is_view and overload is not torch.ops.aten.promote_types.default:
             self.does_more = True
         return result
 

@@ -69,8 +69,9 @@ class Model:
             reply, tokens = (self._anthropic if settings.provider == "anthropic" else self._openai)(request)
         except self._sdk.APIError as error:
             status = getattr(error, "status_code", None)
-            what = f"answered {status}" if status else "could not be reached"
+            what = f"answered {status}" if status else "gave no answer"
             remedy = f"Check {PROVIDERS[settings.provider]}." if status in (401, 403) else ""
+            remedy = "Raise --request-timeout." if isinstance(error, self._sdk.APITimeoutError) else remedy
             raise exc.ProviderError(
                 one_line(self._redact(f"{settings.provider} {what}: {error}")), remedy
             ) from None

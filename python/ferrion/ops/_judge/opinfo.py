@@ -235,7 +235,8 @@ class _Collector:
             )
             kind = "sample" if self._kind == "large" and is_small else self._kind
             self.keep(name, before, kind)
-            self.keep(in_place, before, kind)
+            if before[0] and isinstance(before[0][0], Tensor):
+                self.keep(in_place, before, kind)
         return result
 
     def run(self, function: Callable[..., Any], arguments: Arguments, kind: str) -> None:

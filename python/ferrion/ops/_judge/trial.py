@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import random
+import re
 import statistics
 import time
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from .verdict import Fault, Outcome, Reference, errors_of, is_loosely_close
 
 _FATAL = ("crashed", "timed out", "tampering", "left work behind")
 """After these, nothing that the process reports can be relied on."""
+_DEVICE_FAULT = re.compile("CUDA[ _]error", re.IGNORECASE)
 _VERSIONS = 3
 _TIMING_SECONDS = 0.2
 _CALLS = range(6, 101)
@@ -42,7 +44,7 @@ def try_candidate(worker: Worker, setup: Setup, cases: Sequence[Case]) -> Operat
         while remaining and not loaded.fault:
             if record := _Trial(worker, setup, remaining.pop(0)).run():
                 result.records.append(record)
-                if record.fault in _FATAL or "CUDA error" in record.detail:
+                if record.fault in _FATAL or _DEVICE_FAULT.search(record.detail):
                     worker.discard()
                     break
     result.unfinished_groups = sorted({case.group for case in remaining if case.group})
