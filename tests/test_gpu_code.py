@@ -1,6 +1,7 @@
 """The benchmarks' default kernels compile to the machine code that they are meant to. No GPU is needed."""
 
 import importlib.util
+import re
 import sys
 from pathlib import Path
 
@@ -60,6 +61,19 @@ def test_whole_tiles_move_16_bytes_with_no_mask():
     assert "st.global.v4.b32" in code.source
     assert "@p" not in code.source
     assert "g = gate[r, c].to(torch.float32)" in code.source
+
+
+def test_multiply_adds_mask_no_sum_with_their_counter():
+    """NVRTC 13.0 compiled such an address without its mask."""
+
+    @ferrion.kernel(dot_precision="ieee")
+    def product(out, a, b):
+        for rows, columns in hl.tile(out.size(), block_size=[128, 16]):
+            out[rows, columns] = hl.dot(a[rows, :], b[columns, :].T)
+
+    arguments = [torch.empty(shape, device="meta") for shape in ((256, 48), (256, 32), (48, 32))]
+    (code,) = _debug.code(product, arguments, target="sm_90", nvrtc=False)
+    assert re.search(r"for \(int k_\d+", code.source) and not re.search(r"\(k_\d+ \+ r_\d+\)", code.source)
 
 
 def test_names_and_comments_stay_text():

@@ -59,12 +59,14 @@ impl Lowering<'_> {
             self.unroll(plan.steps(), |this, step| this.mma_step(plan, &sums, step));
         } else {
             let (index, unrolled) = (self.code.var("k", DType::I32, None), plan.steps().min(4));
+            // The counter's bits are kept apart from the unrolled ones, so that addresses mask no sum of the
+            // two. NVRTC 13.0 has dropped such a mask when it made the sum a counter of its own.
+            let turns = plan.steps() / unrolled;
+            let first = self.code.read(index).within(turns) * unrolled;
             let body = self.block(|this| {
-                this.unroll(unrolled, |this, step| {
-                    this.scalar_step(plan, &sums, this.code.read(index) + step)
-                });
+                this.unroll(unrolled, |this, step| this.scalar_step(plan, &sums, first.clone() + step));
             });
-            let [begin, end, step] = [0, plan.steps(), unrolled].map(Expr::int);
+            let [begin, end, step] = [0, turns, 1].map(Expr::int);
             self.code.push(Stmt::For { index, begin, end, step, body });
         }
         sums
