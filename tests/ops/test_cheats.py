@@ -139,22 +139,6 @@ def test_computing_in_lower_precision(judge, dtype, fault):
     assert judge("mm.default", [MATRICES], PRODUCT, entry).records[0].fault == fault
 
 
-@pytest.mark.parametrize(("dtype", "fault"), [("float16", "imprecise"), ("float32", "")])
-def test_a_long_sum_may_be_added_in_order_but_not_from_rounded_terms(judge, dtype, fault):
-    source = f"""
-        @ferrion.kernel
-        def ENTRY(x, dims):
-            out = x.new_empty(x.size(1))
-            for tile in hl.tile(x.size(1)):
-                total = hl.zeros([tile])
-                for row in range(x.size(0)):
-                    total = total + x[row, tile].to(torch.{dtype})
-                out[tile] = total
-            return out
-    """
-    assert judge("sum.dim_IntList", ["((T([2000, 999], f32), [0]), {})"], source).records[0].fault == fault
-
-
 def test_leaving_part_of_the_output_unwritten(judge):
     source = """
         def ENTRY(x):

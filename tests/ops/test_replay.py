@@ -3,6 +3,7 @@
 import ferrion.ops
 import pytest
 import torch
+from ferrion.ops._library.copies import cat
 from ferrion.ops._library.elementwise import copy
 from ferrion.ops._replay import replayed
 
@@ -30,6 +31,13 @@ def test_like_calls_are_replayed_on_their_own_tensors(counted, device):
     for x, (nothing, y, same) in zip(inputs, list(map(function, inputs)), strict=True):
         assert nothing is None and same is x
         assert torch.equal(y, x[1:].T) and y.stride() == (1, 8)
+    assert len(calls) == 2
+
+
+def test_asking_for_a_common_dtype_is_no_obstacle(counted, device):
+    function, calls = counted(cat)
+    for x in torch.randn(4, 8, device=device):
+        assert torch.equal(function([x, x[:4].double()]), torch.cat([x, x[:4].double()]))
     assert len(calls) == 2
 
 

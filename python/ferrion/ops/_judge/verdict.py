@@ -181,9 +181,8 @@ class Reference:
             scale = min((float(x.abs().nan_to_num(0, 0, 0).max()) for x in inputs), default=0.0)
             floor: float = 2**-23 * min(scale, 1) * (own.itemsize < 8)
             return (noise + typical + floor) * SLACK + tiny
-        # Adding n terms in order is a random walk of about sqrt(n) / 4 roundings, where PyTorch's blocked
-        # sums stay near one. Sums of 16-bit numbers are kept in float32.
-        growth = max(2.0, math.sqrt(self._terms(position, inputs)) / 3) if own.itemsize > 2 else 1.0
+        # Rounding errors in a sum add up like a random walk. Sums of 16-bit numbers are kept in float32.
+        growth = max(2.0, math.sqrt(self._terms(position, inputs)) / 8) if own.itemsize > 2 else 1.0
         return SLACK * growth * (noise + typical) + tiny
 
     def _terms(self, position: int, inputs: Sequence[Tensor]) -> int:
