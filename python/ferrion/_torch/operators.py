@@ -126,9 +126,8 @@ def _result(
     source: Sequence[Any], made: Sequence[torch.Tensor], arguments: list[torch.Tensor]
 ) -> torch.Tensor:
     kind, index, *layout = source
-    if kind == "view":
-        return arguments[index].as_strided(*layout)
-    return (made if kind == "new" else arguments)[index]
+    tensor: torch.Tensor = (made if kind == "new" else arguments)[index]
+    return tensor.as_strided(*layout) if kind == "view" else tensor
 
 
 def _run(

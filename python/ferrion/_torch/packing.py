@@ -52,8 +52,9 @@ def pack(value: Any, leaves: Leaves) -> Form:
     if not isinstance(value, type) and hasattr(type(value), "__dataclass_fields__"):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         return "dataclass", remember(type(value)), pack(fields, leaves)
-    if callable(value) and getattr(torch, getattr(value, "__name__", ""), None) is value:
-        return "named", f"torch:{value.__name__}"
+    name = getattr(value, "__name__", "")
+    if callable(value) and getattr(torch, name, None) is value:
+        return "named", f"torch:{name}"
     raise exc.UnsupportedPythonType(
         f"a graph cannot hold a {type(value).__name__} that a kernel takes or returns",
         "Use tensors, numbers, strings, functions, and tuples, lists, dicts or dataclasses of them.",

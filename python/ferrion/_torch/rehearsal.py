@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -24,6 +24,8 @@ Autocast = Sequence[Sequence[str]]
 
 _DEVICE_TYPES = ("cpu", "cuda")
 _MOST_SAMPLES = 12
+
+_Result = TypeVar("_Result")
 
 
 class Effects(NamedTuple):
@@ -84,7 +86,7 @@ class NoLaunches:
         return values[self._sample % len(values)]
 
 
-def sample_configs(program: Program, run: Callable[[int], Any]) -> Iterator[Any]:
+def sample_configs(program: Program, run: Callable[[int], _Result]) -> Iterator[_Result]:
     """What `run` gives for each sample that host code accepts."""
     refusals = []
     samples = range(_MOST_SAMPLES if program.needs_config else 1)
