@@ -32,7 +32,7 @@ def calls(names, form):
 
 
 UNARY = calls(
-    """abs absolute acos arccos acosh asin asinh atan atanh angle bitwise_not ceil cos cosh deg2rad erf erfc
+    """abs absolute acos arccos acosh asin asinh atan atanh bitwise_not ceil cos cosh deg2rad erf erfc
     erfinv exp exp2 expm1 fix floor frac frexp isfinite isinf isnan isneginf isposinf isreal lgamma log log10
     log1p log2 logical_not logit nan_to_num neg positive rad2deg reciprocal relu round rsqrt sgn sigmoid sign
     signbit sin sinh sqrt square tan tanh trunc digamma""",
@@ -80,6 +80,8 @@ DIVISIONS = """
 @pytest.mark.parametrize("dtype", FLOATS + INTEGERS, ids=str)
 def test_functions_of_one_block(dtype):
     check(UNARY, edges(dtype), partial=True)
+    # PyTorch's releases disagree on the angle of -0.
+    check("torch.angle(x); x.angle()", edges(dtype) + 0)
 
 
 @pytest.mark.parametrize("dtype", FLOATS + INTEGERS, ids=str)
@@ -111,7 +113,7 @@ def test_bessel_functions():
 
 
 def test_conversions_to_and_from_bare_exponents():
-    x = torch.cat([edges(torch.float32), torch.tensor([1.5, 1.49, 3e38, 2.0**-127, 1.1 * 2.0**-127])])
+    x = torch.cat([edges(torch.float32), torch.tensor([1.5, 1.49, 3e38, 2.0**-127, 1.6 * 2.0**-127])])
     check("x.to(torch.float8_e8m0fnu).view(torch.uint8)", x)
     check("x.view(torch.float8_e8m0fnu).float().log2()", torch.arange(256).byte())
 
@@ -188,7 +190,7 @@ STATISTICS = """
     F.rms_norm(x, x.shape[1:], y[0]); torch.var_mean(x, 1, correction=2)
     torch.std_mean(x, dim=0, keepdim=True); F.embedding(x.argmax(0), y); F.cosine_similarity(x, y)
     F.pairwise_distance(x, y); torch.dist(x, y, 3); x.quantile(0.3, 1)
-    x.quantile(0.3, 1, interpolation="higher"); x.nanquantile(0.5, 1, True); torch.linalg.vecdot(x, y)
+    x.quantile(0.33, 1, interpolation="higher"); x.nanquantile(0.5, 1, True); torch.linalg.vecdot(x, y)
     F.mse_loss(x, y); F.l1_loss(x, y, reduction="sum"); F.smooth_l1_loss(x, y, reduction="none", beta=0.5)
     F.huber_loss(x, y, delta=2.0); F.kl_div(x, y.abs(), reduction="batchmean")
     F.kl_div(x, y, log_target=True); F.binary_cross_entropy(x.sigmoid(), y.sigmoid())

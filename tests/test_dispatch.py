@@ -96,8 +96,9 @@ def test_bytes_are_not_mistaken_for_a_packed_format(device):
 
     raw = torch.tensor([127, 129], dtype=torch.uint8, device=device)
     assert widen(types.SimpleNamespace(tensor=raw)).tolist() == [127, 129]
-    with pytest.raises(exc.TypeInferenceError, match="float8_e8m0fnu"):
-        widen(types.SimpleNamespace(tensor=raw.view(torch.float8_e8m0fnu)))
+    assert widen(types.SimpleNamespace(tensor=raw.view(torch.float8_e8m0fnu))).tolist() == [1, 4]
+    with pytest.raises(exc.TypeInferenceError, match="float4_e2m1fn_x2"):
+        widen(types.SimpleNamespace(tensor=raw.view(torch.float4_e2m1fn_x2)))
 
 
 def test_tensors_without_memory_are_refused():

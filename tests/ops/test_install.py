@@ -85,8 +85,11 @@ def test_declined_calls_are_counted_and_promote_as_in_pytorch(kernels, write_ker
         write_kernel(name, "def ENTRY(*_, **__): raise ferrion.ops.Declined('not today')")
     x = (x.abs() * 9).to(dtype)
 
+    # Newer releases promote bfloat16 to a complex dtype that they cannot add.
+    numbers = 2.1, 300, True, -1 if dtype is torch.bfloat16 else 1j
+
     def calls():
-        results = [y + number for y in (x, x[0]) for number in (2.1, 300, True, 1j)]
+        results = [y + number for y in (x, x[0]) for number in numbers]
         return [*results, x / 300, x[1] / 0.1, x.clone().mul_(True), torch.add(x, 3, alpha=2)]
 
     with ferrion.ops.enable(kernels) as installed:

@@ -1,12 +1,19 @@
 // The functions behind `NetworkCall`. NVSHMEM's own are inline, so a kernel without headers cannot name them.
 
-// NVRTC's 64-bit types are `long long`, which gives mangled names that NVSHMEM's archive lacks.
+// NVRTC's 64-bit types are `long long`, which gives mangled names that NVSHMEM's archive lacks. CUDA's own
+// headers come first, since the renaming would break them.
+#include <cuda/atomic>
 #include <cuda/std/climits>
 #include <cuda/std/cstddef>
 #include <cuda/std/cstdint>
 #include <cuda/std/type_traits>
+#include <cuda_awbarrier_primitives.h>
 typedef long archive_int64;
 typedef unsigned long archive_uint64;
+namespace cuda::std {
+using ::archive_int64;
+using ::archive_uint64;
+}
 #define int64_t archive_int64
 #define uint64_t archive_uint64
 

@@ -8,10 +8,12 @@ import itertools
 import math
 import random
 import re
+import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -113,7 +115,8 @@ def _quietly() -> Iterator[None]:
 
 def _samples(source: Callable[..., Iterable[Any]] | None, *args: Any, **kwargs: Any) -> list[Any]:
     samples: list[Any] = []
-    with _quietly():
+    # PyTorch seeds each sample, and each seeding formats the whole stack unless its depth is limited.
+    with _quietly(), mock.patch.object(sys, "tracebacklimit", 0, create=True):
         samples.extend(itertools.islice(source(*args, **kwargs) if source else (), _SAMPLES_PER_ENTRY))
     return samples
 

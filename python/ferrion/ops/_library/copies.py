@@ -31,7 +31,8 @@ from .layout import require_no_partial_overlap
 def _require_plain(x: Tensor) -> None:
     """Copies are the operators that PyTorch leaves to resolve its lazy negations and zeros."""
     require(isinstance(x, Tensor) and x.layout is torch.strided, "a strided tensor")
-    require(not (x.is_neg() or x._is_zerotensor() or x.has_names()), "a plain tensor")
+    is_named = hasattr(x, "has_names") and x.has_names()  # Newer releases have no named tensors.
+    require(not (x.is_neg() or x._is_zerotensor() or is_named), "a plain tensor")
 
 
 def _checked(options: dict[str, Any]) -> dict[str, Any]:

@@ -16,6 +16,8 @@ def matrix_vector(out, matrix, vector):
 def mv__default_kernel_impl(self, vec):
     if self.dim() != 2 or vec.shape != self.shape[1:]:
         raise ValueError("expected a matrix and a vector as long as its rows")
+    if self.dtype is torch.bool:
+        raise TypeError("bool has no products")
     out = self.new_empty(self.size(0))
     if out.numel():
         matrix_vector(out, self, vec)
