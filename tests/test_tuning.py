@@ -173,7 +173,10 @@ def test_a_block_size_that_sizes_a_buffer_is_tuned(device):
     assert_close(quickly(total)(x), x.sum())
 
 
-def test_an_interrupt_restores_the_inputs_and_costs_nothing_later(device):
+def test_an_interrupt_restores_the_inputs_and_costs_nothing_later(device, request):
+    # A background job starts with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     calls = []
 
     @ferrion.kernel(configs=TWO)

@@ -8,12 +8,11 @@ import itertools
 import math
 import random
 import re
-import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -115,9 +114,13 @@ def _quietly() -> Iterator[None]:
 
 def _samples(source: Callable[..., Iterable[Any]] | None, *args: Any, **kwargs: Any) -> list[Any]:
     samples: list[Any] = []
-    # PyTorch seeds each sample, and each seeding formats the whole stack unless its depth is limited.
-    with _quietly(), mock.patch.object(sys, "tracebacklimit", 0, create=True):
+
+    def collect() -> None:
         samples.extend(itertools.islice(source(*args, **kwargs) if source else (), _SAMPLES_PER_ENTRY))
+
+    # PyTorch inspects the whole stack for its samples, which can take minutes. A new thread's is short.
+    with _quietly(), ThreadPoolExecutor(1) as thread:
+        thread.submit(collect).result()
     return samples
 
 
