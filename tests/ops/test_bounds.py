@@ -4,7 +4,7 @@ import numpy
 import torch
 import torch.nn.functional as F
 from ferrion.ops._judge import verdict
-from ferrion.ops._judge.cases import Packed, leaves, tensors_in
+from ferrion.ops._judge.cases import Packed, leaves, redrawn, tensors_in
 
 aten = torch.ops.aten
 
@@ -55,3 +55,13 @@ def test_sharp_attention_may_be_unfused_but_not_rounded():
 
     assert passes(overload, heads, unfused(*heads))
     assert not passes(overload, heads, unfused(*(x.half().float() for x in heads)))
+
+
+def test_strided_attention_stays_where_pytorch_is_right():
+    overload = aten._scaled_dot_product_flash_attention_for_cpu.default
+    packed = Packed.of((tuple(torch.rand(3, 2, 4, 9, 8)), {}))
+    for seed in range(8):
+        (q, k, v), _ = redrawn(overload, packed, torch.Generator().manual_seed(seed), "strided").unpack()
+        scores = (q * 8**-0.5) @ k.mT
+        assert not q.is_contiguous()
+        assert passes(overload, (q, k, v), (scores.softmax(-1) @ v, scores.logsumexp(-1)))

@@ -24,6 +24,12 @@ def test_every_operator_passes_the_strict_verdict(bench, device):
     assert {each.name: each.reason for each in results if each.verdict != "pass"} == {}
 
 
+def test_running_sums_on_the_cpu_lose_no_small_terms():
+    x = torch.tensor([1e8, 1, -1e8]).repeat(7, 11)
+    for dim, terms in enumerate((x.T.contiguous(), x)):
+        assert torch.equal(ferrion.ops.builtin("cumsum.default")(terms, dim), terms.cumsum(dim))
+
+
 class Transformer(nn.Module):
     def __init__(self):
         super().__init__()

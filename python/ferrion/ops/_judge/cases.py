@@ -160,9 +160,12 @@ def sprinkle(x: Tensor, generator: torch.Generator, overload: Overload) -> None:
     target.copy_(values.view(target.shape))
 
 
-def scatter_in_memory(x: Tensor, generator: torch.Generator) -> Tensor:
+def scatter_in_memory(x: Tensor, generator: torch.Generator, overload: Overload) -> Tensor:
     """The same values, with the dimensions in another order, gaps between them and an unaligned start."""
     order = torch.randperm(x.dim(), generator=generator, device=generator.device).tolist()
+    if "scaled_dot_product" in overload.name():
+        # PyTorch's fused attention gives wrong results unless the last dimension is dense.
+        order.sort(key=lambda dim: dim != x.dim() - 1)
     strides, step = [0] * x.dim(), 2 if x.dim() == 1 else 1
     for dim in order:
         strides[dim], step = step, step * max(x.size(dim), 1) + 3
@@ -184,6 +187,6 @@ def redrawn(overload: Overload, packed: Packed, generator: torch.Generator, kind
             sprinkle(x, generator, overload)
     elif kind == "strided":
         moved = free or [x for x in tensors_in(arguments[0][:1]) if x.device.type == generator.device.type]
-        replacements = {id(x): scatter_in_memory(x, generator) for x in moved}
+        replacements = {id(x): scatter_in_memory(x, generator, overload) for x in moved}
         arguments = walk(lambda x: replacements.get(id(x), x), arguments)
     return Packed.of(arguments)

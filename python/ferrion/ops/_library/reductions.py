@@ -272,7 +272,9 @@ def along_dim(formula: Formula, dim: int, dtype: torch.dtype, *operands: Tensor)
 def cumsum(self: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
     result = _total_dtype(self, dtype)
     require(self.dtype in DTYPES and result in DTYPES - {torch.bool}, "a real dtype")
-    return along_dim(lambda x: torch.cumsum(widen(x.to(result)), 1), dim, result, self)
+    # As in PyTorch, whose running sums on the CPU are doubles.
+    running = torch.float64 if self.is_cpu and result is torch.float32 else widened(result)
+    return along_dim(lambda x: torch.cumsum(x.to(result).to(running), 1), dim, result, self)
 
 
 @operator("argmax.default")
