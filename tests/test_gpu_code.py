@@ -1,6 +1,7 @@
 """The benchmarks' default kernels compile to the machine code that they are meant to. No GPU is needed."""
 
 import importlib.util
+import math
 import re
 import sys
 from pathlib import Path
@@ -43,6 +44,24 @@ def test_older_gpus_use_their_tensor_cores(name):
     (code,) = _debug.code(workload.kernel, workload.inputs("meta"), target="sm_80")
     assert code.cubin
     assert all(instruction in code.source for instruction in ("mma.sync", "ldmatrix", "cp.async"))
+
+
+def test_indices_full_of_divisions_get_few_lanes_for_each_thread():
+    """With more, NVRTC takes up to a minute."""
+
+    def scrambled(out, x, radices):
+        for t in hl.tile(out.size(0)):
+            total = hl.zeros([t])
+            for turn in hl.tile(x.size(0)):
+                index = t.index[:, None] + turn.index[None, :]
+                for radix in radices:
+                    index = index // radix + index % radix
+                total = total + x[index].sum(1)
+            out[t] = total
+
+    arguments = torch.empty(1 << 20, device="meta"), torch.empty(4096, device="meta"), (3,) * 6
+    config = _debug.candidates(scrambled, arguments, "sm_90")[0]
+    assert math.prod(config.block_sizes) <= 4 * 32 * config.num_warps
 
 
 def test_a_short_scanned_range_is_one_tile():

@@ -27,6 +27,8 @@ const BLOCK_START: f64 = 500.0;
 const SPLIT_LATENCY: f64 = 5000.0;
 /// Per warp and turn of a loop in which one dot waits for another.
 const CHAIN_STALL: f64 = 45.0;
+/// A thread's code with this many run-time divisions takes NVRTC about 3 s, and with eight times as many a minute.
+const MOST_DIVISIONS: f64 = 512.0;
 
 pub struct Estimate {
     pub schedule: Schedule,
@@ -266,5 +268,6 @@ fn cycles(profile: &Profile, target: &Target, way: Way) -> f64 {
     let code = profile.lane_operations / (32.0 * warps * profile.turns.max(1.0));
     let bulk = if profile.dots.is_empty() { 3e-4 * (registers - 96.0).max(0.0) + 1e-5 * code } else { 0.0 };
     let unwieldy = 1.0 + bulk + 0.01 * (4.0 - warps).max(0.0);
+    let excess = excess.max(profile.written_divisions / (32.0 * warps * MOST_DIVISIONS));
     (blend(&[memory, each * busy, rounds * alone]) + tail) * unwieldy * excess.powi(3)
 }
