@@ -16,7 +16,10 @@ from .reductions import add_up
 
 
 def _product(a: Block, b: Block) -> Block:
-    return hl.dot(a, b, out_dtype=widened(a.dtype))
+    """The softmax magnifies this product's roundings, so float32 is summed in doubles."""
+    if a.dtype is not torch.float32:
+        return hl.dot(a, b, out_dtype=widened(a.dtype))
+    return hl.dot(a.double(), b.double(), out_dtype=torch.float64).float()
 
 
 def _scores(queries: Block, keys: Block, at: Any, mask: Any, scale: Any, is_causal: bool) -> Block:
