@@ -101,6 +101,16 @@ def test_bytes_are_not_mistaken_for_a_packed_format(device):
         widen(types.SimpleNamespace(tensor=raw.view(torch.float4_e2m1fn_x2)))
 
 
+def test_an_array_is_not_taken_for_a_tensor(device):
+    @ferrion.kernel(autotune_effort="none")
+    def copy(out, x):
+        for t in hl.tile(out.size(0)):
+            out[t] = x[t]
+
+    with pytest.raises(exc.UnsupportedPythonType, match=r"(?s)ndarray.*x\[t\].*from_numpy"):
+        copy(torch.empty(5, device=device), torch.ones(5).numpy())
+
+
 def test_tensors_without_memory_are_refused():
     with pytest.raises(exc.Unsupported, match="meta"):
         double(torch.empty(8, device="meta"))

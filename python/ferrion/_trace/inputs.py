@@ -320,6 +320,11 @@ class HostObject(StandIn):
         method = "forward" if isinstance(self.__value, torch.nn.Module) else "__call__"
         return self.__getattr__(method)(*args, **kwargs)
 
+    def __getitem__(self, index: object) -> Any:
+        cause = f"device code indexes an object of type {type(self.__value).__name__}"
+        remedy = "Pass a tensor, as from `torch.from_numpy`, or take the item before the loop."
+        raise exc.UnsupportedPythonType(cause, remedy)
+
     def __iter__(self) -> Iterator[Any]:
         if not isinstance(self.__value, (torch.nn.Sequential, torch.nn.ModuleList)):
             cause = f"device code loops over a {type(self.__value).__name__}"

@@ -190,7 +190,7 @@ impl<'a> Machine<'a> {
             // The thread IR waits only for the reads, so nothing is ever known of the writes.
             let write = Access::by(warp, lane, Kind::Write, self.loc).through(Unit::Tma, agent, PENDING);
             for piece in pieces.iter().filter(|piece| piece.inside > 0) {
-                // Unlike a load, a store is cut off only between pieces (Triton's issue 11583).
+                // Unlike a load, a store is cut off only between pieces.
                 require!(
                     piece.inside == 16,
                     "out of bounds: a TMA store fills the 16 bytes in which a row ends"
