@@ -233,9 +233,7 @@ impl Model<'_> {
             Op::Dot { lhs, rhs, acc, .. } => {
                 let result = data.results[0];
                 let lane_dim = self.analysis.vector_dim(result).unwrap_or(0);
-                let last = kernel.ty(acc).rank() - 1;
-                let (vector, broadcast, row_dim) =
-                    if lane_dim == last { (rhs, lhs, last - 1) } else { (lhs, rhs, last) };
+                let (broadcast, vector, row_dim) = self.analysis.dot_roles([lhs, rhs, acc], lane_dim);
                 let element = self.analysis.arithmetic(lhs, acc).element;
                 let packed = kernel.ty(vector).elements() as f64 * f64::from(element.bytes());
                 let rows = kernel.ty(broadcast).lengths()[row_dim];

@@ -167,13 +167,20 @@ impl Analysis<'_> {
         Arithmetic::choose(self.target, self.kernel.dtype(lhs), self.kernel.dtype(acc), depth)
     }
 
+    /// With vectors along `lane_dim` of a dot's result: the operand that is broadcast, the one that is read by
+    /// vectors, and the result's other dimension.
+    pub fn dot_roles(&self, [lhs, rhs, acc]: [Value; 3], lane_dim: usize) -> (Value, Value, usize) {
+        let last = self.kernel.ty(acc).rank() - 1;
+        if lane_dim == last { (lhs, rhs, last - 1) } else { (rhs, lhs, last) }
+    }
+
     /// What a dot takes with vectors along `dim` of its result, packing included.
     pub fn dot_cycles(&self, inst: Inst, dim: usize) -> f64 {
         let Analysis { kernel, uses, storage, layout, .. } = self;
         let lanes = self.target.isa.lanes();
         let Op::Dot { lhs, rhs, acc, .. } = kernel.insts[inst].op else { return 0.0 };
         let lengths = kernel.ty(acc).lengths();
-        let (vector, broadcast) = if dim + 1 == lengths.len() { (rhs, lhs) } else { (lhs, rhs) };
+        let (broadcast, vector, _) = self.dot_roles([lhs, rhs, acc], dim);
         let vectors = lengths[dim].div_ceil(lanes) as f64;
         // With one vector to a row, every multiplication needs a load of its own.
         let registers = f64::from(self.arithmetic(lhs, acc).element.bytes()) / 4.0;

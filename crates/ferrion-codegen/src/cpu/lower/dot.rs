@@ -43,9 +43,8 @@ impl Lowering<'_> {
         let data = &self.kernel.insts[inst];
         let Op::Dot { lhs, rhs, acc, .. } = data.op else { return None };
         let lengths = self.kernel.ty(acc).lengths();
-        let (last, lane_dim) = (lengths.len() - 1, self.facts.layout.preferred(data.results[0])?);
-        let (broadcast, vector, row_dim) =
-            if lane_dim == last { (lhs, rhs, last - 1) } else { (rhs, lhs, last) };
+        let lane_dim = self.facts.layout.preferred(data.results[0])?;
+        let (broadcast, vector, row_dim) = self.facts.dot_roles([lhs, rhs, acc], lane_dim);
         let arithmetic = self.facts.arithmetic(lhs, acc);
         let (rows, tile_vectors) =
             arithmetic.largest_tile(self.facts.target.isa, lengths[lane_dim].div_ceil(self.lanes));
