@@ -30,6 +30,14 @@ def test_running_sums_on_the_cpu_lose_no_small_terms():
         assert torch.equal(ferrion.ops.builtin("cumsum.default")(terms, dim), terms.cumsum(dim))
 
 
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "div"])
+@pytest.mark.parametrize("numbers", [(-8.5, 1.3), (7, 2), (7, 0.1), ((1 << 40) + 1, 3)])
+def test_arithmetic_on_numbers_alone_gives_a_tensor(name, numbers):
+    torch.testing.assert_close(
+        ferrion.ops.builtin(f"{name}.Tensor")(*numbers), getattr(torch, name)(*numbers)
+    )
+
+
 class Transformer(nn.Module):
     def __init__(self):
         super().__init__()

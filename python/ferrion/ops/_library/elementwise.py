@@ -235,7 +235,8 @@ class Pointwise:
 
 
 def _fresh_result(tensors: Sequence[Any], dtype: torch.dtype) -> tuple[Any, ...]:
-    require(tensors, "a tensor")
+    if not tensors:
+        return (), (), dtype, torch.device("cpu")
     shape = layout.broadcast_shape([fact[0] for fact in tensors])
     order = layout.memory_order(
         shape, [layout.broadcast_strides(fact[0], fact[1], shape) for fact in tensors]
