@@ -86,11 +86,6 @@ impl<'a> Memory<'a> {
         self.spans.push(Span { start: bytes.as_mut_ptr(), bytes: bytes.len() as u64, lifetime: PhantomData });
     }
 
-    /// Adds a tensor that is the part `bytes` of an earlier one, cut short at that one's end.
-    pub fn push_alias(&mut self, of: Tensor, bytes: Range<u64>) {
-        self.spans.push(self.span(of).part(bytes));
-    }
-
     /// Gives up all of `tensor` but the part `bytes`.
     pub fn narrow(&mut self, tensor: Tensor, bytes: Range<u64>) {
         self.spans[tensor.index()] = self.span(tensor).part(bytes);
