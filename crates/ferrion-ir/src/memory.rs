@@ -86,11 +86,6 @@ impl<'a> Memory<'a> {
         self.spans.push(Span { start: bytes.as_mut_ptr(), bytes: bytes.len() as u64, lifetime: PhantomData });
     }
 
-    /// Gives up all of `tensor` but the part `bytes`.
-    pub fn narrow(&mut self, tensor: Tensor, bytes: Range<u64>) {
-        self.spans[tensor.index()] = self.span(tensor).part(bytes);
-    }
-
     pub fn tensors(&self) -> usize {
         self.spans.len()
     }
