@@ -333,14 +333,34 @@ class InternalError(BaseError):
     remedy = "This is a bug in Ferrion; please report it."
 
 
-# Warnings about a kernel that is legal, and almost surely wrong
+# What would otherwise be a wrong result
 
 
-class IndexOutOfRange(BaseWarning):
-    remedy = "That is undefined on a GPU. Check the sizes, or mask it with `extra_mask=` of `hl.load`."
+class IndexOutOfRange(BaseError, IndexError):
+    remedy = "Check the sizes, or mask it with `extra_mask=` of `hl.load`."
 
 
-class RacingStores(BaseWarning):
+class AssertionFailed(BaseError, AssertionError):
+    pass
+
+
+class TileDependence(BaseError):
+    remedy = "Take the whole dimension with `:`, or fix the tile with `block_size=`."
+
+
+class NotDeterministic(BaseError):
+    remedy = "Sum in an inner loop, or turn `torch.use_deterministic_algorithms` off around the call."
+
+
+class NoDerivative(BaseError):
+    remedy = "Give the kernel a backward in a `torch.autograd.Function`, or detach its arguments."
+
+
+class Untraceable(BaseError):
+    remedy = "Read the value in host code, before the loop, and bind it to a name."
+
+
+class RacingStores(BaseError):
     remedy = "Walk that dimension in an inner loop, or combine the values with `hl.atomic_add`."
 
 

@@ -20,13 +20,14 @@ pub struct Location {
 named_enum! {
     /// Each kind is spelled as the Python exception class that it becomes.
     ErrorKind {
+        /// The user's `assert` in device code.
+        AssertionFailed = "AssertionFailed",
         CantCombineTypes = "CantCombineTypesInControlFlow",
         ControlFlowTensorMismatch = "ControlFlowTensorMismatch",
         DataDependentOutputShape = "DataDependentOutputShapeNotSupported",
         DeviceError = "DeviceError",
         DeviceMismatch = "DeviceMismatch",
         DotBatchDimensionMismatch = "DotBatchDimensionMismatch",
-        /// A warning.
         IndexOutOfRange = "IndexOutOfRange",
         /// A broken invariant: our bug, never the user's.
         Internal = "InternalError",
@@ -43,7 +44,8 @@ named_enum! {
         MissingDependency = "MissingDependency",
         NestedDeviceLoopsConflict = "NestedDeviceLoopsConflict",
         NotAllowedOnDevice = "NotAllowedOnDevice",
-        /// A warning.
+        /// The order of atomics would reach a result that must repeat exactly.
+        NotDeterministic = "NotDeterministic",
         RacingStores = "RacingStores",
         RankMismatch = "RankMismatch",
         ShapeMismatch = "ShapeMismatch",
@@ -51,6 +53,8 @@ named_enum! {
         /// The simulator found a race, a stray access or a deadlock.
         SimulationFault = "SimulationFault",
         TensorSliceBound = "TensorSliceBound",
+        /// A tuned block size would reach the result.
+        TileDependence = "TileDependence",
         TorchOpTracing = "TorchOpTracingError",
         TypeInference = "TypeInferenceError",
         Unsupported = "Unsupported",

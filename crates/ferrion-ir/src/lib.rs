@@ -4,6 +4,7 @@
 //! rules (broadcasting, promotion, masks) are applied when it is built, so here everything is explicit.
 //! This crate knows no target, no Python and no files.
 
+pub mod algebra;
 pub mod builder;
 mod dtype;
 mod error;
@@ -13,6 +14,7 @@ pub mod lanes;
 mod memory;
 mod number;
 mod op;
+pub mod program;
 mod signature;
 pub mod testing;
 mod text;
@@ -26,11 +28,8 @@ pub use interpret::interpret;
 pub use kernel::{Definition, Inst, InstData, Kernel, Loc, Region, RegionData, Value, ValueData};
 pub use memory::{Host, Memory, Span, pause};
 pub use number::Number;
-pub use op::{
-    Access, Asm, AtomicOp, BinaryOp, Combine, CompareOp, MemoryOrder, NetworkCall, Op, Precision, PrintPart,
-    UnaryOp,
-};
-pub use signature::{GridDim, Scalar, ScalarParam, Size, Step, Tensor, TensorParam};
+pub use op::*;
+pub use signature::*;
 pub use text::parse;
 pub use types::{Axis, Site, Symbol, SymbolDef, Type};
 pub use verify::verify;

@@ -4,7 +4,7 @@
 //! [`Op::View`] is the only broadcast. Masks are ordinary `Bool` blocks, such as `begin + iota < end`;
 //! a reduction, scan or dot counts every lane, so the builder selects an identity into invalid ones first.
 
-use crate::{Axis, Number, Region, Scalar, Tensor, Value, named_enum};
+use crate::{Axis, ErrorKind, Number, Region, Scalar, Tensor, Value, named_enum};
 
 named_enum! {
     /// `Neg` and `Abs` take integers, `F32` or `F64`; `Not` takes integers or `Bool`; the rest take `F32`
@@ -268,6 +268,13 @@ pub enum Op {
         expected: Option<Value>,
         order: MemoryOrder,
     },
+    /// Fails the launch, with this error at this line, unless every lane of `condition` is true. Other
+    /// instructions may still run, so a mask must keep them safe. No result.
+    Assert {
+        condition: Value,
+        kind: ErrorKind,
+        message: String,
+    },
     /// One line per program. No result.
     Print(Vec<PrintPart>),
     /// Orders all of the program's earlier accesses before its later ones, for every observer. No result.
@@ -328,6 +335,7 @@ impl Op {
             | Op::Bitcast(a)
             | Op::Pause(a)
             | Op::Slot(a)
+            | Op::Assert { condition: a, .. }
             | Op::If { condition: a, .. } => visit(a),
             Op::Gather { source: a, index: b, .. } | Op::Binary(_, a, b) | Op::Compare(_, a, b) => {
                 [a, b].into_iter().for_each(visit);
@@ -408,6 +416,7 @@ impl Op {
             self,
             Op::Store(..)
                 | Op::Atomic { .. }
+                | Op::Assert { .. }
                 | Op::Print(_)
                 | Op::Fence
                 | Op::Pause(_)

@@ -303,6 +303,10 @@ impl<'a> Verifier<'a> {
                 self.access(access, kernel.ty(*value))?;
                 same_types("the results", results, &[])
             }
+            Op::Assert { condition, .. } => {
+                self.has_type(*condition, &Type { dtype: DType::Bool, ..kernel.ty(*condition).clone() })?;
+                same_types("the results", results, &[])
+            }
             Op::Print(_) | Op::Fence => same_types("the results", results, &[]),
             Op::Pause(nanoseconds) => {
                 let time = Type::scalar(DType::I64);

@@ -1,6 +1,6 @@
 //! Hands `ferrion._export`'s description of a function to the runtime, which writes it as C.
 
-use crate::tuning::Executable;
+use crate::backend::Executable;
 use crate::{IrKernel, raise};
 use ferrion_ir::{DType, Error, Number};
 use ferrion_runtime::export::{self, Function, Layout, Parameter, Place, Scalar};

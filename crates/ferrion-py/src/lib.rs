@@ -1,9 +1,11 @@
 //! The `ferrion._native` module. It converts values and holds no compiler logic.
 
+mod backend;
 mod builder;
 mod dispatch;
 mod export;
 mod machine;
+mod program;
 mod tuning;
 
 use ferrion_ir as ir;
@@ -50,6 +52,8 @@ pub fn raise(error: ir::Error) -> PyErr {
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<IrKernel>()?;
+    backend::register(module)?;
+    program::register(module)?;
     dispatch::register(module)?;
     export::register(module)?;
     machine::register(module)?;

@@ -1,17 +1,17 @@
 //! Lets the runtime's tuner choose and build a config for a Python function.
 
+use crate::backend::{Engine, Executable};
 use crate::{IrKernel, raise};
 use ferrion_codegen::BlockSizes;
 use ferrion_ir::{Error, ErrorKind};
 use ferrion_runtime::config::Config;
 use ferrion_runtime::cuda::nvrtc;
 use ferrion_runtime::tuning::{self, BlockSite, HostValues, Outline, Policy, Subject, Tunable};
-use ferrion_runtime::{self as runtime, Cache, Device, Mode};
+use ferrion_runtime::{self as runtime, Cache};
 use ferrion_tune::{Effort, Progress};
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 pyo3::import_exception!(ferrion.exc, AutotuneError);
@@ -19,8 +19,6 @@ pyo3::import_exception!(ferrion.exc, InvalidConfig);
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Built>()?;
-    module.add_class::<Engine>()?;
-    module.add_class::<Executable>()?;
     module.add_class::<Tuner>()?;
     module.add_function(wrap_pyfunction!(check_config, module)?)?;
     module.add_function(wrap_pyfunction!(fingerprint, module)?)?;
@@ -57,74 +55,6 @@ fn stop_compilers(py: Python<'_>) {
         ferrion_tune::wait_for_workers(Duration::from_millis(300));
         nvrtc::cancel_all();
     });
-}
-
-#[pyclass(frozen, module = "ferrion._native")]
-pub struct Engine(runtime::Engine);
-
-#[pymethods]
-impl Engine {
-    /// Without `mode`, the environment decides. With `nvrtc`, a simulator also compiles its kernels.
-    #[new]
-    #[pyo3(signature = (gpu, threads, mode = None, nvrtc = false))]
-    fn new(gpu: Option<u32>, threads: usize, mode: Option<&str>, nvrtc: bool) -> PyResult<Engine> {
-        let mode = mode.map_or_else(Mode::from_environment, Mode::from_name).map_err(raise)?;
-        Ok(Engine(
-            match runtime::Engine::new(mode, gpu.map_or(Device::Cpu, Device::Cuda), threads).map_err(raise)? {
-                runtime::Engine::Simulator { target, .. } if nvrtc => {
-                    runtime::Engine::Simulator { target, nvrtc }
-                }
-                engine => engine,
-            },
-        ))
-    }
-
-    #[getter]
-    fn name(&self) -> String {
-        self.0.name()
-    }
-
-    #[getter]
-    fn compiler(&self) -> PyResult<String> {
-        self.0.compiler().map_err(raise)
-    }
-}
-
-#[pyclass(frozen, module = "ferrion._native")]
-pub struct Executable(pub Arc<runtime::Executable>);
-
-#[pymethods]
-impl Executable {
-    #[getter]
-    fn source(&self) -> String {
-        self.0.source()
-    }
-
-    /// Threads per block and bytes of shared memory.
-    #[getter]
-    fn block(&self) -> Option<(u32, u32)> {
-        self.0.gpu_plan().map(|plan| (plan.threads, plan.shared_bytes))
-    }
-
-    #[getter]
-    fn scratch_bytes(&self) -> Option<u64> {
-        self.0.cpu_plan().map(|plan| plan.scratch_bytes)
-    }
-
-    /// Each fast path's line, whether it was taken, and its description.
-    #[getter]
-    fn remarks(&self) -> Vec<(u32, bool, &str)> {
-        let on_gpu = self.0.gpu_plan().map(|plan| &plan.remarks);
-        let remarks = on_gpu.or(self.0.cpu_plan().map(|plan| &plan.remarks)).into_iter().flatten();
-        remarks.map(|remark| (remark.line, remark.taken, remark.text.as_str())).collect()
-    }
-
-    /// The machine code, the compiler's log, registers and spilled bytes.
-    #[getter]
-    fn cubin(&self) -> Option<(&[u8], &str, u64, u64)> {
-        let cubin = self.0.cubin()?;
-        Some((&cubin.image, &cubin.log, cubin.registers(), cubin.spilled_bytes()))
-    }
 }
 
 #[pyclass(frozen, module = "ferrion._native")]

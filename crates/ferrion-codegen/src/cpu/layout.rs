@@ -6,8 +6,8 @@
 
 use super::Analysis;
 use super::lower::Arithmetic;
-use crate::analysis::Indices;
 use ferrion_ir::{Access, DType, Inst, Kernel, Op, Region, SecondaryMap, Value};
+use ferrion_opt::analysis::Indices;
 
 /// A dimension shorter than this gives way to a longer one, contiguous or not.
 pub const SHORTEST_VECTOR: u64 = 4;

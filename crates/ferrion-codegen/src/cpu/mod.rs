@@ -21,9 +21,10 @@ mod thin_dots;
 pub use plan::{Isa, Plan, Target};
 pub use space::{candidates, neighbours};
 
-use crate::analysis::{Indices, Uses};
-use crate::{Schedule, passes};
+use crate::Schedule;
 use ferrion_ir::{Error, ErrorKind, Kernel, Op, Result, Tensor, TensorParam};
+use ferrion_opt::analysis::{Indices, Uses};
+use ferrion_opt::passes;
 use layout::Layout;
 use limits::Limits;
 use std::collections::BTreeSet;

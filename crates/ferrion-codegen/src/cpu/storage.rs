@@ -5,10 +5,10 @@
 //! computing it again would cost more than reading it, or when a write could change it first.
 
 use super::layout::access_stride;
-use crate::analysis::{Indices, Uses};
 use ferrion_ir::{
     Access, BinaryOp, DType, Inst, Kernel, MemoryOrder, Op, Region, SecondaryMap, UnaryOp, Value,
 };
+use ferrion_opt::analysis::{Indices, Uses};
 use std::collections::HashSet;
 
 /// A block that takes more vector instructions than this is not computed twice.

@@ -1,8 +1,8 @@
 //! A dot with one row or one column reads each element of its other operand once, so packing that would cost
 //! more than multiplying it. It becomes a sum of products, which reads the operand however it lies.
 
-use crate::passes::{Pass, Rewriter};
 use ferrion_ir::{BinaryOp, Combine, Inst, Kernel, Op, Type};
+use ferrion_opt::passes::{Pass, Rewriter};
 
 pub fn as_sums(kernel: Kernel) -> Kernel {
     if kernel.walk(kernel.body).into_iter().any(|inst| single_dim(&kernel, inst).is_some()) {

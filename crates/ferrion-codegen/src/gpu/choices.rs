@@ -4,8 +4,8 @@ use super::Target;
 use super::thread::{WARP, WARPGROUP};
 use super::transform::summing_loop;
 use crate::Schedule;
-use crate::analysis::Uses;
 use ferrion_ir::{Error, ErrorKind, Kernel, Op, Result, Scalar, Size};
+use ferrion_opt::analysis::Uses;
 
 /// The names of this back end's options, and the values that each takes.
 pub const WGMMA: &str = "gpu_wgmma";

@@ -6,11 +6,11 @@ use super::lower::{Lowered, lower};
 use super::print::{Declaration, print};
 use super::transform::{legalise, linearise, sink_below_dots, skew, skip_zero_adds, split_sum};
 use super::{Plan, Target, remarks};
-use crate::passes::{
-    pad, prepare, remove_dead_code, roll, roll_all, rollable_axes, rollable_dot_axes, simplify, slice_length,
-};
 use crate::{Remark, Schedule};
 use ferrion_ir::{Axis, Error, ErrorKind, Kernel, Result};
+use ferrion_opt::passes::{
+    pad, prepare, remove_dead_code, roll, roll_all, rollable_axes, rollable_dot_axes, simplify, slice_length,
+};
 
 /// A block with more lanes than this would not stay in one multiprocessor's registers, so its rows are looped over.
 pub const RESIDENT_LANES: u64 = 1 << 15;

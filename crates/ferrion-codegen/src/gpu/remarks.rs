@@ -2,9 +2,9 @@
 
 use super::choices::Choices;
 use super::transform::can_skew;
-use crate::passes::{rollable_axes, slice_length};
 use crate::{Remark, Schedule};
 use ferrion_ir::{Axis, Inst, Kernel, Op};
+use ferrion_opt::passes::{rollable_axes, slice_length};
 
 /// For each axis that is reduced, whether it stays whole. `chunks` is what the traced `kernel` is rolled by.
 pub fn of_rows(

@@ -27,63 +27,32 @@
 //! # Ok::<(), ferrion_ir::Error>(())
 //! ```
 //!
-//! | Module | Rules |
+//! | Folder | Holds |
 //! |---|---|
-//! | `emit`, `finish` | Instructions, their reuse and placement, and the final clean-up |
-//! | `params`, `polynomial`, `axes` | Parameters, assumptions about them, lengths and axis identity |
-//! | `promote`, `broadcast`, `rounded`, `masks` | The implicit parts of every operation |
-//! | `elementwise`, `functions`, `formulas`, `special`, `lane` | Elementwise functions |
-//! | `shape`, `reshape`, `select` | Creating, viewing, joining and picking from blocks |
-//! | `reduce`, `statistics`, `sort`, `dot` | Operations along an axis |
-//! | `tiles`, `control`, `indexing`, `memory` | Loops, branches and memory |
-//! | `random`, `packed` | Philox, inline PTX and packed formats |
-//! | `ranks` | What the protocols between ranks are made of |
-//! | `warnings` | Indices that surely leave their tensor, and stores that surely race |
+//! | `core` | Instructions, parameters and lengths |
+//! | `rules` | The implicit parts of every operation; loops, branches and memory |
+//! | `library` | The functions on blocks |
 
-mod axes;
-mod broadcast;
-mod control;
-mod dot;
-mod elementwise;
-mod emit;
-mod finish;
-mod formulas;
-mod functions;
-mod indexing;
-mod lane;
-mod masks;
-mod memory;
-mod packed;
-mod params;
-mod polynomial;
-mod promote;
-mod random;
-mod ranks;
-mod reduce;
-mod reshape;
-mod rounded;
-mod select;
-mod shape;
-mod sort;
-mod special;
-mod statistics;
-mod tiles;
-mod warnings;
+mod core;
+mod library;
+mod rules;
 
-pub use control::Printed;
-pub use functions::Function;
-pub use indexing::Index;
-pub use memory::Memory;
-pub use packed::{Scaled, ScaledFormat};
-pub use random::Distribution;
-pub use reduce::{Along, Combiner, Reduction};
-pub use tiles::{Tile, TileProperty};
+pub use library::*;
+pub use rules::control::Printed;
+pub use rules::indexing::Index;
+pub use rules::memory::Memory;
+pub use rules::random::Distribution;
+pub use rules::tiles::{Tile, TileProperty};
 
+use self::core::polynomial::Polynomial;
 use crate::{
     Axis, DType, Error, ErrorKind, Kernel, Loc, Location, Number, Op, Precision, PrimaryMap, Region, Scalar,
     SecondaryMap, Symbol, Type, Value,
 };
-use masks::{Mask, Padding};
+use rules::control::Construct;
+use rules::masks::{Mask, Padding};
+use rules::tiles::TileData;
+use rules::warnings::Sources;
 use std::collections::{BTreeSet, HashMap};
 
 /// How deep loops and branches may nest.
@@ -176,9 +145,9 @@ impl Default for Options {
 }
 
 /// An open region, and the construct that it belongs to.
-struct Scope {
+pub(crate) struct Scope {
     region: Region,
-    construct: control::Construct,
+    construct: Construct,
     /// Where the construct begins.
     loc: Loc,
 }
@@ -206,20 +175,20 @@ pub struct Builder {
     scalar_examples: PrimaryMap<Scalar, Number>,
     pinned: BTreeSet<Scalar>,
     equated: Vec<(Scalar, Scalar)>,
-    polynomials: HashMap<Value, polynomial::Polynomial>,
+    polynomials: HashMap<Value, Polynomial>,
 
     /// Axes that an assumption has joined to another.
     joined: HashMap<Symbol, Axis>,
     /// The true lengths of axes that have spare lanes wherever they appear.
     bounds: HashMap<Symbol, Operand>,
-    tiles: PrimaryMap<Tile, tiles::TileData>,
+    tiles: PrimaryMap<Tile, TileData>,
     paddings: Vec<Vec<Mask>>,
     /// The masks under which a load or a selection gives 0.
     zeroed: HashMap<Value, Vec<Mask>>,
 
     /// The least and the greatest value of a loop's index in the traced call.
     ranges: HashMap<Value, (i128, i128)>,
-    sources: SecondaryMap<Value, warnings::Sources>,
+    sources: SecondaryMap<Value, Sources>,
     warnings: Vec<Error>,
 }
 
@@ -227,7 +196,7 @@ impl Builder {
     pub fn new(name: impl Into<String>, options: Options) -> Self {
         let mut kernel = Kernel::new(name);
         kernel.fast_math = options.fast_math;
-        let body = Scope { region: kernel.body, construct: control::Construct::Body, loc: Loc::UNKNOWN };
+        let body = Scope { region: kernel.body, construct: Construct::Body, loc: Loc::UNKNOWN };
         Builder {
             kernel,
             options,

@@ -148,6 +148,12 @@ impl Machine<'_> {
                 self.store(access, *value);
                 Vec::new()
             }
+            Op::Assert { condition, kind, message } => {
+                if self.blocks[*condition].contains(&0) {
+                    return Err(Error::new(*kind, message).at(self.kernel.location(inst)));
+                }
+                Vec::new()
+            }
             Op::Fence => {
                 std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
                 Vec::new()
@@ -212,7 +218,13 @@ impl Machine<'_> {
             Op::Atomic { op, access, value, expected, .. } => {
                 self.atomic(*op, access, *value, *expected, out)
             }
-            Op::Asm(_) | Op::Store(..) | Op::Print(_) | Op::Fence | Op::Pause(_) | Op::Network(..) => {
+            Op::Asm(_)
+            | Op::Store(..)
+            | Op::Assert { .. }
+            | Op::Print(_)
+            | Op::Fence
+            | Op::Pause(_)
+            | Op::Network(..) => {
                 unreachable!("refused or run by the caller")
             }
             Op::Reduce { .. } | Op::Scan { .. } | Op::For { .. } | Op::While { .. } | Op::If { .. } => {

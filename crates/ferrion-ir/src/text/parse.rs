@@ -152,6 +152,11 @@ fn plain_op(text: &mut Cursor, name: &str, result: Option<DType>) -> Result<Op> 
         "program_id" => Op::ProgramId(text.integer()?),
         "length" => Op::Length(axis(text)?),
         "iota" => Op::Iota,
+        "assert" => Op::Assert {
+            condition: value(text)?,
+            kind: text.read("an error's name", crate::ErrorKind::from_name)?,
+            message: text.string()?,
+        },
         "fence" => Op::Fence,
         "pause" => Op::Pause(value(text)?),
         "network" => Op::Network(text.read("a call", crate::NetworkCall::from_name)?, text.bracketed(value)?),

@@ -93,6 +93,7 @@ impl Display for Op {
             Op::ProgramId(dim) => write!(f, "program_id {dim}"),
             Op::Length(axis) => write!(f, "length {axis}"),
             Op::Iota => write!(f, "iota"),
+            Op::Assert { condition, kind, message } => write!(f, "assert {condition} {kind} {message:?}"),
             Op::Fence => write!(f, "fence"),
             Op::Pause(nanoseconds) => write!(f, "pause {nanoseconds}"),
             Op::Network(call, arguments) => write!(f, "network {call} [{}]", list(arguments)),

@@ -3,8 +3,8 @@
 use super::torch::Torch;
 use super::variant::{Arguments, Variant};
 use super::{lock, replay};
+use crate::backend::Executable;
 use crate::raise;
-use crate::tuning::Executable;
 use ferrion_ir::{Error, ErrorKind};
 use ferrion_runtime::Device;
 use pyo3::intern;

@@ -18,8 +18,8 @@ pub use values::Residence;
 use super::Target;
 use super::choices::Choices;
 use super::layout::{Layout, Shape};
-use crate::analysis::{Indices, Uses, written_alias_sets};
 use ferrion_ir::{Access, Inst, Kernel, Op, Region, SecondaryMap, Value};
+use ferrion_opt::analysis::{Indices, Uses, written_alias_sets};
 use std::collections::{BTreeMap, BTreeSet};
 
 /// A padded kernel with the tables that describe it.

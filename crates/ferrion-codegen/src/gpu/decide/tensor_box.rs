@@ -2,10 +2,10 @@
 //! The limits are those of `cuTensorMapEncodeTiled`.
 
 use super::Context;
-use crate::analysis::{Affine, lesser_of, size_multiple};
 use crate::gpu::TensorMap;
 use crate::gpu::layout::{SharedLayout, VECTOR_BYTES};
 use ferrion_ir::{BinaryOp, CompareOp, DType, Inst, Op, Size, Value};
+use ferrion_opt::analysis::{Affine, lesser_of, size_multiple};
 
 const MOST_DIMS: usize = 5;
 const MOST_SIDE_BITS: usize = 8;

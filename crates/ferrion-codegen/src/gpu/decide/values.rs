@@ -1,9 +1,9 @@
 //! Which values get registers of their own.
 
 use super::Context;
-use crate::analysis::Uses;
 use crate::gpu::layout::BitMap;
 use ferrion_ir::{Inst, Kernel, Op, Region, SecondaryMap, Value};
+use ferrion_opt::analysis::Uses;
 
 /// Bounds the expression that is repeated at each use of a formula, or built from fused operations.
 const MOST_OPERATIONS: u32 = 16;

@@ -180,6 +180,7 @@ impl Lowering<'_> {
             Op::Fence => self.fence(),
             Op::Pause(nanoseconds) => self.pause(*nanoseconds, results[0]),
             Op::Network(call, arguments) => self.network(*call, arguments, results[0]),
+            Op::Assert { .. } => unreachable!("the builder emits no assertion"),
             Op::Slot(_) => unreachable!("slots are numbered with the programs"),
             Op::Asm(asm) => self.asm(asm, results),
             Op::Unary(..)

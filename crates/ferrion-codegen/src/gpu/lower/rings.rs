@@ -6,11 +6,11 @@
 use super::Lowering;
 use super::shared::{Buffer, shared_address};
 use super::split::CLUSTER_BARRIERS;
-use crate::analysis::Affine;
 use crate::gpu::decide::{Engine, Ring, Stream, TensorBox};
 use crate::gpu::layout::{BitMap, Shape};
 use crate::gpu::thread::{Care, Expr, Shuffle, Special, Stmt, Var, WARP};
 use ferrion_ir::{BinaryOp, DType, Inst, Op, Region};
+use ferrion_opt::analysis::Affine;
 use std::ops::Range;
 
 const MBARRIER_BYTES: u32 = 8;

@@ -4,11 +4,11 @@
 use super::Lowering;
 use super::rings::box_coordinates;
 use super::shared::{Transfer, shared_address};
-use crate::analysis::size_multiple;
 use crate::gpu::decide::Contiguity;
 use crate::gpu::layout::{BitMap, Layout, SharedLayout, VECTOR_BYTES};
 use crate::gpu::thread::Stmt;
 use ferrion_ir::Inst;
+use ferrion_opt::analysis::size_multiple;
 
 impl Lowering<'_> {
     /// Whether nothing in the program has to be ordered with the store `inst`, which the copy engine would not do.

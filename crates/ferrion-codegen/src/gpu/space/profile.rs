@@ -1,14 +1,14 @@
 //! What one program does at given block sizes, counted from the traced kernel without compiling it.
 
 use crate::BlockSizes;
-use crate::analysis::Uses;
 use crate::gpu::compile::{RESIDENT_LANES, SHORT_DOT_AXIS, roll_long_dots};
 use crate::gpu::transform::summing_loop;
-use crate::passes::{remove_dead_code, rollable_axes, rollable_dot_axes, slice_length};
 use ferrion_ir::{
     Access, Axis, BinaryOp, DType, Inst, Kernel, Number, Op, Precision, PrimaryMap, Region, SecondaryMap,
     Size, Step, Symbol, SymbolDef, UnaryOp, Value,
 };
+use ferrion_opt::analysis::Uses;
+use ferrion_opt::passes::{remove_dead_code, rollable_axes, rollable_dot_axes, slice_length};
 
 /// Assumed of a range that only the data knows.
 const UNKNOWN_EXTENT: f64 = 512.0;

@@ -4,10 +4,10 @@
 //! is a loop over the cluster's programs, which later stages treat as any other loop.
 
 use crate::gpu::choices::Choices;
-use crate::passes::{Pass, Rewriter};
 use ferrion_ir::{
     BinaryOp, CompareOp, DType, GridDim, Inst, Kernel, Number, Op, SecondaryMap, Size, Step, Type, Value,
 };
+use ferrion_opt::passes::{Pass, Rewriter};
 
 pub fn linearise(kernel: &Kernel, choices: &Choices) -> Kernel {
     let mut rewriter = Rewriter::new(kernel);

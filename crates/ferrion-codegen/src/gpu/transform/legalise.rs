@@ -1,8 +1,8 @@
 //! Replaces what the GPU has no instruction for.
 
 use crate::gpu::Target;
-use crate::passes::{Pass, Rewriter};
 use ferrion_ir::{DType, Inst, Kernel, Op, Precision};
+use ferrion_opt::passes::{Pass, Rewriter};
 
 /// Accesses to `Bool` tensors become accesses to bytes, which make vectors. An fp8 dot is widened to f16 before
 /// sm_89, and wherever the user asks for more than the 14 bits or so that fp8 tensor cores keep of a sum.

@@ -9,9 +9,9 @@
 //! ```
 //! and the last dot once more. The two dots are now issued together, and `f` runs while the second is in flight.
 
-use crate::analysis::{Uses, written_alias_sets};
-use crate::passes::{Pass, Rewriter};
 use ferrion_ir::{BinaryOp, CompareOp, Inst, Kernel, Op, Region, SecondaryMap, Type, Value};
+use ferrion_opt::analysis::{Uses, written_alias_sets};
+use ferrion_opt::passes::{Pass, Rewriter};
 use std::collections::BTreeSet;
 
 pub fn skew(kernel: &Kernel) -> Kernel {

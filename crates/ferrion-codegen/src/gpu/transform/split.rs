@@ -3,9 +3,9 @@
 //! Each block runs the loop over every `blocks`th turn. The lowering then adds up what they carry, and the first
 //! block alone runs the rest.
 
-use crate::analysis::Uses;
-use crate::passes::{Pass, Rewriter};
 use ferrion_ir::{BinaryOp, CompareOp, DType, Inst, Kernel, Number, Op, Size, Type, Value};
+use ferrion_opt::analysis::Uses;
+use ferrion_opt::passes::{Pass, Rewriter};
 
 /// The loop whose turns may run anywhere in any order, if it is the kernel's only one and holds all of its dots.
 pub fn summing_loop(kernel: &Kernel, uses: &Uses) -> Option<Inst> {

@@ -1,8 +1,8 @@
 //! Atomics take no mask, so kernels add `where(wanted, value, 0)`. Here that becomes a mask.
 
-use crate::analysis::Uses;
-use crate::passes::{Pass, Rewriter};
 use ferrion_ir::{AtomicOp, BinaryOp, Inst, Kernel, MemoryOrder, Op};
+use ferrion_opt::analysis::Uses;
+use ferrion_opt::passes::{Pass, Rewriter};
 
 /// Leaves out the lanes of a relaxed `atomic_add` that choose 0, if nothing reads the old values.
 pub fn skip_zero_adds(kernel: Kernel) -> Kernel {

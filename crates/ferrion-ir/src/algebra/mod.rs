@@ -1,0 +1,1 @@
+//! What is known of arithmetic before it runs: constants, identities and ranges.

@@ -1,0 +1,346 @@
+//! Picking lanes from blocks and joining blocks: subscripts, gathers, `stack` and `cat`.
+
+use crate::builder::core::axes::Monomial;
+use crate::builder::rules::masks::Mask;
+use crate::builder::rules::promote::{promote, widened};
+use crate::builder::{Block, Builder, Index, Operand};
+use crate::{Axis, BinaryOp, CompareOp, DType, ErrorKind, Op, Result, Type, Value};
+
+/// A longer row of 32-bit words may not fit a GPU's shared memory.
+const LONG_ROW: i128 = 1 << 15;
+const FEW_PICKS: u64 = 8;
+
+impl Builder {
+    /// `block[subscript]`. Each item acts on its own dimension.
+    pub fn subscript(&mut self, block: Block, subscript: &[Index]) -> Result<Block> {
+        let (mut block, mut dim) = (block, 0);
+        let is_ranked = |index: &&Index| matches!(index, Index::At(operand) if self.rank(*operand) > 0);
+        if subscript.iter().filter(is_ranked).count() > 1 {
+            let cause = "a block takes at most one index block in a subscript";
+            return Err(self.error(ErrorKind::InvalidIndexingType, cause, "Use `torch.gather`."));
+        }
+        for index in self.complete(subscript, self.rank(block))? {
+            let after = self.rank(block) - dim - usize::from(index != Index::NewAxis);
+            block = match index {
+                Index::NewAxis => self.insert_axis(block, dim, Axis::UNIT),
+                Index::ALL | Index::Ellipsis => block,
+                Index::Tile(tile) => self.subscript_by_tile(block, dim, tile)?,
+                Index::At(at) => {
+                    let length = self.subscripted_length(block, dim, at.value().is_none())?;
+                    let positions = self.index_block(at, length)?;
+                    self.check_position(at, positions.value, length)?;
+                    let positions = self.count_from_the_end(at, positions, self.axes_of(block.value)[dim]);
+                    self.take(block, dim, positions)?
+                }
+                Index::Slice { start, stop, step } => {
+                    let constant = [start, stop].into_iter().flatten().all(|bound| bound.value().is_none());
+                    let length = self.subscripted_length(block, dim, constant)?;
+                    let positions = self.slice(length, start, stop, step)?;
+                    self.take(block, dim, positions)?
+                }
+            };
+            dim = self.rank(block) - after;
+        }
+        Ok(block)
+    }
+
+    /// Whether `value` is plainly made of lane numbers, by operations that keep it from being negative.
+    fn is_natural(&self, value: Value, depth: u32) -> bool {
+        use BinaryOp::{Add, And, FloorDiv, Max, Min, Mod, Mul, Shr, Xor};
+        let natural = |value| depth > 0 && self.is_natural(value, depth - 1);
+        match self.kernel.op(value) {
+            Some(Op::Iota | Op::Length(_)) => true,
+            Some(Op::Const(number)) => number.as_int() >= 0,
+            Some(&(Op::View { source, .. } | Op::Reshape(source) | Op::Cast(source))) => natural(source),
+            Some(&Op::Binary(Add | Mul | FloorDiv | Min | Shr | Xor, a, b)) => natural(a) && natural(b),
+            Some(&Op::Binary(Max | And, a, b)) => natural(b) || natural(a),
+            Some(&Op::Binary(Mod, _, divisor)) => natural(divisor),
+            _ => false,
+        }
+    }
+
+    /// A negative run-time position counts from the last valid lane, and so does -1. Other positions are
+    /// left as they are where possible, since the back ends read their pattern.
+    fn count_from_the_end(&mut self, written: Operand, positions: Block, axis: Axis) -> Block {
+        let may_be_negative = match written {
+            Operand::Block(block) => !self.is_natural(block.value, 8),
+            _ => written == Operand::Int(-1) || written.value().is_some(),
+        };
+        if !may_be_negative || self.is_jagged(axis) {
+            return positions;
+        }
+        let (dtype, count) = (self.dtype(positions), self.valid_count(axis));
+        let values = [self.convert(written, dtype), self.convert(count, dtype)];
+        let value = self.formula(values, |[position, count]| position.lt(0).then(position + count, position));
+        Block { value, ..positions }
+    }
+
+    /// A tile indexes a whole dimension by position, and leaves its own axis as it is.
+    fn subscript_by_tile(&mut self, block: Block, dim: usize, tile: crate::builder::Tile) -> Result<Block> {
+        if self.axes_of(block.value)[dim] == self.tiles[tile].axis {
+            return Ok(block);
+        }
+        self.subscripted_length(block, dim, true)?;
+        self.take(block, dim, self.tiles[tile].index.into())
+    }
+
+    /// What a constant position means in a tuned axis would depend on the config.
+    fn subscripted_length(&mut self, block: Block, dim: usize, constant: bool) -> Result<Operand> {
+        let axis = self.axes_of(block.value)[dim];
+        let length = self.length(axis);
+        if constant && self.example(length).is_none() {
+            let cause =
+                format!("dimension {dim} of this block is {}, whose length varies", self.describe(&[axis]));
+            let remedy =
+                "Subscript it only with `:` and `None`, or load those elements from the host tensor.";
+            return Err(self.error(ErrorKind::InvalidIndexingType, cause, remedy));
+        }
+        Ok(length)
+    }
+
+    fn check_position(&mut self, written: Operand, position: Value, length: Operand) -> Result<()> {
+        let Operand::Int(written) = written else { return Ok(()) };
+        let (position, length) = (self.specialize_int(self.weak(position)), self.specialize_int(length));
+        match position.zip(length) {
+            Some((position, length)) if !(0..length).contains(&position) => {
+                let cause = format!("index {written} is out of range for a dimension of length {length}");
+                Err(self.error(ErrorKind::InvalidIndexingType, cause, ""))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// As [`Op::Gather`]. That needs a whole row at once, so a few lanes of a long one are found by a reduction,
+    /// which a back end can run in chunks.
+    pub(crate) fn pick(&mut self, source: Value, dim: usize, index: Value) -> Value {
+        let (row, picked, dtype) = (self.axes_of(source)[dim], self.axes_of(index), self.dtype_of(source));
+        let is_few = self.static_lanes(picked[dim]).is_some_and(|lanes| lanes <= FEW_PICKS);
+        if !(is_few && self.is_slice(row) && self.example_length(row) > Some(LONG_ROW)) {
+            return self.emit(Op::Gather { source, dim, index }, Type::new(dtype, picked));
+        }
+        let (wide, last) = (widened(dtype), picked.len());
+        let bits_dtype = if wide.bytes() == 8 { DType::I64 } else { DType::I32 };
+        let bits = self.cast(source, wide);
+        let bits = if wide.is_float() { self.bitcast(bits, bits_dtype) } else { self.cast(bits, bits_dtype) };
+        let (axes, mut places) = ([&picked[..], &[row]].concat(), (0..last).collect::<Vec<_>>());
+        let index = self.spread(index, &places, &axes);
+        places[dim] = last;
+        let values =
+            [self.spread(bits, &places, &axes), index, self.positions(self.dtype_of(index), &axes, last)];
+        let hits = self.formula(values, |[bits, index, position]| index.eq(position).then(bits, 0));
+        let found = self.fold(BinaryOp::Or, hits, last);
+        let found = if wide.is_float() { self.bitcast(found, wide) } else { found };
+        self.cast(found, dtype)
+    }
+
+    /// Replaces dimension `dim` by the axes of `positions`.
+    pub(crate) fn take(&mut self, block: Block, dim: usize, positions: Block) -> Result<Block> {
+        let (own, new) = (self.axes_of(block.value), self.axes_of(positions.value));
+        let flat = self.axis_of_lanes(&self.product(&new))?;
+        let flat_positions = match new.len() {
+            0 => self.splat(positions.value, &[flat]),
+            _ => self.relayout(positions.value, &[flat]),
+        };
+        let take = |b: &mut Self, value: Value, dim: usize| {
+            let mut axes = b.axes_of(value);
+            axes[dim] = flat;
+            let index = b.spread(flat_positions, &[dim], &axes);
+            let picked = b.pick(value, dim, index);
+            if new.is_empty() {
+                return b.drop_dims(picked.into(), &[dim]).value;
+            }
+            axes.splice(dim..=dim, new.iter().copied());
+            b.relayout(picked, &axes)
+        };
+
+        let moved = |own: usize| if own > dim { own + new.len() - 1 } else { own };
+        let mut masks = self.padding(block);
+        if self.covered(own[dim]).is_none() {
+            masks.extend(self.dim_mask(&own, dim)?);
+        }
+        for mask in &mut masks {
+            let at = mask.dims.iter().position(|&own| own == dim);
+            *mask = mask.moved(moved);
+            if let Some(at) = at {
+                mask.value = take(self, mask.value, at);
+                mask.dims.splice(at..=at, dim..dim + new.len());
+            }
+        }
+        masks.extend(self.padding(positions).iter().map(|mask| mask.moved(|own| dim + own)));
+        let value = take(self, block.value, dim);
+        Ok(self.padded(value, masks))
+    }
+
+    /// As `torch.gather`; dimensions of length 1 also broadcast.
+    pub fn gather(&mut self, source: Block, dim: i64, index: Block) -> Result<Block> {
+        let (own, mut axes) = (self.axes_of(source.value), self.axes_of(index.value));
+        if own.len() != axes.len() {
+            let (source, index) = (self.describe(&own), self.describe(&axes));
+            let cause = format!("gather needs a source and an index of one rank, not {source} and {index}");
+            return Err(self.error(ErrorKind::RankMismatch, cause, ""));
+        }
+        let dim = self.dim(dim, own.len())?;
+        let mut source = source;
+        for other in (0..own.len()).filter(|&other| other != dim) {
+            let shorter = matches!((axes[other], own[other]), (Axis::Fixed(a), Axis::Fixed(b)) if a < b);
+            if shorter {
+                let first = self.progression(Operand::Int(0), 1, axes[other]);
+                source = self.take(source, other, first.into())?;
+            } else {
+                let met = self.meet(axes[other], own[other]);
+                axes[other] = met.ok_or_else(|| self.mismatch("cannot gather", &axes, &own))?;
+            }
+        }
+        let places: Vec<usize> = (0..own.len()).collect();
+        let index = self.index_block(index.into(), Operand::Int(0))?;
+        let index = self.spread_block(index, &places, &axes);
+        axes[dim] = own[dim];
+        let source = self.spread_block(source, &places, &axes);
+        let mut masks = self.padding(source);
+        masks.retain(|mask| !mask.touches(&[dim]));
+        masks.extend(self.padding(index));
+        let value = self.pick(source.value, dim, index.value);
+        Ok(self.padded(value, masks))
+    }
+
+    /// Reverses the valid lanes of a dimension.
+    pub fn flip(&mut self, block: Block, dim: i64) -> Result<Block> {
+        self.shuffle(block, dim, Operand::Int(0), |[count, iota, _]| count - 1 - iota)
+    }
+
+    /// Rotates the valid lanes of a dimension.
+    pub fn roll(&mut self, block: Block, dim: i64, shift: Operand) -> Result<Block> {
+        let shift = self.loop_bound(shift)?;
+        self.shuffle(block, dim, shift, |[count, iota, shift]| (iota - shift).binary(BinaryOp::Mod, count))
+    }
+
+    fn shuffle(
+        &mut self,
+        block: Block,
+        dim: i64,
+        shift: Operand,
+        source: impl for<'a> FnOnce(
+            [crate::builder::core::lane::Lane<'a>; 3],
+        ) -> crate::builder::core::lane::Lane<'a>,
+    ) -> Result<Block> {
+        let dim = self.dim(dim, self.rank(block))?;
+        let axis = self.axes_of(block.value)[dim];
+        let (dtype, count) = (self.position_dtype(&[shift]), self.valid_count(axis));
+        let values = [self.convert(count, dtype), self.iota(dtype, axis), self.convert(shift, dtype)];
+        let positions = self.formula(values, source);
+        self.take(block, dim, positions.into())
+    }
+
+    fn promote_all(&mut self, blocks: &[Block], what: &str) -> Result<Vec<Block>> {
+        let dtype = blocks.iter().map(|&block| self.dtype(block)).reduce(promote);
+        let dtype = dtype.ok_or_else(|| self.misuse(format!("{what} needs at least one block")))?;
+        Ok(blocks.iter().map(|&block| self.to(block, dtype)).collect())
+    }
+
+    /// As `torch.stack`; the blocks also broadcast.
+    pub fn stack(&mut self, blocks: &[Block], dim: i64) -> Result<Block> {
+        let blocks = self.promote_all(blocks, "stack")?;
+        let blocks = self.broadcast(&blocks)?;
+        let dim = self.dim(dim, self.rank(blocks[0]) + 1)?;
+        let axis = Axis::Fixed(blocks.len() as u64);
+        let parts: Vec<Block> = blocks.iter().map(|&block| self.insert_axis(block, dim, axis)).collect();
+        let (axes, iota) = (self.axes_of(parts[0].value), self.iota(DType::I32, axis));
+        let mut value = parts[parts.len() - 1].value;
+        for (at, part) in parts.iter().enumerate().rev().skip(1) {
+            let at = self.int(DType::I32, at as i128);
+            let here = self.compare(CompareOp::Eq, iota, at);
+            let here = self.spread(here, &[dim], &axes);
+            value = self.choose(here, part.value, value);
+        }
+        Ok(self.derived(value, &parts))
+    }
+
+    /// As `torch.cat`.
+    pub fn cat(&mut self, blocks: &[Block], dim: i64) -> Result<Block> {
+        let mut blocks = self.promote_all(blocks, "cat")?;
+        let first = self.axes_of(blocks[0].value);
+        let dim = self.dim(dim, first.len())?;
+        let mut shapes: Vec<Vec<Axis>> = blocks.iter().map(|block| self.axes_of(block.value)).collect();
+        if let Some(other) = shapes.iter().find(|axes| axes.len() != first.len()) {
+            return Err(self.mismatch("cannot concatenate", &first, other));
+        }
+        let lengths: Vec<Axis> =
+            shapes.iter_mut().map(|axes| std::mem::replace(&mut axes[dim], Axis::UNIT)).collect();
+        let (mut axes, _) = self.common_axes(&shapes)?;
+        let places: Vec<usize> = (0..axes.len()).collect();
+        for (block, &length) in blocks.iter_mut().zip(&lengths) {
+            axes[dim] = self.settle(length);
+            *block = self.spread_block(*block, &places, &axes);
+        }
+        let is_empty = |block: &Block| self.bound(self.axes_of(block.value)[dim]) == Some(Operand::Int(0));
+        let filled: Vec<Block> = blocks.iter().copied().filter(|block| !is_empty(block)).collect();
+        match filled[..] {
+            [] => Ok(blocks[0]),
+            [only] => Ok(only),
+            _ => self.cat_aligned(&filled, dim),
+        }
+    }
+
+    fn cat_aligned(&mut self, blocks: &[Block], dim: usize) -> Result<Block> {
+        let lengths: Vec<Axis> = blocks.iter().map(|block| self.axes_of(block.value)[dim]).collect();
+        let lanes = |axis: Axis| self.resolved(&self.monomial(axis));
+        let total = lengths[1..].iter().try_fold(lanes(lengths[0]), |sum, &axis| sum.plus(&lanes(axis)));
+        let total: Monomial = total.ok_or_else(|| {
+            let cause =
+                format!("the lengths {} do not add up to a product of block sizes", self.describe(&lengths));
+            self.error(ErrorKind::ShapeMismatch, cause, "Store the parts separately.")
+        })?;
+        let mut axes = self.axes_of(blocks[0].value);
+        axes[dim] = self.axis_of_lanes(&total)?;
+
+        let dtype = self.options.index_dtype;
+        let (iota, mut offset) = (self.iota(dtype, axes[dim]), self.int(dtype, 0));
+        let (mut value, mut valid, mut masked) = (None, self.int(DType::Bool, 1), false);
+        for (&block, &length) in blocks.iter().zip(&lengths) {
+            let count = self.lane_count(length);
+            let inside = self.formula([iota, offset, count], |[iota, offset, count]| {
+                (iota - offset).max(0).min(count - 1)
+            });
+            let part = self.take(block, dim, inside.into())?;
+            let reached = self.compare(CompareOp::Ge, iota, offset);
+            let reached = self.spread(reached, &[dim], &axes);
+            value = Some(value.map_or(part.value, |before| self.choose(reached, part.value, before)));
+            let own = self.conjunction(&self.padding(part), &axes);
+            masked |= own.is_some();
+            let own = own.unwrap_or_else(|| self.int(DType::Bool, 1));
+            valid = self.choose(reached, own, valid);
+            offset = self.binary(BinaryOp::Add, offset, count);
+        }
+        let mask = masked.then(|| Mask::whole(valid, axes.len()));
+        Ok(self.padded(value.unwrap_or(blocks[0].value), mask))
+    }
+
+    /// As `torch.chunk`. A tile axis must divide evenly.
+    pub fn chunk(&mut self, block: Block, chunks: u64, dim: i64) -> Result<Vec<Block>> {
+        let dim = self.dim(dim, self.rank(block))?;
+        if chunks == 0 {
+            return Err(self.misuse("chunk needs a positive number of chunks"));
+        }
+        let axis = self.settle(self.axes_of(block.value)[dim]);
+        let lengths = match self.static_lanes(axis) {
+            Some(total) => {
+                let size = total.div_ceil(chunks);
+                (0..total.div_ceil(size)).map(|at| Axis::Fixed(size.min(total - at * size))).collect()
+            }
+            None => {
+                let part = self.monomial(axis).over(&Monomial::whole(chunks));
+                let part =
+                    part.ok_or_else(|| self.misuse(format!("cannot cut this block into {chunks} chunks")))?;
+                vec![self.axis_of_lanes(&part)?; chunks.min(crate::builder::MAX_INSTRUCTIONS as u64) as usize]
+            }
+        };
+        let mut offset = Operand::Int(0);
+        let cut = |part: Axis| {
+            self.check()?;
+            let (positions, length) = (self.progression(offset, 1, part), self.length(part));
+            offset = self.integer(BinaryOp::Add, offset, length);
+            self.take(block, dim, positions.into())
+        };
+        lengths.into_iter().map(cut).collect()
+    }
+}

@@ -1,0 +1,1 @@
+//! A call as data: its buffers, sizes, conditions and steps.
