@@ -3,5 +3,7 @@
 pub mod analysis;
 pub mod passes;
 mod schedule;
+mod stages;
 
 pub use schedule::{BlockSizes, Schedule};
+pub use stages::{Stage, Stages};
