@@ -19,7 +19,7 @@ from pathlib import Path
 
 import ferrion
 import torch
-from ferrion import _engine, _native
+from ferrion import _backend, _native
 from ferrion._cli import demo_kernels
 
 SHAPES = {"softmax": [[16384, 4096]], "matmul": [[4096, 4096]] * 2, "attention": [[32, 4096, 128]] * 3}
@@ -28,7 +28,7 @@ LAUNCHES = 101
 
 def run_example(program: Path) -> list[str]:
     """The lines that it prints, when it compiles with the NVRTC that Python does."""
-    _engine.offer_pytorchs_nvrtc()
+    _backend.offer_pytorchs_nvrtc()
     environment = os.environ | {"FERRION_NVRTC": str(_native.find_nvrtc()[0])}
     return subprocess.check_output([program, "cuda"], env=environment, text=True).splitlines()
 

@@ -7,6 +7,7 @@ import torch
 from ferrion import _debug
 
 DEVICE = os.environ.get("FERRION_TEST_DEVICE", "cpu")
+os.environ.setdefault("FERRION_VERIFY_PASSES", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -6,8 +6,8 @@ import ferrion
 import pytest
 import torch
 from ferrion import exc
+from ferrion._backend import backend_for
 from ferrion._cli import main
-from ferrion._engine import engine_for
 from torch.testing import assert_close
 
 pytestmark = pytest.mark.usefixtures("native")
@@ -33,7 +33,7 @@ def source(tmp_path, monkeypatch):
 
 
 def write_table(source, device, config='{"block_sizes": [2]}', version=1, encoding="utf-8"):
-    name = engine_for(torch.empty(0, device=device).device).name
+    name = backend_for(torch.empty(0, device=device).device).name
     call = f'"kernel": "scale", "device": "{name}", "arguments": ["float32[8, 16]", "float"]'
     row = f'{{{call},\r\n"config": {config}}}'
     text = f'{{"ferrion_table": {version}, "rows": [\r\n{row}\r\n]}}'

@@ -243,7 +243,11 @@ def test_damaged_entries_cost_a_recompile(device, empty_cache, capsys):
     x = torch.randn(100, device=device)
     ferrion.kernel(double, configs=TWO)(x)
     entries = [path for path in empty_cache.rglob("*") if path.is_file()]
-    assert len(entries) == 3
+    assert sorted(path.parent.name for path in entries if path.parent.name != "compiler") == [
+        "binary",
+        "binary",
+        "config",
+    ]
     for path in entries:
         path.write_bytes(path.read_bytes()[:-9] + b"scribbled")
     for _ in range(2):

@@ -1,5 +1,6 @@
 """Ferrion compiles machine-learning kernels, written as PyTorch over tiles, for NVIDIA GPUs and CPUs."""
 
+from . import _log as _log
 from . import exc, language, symm_mem
 from ._config import Config
 from ._explain import explain

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from . import _native, exc
+from ._backend import gpu_of
 from ._config import Config
-from ._engine import gpu_of
 from ._guards import Trace
 from ._host import Site
 from ._journal import is_capturing

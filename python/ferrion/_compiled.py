@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from . import _native, exc
+from ._backend import backend_for, offer_pytorchs_nvrtc
 from ._config import Config, ConfigLike
-from ._engine import engine_for, offer_pytorchs_nvrtc
 from ._guards import Trace
 from ._kernel import Kernel
 from ._tuning.session import Session
@@ -24,7 +24,7 @@ class Compiled(NamedTuple):
     traces: Sequence[Trace]
     hardware: str
     session: Session
-    engine: _native.Engine
+    engine: _native.Backend
 
     @classmethod
     def of(
@@ -43,9 +43,9 @@ class Compiled(NamedTuple):
             )
         session = Session(kernel, args, {}, configs)
         if target:
-            engine = engine_for(torch.device("cpu"), target, nvrtc=_has_nvrtc())
+            engine = backend_for(torch.device("cpu"), target, nvrtc=_has_nvrtc())
         else:
-            engine = engine_for(session.device, "native")
+            engine = backend_for(session.device, "native")
         built, origin = session.choose(engine=engine, may_time=tune)
         return cls(built, origin, session.traces(built), target or engine.name, session, engine)
 

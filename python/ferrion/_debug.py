@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import _engine, _native
+from . import _backend, _native
 from ._config import Config, ConfigLike
 from ._kernel import Kernel
 from ._tuning.session import Session
@@ -60,7 +60,7 @@ class Outcome(NamedTuple):
 @contextlib.contextmanager
 def engine(mode: str) -> Iterator[None]:
     """Inside it, all kernels run on "native", "interpreter", "sm_80" or "sm_90"."""
-    outer = _engine.forced_mode
+    outer = _backend.forced_mode
     try:
         _force(mode)
         yield
@@ -69,7 +69,7 @@ def engine(mode: str) -> Iterator[None]:
 
 
 def _force(mode: str | None) -> None:
-    _engine.forced_mode = mode
+    _backend.forced_mode = mode
     _native.set_salt(hash(mode) % (1 << 64) if mode else 0)
 
 
@@ -161,5 +161,5 @@ def _tuner(
     nvrtc: bool = False,
 ) -> tuple[Session, _native.Tuner]:
     session = Session(_kernel(fn), tuple(args), {}, [Config.from_dict(config) for config in configs])
-    chosen = _engine.engine_for(torch.device("cpu"), target, nvrtc) if target else None
+    chosen = _backend.backend_for(torch.device("cpu"), target, nvrtc) if target else None
     return session, session.tuner(chosen, effort="none")

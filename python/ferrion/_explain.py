@@ -12,7 +12,7 @@ from ._compiled import Compiled, configs_for
 from ._config import ConfigLike
 from ._kernel import Kernel
 
-EXTRAS = ("ir", "source", "configs")
+EXTRAS = ("ir", "stages", "source", "configs")
 _ORIGINS = {
     "given": "given",
     "model": "the cost model's choice",
@@ -33,8 +33,8 @@ def explain(
 ) -> str:
     """The kernel's config, the resources that it uses, and the fast paths that each line took and missed.
 
-    `show` adds any of "ir", "source" and "configs". `target`, "sm_80" or "sm_90", explains the code for a
-    GPU that need not be here. Nothing runs unless `tune` is set.
+    `show` adds any of "ir", "stages", "source" and "configs". `target`, such as "sm_90", explains the code
+    for a GPU that need not be here. Nothing runs unless `tune` is set.
     """
     show, args = [show] if isinstance(show, str) else show, tuple(args)
     if unknown := sorted(set(show) - set(EXTRAS)):
@@ -44,9 +44,15 @@ def explain(
     lines += [f"  {compiled.built.config}", *_config_space(compiled, "configs" in show)]
     roots = zip(kernel._started().locations, compiled.traces, compiled.built.executables, strict=True)
     for location, trace, executable in roots:
-        lines += ["", f"Loop at {location.file}:{location.line}", *_resources(executable)]
+        lines += [
+            "",
+            f"Loop at {location.file}:{location.line}",
+            *(f"  {line}" for line in executable.resources),
+        ]
         lines += _remarks(executable, trace.kernel)
         lines += ["", "Tile IR:", _native.ir_text(trace.kernel).rstrip()] if "ir" in show else []
+        for name, text in executable.stages(compiled.engine, trace.kernel) if "stages" in show else ():
+            lines += ["", f"After {name}:", text.rstrip()]
         lines += ["", "Source:", executable.source.rstrip()] if "source" in show else []
     return "\n".join(lines)
 
@@ -65,15 +71,6 @@ def _config_space(compiled: Compiled, in_full: bool) -> Iterator[str]:
     if in_full:
         yield "In the cost model's order:"
         yield from (f"  {text}" for text in candidates)
-
-
-def _resources(executable: _native.Executable) -> Iterator[str]:
-    if executable.block:
-        yield "  {} threads and {} bytes of shared memory in a block".format(*executable.block)
-    if executable.cubin:
-        yield "  {} registers in a thread, {} bytes spilled".format(*executable.cubin[2:])
-    if executable.scratch_bytes is not None:
-        yield f"  {executable.scratch_bytes} bytes of scratch memory in a thread"
 
 
 def _remarks(executable: _native.Executable, kernel: _native.IrKernel) -> Iterator[str]:

@@ -2,8 +2,10 @@
 
 pub mod analysis;
 pub mod passes;
+mod plan;
 mod schedule;
 mod stages;
 
+pub use plan::{Plan, Workspace};
 pub use schedule::{BlockSizes, Schedule};
 pub use stages::{Stage, Stages};

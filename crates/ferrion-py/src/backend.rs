@@ -1,33 +1,34 @@
 //! The back ends, and what they build.
 
-use crate::raise;
-use ferrion_runtime::{self as runtime, Device, Mode};
+use crate::{IrKernel, raise};
+use ferrion_codegen::{BlockSizes, Schedule};
+use ferrion_ir::{ErrorKind, Kernel, Result};
+use ferrion_opt::Stages;
+use ferrion_runtime::{self as runtime, Cache, Code, Device, Generated, Interpreter, Mode};
 use pyo3::prelude::*;
 use std::sync::Arc;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_class::<Engine>()?;
+    module.add_class::<Backend>()?;
     module.add_class::<Executable>()
 }
 
 #[pyclass(frozen, module = "ferrion._native")]
-pub struct Engine(pub runtime::Engine);
+pub struct Backend(pub Arc<dyn runtime::Backend>);
 
 #[pymethods]
-impl Engine {
+impl Backend {
     /// Without `mode`, the environment decides. With `nvrtc`, a simulator also compiles its kernels.
     #[new]
     #[pyo3(signature = (gpu, threads, mode = None, nvrtc = false))]
-    fn new(gpu: Option<u32>, threads: usize, mode: Option<&str>, nvrtc: bool) -> PyResult<Engine> {
-        let mode = mode.map_or_else(Mode::from_environment, Mode::from_name).map_err(raise)?;
-        Ok(Engine(
-            match runtime::Engine::new(mode, gpu.map_or(Device::Cpu, Device::Cuda), threads).map_err(raise)? {
-                runtime::Engine::Simulator { target, .. } if nvrtc => {
-                    runtime::Engine::Simulator { target, nvrtc }
-                }
-                engine => engine,
-            },
-        ))
+    fn new(gpu: Option<u32>, threads: usize, mode: Option<&str>, nvrtc: bool) -> PyResult<Backend> {
+        let mode = match mode.map_or_else(Mode::from_environment, Mode::from_name).map_err(raise)? {
+            Mode::Simulate { target, .. } if nvrtc => Mode::Simulate { target, nvrtc },
+            mode => mode,
+        };
+        let backend = mode.backend(gpu.map_or(Device::Cpu, Device::Cuda), threads).map_err(raise)?;
+        let lacks_compiler = mode == Mode::Native && !backend.is_native();
+        Ok(Backend(if lacks_compiler { Arc::new(CachedOrInterpreted(backend)) } else { backend }))
     }
 
     #[getter]
@@ -41,6 +42,55 @@ impl Engine {
     }
 }
 
+/// A back end whose compiler is not installed. What the cache lacks is interpreted, with a warning.
+struct CachedOrInterpreted(Arc<dyn runtime::Backend>);
+
+impl runtime::Backend for CachedOrInterpreted {
+    fn name(&self) -> String {
+        self.0.name()
+    }
+
+    fn compiler(&self) -> Result<String> {
+        self.0.compiler()
+    }
+
+    fn identity(&self) -> Result<String> {
+        self.0.identity()
+    }
+
+    fn is_native(&self) -> bool {
+        false
+    }
+
+    fn candidates(&self, kernel: &Kernel, pinned: &BlockSizes) -> Vec<Schedule> {
+        self.0.candidates(kernel, pinned)
+    }
+
+    fn neighbours(&self, kernel: &Kernel, schedule: &Schedule) -> Vec<Schedule> {
+        self.0.neighbours(kernel, schedule)
+    }
+
+    fn compile(
+        &self,
+        kernel: &Kernel,
+        schedule: &Schedule,
+        cache: &Cache,
+        stages: &mut Stages,
+    ) -> Result<Box<dyn Code>> {
+        self.0.compile(kernel, schedule, cache, stages).or_else(|error| {
+            let warn = |py: Python<'_>| {
+                let reason = (&error.cause, &error.remedy);
+                py.import("ferrion._backend")?.call_method1("warn_of_interpreter", reason).map(drop)
+            };
+            // Where warnings are errors, the missing compiler is the error.
+            if error.kind != ErrorKind::MissingDependency || Python::attach(warn).is_err() {
+                return Err(error);
+            }
+            Interpreter.compile(kernel, schedule, cache, stages)
+        })
+    }
+}
+
 #[pyclass(frozen, module = "ferrion._native")]
 pub struct Executable(pub Arc<runtime::Executable>);
 
@@ -51,29 +101,65 @@ impl Executable {
         self.0.source()
     }
 
-    /// Threads per block and bytes of shared memory.
+    /// What each launch takes of the device, and then the workspace, as lines for `explain`.
     #[getter]
-    fn block(&self) -> Option<(u32, u32)> {
-        self.0.gpu_plan().map(|plan| (plan.threads, plan.shared_bytes))
+    fn resources(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        for code in self.0.launches() {
+            match code.generated() {
+                Generated::Cuda(gpu) => lines.push(format!(
+                    "{} threads and {} bytes of shared memory in a block",
+                    gpu.threads, gpu.shared_bytes
+                )),
+                Generated::C(cpu) => {
+                    lines.push(format!("{} bytes of scratch memory in a thread", cpu.scratch_bytes));
+                }
+                Generated::Ir(_) => {}
+            }
+            lines.extend(code.cubin().map(|cubin| {
+                format!(
+                    "{} registers in a thread, {} bytes spilled",
+                    cubin.registers(),
+                    cubin.spilled_bytes()
+                )
+            }));
+        }
+        let bytes: u64 = self.0.workspace().buffers.iter().sum();
+        lines.extend((bytes > 0).then(|| format!("{bytes} bytes of workspace for each program")));
+        lines
     }
 
-    #[getter]
-    fn scratch_bytes(&self) -> Option<u64> {
-        self.0.cpu_plan().map(|plan| plan.scratch_bytes)
+    /// The name and text of each stage between `kernel`, from which `backend` built this, and its source.
+    fn stages(
+        &self,
+        py: Python<'_>,
+        backend: &Backend,
+        kernel: &IrKernel,
+    ) -> PyResult<Vec<(String, String)>> {
+        let stages = py.detach(|| self.0.stages(&*backend.0, &kernel.0)).map_err(raise)?;
+        Ok(stages.into_iter().map(|stage| (stage.name.to_string(), stage.text)).collect())
     }
 
     /// Each fast path's line, whether it was taken, and its description.
     #[getter]
     fn remarks(&self) -> Vec<(u32, bool, &str)> {
-        let on_gpu = self.0.gpu_plan().map(|plan| &plan.remarks);
-        let remarks = on_gpu.or(self.0.cpu_plan().map(|plan| &plan.remarks)).into_iter().flatten();
+        let remarks = self.0.launches().flat_map(|code| code.generated().remarks());
         remarks.map(|remark| (remark.line, remark.taken, remark.text.as_str())).collect()
     }
 
-    /// The machine code, the compiler's log, registers and spilled bytes.
+    /// The first launch's threads per block and bytes of shared memory.
+    #[getter]
+    fn block(&self) -> Option<(u32, u32)> {
+        match self.0.launches().next()?.generated() {
+            Generated::Cuda(gpu) => Some((gpu.threads, gpu.shared_bytes)),
+            Generated::C(_) | Generated::Ir(_) => None,
+        }
+    }
+
+    /// The first launch's machine code, the compiler's log, registers and spilled bytes.
     #[getter]
     fn cubin(&self) -> Option<(&[u8], &str, u64, u64)> {
-        let cubin = self.0.cubin()?;
+        let cubin = self.0.launches().next()?.cubin()?;
         Some((&cubin.image, &cubin.log, cubin.registers(), cubin.spilled_bytes()))
     }
 }

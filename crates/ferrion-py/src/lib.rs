@@ -7,6 +7,7 @@ mod export;
 mod machine;
 mod program;
 mod tuning;
+mod workspace;
 
 use ferrion_ir as ir;
 use pyo3::prelude::*;
@@ -51,6 +52,8 @@ pub fn raise(error: ir::Error) -> PyErr {
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    // Python's levels are asked each time, since a program may change them.
+    _ = pyo3_log::Logger::new(module.py(), pyo3_log::Caching::Loggers)?.install();
     module.add_class::<IrKernel>()?;
     backend::register(module)?;
     program::register(module)?;

@@ -1,6 +1,6 @@
 //! Lets the runtime's tuner choose and build a config for a Python function.
 
-use crate::backend::{Engine, Executable};
+use crate::backend::{Backend, Executable};
 use crate::{IrKernel, raise};
 use ferrion_codegen::BlockSizes;
 use ferrion_ir::{Error, ErrorKind};
@@ -145,15 +145,15 @@ type Trial = (f64, String, Option<f64>, Option<String>);
 #[pyclass(frozen, module = "ferrion._native")]
 pub struct Tuner {
     session: Py<PyAny>,
-    engine: runtime::Engine,
+    backend: std::sync::Arc<dyn runtime::Backend>,
     policy: Policy,
 }
 
 #[pymethods]
 impl Tuner {
     #[new]
-    fn new(session: Py<PyAny>, engine: &Engine, request: Request) -> PyResult<Tuner> {
-        Ok(Tuner { session, engine: engine.0, policy: request.into_policy().map_err(raise)? })
+    fn new(session: Py<PyAny>, backend: &Backend, request: Request) -> PyResult<Tuner> {
+        Ok(Tuner { session, backend: backend.0.clone(), policy: request.into_policy().map_err(raise)? })
     }
 
     /// The function as built, where its config came from, its time, and the search's trials.
@@ -200,7 +200,7 @@ impl Tuner {
         let cache = Cache::from_environment();
         let result = py.detach(|| {
             let mut session = Session(&self.session);
-            let mut tuner = tuning::Tuner::new(&mut session, self.engine, &cache, &self.policy);
+            let mut tuner = tuning::Tuner::new(&mut session, self.backend.clone(), &cache, &self.policy);
             runtime::without_panic(|| Ok(work(&mut tuner)))
         });
         Ok(result.map_err(raise)??)

@@ -6,10 +6,10 @@
 use crate::environment::{flag, log, variable};
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use tempfile::NamedTempFile;
 use xxhash_rust::xxh3::{Xxh3, xxh3_128_with_seed};
 
 /// Names the layout of the directory and of its entries.
@@ -23,15 +23,18 @@ const FAMILY_SHIFT: u32 = 96;
 pub enum Kind {
     Binary,
     Config,
+    /// The name of the C compiler that built the binaries.
+    Compiler,
 }
 
 impl Kind {
-    const ALL: [Kind; 2] = [Kind::Binary, Kind::Config];
+    const ALL: [Kind; 3] = [Kind::Binary, Kind::Config, Kind::Compiler];
 
     pub fn name(self) -> &'static str {
         match self {
             Kind::Binary => "binary",
             Kind::Config => "config",
+            Kind::Compiler => "compiler",
         }
     }
 }
@@ -187,8 +190,7 @@ impl Cache {
 
     /// Makes the directory if need be, and says what stops entries from being written to it.
     pub fn check_writable(&self) -> io::Result<()> {
-        let (path, _) = self.begin(Kind::Binary)?;
-        fs::remove_file(path)
+        self.begin(Kind::Binary)?.close()
     }
 
     /// Binaries from the cache are executed, so a directory that someone else can write is never read.
@@ -204,30 +206,22 @@ impl Cache {
     }
 
     /// Creates a file under a name that no other writer has.
-    fn begin(&self, kind: Kind) -> io::Result<(PathBuf, File)> {
-        static COUNT: AtomicU64 = AtomicU64::new(0);
+    fn begin(&self, kind: Kind) -> io::Result<NamedTempFile> {
         let make = |path: &Path| DirBuilder::new().recursive(true).mode(0o700).create(path);
         self.directory.as_deref().map(make).transpose()?;
         let folder = self.folder(kind)?;
         make(&folder)?;
-        // Containers that share a directory can share process ids too, hence the time.
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
-        let count = COUNT.fetch_add(1, Ordering::Relaxed);
-        let path = folder.join(format!("{}-{count}-{now}{UNFINISHED}", std::process::id()));
-        let file = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
-        Ok((path, file))
+        NamedTempFile::with_suffix_in(UNFINISHED, folder)
     }
 
     fn write(&self, kind: Kind, key: Key, label: &str, payload: &[u8]) -> io::Result<()> {
         let label: String = label.chars().map(|c| if c.is_control() { ' ' } else { c }).collect();
         let content = [label.as_bytes(), b"\n", payload].concat();
-        let (path, mut file) = self.begin(kind)?;
-        let written = (file.write_all(&key.checksum(&content)).and_then(|()| file.write_all(&content)))
-            .and_then(|()| fs::rename(&path, path.with_file_name(key.to_string())));
-        if written.is_err() {
-            let _ = fs::remove_file(&path);
-        }
-        written
+        let mut file = self.begin(kind)?;
+        file.write_all(&key.checksum(&content))?;
+        file.write_all(&content)?;
+        let path = file.path().with_file_name(key.to_string());
+        Ok(file.persist(path).map(drop)?)
     }
 
     fn files(&self) -> Vec<Stored> {
@@ -247,7 +241,7 @@ impl Cache {
     /// far dearer to make again.
     fn trim(&self) {
         let mut files = self.files();
-        files.sort_by_key(|file| (file.kind == Kind::Config, file.used));
+        files.sort_by_key(|file| (file.kind != Kind::Binary, file.used));
         let mut total: u64 = files.iter().map(|file| file.bytes).sum();
         for file in files {
             let unwanted = match file.key() {

@@ -12,10 +12,10 @@ pub fn flag(name: &str) -> bool {
     variable(name).is_some_and(|value| !["0", "false", "no", "off"].contains(&value.to_lowercase().as_str()))
 }
 
-/// Writes a line to standard error if `FERRION_LOGS` is set.
+/// Logs a detail for debugging. `FERRION_LOGS` raises it to the level that shows by default.
 pub fn log(line: impl FnOnce() -> String) {
-    use std::io::Write;
-    if flag("LOGS") {
-        let _ = writeln!(std::io::stderr(), "ferrion: {}", line());
+    let level = if flag("LOGS") { log::Level::Info } else { log::Level::Debug };
+    if log::log_enabled!(target: "ferrion", level) {
+        log::log!(target: "ferrion", level, "{}", line());
     }
 }

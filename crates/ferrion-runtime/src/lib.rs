@@ -1,21 +1,20 @@
 //! Builds, caches, tunes and launches kernels. This crate knows no Python.
 
 mod arguments;
+mod backend;
 pub mod cache;
 pub mod config;
 pub mod cpu;
 pub mod cuda;
-mod engine;
 pub mod environment;
 mod executable;
 pub mod export;
-mod staging;
 pub mod tuning;
 
 pub use arguments::{Device, Signature, TensorArgument, mix};
+pub use backend::{Backend, Code, Generated, Interpreter, Launch, Mode};
 pub use cache::{Cache, Key, Kind};
-pub use engine::{Engine, Mode};
-pub use executable::{Executable, Launch};
+pub use executable::Executable;
 
 use ferrion_ir::{Error, Result};
 

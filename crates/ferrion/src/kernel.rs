@@ -2,13 +2,14 @@
 
 use crate::arguments::{Call, Counts};
 use crate::language::trace::{self, Root};
+use crate::workspace::Lent;
 use crate::{Arguments, Signature, tuning};
 use ferrion_ir::builder::Options;
 use ferrion_ir::{Error, ErrorKind, Host, Precision, Result};
 use ferrion_runtime::config::Config;
 use ferrion_runtime::cuda::Stream;
 use ferrion_runtime::tuning::{Built, Policy};
-use ferrion_runtime::{Device, Engine, Launch, Mode, environment};
+use ferrion_runtime::{Device, Launch, Mode, environment};
 use ferrion_tune::Effort;
 use smallvec::SmallVec;
 use std::collections::BTreeMap;
@@ -142,9 +143,9 @@ impl<P> Kernel<P> {
         if let Some(variant) = self.find(&key) {
             return Ok(variant);
         }
-        let engine = Engine::new(Mode::from_environment()?, call.device(), self.threads)?;
+        let backend = Mode::from_environment()?.backend(call.device(), self.threads)?;
         // SAFETY: the roots were traced from this call.
-        let built = unsafe { tuning::choose(&roots, call, engine, &self.policy(call)?, self.threads) }?;
+        let built = unsafe { tuning::choose(&roots, call, backend, &self.policy(call)?, self.threads) }?;
         built.executables.iter().for_each(|executable| executable.keep_loaded());
         let variant = Arc::new(Variant { roots, built });
         self.variants.write().unwrap_or_else(PoisonError::into_inner).insert(key, variant.clone());
@@ -229,9 +230,10 @@ impl Call<'_> {
                 tensors: &tensors,
                 scalars: &scalars,
             };
+            let workspace = Lent::new(self, executable.workspace().bytes(&scalars))?;
             // SAFETY: the signature states only what the key does. Borrowing keeps written tensors apart from
             // the others and alive, and cudarc frees a buffer in the order of its streams.
-            unsafe { executable.launch(&launch, &mut StandardOutput) }?;
+            unsafe { executable.launch(&launch, workspace.address, &mut StandardOutput) }?;
         }
         Ok(())
     }

@@ -46,6 +46,7 @@ mod language;
 mod snapshot;
 mod tuning;
 mod view;
+mod workspace;
 
 pub use arguments::{Argument, Arguments, Parameter, Signature};
 #[cfg(feature = "cudarc")]

@@ -6,7 +6,7 @@ use crate::snapshot::{Part, Snapshot};
 use ferrion_ir::{EntityRef, Error, ErrorKind, Op, Result};
 use ferrion_runtime::cuda::nvrtc;
 use ferrion_runtime::tuning::{Built, HostValues, Outline, Policy, Subject, Tuner};
-use ferrion_runtime::{Cache, Engine, TensorArgument};
+use ferrion_runtime::{Backend, Cache, TensorArgument};
 use ferrion_tune::{Progress, wait_for_workers};
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -18,12 +18,12 @@ const SHORTEST_SAMPLE: Duration = Duration::from_micros(50);
 pub unsafe fn choose(
     roots: &[Root],
     call: &Call,
-    engine: Engine,
+    backend: std::sync::Arc<dyn Backend>,
     policy: &Policy,
     threads: usize,
 ) -> Result<Built> {
     let mut bench = Bench::new(roots, call, threads);
-    let choice = Tuner::new(&mut bench, engine, &Cache::from_environment(), policy).choose();
+    let choice = Tuner::new(&mut bench, backend, &Cache::from_environment(), policy).choose();
     // A program that exits while the search's last compilations run may crash in NVRTC.
     nvrtc::cancel_all();
     wait_for_workers(Duration::MAX);

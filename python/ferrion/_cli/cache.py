@@ -32,6 +32,6 @@ def run(options: argparse.Namespace) -> int:
 
 def summary(cache: _native.DiskCache) -> str:
     entries = cache.entries()
-    configs = sum(kind == "config" for kind, *_ in entries)
+    configs, binaries = (sum(entry[0] == kind for entry in entries) for kind in ("config", "binary"))
     size = f"{sum(entry[2] for entry in entries) / 2**20:.1f} of {cache.limit_bytes >> 20} MiB"
-    return f"{cache.directory}: {configs} configs, {len(entries) - configs} binaries, {size}"
+    return f"{cache.directory}: {configs} configs, {binaries} binaries, {size}"

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 
 from .. import Settings, kernel
-from .._engine import engine_for, gpu_of
+from .._backend import backend_for, gpu_of
 from .._settings import EFFORTS
 from .._tuning.bench import Bench
 from .._tuning.report import duration
@@ -46,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     settings = Settings(**({"autotune_effort": options.effort} if options.effort else {}))
     threads = f", {torch.get_num_threads()} threads" if device.type == "cpu" else ""
-    print(f"Tuning on the {engine_for(device).name}{threads}. Tuned configs are cached.", flush=True)
+    print(f"Tuning on the {backend_for(device).name}{threads}. Tuned configs are cached.", flush=True)
     rows, all_right = [], True
     for function, reference, count, shapes in _CASES:
         args = [torch.randn(shapes[device.type], device=device, dtype=dtype) for _ in range(count)]

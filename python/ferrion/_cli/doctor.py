@@ -11,7 +11,7 @@ import torch
 
 from .. import __version__, _debug, _native, exc, kernel
 from .. import language as hl
-from .._engine import engine_for, offer_pytorchs_nvrtc
+from .._backend import backend_for, offer_pytorchs_nvrtc
 from .cache import summary
 
 
@@ -24,7 +24,7 @@ def run(options: argparse.Namespace) -> int:
     print(f"ferrion {__version__}, Python {platform.python_version()}, torch {torch.__version__}")
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     results = [
-        _check("C compiler", lambda: _native.Engine(None, torch.get_num_threads(), "native").compiler),
+        _check("C compiler", lambda: _native.Backend(None, torch.get_num_threads(), "native").compiler),
         _check("cpu", lambda: _try_kernel(torch.device("cpu"))),
         _check("CUDA driver", _driver, needed=bool(gpus)),
         _check("NVRTC", _nvrtc, needed=bool(gpus)),
@@ -57,7 +57,7 @@ def _try_kernel(device: torch.device) -> str:
     with _debug.engine("native"):
         if not torch.equal(kernel(_double, autotune_effort="none")(x), x * 2):
             raise exc.InternalError("a test kernel gave a wrong result")
-        return f"a test kernel runs on the {engine_for(device).name}"
+        return f"a test kernel runs on the {backend_for(device).name}"
 
 
 def _driver() -> str:

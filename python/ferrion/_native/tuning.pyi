@@ -1,4 +1,4 @@
-from .backend import Engine, Executable
+from .backend import Backend, Executable
 from .kernel import IrKernel
 
 # Tuning. Configs and the values of tunables are JSON text.
@@ -18,7 +18,7 @@ class Built:
     def executables(self) -> list[Executable]: ...
 
 class Tuner:
-    def __new__(cls, session: object, engine: Engine, request: object) -> Tuner: ...
+    def __new__(cls, session: object, engine: Backend, request: object) -> Tuner: ...
     def choose(
         self,
     ) -> tuple[Built, str, float | None, list[tuple[float, str, float | None, str | None]]]: ...

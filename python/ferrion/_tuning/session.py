@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from .. import _native, exc
+from .._backend import backend_for, gpu_of
 from .._config import Config
-from .._engine import engine_for, gpu_of
 from .._guards import Trace
 from .._host import Site
 from .._journal import find, is_capturing
@@ -106,13 +106,13 @@ class Session:
     def gpu(self) -> int | None:
         return gpu_of(self.device)
 
-    def engine(self) -> _native.Engine:
-        return engine_for(self.device, "interpreter" if self._settings.ref_mode == RefMode.EAGER else None)
+    def engine(self) -> _native.Backend:
+        return backend_for(self.device, "interpreter" if self._settings.ref_mode == RefMode.EAGER else None)
 
     def traces(self, built: _native.Built) -> Sequence[Trace]:
         return self._outlines[built.outline].traces
 
-    def tuner(self, engine: _native.Engine | None = None, **changes: Any) -> _native.Tuner:
+    def tuner(self, engine: _native.Backend | None = None, **changes: Any) -> _native.Tuner:
         kernel, settings = self._kernel, self._settings
         code, seeds = kernel.fn.__code__, settings.autotune_seed_configs or ()
         constants = [each for each in code.co_consts if isinstance(each, (int, float, str))]

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import torch
 
 from .. import _native, exc
+from .._backend import backend_for
 from .._config import Config
-from .._engine import engine_for
 from .._files import parse_json, write_atomically
 from .._journal import find
 from ..language import constexpr
@@ -88,7 +88,7 @@ class Table:
         arguments = [_describe(value, is_marked) for value, is_marked in zip(values, marked, strict=False)]
         if kernel.key:
             arguments.append(f"key={kernel.key(*values)!r}")
-        return Row(self._name, engine_for(device).name, arguments, config)
+        return Row(self._name, backend_for(device).name, arguments, config)
 
     def _distance(self, listed: Sequence[str], wanted: Sequence[str]) -> float:
         """0 for the same arguments; infinite unless they differ only along batched dimensions."""

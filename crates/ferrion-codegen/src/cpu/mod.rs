@@ -18,7 +18,7 @@ mod storage;
 mod streams;
 mod thin_dots;
 
-pub use plan::{Isa, Plan, Target};
+pub use plan::{Compiled, Isa, Target};
 pub use space::{candidates, neighbours};
 
 use crate::Schedule;
@@ -74,7 +74,7 @@ fn prepare(kernel: &Kernel, schedule: &Schedule) -> Result<Kernel> {
     passes::prepare(kernel, schedule).map(thin_dots::as_sums)
 }
 
-pub fn compile(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<Plan> {
+pub fn compile(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<Compiled> {
     let prepared = prepare(kernel, schedule)?;
     let mut analysis = Analysis::of(&prepared, schedule, target);
     analysis.find_limits();
@@ -87,7 +87,7 @@ pub fn compile(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<
         .at(&kernel.locations[kernel.loc]));
     }
     let (source, entry) = print::print(&program, target);
-    Ok(Plan {
+    Ok(Compiled {
         options: compiler_options(target, &source),
         source,
         entry,

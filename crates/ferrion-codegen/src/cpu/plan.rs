@@ -68,7 +68,7 @@ impl Target {
 ///
 /// where `counts` has the number of programs along each dimension of `grid`.
 #[derive(Clone, Debug)]
-pub struct Plan {
+pub struct Compiled {
     /// GNU C that includes no headers.
     pub source: String,
     pub entry: String,

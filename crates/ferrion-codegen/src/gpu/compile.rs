@@ -5,7 +5,7 @@ use super::decide::Context;
 use super::lower::{Lowered, lower};
 use super::print::{Declaration, print};
 use super::transform::{legalise, linearise, sink_below_dots, skew, skip_zero_adds, split_sum};
-use super::{Plan, Target, remarks};
+use super::{Compiled, Target, remarks};
 use crate::{Remark, Schedule};
 use ferrion_ir::{Axis, Error, ErrorKind, Kernel, Result};
 use ferrion_opt::passes::{
@@ -23,11 +23,11 @@ const MOST_LANES_PER_THREAD: u64 = 2048;
 /// What the driver keeps of a multiprocessor's shared memory for each block.
 const RESERVED_SHARED_BYTES: u32 = 1024;
 
-pub fn compile(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<Plan> {
+pub fn compile(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<Compiled> {
     plan(kernel, schedule, target).map_err(|error| error.at(&kernel.locations[kernel.loc]))
 }
 
-fn plan(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<Plan> {
+fn plan(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<Compiled> {
     let chunks = chunks(kernel, schedule, team(kernel, schedule, target))?;
     let rolled = roll_large_dots(roll_long_dots(roll_all(kernel, &chunks)), schedule)?;
     let prepared = skip_zero_adds(prepare(&rolled, schedule)?);
@@ -55,7 +55,7 @@ fn plan(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<Plan> {
     let (entry, source) = print(&program, target, &declaration);
     let architecture =
         format!("--gpu-architecture=sm_{}{}", target.capability, if target.is_hopper() { "a" } else { "" });
-    Ok(Plan {
+    Ok(Compiled {
         source,
         entry,
         options: vec![

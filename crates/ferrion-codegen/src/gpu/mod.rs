@@ -14,6 +14,6 @@ pub mod thread;
 mod transform;
 
 pub use compile::compile;
-pub use plan::{Plan, Target, TensorMap};
+pub use plan::{Compiled, Target, TensorMap};
 pub use simulate::simulate;
 pub use space::{candidates, neighbours};

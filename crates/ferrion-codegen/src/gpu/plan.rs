@@ -48,7 +48,7 @@ pub struct TensorMap {
 /// A compiled root loop. The entry's parameters are each tensor's address, then each scalar in its own
 /// dtype, then each tensor map by value. The grid and the block are one-dimensional.
 #[derive(Clone, Debug)]
-pub struct Plan {
+pub struct Compiled {
     /// CUDA C++ that includes no headers.
     pub source: String,
     pub entry: String,
@@ -71,7 +71,7 @@ pub struct Plan {
     pub remarks: Vec<Remark>,
 }
 
-impl Plan {
+impl Compiled {
     /// How many blocks to launch. There is nothing to do when it is 0.
     pub fn blocks(&self, scalars: &[u64]) -> u64 {
         let programs = self

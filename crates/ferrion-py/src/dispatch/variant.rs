@@ -189,10 +189,12 @@ impl Variant {
             Device::Cuda(ordinal) => (torch.current_stream(py, ordinal)?, 1),
         };
         let launch = Launch { device: self.device, stream, threads, tensors: addresses, scalars };
+        let (workspace, _lent) =
+            crate::workspace::lend(py, self.device, self.executable.workspace().bytes(scalars))?;
         let mut host = PythonHost { interrupt: None };
         // SAFETY: the caller vouches for the arguments, and PyTorch reuses GPU memory only in the order of
         // the current stream.
-        let run = || py.detach(|| unsafe { self.executable.launch(&launch, &mut host) });
+        let run = || py.detach(|| unsafe { self.executable.launch(&launch, workspace, &mut host) });
         let result = torch.profiled(self.name.bind(py), run)?;
         result.map_err(|error| host.interrupt.unwrap_or_else(|| raise(error)))
     }

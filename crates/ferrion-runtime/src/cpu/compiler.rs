@@ -1,6 +1,6 @@
 //! The system's C compiler.
 
-use ferrion_codegen::cpu::Plan;
+use ferrion_codegen::cpu::Compiled;
 use ferrion_ir::{Error, ErrorKind, Result};
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
@@ -45,7 +45,7 @@ impl Compiler {
     }
 
     /// The bytes of a shared library, for [`super::Program::load`].
-    pub fn build(&self, plan: &Plan) -> Result<Vec<u8>> {
+    pub fn build(&self, plan: &Compiled) -> Result<Vec<u8>> {
         let folder = tempfile::Builder::new().prefix("ferrion-").tempdir().map_err(no_temporary_file)?;
         let library = folder.path().join("kernel.so");
         let output = self.run(&plan.source, &plan.options, &library)?;

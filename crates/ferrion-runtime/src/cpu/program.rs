@@ -1,14 +1,14 @@
 //! A loaded kernel, and its launch.
 
 use super::{compiler::no_temporary_file, memory, threads};
-use ferrion_codegen::cpu::Plan;
+use ferrion_codegen::cpu::Compiled;
 use ferrion_ir::{EntityRef, Error, ErrorKind, GridDim, Result, Tensor, TensorParam};
 use smallvec::SmallVec;
 use std::io::Write;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-/// The type that [`Plan`] documents.
+/// The type that [`Compiled`] documents.
 type Entry = unsafe extern "C" fn(*const u64, *const u64, *const i64, i64, i64, *mut u8);
 
 /// The least work that pays for waking one more thread.
@@ -27,7 +27,7 @@ pub struct Program {
 impl Program {
     /// # Safety
     /// `library` must be what [`super::Compiler::build`] gave for `plan`, for a target that runs here.
-    pub unsafe fn load(plan: &Plan, library: &[u8]) -> Result<Program> {
+    pub unsafe fn load(plan: &Compiled, library: &[u8]) -> Result<Program> {
         let mut file = tempfile::Builder::new()
             .prefix("ferrion-")
             .rand_bytes(12)

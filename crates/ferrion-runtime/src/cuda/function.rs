@@ -4,7 +4,7 @@ use super::driver::{self, EncodedMap, Handle};
 use super::nvshmem::Nvshmem;
 use super::{Gpu, Stream};
 use crate::Key;
-use ferrion_codegen::gpu::{Plan, TensorMap};
+use ferrion_codegen::gpu::{Compiled, TensorMap};
 use ferrion_ir::{EntityRef, Error, ErrorKind, Result};
 use smallvec::SmallVec;
 use std::collections::BTreeMap;
@@ -28,7 +28,7 @@ pub struct Function {
 
 impl Function {
     /// Loads the cubin `image`, which was compiled from `plan` and has the key `binary`.
-    pub fn load(gpu: &'static Gpu, plan: &Plan, binary: Key, image: &[u8]) -> Result<Arc<Function>> {
+    pub fn load(gpu: &'static Gpu, plan: &Compiled, binary: Key, image: &[u8]) -> Result<Arc<Function>> {
         let kept = KEPT.lock().unwrap_or_else(PoisonError::into_inner).get(&(gpu.ordinal, binary)).cloned();
         if let Some(function) = kept {
             return Ok(function);
@@ -56,7 +56,7 @@ impl Function {
         })
     }
 
-    fn configure(&self, plan: &Plan) -> Result<()> {
+    fn configure(&self, plan: &Compiled) -> Result<()> {
         let (driver, attempt) = (self.gpu.driver, "configure the kernel");
         let set = |attribute, value: u32| {
             // SAFETY: the function is loaded.
@@ -97,7 +97,13 @@ impl Function {
     /// # Safety
     /// `plan` must be the one that was loaded, and the arguments must be what its kernel's signature states,
     /// in memory of this GPU.
-    pub unsafe fn launch(&self, plan: &Plan, tensors: &[u64], scalars: &[u64], stream: Stream) -> Result<()> {
+    pub unsafe fn launch(
+        &self,
+        plan: &Compiled,
+        tensors: &[u64],
+        scalars: &[u64],
+        stream: Stream,
+    ) -> Result<()> {
         let blocks = plan.blocks(scalars);
         if blocks == 0 {
             return Ok(());

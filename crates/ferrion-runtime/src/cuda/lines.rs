@@ -1,10 +1,10 @@
 //! Attributes generated CUDA to the user's own lines, for Nsight and the debuggers.
 
-use ferrion_codegen::gpu::Plan;
+use ferrion_codegen::gpu::Compiled;
 use ferrion_ir::Location;
 
 /// The plan's source with a `#line` directive before each line that follows a quoted one of the user's.
-pub fn with_directives(plan: &Plan) -> String {
+pub fn with_directives(plan: &Compiled) -> String {
     let (mut source, mut directive) = (String::new(), String::new());
     for line in plan.source.lines() {
         match quoted_location(plan, line) {
@@ -16,7 +16,7 @@ pub fn with_directives(plan: &Plan) -> String {
 }
 
 /// The printer quotes a line as `// 12: text`, in ASCII. The text tells apart equal numbers in two files.
-fn quoted_location<'a>(plan: &'a Plan, line: &str) -> Option<&'a Location> {
+fn quoted_location<'a>(plan: &'a Compiled, line: &str) -> Option<&'a Location> {
     let (number, text) = line.trim_start().strip_prefix("// ")?.split_once(':')?;
     let number: u32 = number.parse().ok()?;
     let letters = |text: &str| text.chars().filter(char::is_ascii_alphanumeric).collect::<String>();

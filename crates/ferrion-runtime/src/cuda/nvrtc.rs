@@ -3,7 +3,7 @@
 use super::nvshmem::{Nvshmem, RELOCATABLE};
 use crate::environment::{flag, variable};
 use crate::{Cache, Key, Kind};
-use ferrion_codegen::gpu::Plan;
+use ferrion_codegen::gpu::Compiled;
 use ferrion_ir::{Error, ErrorKind, Result};
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::path::{Path, PathBuf};
@@ -135,7 +135,7 @@ impl Nvrtc {
     }
 
     /// The machine code of `plan`, from the cache if it is there.
-    pub fn build(&self, plan: &Plan, cache: &Cache) -> Result<Cubin> {
+    pub fn build(&self, plan: &Compiled, cache: &Cache) -> Result<Cubin> {
         let mut options: Vec<&str> = plan.options.iter().map(String::as_str).collect();
         options.push("--ptxas-options=-v");
         if self.version >= (12, 9) {

@@ -5,7 +5,7 @@
 use super::driver::Handle;
 use super::nvrtc::{Cubin, Nvrtc};
 use crate::{Cache, Key};
-use ferrion_codegen::gpu::Plan;
+use ferrion_codegen::gpu::Compiled;
 use ferrion_ir::{Error, ErrorKind, Result};
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::path::{Path, PathBuf};
@@ -88,7 +88,7 @@ impl Nvshmem {
     }
 
     /// Makes a whole cubin of `kernel`, which was compiled from `plan` as [`RELOCATABLE`].
-    pub fn link(&self, kernel: Cubin, plan: &Plan, cache: &Cache) -> Result<Cubin> {
+    pub fn link(&self, kernel: Cubin, plan: &Compiled, cache: &Cache) -> Result<Cubin> {
         let mut architectures = plan.options.iter().filter_map(|x| x.strip_prefix("--gpu-architecture="));
         let architecture = architectures.next().ok_or_else(|| Error::internal("a plan names no GPU"))?;
         let architecture = format!("-arch={architecture}");

@@ -1,7 +1,7 @@
 //! The C source for a CPU: the root loops' code, run by OpenMP's threads.
 
 use super::{Device, Function, Launch, Step, too_many_programs};
-use ferrion_codegen::cpu::Plan;
+use ferrion_codegen::cpu::Compiled;
 use ferrion_ir::{Error, ErrorKind, Result};
 use std::collections::HashSet;
 
@@ -16,7 +16,7 @@ pub fn device(function: &Function) -> Result<Device> {
             Step::Zero { place, bytes } => statements
                 .push(format!("if (!error) memset((void *){}, 0, {bytes}u);", function.address(*place))),
             Step::Launch(launch) => {
-                let plan = launch.executable.cpu_plan().ok_or_else(|| {
+                let plan = launch.c().ok_or_else(|| {
                     Error::new(ErrorKind::Unsupported, "an interpreted kernel has no code to export")
                 })?;
                 definitions += &set_apart(plan, index, &mut defined);
@@ -47,14 +47,14 @@ pub fn device(function: &Function) -> Result<Device> {
     })
 }
 
-fn run(function: &Function, launch: &Launch, plan: &Plan, index: usize) -> Result<[String; 5]> {
+fn run(function: &Function, launch: &Launch, plan: &Compiled, index: usize) -> Result<[String; 5]> {
     let scalars = launch.example_scalars();
     let counts: Vec<u64> = plan.grid.iter().map(|dim| dim.count(&scalars)).collect();
     let programs = counts.iter().try_fold(1i64, |all, &count| all.checked_mul(count.try_into().ok()?));
     let programs = programs.ok_or_else(too_many_programs)?;
     let counts: String = counts.iter().map(|count| format!("{count}, ")).collect();
     let (entry, tensors) = (own_name(&plan.entry, index), launch.tensors.len());
-    let Plan { program_cycles, scratch_bytes, .. } = plan;
+    let Compiled { program_cycles, scratch_bytes, .. } = plan;
     Ok([
         "if (!error) {".into(),
         format!("  {}", function.arguments(launch)),
@@ -73,7 +73,7 @@ fn own_name(name: &str, index: usize) -> String {
 
 /// A plan's source, fit to follow others in one file: its own functions are private and renamed, and the
 /// library's definitions appear only if `defined` lacks them.
-fn set_apart<'a>(plan: &'a Plan, index: usize, defined: &mut HashSet<&'a str>) -> String {
+fn set_apart<'a>(plan: &'a Compiled, index: usize, defined: &mut HashSet<&'a str>) -> String {
     let entry = format!("void {}(", plan.entry);
     let (mut names, mut text) = (vec![plan.entry.as_str()], String::new());
     for item in top_level_items(&plan.source) {

@@ -2,7 +2,7 @@
 
 use super::{Device, Function, Launch, Step, too_many_programs};
 use crate::cuda::MapShape;
-use ferrion_codegen::gpu::{Plan, TensorMap};
+use ferrion_codegen::gpu::{Compiled, TensorMap};
 use ferrion_ir::{EntityRef, Error, Result};
 use std::fmt::Display;
 
@@ -18,7 +18,7 @@ pub fn device(function: &Function) -> Result<Device> {
                 function.address(*place)
             )),
             Step::Launch(launch) => {
-                let plan = launch.executable.gpu_plan().expect("the caller has checked the device");
+                let plan = launch.cuda().expect("the caller has checked the device");
                 let namespace = format!("{}_step{index}", function.name);
                 let source = plan.source.replace("\nextern \"C\" __global__", "\n__global__");
                 definitions += &format!("\nnamespace {namespace} {{\n{source}}}\n");
@@ -47,13 +47,13 @@ pub fn device(function: &Function) -> Result<Device> {
     })
 }
 
-fn run(function: &Function, launch: &Launch, plan: &Plan, namespace: &str) -> Result<Vec<String>> {
+fn run(function: &Function, launch: &Launch, plan: &Compiled, namespace: &str) -> Result<Vec<String>> {
     let scalars = launch.example_scalars();
     let blocks = i32::try_from(plan.blocks(&scalars)).map_err(|_| too_many_programs())?;
     if blocks == 0 {
         return Ok(Vec::new());
     }
-    let Plan { entry, threads, shared_bytes, cluster, .. } = plan;
+    let Compiled { entry, threads, shared_bytes, cluster, .. } = plan;
     let mut lines = vec![
         format!("const void *kernel = (const void *){namespace}::{entry};"),
         function.arguments(launch),

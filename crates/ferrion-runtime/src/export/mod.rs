@@ -106,7 +106,7 @@ pub fn free_scalars(kernel: &Kernel) -> Vec<usize> {
 impl Function {
     pub fn files(&self) -> Result<Files> {
         header::check_name(&self.name)?;
-        let on_gpu = self.launches().all(|launch| launch.executable.gpu_plan().is_some());
+        let on_gpu = self.launches().all(|launch| launch.cuda().is_some());
         let device = if on_gpu { cuda::device(self)? } else { cpu::device(self)? };
         let name = &self.name;
         let body = self.checks().into_iter().chain(device.statements.iter().cloned());
@@ -248,6 +248,20 @@ impl Parameter {
 }
 
 impl Launch {
+    fn cuda(&self) -> Option<&ferrion_codegen::gpu::Compiled> {
+        let crate::Generated::Cuda(compiled) = self.executable.launches().next()?.generated() else {
+            return None;
+        };
+        Some(compiled)
+    }
+
+    fn c(&self) -> Option<&ferrion_codegen::cpu::Compiled> {
+        let crate::Generated::C(compiled) = self.executable.launches().next()?.generated() else {
+            return None;
+        };
+        Some(compiled)
+    }
+
     fn example_scalars(&self) -> Vec<u64> {
         self.scalars.iter().map(|scalar| scalar.bits).collect()
     }

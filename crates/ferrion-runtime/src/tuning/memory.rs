@@ -3,7 +3,7 @@
 use super::{Outline, Policy, fingerprint};
 use crate::config::Config;
 use crate::environment::log;
-use crate::{Cache, Engine, Key, Kind};
+use crate::{Backend, Cache, Key, Kind};
 use ferrion_ir::Result;
 use ferrion_tune::Effort;
 use serde_json::{Value, json};
@@ -30,19 +30,24 @@ pub struct Memory<'a> {
 }
 
 impl<'a> Memory<'a> {
-    pub fn new(cache: &'a Cache, engine: Engine, policy: &'a Policy, outline: &Outline) -> Result<Self> {
+    pub fn new(
+        cache: &'a Cache,
+        backend: &dyn Backend,
+        policy: &'a Policy,
+        outline: &Outline,
+    ) -> Result<Self> {
         let digest = |text: String| Key::of(&[&text]).to_string();
         let roots: Vec<_> = outline.roots.iter().map(|kernel| fingerprint(kernel)).collect();
         let parts = [
             env!("CARGO_PKG_VERSION").to_owned(),
-            engine.identity()?,
+            backend.identity()?,
             digest(policy.source.clone()),
             digest(format!("{:?}", (&policy.configs, &policy.overrides, &policy.pinned))),
             digest(format!("{:?}", (roots, &outline.tunables))),
             policy.key.clone(),
         ];
         let key = Key::of(&parts.each_ref().map(String::as_str)).within(&policy.name);
-        Ok(Memory { cache, policy, device: engine.name(), parts, key })
+        Ok(Memory { cache, policy, device: backend.name(), parts, key })
     }
 
     /// The config that a search of at least this effort found.

@@ -7,7 +7,7 @@ mod points;
 pub use outline::{BlockSite, HostValues, Outline, Tunable, fingerprint};
 
 use crate::config::Config;
-use crate::{Cache, Engine, Executable, Key};
+use crate::{Backend, Cache, Executable, Key};
 use ferrion_ir::{Error, Op};
 use ferrion_tune::{Effort, Job, Limits, Progress, Space, Traits, Trial};
 use memory::Memory;
@@ -102,14 +102,14 @@ const FALLBACKS: usize = 8;
 
 pub struct Tuner<'a, S: Subject> {
     points: Points<'a, S>,
-    engine: Engine,
+    backend: Arc<dyn Backend>,
     cache: &'a Cache,
     policy: &'a Policy,
 }
 
 impl<'a, S: Subject> Tuner<'a, S> {
-    pub fn new(subject: &'a mut S, engine: Engine, cache: &'a Cache, policy: &'a Policy) -> Self {
-        Tuner { points: Points::new(subject, engine, policy), engine, cache, policy }
+    pub fn new(subject: &'a mut S, backend: Arc<dyn Backend>, cache: &'a Cache, policy: &'a Policy) -> Self {
+        Tuner { points: Points::new(subject, backend.clone(), policy), backend, cache, policy }
     }
 
     pub fn choose(&mut self) -> Result<Choice, S::Error> {
@@ -117,16 +117,19 @@ impl<'a, S: Subject> Tuner<'a, S> {
         let untimed = |built, origin| Choice { built, origin, seconds: None, trials: Vec::new() };
         let tunes =
             if policy.configs.is_empty() { policy.effort != Effort::None } else { policy.configs.len() > 1 };
-        if !tunes || !self.engine.is_native() || !is_repeatable(&*self.points.first_outline()?) {
-            let origin = if policy.configs.is_empty() { Origin::Model } else { Origin::Given };
+        let origin = if policy.configs.is_empty() { Origin::Model } else { Origin::Given };
+        if !tunes || !is_repeatable(&*self.points.first_outline()?) {
             return Ok(untimed(self.first_that_builds()?, origin));
         }
-        let memory = Memory::new(self.cache, self.engine, policy, &*self.points.first_outline()?)?;
+        let memory = Memory::new(self.cache, &*self.backend, policy, &*self.points.first_outline()?)?;
         if let Some(config) = memory.recall().filter(|_| !policy.force)
             && let Some(built) =
                 Self::unless_fatal(self.points.resolve(&config).and_then(|p| self.build(&p)))?
         {
             return Ok(untimed(built, Origin::Cache));
+        }
+        if !self.backend.is_native() {
+            return Ok(untimed(self.first_that_builds()?, origin));
         }
         if !policy.may_time {
             return Ok(untimed(self.first_that_builds()?, Origin::Provisional));
@@ -184,7 +187,7 @@ impl<'a, S: Subject> Tuner<'a, S> {
     fn limits(&self) -> Limits {
         let effort = Some(self.policy.effort).filter(|&effort| effort != Effort::None).unwrap_or_default();
         let usual = effort.limits();
-        let overlap = matches!(self.engine, Engine::Cuda(_));
+        let overlap = self.backend.is_gpu();
         // The thread that times must not wait for a core.
         let spare = usize::from(overlap && usual.jobs > 2);
         Limits {
@@ -243,10 +246,10 @@ impl<S: Subject> Space for Tuner<'_, S> {
 
     fn job(&mut self, point: &Point) -> Result<Job<Result<Built, S::Error>>, S::Error> {
         let (point, outline) = self.points.settle(point)?;
-        let (engine, cache, config) = (self.engine, self.cache.clone(), self.points.config(&point));
+        let (backend, cache, config) = (self.backend.clone(), self.cache.clone(), self.points.config(&point));
         Ok(Box::new(move || {
             let build =
-                |(kernel, schedule): (&Arc<_>, _)| Executable::build(engine, kernel, schedule, &cache);
+                |(kernel, schedule): (&Arc<_>, _)| Executable::build(&*backend, kernel, schedule, &cache);
             let executables =
                 outline.roots.iter().zip(&point.schedules).map(|root| build(root).map(Arc::new));
             let executables = executables.collect::<Result<_, _>>()?;
@@ -256,7 +259,8 @@ impl<S: Subject> Space for Tuner<'_, S> {
 
     fn traits(&self, built: &Built) -> Traits {
         let roots: Vec<_> = built.executables.iter().map(|executable| executable.identity()).collect();
-        let mut cubins = built.executables.iter().filter_map(|executable| executable.cubin());
+        let mut cubins =
+            built.executables.iter().flat_map(|root| root.launches()).filter_map(|code| code.cubin());
         Traits {
             identity: Key::of(&[&format!("{roots:?} {:?}", built.host)]).bits(),
             doubtful: self.policy.configs.is_empty()

@@ -2,7 +2,7 @@
 
 use super::outline::sites_of;
 use super::{BlockSite, HostValues, Outline, Policy, Subject};
-use crate::Engine;
+use crate::Backend;
 use crate::config::{Config, invalid, unknown_key};
 use ferrion_codegen::{BlockSizes, Schedule};
 use ferrion_ir::{Error, Kernel};
@@ -28,14 +28,14 @@ type Tunables = BTreeMap<String, String>;
 
 pub struct Points<'a, S> {
     pub subject: &'a mut S,
-    engine: Engine,
+    backend: Arc<dyn Backend>,
     policy: &'a Policy,
     outlines: BTreeMap<HostValues, Arc<Outline>>,
 }
 
 impl<'a, S: Subject> Points<'a, S> {
-    pub fn new(subject: &'a mut S, engine: Engine, policy: &'a Policy) -> Self {
-        Points { subject, engine, policy, outlines: BTreeMap::new() }
+    pub fn new(subject: &'a mut S, backend: Arc<dyn Backend>, policy: &'a Policy) -> Self {
+        Points { subject, backend, policy, outlines: BTreeMap::new() }
     }
 
     /// The outline under the first given config, or else under the defaults.
@@ -101,7 +101,7 @@ impl<'a, S: Subject> Points<'a, S> {
             found.push(self.point(&outline, tunables, sizes, schedules));
         };
         for (root, kernel) in outline.roots.iter().enumerate() {
-            for schedule in self.engine.neighbours(kernel, &point.schedules[root])? {
+            for schedule in self.backend.neighbours(kernel, &point.schedules[root]) {
                 let mut schedules = point.schedules.clone();
                 let changed = schedule.block_sizes.clone();
                 schedules[root] = schedule;
@@ -204,7 +204,7 @@ impl<'a, S: Subject> Points<'a, S> {
             for (root, kernel) in outline.roots.iter().enumerate() {
                 let key = (root, restricted(&sizes, kernel));
                 if !rankings.contains_key(&key) {
-                    rankings.insert(key.clone(), self.engine.candidates(kernel, &key.1)?);
+                    rankings.insert(key.clone(), self.backend.candidates(kernel, &key.1));
                 }
                 let ranking = &rankings[&key];
                 longest = longest.max(ranking.len());

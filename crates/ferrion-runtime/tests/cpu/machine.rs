@@ -2,7 +2,7 @@
 
 use crate::sketch::Sketch;
 use ferrion_codegen::Schedule;
-use ferrion_codegen::cpu::{Isa, Plan, Target, compile};
+use ferrion_codegen::cpu::{Compiled, Isa, Target, compile};
 use ferrion_ir::{Memory, Number, interpret, verify};
 use ferrion_runtime::cpu::{Compiler, Program, supported_isas, target};
 use memmap2::MmapMut;
@@ -45,7 +45,7 @@ fn fenced(bytes: &[u8]) -> (MmapMut, std::ops::Range<usize>) {
     (map, end - bytes.len()..end)
 }
 
-fn run_here(plan: &Plan, data: &Data) -> Data {
+fn run_here(plan: &Compiled, data: &Data) -> Data {
     let library = Compiler::find().unwrap().build(plan).unwrap_or_else(|error| panic!("{error}"));
     let mut maps = Vec::from_iter(data.iter().map(|numbers| fenced(&to_bytes(numbers))));
     let addresses =
@@ -56,7 +56,7 @@ fn run_here(plan: &Plan, data: &Data) -> Data {
 }
 
 /// Builds for AArch64 a program that reads the tensors from its input and writes them to its output.
-fn run_emulated(plan: &Plan, data: &Data) -> Option<Data> {
+fn run_emulated(plan: &Compiled, data: &Data) -> Option<Data> {
     let (mut image, mut starts) = (Vec::new(), Vec::new());
     for numbers in data {
         starts.push(image.len());

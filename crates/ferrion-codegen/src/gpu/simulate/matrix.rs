@@ -9,7 +9,7 @@ use super::code::Reg;
 use super::shadow::{Access, Kind, Unit};
 use super::warp::{ALL, Lanes, Warp, lanes_of};
 use super::{Machine, Outcome, require};
-use crate::gpu::Plan;
+use crate::gpu::Compiled;
 use crate::gpu::thread::{Stmt, WARP, WARPGROUP, Wgmma, WgmmaLhs};
 use ferrion_ir::{DType, Number, lanes};
 use std::ops::Range;
@@ -209,7 +209,7 @@ impl Machine<'_> {
 
     /// The entry in the clocks for the tensor cores that serve a warp.
     pub(super) fn wgmma_agent(&self, block: usize, warp: u32) -> u32 {
-        let Plan { threads, cluster, .. } = *self.plan;
+        let Compiled { threads, cluster, .. } = *self.plan;
         threads * cluster + block as u32 * threads.div_ceil(WARPGROUP) + warp / WARPS_PER_GROUP
     }
 

@@ -16,7 +16,7 @@ mod tests;
 mod tma;
 mod warp;
 
-use super::Plan;
+use super::Compiled;
 use super::thread::{Stmt, WARP};
 use code::{Code, Op, Reg};
 use ferrion_ir::{DType, Error, ErrorKind, Host, Loc, Memory, Number, Result, SecondaryMap, Tensor};
@@ -44,7 +44,7 @@ macro_rules! require {
 use require;
 
 /// Runs a launch of `plan`. `scalars` holds each scalar parameter as [`Number::bits`].
-pub fn simulate(plan: &Plan, memory: &Memory, scalars: &[u64], host: &mut dyn Host) -> Result<()> {
+pub fn simulate(plan: &Compiled, memory: &Memory, scalars: &[u64], host: &mut dyn Host) -> Result<()> {
     if memory.tensors() != plan.program.tensors.len() || scalars.len() != plan.program.scalars.len() {
         return Err(Error::internal("the simulator needs all of a kernel's arguments"));
     }
@@ -103,7 +103,7 @@ struct TensorUse {
 
 /// All the state of a launch but the warps.
 struct Machine<'a> {
-    plan: &'a Plan,
+    plan: &'a Compiled,
     memory: &'a Memory<'a>,
     scalars: &'a [u64],
     host: &'a mut dyn Host,
@@ -132,7 +132,7 @@ impl Machine<'_> {
     }
 
     fn check_launch(&self) -> Outcome {
-        let Plan { threads, cluster, .. } = *self.plan;
+        let Compiled { threads, cluster, .. } = *self.plan;
         require!(
             (1..=1024).contains(&threads) && threads % WARP == 0,
             "a block cannot have {threads} threads"

@@ -8,7 +8,7 @@ use super::clock::{Clock, Gathering, Ticket};
 use super::code::{Code, Formula, Function, Local, Preset, Reg, source_lane};
 use super::tma::BulkGroups;
 use super::{Machine, Outcome, SHARED_BASE, require};
-use crate::gpu::Plan;
+use crate::gpu::Compiled;
 use crate::gpu::thread::{Special, WARP};
 use ferrion_ir::{BinaryOp, DType, EntityRef, Number, Tensor};
 use std::collections::BTreeMap;
@@ -73,7 +73,7 @@ pub(super) struct Warp {
 }
 
 impl Warp {
-    pub fn new(number: u32, plan: &Plan, code: &Code) -> Self {
+    pub fn new(number: u32, plan: &Compiled, code: &Code) -> Self {
         let per_block = plan.threads / WARP;
         Warp {
             block: (number / per_block) as usize,

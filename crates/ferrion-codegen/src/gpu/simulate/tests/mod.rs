@@ -3,7 +3,7 @@
 mod hopper;
 
 use super::simulate;
-use crate::gpu::Plan;
+use crate::gpu::Compiled;
 use crate::gpu::thread::{Expr, Mma, Node, Program, Shuffle, Space, Special, Stmt, Var, VarData};
 use ferrion_ir::testing::Buffers;
 use ferrion_ir::{
@@ -12,7 +12,7 @@ use ferrion_ir::{
 };
 
 struct Rig {
-    plan: Plan,
+    plan: Compiled,
     /// The one step that is done wrongly.
     flaw: &'static str,
 }
@@ -75,7 +75,7 @@ impl Rig {
             min_blocks: 1,
             system_scope: false,
         };
-        let plan = Plan {
+        let plan = Compiled {
             remarks: Vec::new(),
             blocks_per_program: 1,
             source: String::new(),

@@ -1,4 +1,4 @@
-"""Finds what runs a kernel on a device."""
+"""Finds the back end that runs a kernel on a device."""
 
 from __future__ import annotations
 
@@ -25,20 +25,14 @@ def gpu_of(device: torch.device) -> int | None:
     return device.index
 
 
-def engine_for(device: torch.device, mode: str | None = None, nvrtc: bool = False) -> _native.Engine:
+def backend_for(device: torch.device, mode: str | None = None, nvrtc: bool = False) -> _native.Backend:
     offer_pytorchs_nvrtc()
-    gpu, threads = gpu_of(device), torch.get_num_threads()
-    try:
-        return _native.Engine(gpu, threads, mode or forced_mode, nvrtc)
-    except exc.MissingDependency as error:
-        if gpu is not None:
-            raise
-        _warn_of_interpreter(error.cause, error.remedy)
-        return _native.Engine(gpu, threads, "interpreter")
+    return _native.Backend(gpu_of(device), torch.get_num_threads(), mode or forced_mode, nvrtc)
 
 
 @functools.cache
-def _warn_of_interpreter(cause: str, remedy: str) -> None:
+def warn_of_interpreter(cause: str, remedy: str) -> None:
+    """Rust calls this for a kernel that the cache lacks and that cannot be compiled."""
     warnings.warn(exc.SlowFallback(f"{cause}, so they are interpreted, which is slow", remedy), stacklevel=1)
 
 

@@ -1,19 +1,39 @@
 //! Lets the interpreter and the simulator run on GPU tensors, by copying them to the host and back.
 
-use crate::Launch;
 use crate::arguments::written_tensors;
 use crate::cuda::Gpu;
-use ferrion_ir::{Error, ErrorKind, Kernel, Result};
+use crate::{Device, Launch};
+use ferrion_ir::{Error, ErrorKind, Kernel, Memory, Result};
 use std::ops::Range;
 
 /// Copies keep their address modulo this, and so their alignment.
 const ALIGNMENT: u64 = 256;
 
+/// Runs `run` on the launch's tensors, or on copies of them if they are on a GPU.
+///
+/// # Safety
+/// As for [`super::Code::launch`].
+pub unsafe fn on_host(
+    kernel: &Kernel,
+    launch: &Launch,
+    run: impl FnOnce(&Memory) -> Result<()>,
+) -> Result<()> {
+    let run = |addresses: &[u64]| {
+        // SAFETY: these are the caller's tensors, or copies that are laid out alike.
+        run(&unsafe { Memory::from_addresses(&kernel.tensors, addresses, launch.scalars) })
+    };
+    match launch.device {
+        Device::Cpu => run(launch.tensors),
+        // SAFETY: the caller vouches for the tensors.
+        Device::Cuda(ordinal) => unsafe { on_copies(Gpu::get(ordinal)?, kernel, launch, run) },
+    }
+}
+
 /// Calls `run` with the addresses of copies of the tensors, which overlap as the tensors do.
 ///
 /// # Safety
 /// The launch's tensors must be in the memory of `gpu`.
-pub unsafe fn on_copies(
+unsafe fn on_copies(
     gpu: &Gpu,
     kernel: &Kernel,
     launch: &Launch,

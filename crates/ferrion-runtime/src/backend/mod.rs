@@ -1,0 +1,162 @@
+//! The ways to compile and run a kernel, behind one interface.
+
+mod cpu;
+mod cuda;
+mod interpreter;
+mod simulator;
+mod staging;
+
+pub use interpreter::Interpreter;
+
+use crate::cuda::nvrtc::Cubin;
+use crate::cuda::{Gpu, Stream};
+use crate::environment::{flag, variable};
+use crate::{Cache, Device};
+use ferrion_codegen::{self as codegen, BlockSizes, Remark, Schedule, gpu};
+use ferrion_ir::{Error, ErrorKind, Host, Kernel, Result};
+use ferrion_opt::Stages;
+use std::sync::Arc;
+
+/// Turns a kernel into code for one device. The tuner, the cache and the dispatcher know it only by this.
+pub trait Backend: Send + Sync {
+    /// The hardware, as a table of tuned configs names it.
+    fn name(&self) -> String;
+
+    /// The name and version of what turns its source into machine code.
+    fn compiler(&self) -> Result<String>;
+
+    /// Everything about the hardware and its compiler that a tuned config depends on.
+    fn identity(&self) -> Result<String>;
+
+    /// Whether it can compile any config, and the time of a launch says how good that is.
+    fn is_native(&self) -> bool;
+
+    /// Whether kernels run beside the host's threads, so that compiling does not spoil a timing.
+    fn is_gpu(&self) -> bool {
+        false
+    }
+
+    /// The cost model's ranking, best first and never empty. Sites in `pinned` keep their size.
+    fn candidates(&self, kernel: &Kernel, pinned: &BlockSizes) -> Vec<Schedule>;
+
+    /// The schedules that differ from `schedule` in one choice.
+    fn neighbours(&self, kernel: &Kernel, schedule: &Schedule) -> Vec<Schedule>;
+
+    /// Compiles one launch, or finds it in the cache.
+    fn compile(
+        &self,
+        kernel: &Kernel,
+        schedule: &Schedule,
+        cache: &Cache,
+        stages: &mut Stages,
+    ) -> Result<Box<dyn Code>>;
+}
+
+/// One launch, ready to run.
+pub trait Code: Send + Sync {
+    fn generated(&self) -> Generated<'_>;
+
+    fn cubin(&self) -> Option<&Cubin> {
+        None
+    }
+
+    /// Call this before any launch that a CUDA graph might capture.
+    fn keep_loaded(&self) {}
+
+    /// On a GPU this queues the kernel; otherwise it returns when the kernel has ended.
+    ///
+    /// # Safety
+    /// The arguments must be what the kernel's signature states, on the device that this was built for, and
+    /// their memory must stay valid until the kernel ends.
+    unsafe fn launch(&self, launch: &Launch, host: &mut dyn Host) -> Result<()>;
+}
+
+/// What a back end wrote for a launch: `explain` shows it, and `export` saves it.
+#[derive(Clone, Copy)]
+pub enum Generated<'a> {
+    Cuda(&'a gpu::Compiled),
+    C(&'a codegen::cpu::Compiled),
+    Ir(&'a Kernel),
+}
+
+impl<'a> Generated<'a> {
+    pub fn source(self) -> String {
+        match self {
+            Generated::Cuda(compiled) => compiled.source.clone(),
+            Generated::C(compiled) => compiled.source.clone(),
+            Generated::Ir(kernel) => kernel.to_string(),
+        }
+    }
+
+    pub fn remarks(self) -> &'a [Remark] {
+        match self {
+            Generated::Cuda(compiled) => &compiled.remarks,
+            Generated::C(compiled) => &compiled.remarks,
+            Generated::Ir(_) => &[],
+        }
+    }
+}
+
+/// Where a launch runs, and on what.
+#[derive(Clone, Copy)]
+pub struct Launch<'a> {
+    pub device: Device,
+    /// For a GPU.
+    pub stream: Stream,
+    /// For the CPU: the most threads to use.
+    pub threads: usize,
+    /// The address of each tensor's first element.
+    pub tensors: &'a [u64],
+    pub scalars: &'a [u64],
+}
+
+/// What the user asks for, whatever the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Native,
+    Interpret,
+    /// With `nvrtc`, each kernel is also compiled, to show that its source is sound.
+    Simulate {
+        target: gpu::Target,
+        nvrtc: bool,
+    },
+}
+
+impl Mode {
+    pub fn from_environment() -> Result<Mode> {
+        match variable("SIMULATE") {
+            _ if flag("INTERPRET") => Ok(Mode::Interpret),
+            Some(name) if flag("SIMULATE") => Mode::from_name(&name),
+            _ => Ok(Mode::Native),
+        }
+    }
+
+    /// `sm_90/4` is that GPU with 4 multiprocessors, on which a persistent block gets several small tiles.
+    pub fn from_name(name: &str) -> Result<Mode> {
+        if let Some((gpu, count)) = name.split_once('/')
+            && let (Mode::Simulate { target, nvrtc }, Ok(multiprocessors @ 1..=1024)) =
+                (Mode::from_name(gpu)?, count.parse())
+        {
+            return Ok(Mode::Simulate { target: gpu::Target { multiprocessors, ..target }, nvrtc });
+        }
+        let simulate = |target| Ok(Mode::Simulate { target, nvrtc: flag("SIMULATE_NVRTC") });
+        match name {
+            "native" => Ok(Mode::Native),
+            "interpreter" => Ok(Mode::Interpret),
+            "sm_80" => simulate(gpu::Target::A100),
+            "sm_90" | "sm_90a" => simulate(gpu::Target::H100),
+            _ => Err(Error::new(ErrorKind::InvalidConfig, format!("there is no simulator for {name:?}"))
+                .remedy("Set FERRION_SIMULATE to sm_80 or sm_90.")),
+        }
+    }
+
+    /// `threads` is how many threads CPU kernels should plan for.
+    pub fn backend(self, device: Device, threads: usize) -> Result<Arc<dyn Backend>> {
+        Ok(match (self, device) {
+            (Mode::Interpret, _) => Arc::new(Interpreter),
+            (Mode::Simulate { target, nvrtc }, _) => Arc::new(simulator::Simulator { target, nvrtc }),
+            (Mode::Native, Device::Cpu) => Arc::new(cpu::Cpu(crate::cpu::target(threads)?)),
+            (Mode::Native, Device::Cuda(ordinal)) => Arc::new(cuda::Cuda(Gpu::get(ordinal)?)),
+        })
+    }
+}
