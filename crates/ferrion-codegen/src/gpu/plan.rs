@@ -72,6 +72,12 @@ pub struct Compiled {
 }
 
 impl Compiled {
+    /// A second entry of `source`, to be launched after the first with one thread and no parameters. It raises
+    /// the assertions that the first could only note.
+    pub fn reporter(&self) -> Option<&'static str> {
+        self.program.defers_failure.then_some(super::print::REPORTER)
+    }
+
     /// How many blocks to launch. There is nothing to do when it is 0.
     pub fn blocks(&self, scalars: &[u64]) -> u64 {
         let programs = self

@@ -125,9 +125,12 @@ impl Driver {
             "CUDA_ERROR_NOT_INITIALIZED" => {
                 "CUDA does not survive fork: start worker processes with the 'spawn' method."
             }
+            "CUDA_ERROR_ASSERT" => {
+                "An earlier kernel's check has failed, and has printed its line on stderr."
+            }
             "CUDA_ERROR_ILLEGAL_ADDRESS" | "CUDA_ERROR_MISALIGNED_ADDRESS" | "CUDA_ERROR_LAUNCH_FAILED" => {
-                "An earlier kernel has faulted. Run with FERRION_SIMULATE=sm_90 on CPU tensors to find an \
-                 index that is out of range."
+                "An earlier kernel has faulted. Run with FERRION_SIMULATE=sm_90 on CPU tensors to find the \
+                 line."
             }
             _ => "",
         };

@@ -24,6 +24,7 @@ pub struct Function {
     binary: Key,
     module: Handle,
     entry: Handle,
+    reporter: Option<Handle>,
 }
 
 impl Function {
@@ -33,17 +34,19 @@ impl Function {
         if let Some(function) = kept {
             return Ok(function);
         }
-        let name =
-            CString::new(plan.entry.as_str()).map_err(|_| Error::internal("an entry's name has a NUL"))?;
         let (driver, attempt) = (gpu.driver, "load the kernel");
         gpu.beside_capture(|| {
             // SAFETY: the image is a whole cubin, which the driver copies.
             let module =
                 driver.ask(attempt, |out| unsafe { (driver.load_module)(out, image.as_ptr().cast()) })?;
-            let mut function = Function { gpu, binary, module, entry: Handle::default() };
-            // SAFETY: the module is loaded and the name is a C string.
-            function.entry =
-                driver.ask(attempt, |out| unsafe { (driver.function)(out, module, name.as_ptr()) })?;
+            let mut function = Function { gpu, binary, module, entry: Handle::default(), reporter: None };
+            let find = |name: &str| {
+                let name = CString::new(name).map_err(|_| Error::internal("an entry's name has a NUL"))?;
+                // SAFETY: the module is loaded and the name is a C string.
+                driver.ask(attempt, |out| unsafe { (driver.function)(out, module, name.as_ptr()) })
+            };
+            function.entry = find(&plan.entry)?;
+            function.reporter = plan.reporter().map(find).transpose()?;
             function.configure(plan)?;
             if plan.calls_network {
                 Nvshmem::get()?.introduce(module)?;
@@ -129,6 +132,11 @@ impl Function {
             let status = unsafe {
                 (driver.launch)(self.entry, grid, 1, 1, block, 1, 1, shared, Handle(stream.0), list, extra)
             };
+            driver.check(status, "launch the kernel")?;
+            let Some(reporter) = self.reporter else { return Ok(()) };
+            // SAFETY: the reporter has no parameters.
+            let status =
+                unsafe { (driver.launch)(reporter, 1, 1, 1, 1, 1, 1, 0, Handle(stream.0), extra, extra) };
             driver.check(status, "launch the kernel")
         })
     }

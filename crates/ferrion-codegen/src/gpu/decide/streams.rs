@@ -37,7 +37,7 @@ pub struct Streams {
     pub skeleton: BTreeSet<Inst>,
     /// For each loop, what its threads copy ahead, and the instructions of its body that give the addresses.
     pub copied: BTreeMap<Inst, (Vec<Stream>, BTreeSet<Inst>)>,
-    /// Instructions that only those addresses need.
+    /// Instructions that only the producer or those addresses need.
     pub unneeded: BTreeSet<Inst>,
 }
 
@@ -84,8 +84,33 @@ impl Streams {
         } else {
             streams.skeleton.clear();
         }
+        context.order.iter().for_each(|&inst| streams.check_ahead(context, inst));
         streams.find_unneeded(context);
         streams
+    }
+
+    /// Moves an assertion on indices to where they are loaded ahead, so that nothing has to load them again.
+    fn check_ahead(&mut self, context: &Context<'_>, inst: Inst) {
+        let Op::Assert { condition, .. } = *context.op(inst) else { return };
+        let (kernel, region) = (context.kernel, context.uses.place(inst).0);
+        let around = context.uses.owner(region);
+        let mut join = |ahead: &mut BTreeSet<Inst>, within: Region, most_elements: u64| {
+            let is_at_hand = |value: Value| {
+                let inst = kernel.producer(value).expect("a slice holds results");
+                let op = context.op(inst);
+                let is_cheap = op.is_elementwise() || context.residence[value] != Residence::Stored;
+                kernel.ty(value).elements() <= most_elements && (is_cheap || ahead.contains(&inst))
+            };
+            let Some(needed) = slice(context, within, vec![condition], is_at_hand) else { return false };
+            ahead.extend(needed.into_iter().chain([inst]));
+            self.unneeded.insert(inst)
+        };
+        let is_produced = around.map_or(!self.rings.is_empty(), |around| self.skeleton.contains(&around));
+        if !(is_produced && join(&mut self.skeleton, kernel.body, 1))
+            && let Some((_, addresses)) = around.and_then(|around| self.copied.get_mut(&around))
+        {
+            join(addresses, region, u64::MAX);
+        }
     }
 
     pub fn is_streamed(&self, inst: Inst) -> bool {

@@ -7,6 +7,8 @@ use ferrion_opt::analysis::Uses;
 
 /// Bounds the expression that is repeated at each use of a formula, or built from fused operations.
 const MOST_OPERATIONS: u32 = 16;
+/// Wrapping and checking a loaded index repeats it several times.
+const MOST_INDEX_OPERATIONS: u32 = 64;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Residence {
@@ -16,6 +18,9 @@ pub enum Residence {
     /// A cheap function of scalars and coordinates, as indices and masks are. It has no layout: each use
     /// evaluates it for the elements that it needs.
     Formula,
+    /// An index or a mask that is a cheap function of loaded blocks. It has no layout either: each use has those
+    /// blocks loaded as it needs them, which takes no barrier.
+    Index,
     /// A view or a reshape of a block that has a layout.
     Alias,
     /// Computed inside the expression of its one user.
@@ -25,6 +30,8 @@ pub enum Residence {
 pub(super) fn residences(kernel: &Kernel, uses: &Uses, order: &[Inst]) -> SecondaryMap<Value, Residence> {
     let mut residence = SecondaryMap::new();
     let mut operations: SecondaryMap<Value, u32> = SecondaryMap::new();
+    let only_indexes = only_indexing(kernel, uses, order);
+    let mut is_loaded: SecondaryMap<Value, bool> = SecondaryMap::new();
     for &inst in order {
         let (op, [result]) = (&kernel.insts[inst].op, &kernel.insts[inst].results[..]) else { continue };
         let operands = op.operands();
@@ -32,19 +39,45 @@ pub(super) fn residences(kernel: &Kernel, uses: &Uses, order: &[Inst]) -> Second
         let needs_no_layout = operands.iter().all(|&x| is_scalar(x) || residence[x] == Residence::Formula);
         let size = operands.iter().map(|&x| operations[x]).sum::<u32>() + u32::from(op.is_elementwise());
         let is_cheap = op.is_elementwise() && size <= MOST_OPERATIONS && !is_scalar(*result);
+        let of_loads =
+            operands.iter().all(|&x| is_scalar(x) || residence[x] == Residence::Formula || is_loaded[x]);
+        let is_index = op.is_elementwise() && only_indexes[*result] && !is_scalar(*result) && of_loads;
         residence[*result] = match op {
             Op::Const(_) | Op::Param(_) | Op::Iota => Residence::Formula,
             Op::View { .. } | Op::Reshape(_) if needs_no_layout => Residence::Formula,
             Op::View { .. } | Op::Reshape(_) => Residence::Alias,
             _ if is_cheap && needs_no_layout => Residence::Formula,
+            _ if is_index && !needs_no_layout && size <= MOST_INDEX_OPERATIONS => Residence::Index,
             _ if op.is_elementwise() && size <= MOST_OPERATIONS / 2 && fuses(kernel, uses, inst) => {
                 Residence::Fused
             }
             _ => Residence::Stored,
         };
         operations[*result] = if residence[*result] == Residence::Stored { 0 } else { size };
+        is_loaded[*result] = match residence[*result] {
+            Residence::Index | Residence::Alias => of_loads,
+            _ => matches!(op, Op::Load(_)),
+        };
     }
     residence
+}
+
+/// The integers and masks that only say where an access goes, or are asserted.
+fn only_indexing(kernel: &Kernel, uses: &Uses, order: &[Inst]) -> SecondaryMap<Value, bool> {
+    let mut only_indexes: SecondaryMap<Value, bool> = SecondaryMap::new();
+    for &value in order.iter().rev().flat_map(|&inst| &kernel.insts[inst].results) {
+        let indexes = |&user: &Inst| match &kernel.insts[user].op {
+            Op::Assert { .. } => true,
+            op if op.is_elementwise() || matches!(op, Op::View { .. }) => {
+                only_indexes[kernel.insts[user].results[0]]
+            }
+            op => op.access().is_some_and(|access| access.operands().any(|operand| operand == value)),
+        };
+        only_indexes[value] = !kernel.dtype(value).is_float()
+            && uses.yields(value).is_empty()
+            && uses.users(value).iter().all(indexes);
+    }
+    only_indexes
 }
 
 /// Whether the one user of `inst` is elementwise, on the same line, and reached with no register changed.

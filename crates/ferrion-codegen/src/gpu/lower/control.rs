@@ -74,7 +74,9 @@ impl Lowering<'_> {
                         None => self.require(operand.root, &plan.fragments(operand, true)),
                     }
                 }
-            } else if cx.op(inst).is_elementwise() && cx.residence[cx.result(inst)] != Residence::Formula {
+            } else if cx.op(inst).is_elementwise()
+                && matches!(cx.residence[cx.result(inst)], Residence::Stored | Residence::Fused)
+            {
                 let layout = self.layout_of(cx.result(inst));
                 let operands = cx.op(inst).operands().into_iter();
                 operands.filter(|&x| is_outside(x)).for_each(|operand| self.require(operand, &layout));
@@ -134,6 +136,7 @@ impl Lowering<'_> {
                 });
                 on_leaving = this.hazards.pending.clone();
                 this.region_with(turn, &carried, |this| this.yield_into(turn, &carried));
+                this.report_failure();
             });
         });
         on_leaving.retain(|touch| !matches!(touch, super::hazards::Touch::LoopStart(_)));

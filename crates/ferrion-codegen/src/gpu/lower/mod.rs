@@ -2,6 +2,7 @@
 //! and the synchronisation between them.
 
 mod across;
+mod assertions;
 mod atomics;
 mod code;
 mod control;
@@ -23,9 +24,9 @@ mod wgmma;
 use super::TensorMap;
 use super::decide::{Context, Decisions, Residence};
 use super::layout::{BitMap, Layout};
-use super::thread::{Expr, Program, Special, Stmt};
+use super::thread::{Expr, Program, Special, Stmt, Var};
 use code::Code;
-use ferrion_ir::{Inst, Loc, Op, Region, Result, Value};
+use ferrion_ir::{Error, Inst, Loc, Op, Region, Result, Value};
 use hazards::Hazards;
 use registers::Registers;
 use rings::{Hold, RingState};
@@ -67,6 +68,9 @@ struct Lowering<'a> {
     tensor_stores: Vec<Inst>,
     has_turn: bool,
     line: Loc,
+    failures: Vec<Error>,
+    /// The number of this thread's first failure so far, or their count.
+    failed: Option<Var>,
 }
 
 pub fn lower(cx: &Context<'_>, decided: &Decisions) -> Result<Lowered> {
@@ -79,6 +83,8 @@ pub fn lower(cx: &Context<'_>, decided: &Decisions) -> Result<Lowered> {
     if decided.streams.rings.is_empty() {
         thread = thread.within(1 << cx.choices.thread_bits());
     }
+    let failures = assertions::failures(cx);
+    let failed = (!failures.is_empty()).then(|| code.variable("failed", Expr::int(failures.len() as u32)));
     let mut lowering = Lowering {
         cx,
         decided,
@@ -94,12 +100,15 @@ pub fn lower(cx: &Context<'_>, decided: &Decisions) -> Result<Lowered> {
         tensor_stores: Vec::new(),
         has_turn: false,
         line: Loc::UNKNOWN,
+        failures,
+        failed,
     };
     if cx.choices.team > 1 {
         // A block's shared memory may be written only once it has started.
         lowering.hazards.leave(hazards::Touch::Shared { range: 0..u32::MAX, writes: true });
     }
     let threads = lowering.roles();
+    let defers_failure = lowering.defers_failure();
     let (vars, body) = lowering.code.finish();
     let program = Program {
         name: kernel.name.clone(),
@@ -110,6 +119,8 @@ pub fn lower(cx: &Context<'_>, decided: &Decisions) -> Result<Lowered> {
         body,
         system_scope: !kernel.shared.is_empty(),
         min_blocks: cx.choices.blocks_per_multiprocessor,
+        failures: lowering.failures,
+        defers_failure,
     };
     let Lowering { arena, tensor_maps, tensor_stores, .. } = lowering;
     Ok(Lowered { program, threads, shared_bytes: arena.size(), tensor_maps, tensor_stores })
@@ -180,7 +191,7 @@ impl Lowering<'_> {
             Op::Fence => self.fence(),
             Op::Pause(nanoseconds) => self.pause(*nanoseconds, results[0]),
             Op::Network(call, arguments) => self.network(*call, arguments, results[0]),
-            Op::Assert { .. } => unreachable!("the builder emits no assertion"),
+            Op::Assert { condition, .. } => self.assert(inst, *condition),
             Op::Slot(_) => unreachable!("slots are numbered with the programs"),
             Op::Asm(asm) => self.asm(asm, results),
             Op::Unary(..)

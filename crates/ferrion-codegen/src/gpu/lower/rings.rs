@@ -70,7 +70,8 @@ impl<'a> Lowering<'a> {
                 .iter()
                 .for_each(|&[count, _]| this.code.push(Stmt::SetRegisters { increase: false, count }));
             this.when(this.thread.clone().equals(choices.threads()), |this| {
-                this.produce(this.cx.kernel.body, None)
+                this.produce(this.cx.kernel.body, None);
+                this.report_failure();
             });
             if choices.split > 1 {
                 (0..CLUSTER_BARRIERS).for_each(|_| this.code.push(Stmt::ClusterBarrier));
@@ -102,6 +103,7 @@ impl<'a> Lowering<'a> {
         if !self.tensor_stores.is_empty() {
             self.when(self.lane().equals(0), |this| this.code.push(Stmt::BulkWait { pending: 0 }));
         }
+        self.report_failure();
     }
 
     fn set_up_rings(&mut self, threads: u32) {

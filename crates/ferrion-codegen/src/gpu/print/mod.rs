@@ -2,9 +2,12 @@
 //! instruction that the program uses gets a small function of inline PTX in front of the kernel.
 
 mod expr;
+mod failures;
 mod helpers;
 mod instructions;
 mod stmt;
+
+pub use failures::REPORTER;
 
 use super::Target;
 use super::thread::{Program, Var};

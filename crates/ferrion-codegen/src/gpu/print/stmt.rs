@@ -184,6 +184,7 @@ impl Printer<'_> {
                     self.exprs([shared].into_iter().chain(coordinates)).join(", ")
                 )
             }
+            Stmt::Fail(number) => self.fail(number),
             Stmt::Print(pieces) => self.printf(pieces),
             Stmt::Asm { text, letters, outputs, inputs, pure } => {
                 let letter = |index: usize| if letters[index] == 'c' { 'h' } else { letters[index] };

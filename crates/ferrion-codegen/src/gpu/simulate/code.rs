@@ -147,6 +147,7 @@ fn operands(stmt: &Stmt) -> Vec<Expr> {
         Stmt::Store { address, predicate, values, .. } => list(&[address, &holds(predicate)], values),
         Stmt::Atomic { address, value, expected, .. } => list(&[address, value], expected.as_slice()),
         Stmt::Pause { nanoseconds, .. } => list(&[nanoseconds], &[]),
+        Stmt::Fail(number) => list(&[number], &[]),
         Stmt::Barrier { id, .. } | Stmt::BarrierArrive { id, .. } => list(&[id], &[]),
         Stmt::AsyncCopy { shared, global, predicate, .. } => list(&[shared, global, &holds(predicate)], &[]),
         Stmt::LoadMatrix { address, .. } | Stmt::MbarrierInit { address, .. } => list(&[address], &[]),

@@ -66,6 +66,7 @@ pub fn simulate(plan: &Compiled, memory: &Memory, scalars: &[u64], host: &mut dy
         uses: SecondaryMap::new(),
         output: String::new(),
         loc: Loc::UNKNOWN,
+        failure: None,
     };
     machine.check_launch().map_err(|cause| machine.fault(cause))?;
     let warp_count = plan.threads * plan.cluster / WARP;
@@ -118,12 +119,13 @@ struct Machine<'a> {
     output: String,
     /// The line of the running instruction.
     loc: Loc,
+    /// The first of the program's failures that a thread has reported.
+    failure: Option<u64>,
 }
 
 fn fault(cause: String) -> Error {
-    Error::new(ErrorKind::SimulationFault, cause).remedy(
-        "Unless the kernel indexes outside a tensor or its programs race, this is a bug in Ferrion; please report it.",
-    )
+    Error::new(ErrorKind::SimulationFault, cause)
+        .remedy("Unless the kernel gives a wrong address or its programs race, this is a bug in Ferrion; please report it.")
 }
 
 impl Machine<'_> {
@@ -171,6 +173,9 @@ impl Machine<'_> {
                 moved |= self.take_turn(code, warp).map_err(|cause| {
                     self.fault(format!("{cause} (in block {})", self.first_block + warp.block as u64))
                 })?;
+            }
+            if let Some(number) = self.failure {
+                return Err(self.plan.program.failures[number as usize].clone());
             }
             if !moved {
                 return Err(self.deadlock(code, warps));
@@ -245,6 +250,10 @@ impl Machine<'_> {
             Stmt::BulkCommit => warp.bulk_commit(),
             Stmt::BulkWait { pending } => warp.bulk_wait(pending),
 
+            Stmt::Fail(_) => {
+                let numbers = warp.read(arguments[0], warp.active)?;
+                self.failure = lanes_of(warp.active).map(|lane| numbers[lane]).chain(self.failure).min();
+            }
             Stmt::Print(ref parts) => self.print(warp, parts, arguments)?,
             _ => unreachable!("`Code` deals with the other statements"),
         }

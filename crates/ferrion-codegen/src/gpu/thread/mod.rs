@@ -13,7 +13,7 @@ pub use expr::{Care, Expr, Node, Shuffle, Space, Special};
 pub use stmt::{Mma, Stmt, Wgmma, WgmmaLhs};
 
 use cranelift_entity::{PrimaryMap, entity_impl};
-use ferrion_ir::{DType, Loc, Location, Scalar, ScalarParam, Tensor, TensorParam};
+use ferrion_ir::{DType, Error, Loc, Location, Scalar, ScalarParam, Tensor, TensorParam};
 
 pub const WARP: u32 = 32;
 pub const WARPGROUP: u32 = 128;
@@ -44,4 +44,8 @@ pub struct Program {
     pub min_blocks: u32,
     /// Whether atomics and fences reach other GPUs and the host.
     pub system_scope: bool,
+    /// What [`Stmt::Fail`] reports, by number.
+    pub failures: Vec<Error>,
+    /// Whether it only leaves the number in memory, for a second kernel to report.
+    pub defers_failure: bool,
 }

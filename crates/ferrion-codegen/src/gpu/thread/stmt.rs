@@ -233,6 +233,8 @@ pub enum Stmt {
         count: u32,
     },
 
+    /// Fails the launch with the program's failure of this `I32` number.
+    Fail(Expr),
     /// Prints each text followed by its value, if it has one, and no newline of its own.
     Print(Vec<(String, Option<Expr>)>),
     /// The user's PTX, with `$0, $1, ...` for `outputs` (declared scalars) and then `inputs`, and one

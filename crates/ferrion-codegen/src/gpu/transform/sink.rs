@@ -22,8 +22,9 @@ pub fn sink_below_dots(kernel: &mut Kernel) {
             if !data.op.regions().is_empty() {
                 break;
             }
-            let is_light = data.op.is_elementwise() || matches!(data.op, Op::View { .. });
-            if is_light && is_loaded[data.results[0]] && !is_needed[data.results[0]] {
+            let is_light = data.op.is_elementwise() || matches!(data.op, Op::View { .. } | Op::Assert { .. });
+            let waits = data.op.operands().iter().any(|&operand| is_loaded[operand]);
+            if is_light && waits && !data.results.iter().any(|&result| is_needed[result]) {
                 sunk.insert(0, inst);
             } else {
                 data.op.operands().into_iter().for_each(|operand| is_needed[operand] = true);

@@ -68,6 +68,7 @@ impl Skew {
             Op::Load(access) => {
                 access.base.is_none() && !self.written.contains(&kernel.tensors[access.tensor].alias_set)
             }
+            Op::Assert { .. } => true,
             op => op.regions().is_empty() && !op.has_effect(),
         };
         (kernel.constant(step)?.as_int() > 0 && region.insts.iter().all(is_simple)).then_some(())?;
@@ -111,7 +112,11 @@ impl Skew {
             }
         }
         // What needs the last dot's result goes last, and after it what replaces the registers that it reads.
-        let rank = |inst: &Inst| match kernel.insts[*inst].results[0] {
+        let subject = |inst: &Inst| match *op(inst) {
+            Op::Assert { condition, .. } => condition,
+            _ => kernel.insts[*inst].results[0],
+        };
+        let rank = |inst: &Inst| match subject(inst) {
             result if on_sum[result] => 2,
             result if result == lhs && self.uses.count(lhs) == 1 && matches!(op(inst), Op::Cast(_)) => 3,
             _ => usize::from(self.uses.place(*inst).1 > self.uses.place(before).1),

@@ -18,7 +18,7 @@ pub fn summing_loop(kernel: &Kernel, uses: &Uses) -> Option<Inst> {
     for inst in kernel.walk(kernel.body) {
         let is_dot = matches!(op(inst), Op::Dot { .. });
         let is_work = is_dot || matches!(op(inst), Op::For { .. } | Op::While { .. });
-        let is_effect = op(inst).regions().is_empty() && op(inst).has_effect();
+        let is_effect = op(inst).has_effect() && !matches!(op(inst), Op::Assert { .. });
         if (is_work && place(inst) != position) || (is_effect && place(inst) <= position) {
             return None;
         }

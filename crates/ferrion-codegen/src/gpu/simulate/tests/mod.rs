@@ -74,6 +74,8 @@ impl Rig {
             body: Vec::new(),
             min_blocks: 1,
             system_scope: false,
+            failures: Vec::new(),
+            defers_failure: false,
         };
         let plan = Compiled {
             remarks: Vec::new(),

@@ -1,0 +1,37 @@
+//! Failed assertions, reported as CUDA's own `assert` reports them.
+
+use super::{Printer, literal_text};
+use crate::gpu::thread::Expr;
+use ferrion_ir::Error;
+
+/// The kernel that reports what [`crate::gpu::thread::Program::defers_failure`] has left in memory.
+pub const REPORTER: &str = "report_failure";
+
+impl Printer<'_> {
+    pub(super) fn fail(&mut self, number: &Expr) -> String {
+        let program = self.program;
+        let quoted = |text: &str| format!("\"{}\"", literal_text(text).replace("%%", "%"));
+        let case = |(number, error): (usize, &Error)| {
+            let at = error.location.clone().unwrap_or_default();
+            let message = quoted(&format!("{}: {}, in {}", error.kind, error.cause, at.text.trim()));
+            let (file, function) = (quoted(&at.file), quoted(&program.name));
+            format!(
+                "  if (number == {number}) __assertfail({message}, {file}, {}, {function}, 1);\n",
+                at.line
+            )
+        };
+        self.define("fail", || {
+            let cases: String = program.failures.iter().enumerate().map(case).collect();
+            format!("DEVICE void fail(int number) {{\n{cases}}}")
+        });
+        if !program.defers_failure {
+            return self.apply("fail", [number]);
+        }
+        self.define(REPORTER, || {
+            format!(
+                "__device__ int failure = -1;\nextern \"C\" __global__ void {REPORTER}() {{ fail(failure); }}"
+            )
+        });
+        format!("failure = {}", self.expr(number))
+    }
+}
