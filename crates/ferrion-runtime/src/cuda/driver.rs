@@ -4,7 +4,7 @@ use ferrion_ir::{Error, ErrorKind, Result};
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
-/// A `CUcontext`, `CUmodule`, `CUfunction` or `CUstream`.
+/// A `CUcontext`, `CUmodule`, `CUfunction`, `CUstream` or `CUevent`.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Handle(pub usize);
@@ -52,6 +52,12 @@ library! {
         synchronize = c"cuStreamSynchronize" (Handle) -> Status;
         copy_to_host = c"cuMemcpyDtoHAsync_v2" (*mut c_void, u64, usize, Handle) -> Status;
         copy_to_device = c"cuMemcpyHtoDAsync_v2" (u64, *const c_void, usize, Handle) -> Status;
+        copy_on_device = c"cuMemcpyDtoDAsync_v2" (u64, u64, usize, Handle) -> Status;
+        set_bytes = c"cuMemsetD8Async" (u64, u8, usize, Handle) -> Status;
+        create_event = c"cuEventCreate" (*mut Handle, c_uint) -> Status;
+        record_event = c"cuEventRecord" (Handle, Handle) -> Status;
+        elapsed = c"cuEventElapsedTime" (*mut f32, Handle, Handle) -> Status;
+        destroy_event = c"cuEventDestroy_v2" (Handle) -> Status;
         launch = c"cuLaunchKernel" (
             Handle, // function
             c_uint, c_uint, c_uint, // grid
