@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import json
-import os
-import uuid
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from . import exc
 def parse_json(content: bytes | str, name: str) -> Any:
     """Takes UTF-8 or UTF-16, with or without a byte-order mark, and any line ending."""
     try:
-        return json.loads(content.lstrip("\ufeff") if isinstance(content, str) else content)
+        return json.loads(content.encode() if isinstance(content, str) else content)
     except json.JSONDecodeError as error:
         line = error.doc.split("\n")[error.lineno - 1].rstrip()
         location = exc.Location(name, error.lineno, error.colno - 1, line)
@@ -25,9 +24,7 @@ def parse_json(content: bytes | str, name: str) -> Any:
 
 def write_atomically(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        partial.write_text(text, encoding="utf-8")
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
+    # A temporary file would be its owner's alone; a plain one in a temporary folder follows the umask.
+    with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
+        (partial := Path(folder, path.name)).write_text(text, encoding="utf-8")
+        partial.replace(path)

@@ -281,6 +281,10 @@ class InvalidConfig(BaseError):
     pass
 
 
+class NotInTable(InvalidConfig):
+    remedy = "Add these arguments to the table with `ferrion tune`."
+
+
 class InvalidSetting(BaseError, ValueError):
     pass
 
@@ -462,6 +466,10 @@ class TiledKMatmulAccumulationWarning(BaseWarning):
 
 
 class WrongDevice(BaseWarning):
+    pass
+
+
+class ConfigsDisagree(BaseWarning):
     pass
 
 

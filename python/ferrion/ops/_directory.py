@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
+import builtins
 import importlib.util
 import json
 import keyword
 import os
-import re
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from .. import exc
+from .. import compat, exc
 from ._names import canonical, folder_of, name_of_folder, overload_of
 
 _CHOICE_VERSION = 1
-_IMPORTS_HELION = re.compile(rb"^\s*(import|from)\s+helion\b", re.MULTILINE)
 
 
 def entry_point(name: str) -> str:
@@ -65,18 +64,21 @@ def candidates(root: str | os.PathLike[str]) -> dict[str, Path]:
     return found
 
 
+def _import(name: str, *arguments: Any, **keywords: Any) -> Any:
+    """A candidate's own `import`, which serves the alias if it asks for `helion`."""
+    if name.partition(".")[0] == "helion" and "helion" not in sys.modules:
+        compat.install()
+    return __import__(name, *arguments, **keywords)
+
+
 def load(file: Path) -> Callable[..., Any]:
     """Runs the file, and gives its entry point."""
-    source = file.read_bytes()
-    if _IMPORTS_HELION.search(source.removeprefix(b"\xef\xbb\xbf")) and "helion" not in sys.modules:
-        from .. import compat
-
-        compat.install()
     spec = importlib.util.spec_from_file_location(f"ferrion_operator_{file.parent.name}", file)
     assert spec is not None, "the name ends in .py"
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    vars(module)["__builtins__"] = vars(builtins) | {"__import__": _import}
     # Cached bytecode is matched by size and second, which two quick attempts can share.
-    exec(compile(source, str(file), "exec", dont_inherit=True), vars(module))
+    exec(compile(file.read_bytes(), str(file), "exec", dont_inherit=True), vars(module))
     entry = f"{file.parent.name}_kernel_impl"
     if not callable(getattr(module, entry, None)):
         raise exc.InvalidOperatorFile(f"{file} defines no function {entry}.")
