@@ -6,6 +6,7 @@
 
 pub mod algebra;
 pub mod builder;
+mod composite;
 mod dtype;
 mod error;
 mod interpret;
@@ -21,6 +22,7 @@ mod text;
 mod types;
 mod verify;
 
+pub use composite::{Argument, Composite, Input};
 pub use cranelift_entity::{EntityRef, PrimaryMap, SecondaryMap};
 pub use dtype::DType;
 pub use error::{Error, ErrorKind, Location, Result};

@@ -4,7 +4,7 @@
 //! [`Op::View`] is the only broadcast. Masks are ordinary `Bool` blocks, such as `begin + iota < end`;
 //! a reduction, scan or dot counts every lane, so the builder selects an identity into invalid ones first.
 
-use crate::{Axis, ErrorKind, Number, Region, Scalar, Tensor, Value, named_enum};
+use crate::{Axis, Composite, ErrorKind, Number, Region, Scalar, Tensor, Value, named_enum};
 
 named_enum! {
     /// `Neg` and `Abs` take integers, `F32` or `F64`; `Not` takes integers or `Bool`; the rest take `F32`
@@ -256,6 +256,9 @@ pub enum Op {
         acc: Value,
         precision: Precision,
     },
+    /// A function of the library, with one result for each that its formula yields. Only a kernel that has not
+    /// been [expanded](crate::Kernel::expanded) has any.
+    Composite(Composite),
 
     Load(Access),
     /// No result. The value has the tensor's dtype and the axes of the access.
@@ -348,6 +351,7 @@ impl Op {
             | Op::Reduce { inputs: list, .. }
             | Op::Scan { inputs: list, .. }
             | Op::While { inits: list, .. } => list.iter_mut().for_each(visit),
+            Op::Composite(composite) => composite.for_each_operand_mut(visit),
             Op::Load(access) => access.for_each_operand_mut(visit),
             Op::Store(access, value) => {
                 access.for_each_operand_mut(visit);
@@ -380,6 +384,7 @@ impl Op {
         match self {
             Op::Reduce { combine: Combine::Region(body), .. }
             | Op::Scan { combine: Combine::Region(body), .. }
+            | Op::Composite(Composite { body, .. })
             | Op::For { body, .. } => vec![body],
             Op::While { condition: a, body: b, .. } | Op::If { then: a, otherwise: b, .. } => vec![a, b],
             _ => Vec::new(),

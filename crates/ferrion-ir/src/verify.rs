@@ -6,8 +6,9 @@
 //! It does not check that a combiner is associative, nor that the facts hold for a launch's arguments.
 
 use crate::{
-    Access, AtomicOp, Axis, BinaryOp, Combine, DType, Definition, Error, ErrorKind, Inst, Kernel, Op, Region,
-    Result, SecondaryMap, Site, Size, Step, Symbol, SymbolDef, Type, UnaryOp, Value, text,
+    Access, AtomicOp, Axis, BinaryOp, Combine, Composite, DType, Definition, Error, ErrorKind, Input, Inst,
+    Kernel, Op, Region, Result, SecondaryMap, Site, Size, Step, Symbol, SymbolDef, Type, UnaryOp, Value,
+    text,
 };
 
 /// How deep regions may nest.
@@ -299,6 +300,7 @@ impl<'a> Verifier<'a> {
                 self.combination(inputs, *dim, *combine)?;
                 same_types("the results", results, &self.types(inputs))
             }
+            Op::Composite(composite) => self.composite(composite, results),
             Op::Store(access, value) => {
                 self.access(access, kernel.ty(*value))?;
                 same_types("the results", results, &[])
@@ -458,6 +460,33 @@ impl<'a> Verifier<'a> {
                 self.region_types(region, &parts.repeat(2), &parts)
             }
         }
+    }
+
+    fn composite(&self, Composite { name, arguments, body }: &Composite, results: &[&Type]) -> Check {
+        let kernel = self.kernel;
+        let parameters = crate::builder::composite_parameters(name);
+        let parameters = parameters.ok_or_else(|| format!("the library has no composite `{name}`"))?;
+        let given = arguments.iter().map(|(parameter, _)| parameter.as_str());
+        require!(given.eq(parameters.iter().copied()), "the arguments must be {}", parameters.join(", "));
+        for input in arguments.iter().flat_map(|(_, argument)| argument.leaves()) {
+            let Input::Operand { value, masks } = input else { continue };
+            for (mask, dims) in masks {
+                let axes = dims.iter().map(|&dim| kernel.ty(*value).axes.get(dim).copied());
+                let axes = axes
+                    .collect::<Option<Vec<_>>>()
+                    .ok_or_else(|| format!("{value} has no dimensions {dims:?}"))?;
+                let ty = kernel.ty(*mask);
+                let lanes_agree = |(&a, &b)| self.length(&[a]).equals(&self.length(&[b]));
+                let fits = ty.dtype == DType::Bool
+                    && ty.rank() == axes.len()
+                    && ty.axes.iter().zip(&axes).all(lanes_agree);
+                require!(fits, "{mask} must be {}, not {ty}", Type::new(DType::Bool, axes));
+            }
+        }
+        let is_pure = |op: &Op| !op.has_effect() && op.access().is_none();
+        let pure = kernel.walk(*body).into_iter().all(|inst| is_pure(&kernel.insts[inst].op));
+        require!(pure, "a formula holds only pure operations");
+        self.region_types(*body, &[], results)
     }
 
     /// Checks an access to a block of type `block`.

@@ -162,6 +162,8 @@ pub struct Builder {
     locs: HashMap<Location, Loc>,
     /// The first fault met where no `Result` can be returned.
     fault: Option<Error>,
+    /// The calls that become composite operations.
+    whole_calls: Vec<library::whole::WholeCall>,
 
     /// Where each value is defined: its region, and that region's place in `scopes` while it is open.
     homes: SecondaryMap<Value, Option<(usize, Region)>>,
@@ -204,6 +206,7 @@ impl Builder {
             loc: Loc::UNKNOWN,
             locs: HashMap::new(),
             fault: None,
+            whole_calls: Vec::new(),
             homes: SecondaryMap::new(),
             known: HashMap::new(),
             replaced: HashMap::new(),

@@ -142,6 +142,7 @@ impl Machine<'_> {
             Op::If { condition, then, otherwise } => {
                 self.call(if self.scalar(*condition) != 0 { *then } else { *otherwise }, [])?
             }
+            Op::Composite(composite) => self.call(composite.body, [])?,
             Op::Reduce { inputs, dim, combine } => self.reduce(inputs, *dim, *combine)?,
             Op::Scan { inputs, dim, reverse, combine } => self.scan(inputs, *dim, *reverse, *combine)?,
             Op::Store(access, value) => {
@@ -227,7 +228,12 @@ impl Machine<'_> {
             | Op::Network(..) => {
                 unreachable!("refused or run by the caller")
             }
-            Op::Reduce { .. } | Op::Scan { .. } | Op::For { .. } | Op::While { .. } | Op::If { .. } => {
+            Op::Composite(_)
+            | Op::Reduce { .. }
+            | Op::Scan { .. }
+            | Op::For { .. }
+            | Op::While { .. }
+            | Op::If { .. } => {
                 unreachable!("run by the caller")
             }
         }

@@ -28,6 +28,7 @@
 //!
 //! `{:#}` also writes the source locations. In a text without them, each instruction's is its own line.
 
+mod composite;
 mod lex;
 mod parse;
 mod print;

@@ -338,6 +338,11 @@ impl Parser<'_> {
                 reverse: text.eat("reverse"),
                 combine: self.combine(depth)?,
             },
+            "composite" => Op::Composite(crate::Composite {
+                name: super::composite::name(text)?,
+                arguments: super::composite::arguments(text)?,
+                body: self.inner_region(depth)?,
+            }),
             "for" => Op::For {
                 begin: value(text)?,
                 end: value(text.expect("to")?)?,

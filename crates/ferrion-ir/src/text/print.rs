@@ -7,7 +7,7 @@ use crate::{
 };
 use std::fmt::{self, Display, Formatter};
 
-fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+pub(super) fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
@@ -123,6 +123,7 @@ impl Display for Op {
                 write!(f, "scan {} dim {dim}{}{}", list(inputs), flag("reverse", *reverse), combiner(combine))
             }
             Op::Dot { lhs, rhs, acc, precision } => write!(f, "dot {lhs}, {rhs}, {acc} {precision}"),
+            Op::Composite(composite) => composite.fmt(f),
             Op::Load(access) => write!(f, "load {access}"),
             Op::Store(access, value) => write!(f, "store {access} value {value}"),
             Op::Atomic { op, access, value, expected, order } => {

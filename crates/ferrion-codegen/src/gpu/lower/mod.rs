@@ -193,6 +193,7 @@ impl Lowering<'_> {
             Op::Network(call, arguments) => self.network(*call, arguments, results[0]),
             Op::Assert { condition, .. } => self.assert(inst, *condition),
             Op::Slot(_) => unreachable!("slots are numbered with the programs"),
+            Op::Composite(_) => unreachable!("back ends take expanded kernels"),
             Op::Asm(asm) => self.asm(asm, results),
             Op::Unary(..)
             | Op::Binary(..)

@@ -1,20 +1,26 @@
 //! The last step: assumptions are applied, and what nothing uses is dropped.
 
 use crate::builder::Builder;
-use crate::{Axis, Definition, Error, Inst, Kernel, Op, Region, Result, SecondaryMap, SymbolDef, Value};
+use crate::{Axis, Error, Kernel, Op, Result, SymbolDef, Value};
 
 impl Builder {
-    /// The verified kernel. Whoever launches it must also guard [`Builder::pinned`] and
-    /// [`Builder::equated`].
+    /// The kernel, [expanded](Kernel::expanded) for the passes and back ends.
     pub fn finish(&self) -> Result<Kernel> {
+        self.finish_whole().map(Kernel::expanded)
+    }
+
+    /// The verified kernel, with its composites. Whoever launches it must also guard [`Builder::pinned`] and
+    /// [`Builder::equated`].
+    pub fn finish_whole(&self) -> Result<Kernel> {
         self.check()?;
         if self.scopes.len() > 1 {
             return Err(Error::internal("a loop or a branch was left open"));
         }
         let mut kernel = self.kernel.clone();
+        self.gather_composites(&mut kernel);
         self.apply_assumptions(&mut kernel);
         self.replace_unchanged(&mut kernel);
-        sweep(&mut kernel);
+        kernel.sweep();
         crate::verify(&kernel)
             .map_err(|error| Error { location: error.location, ..Error::internal(error.cause) })?;
         Ok(kernel)
@@ -48,31 +54,4 @@ impl Builder {
         kernel.insts.values_mut().for_each(|inst| inst.op.for_each_operand_mut(&mut resolve));
         kernel.regions.values_mut().flat_map(|region| &mut region.yields).for_each(resolve);
     }
-}
-
-/// Drops unused instructions, such as masks that no access asked for.
-fn sweep(kernel: &mut Kernel) {
-    let mut live = SecondaryMap::<Inst, bool>::new();
-    sweep_region(kernel, kernel.body, &mut live);
-}
-
-fn sweep_region(kernel: &mut Kernel, region: Region, live: &mut SecondaryMap<Inst, bool>) {
-    let keep = |kernel: &Kernel, live: &mut SecondaryMap<Inst, bool>, values: &[Value]| {
-        for &value in values {
-            if let Definition::Result(inst, _) = kernel.values[value].definition {
-                live[inst] = true;
-            }
-        }
-    };
-    keep(kernel, live, &kernel.regions[region].yields);
-    for inst in kernel.regions[region].insts.clone().into_iter().rev() {
-        let op = &kernel.insts[inst].op;
-        let regions = op.regions();
-        live[inst] |= op.has_effect() || !regions.is_empty();
-        if live[inst] {
-            keep(kernel, live, &op.operands());
-            regions.into_iter().for_each(|inner| sweep_region(kernel, inner, live));
-        }
-    }
-    kernel.regions[region].insts.retain(|&inst| live[inst]);
 }

@@ -12,7 +12,12 @@ pub(super) mod shape;
 pub(super) mod sort;
 pub(super) mod special;
 pub(super) mod statistics;
+pub(super) mod whole;
 
 pub use functions::Function;
 pub use packed::{Scaled, ScaledFormat};
 pub use reduce::{Along, Combiner, Reduction};
+
+pub(crate) fn composite_parameters(_name: &str) -> Option<Vec<&'static str>> {
+    None
+}
