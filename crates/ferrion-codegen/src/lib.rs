@@ -4,6 +4,7 @@
 pub mod cpu;
 pub mod gpu;
 mod remark;
+pub mod text;
 
 pub use ferrion_opt::{BlockSizes, Schedule};
 pub use remark::Remark;
