@@ -249,6 +249,7 @@ impl Model<'_> {
             }
             Op::Atomic { value, .. } => kernel.ty(value).elements() as f64 * ATOMIC_CYCLES,
             Op::Store(ref access, value) => self.nest(value) + self.memory(inst, access, value),
+            Op::Assert { condition, .. } => self.shape(condition).1 / INSTRUCTIONS_PER_CYCLE,
             Op::Print(_) => 1e4,
             Op::Fence => ATOMIC_CYCLES,
             _ if kernel.ty(data.results[0]).rank() == 0 => 0.3,

@@ -6,7 +6,7 @@
 
 use super::Analysis;
 use ferrion_ir::{
-    BinaryOp, Combine, CompareOp, DType, Inst, Kernel, Number, Op, Region, SecondaryMap, Value,
+    BinaryOp, Combine, CompareOp, DType, Inst, Kernel, Number, Op, Region, SecondaryMap, UnaryOp, Value,
 };
 use std::collections::HashMap;
 
@@ -65,6 +65,11 @@ impl Analysis<'_> {
         )
     }
 
+    /// The lanes in which an assertion can fail.
+    pub fn asserted_lanes(&self, condition: Value) -> Limit {
+        self.padded(condition, Number::from_bool(true), DEEPEST)
+    }
+
     /// The lanes of its inputs that a reduction, a scan or the left operand of a dot has to visit.
     pub fn visited(&self, inst: Inst) -> Limit {
         let data = &self.kernel.insts[inst];
@@ -104,6 +109,10 @@ impl Analysis<'_> {
             Some(&Op::Binary(BinaryOp::And, a, b)) if is_zero => {
                 either(&self.padded(a, padding, depth - 1), &self.padded(b, padding, depth - 1))
             }
+            Some(&Op::Binary(BinaryOp::Or, a, b)) if padding == Number::from_bool(true) => {
+                either(&self.padded(a, padding, depth - 1), &self.padded(b, padding, depth - 1))
+            }
+            Some(&Op::Unary(UnaryOp::Not, a)) => self.padded(a, padding.unary(UnaryOp::Not), depth - 1),
             // Both, since 0 times infinity is NaN.
             Some(&Op::Binary(BinaryOp::Mul, a, b)) if is_zero && depth > DEEPEST / 2 => {
                 common(&self.padded(a, padding, depth - 1), &self.padded(b, padding, depth - 1))
@@ -205,6 +214,7 @@ impl Analysis<'_> {
                 limited.extend(access.operands().map(|it| (it, unlimited(kernel, it))));
                 limited.push((value, self.stored_lanes(access.mask, value)));
             }
+            Op::Assert { condition, .. } => limited.push((condition, self.asserted_lanes(condition))),
             Op::Reduce { ref inputs, .. } | Op::Scan { ref inputs, .. } => {
                 limited.extend(inputs.iter().map(|&input| (input, self.visited(inst))));
             }

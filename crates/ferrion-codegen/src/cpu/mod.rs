@@ -24,9 +24,10 @@ pub use space::{candidates, neighbours};
 use crate::Schedule;
 use ferrion_ir::{Error, ErrorKind, Kernel, Op, Result, Tensor, TensorParam};
 use ferrion_opt::analysis::{Indices, Uses};
-use ferrion_opt::passes;
+use ferrion_opt::{Stages, passes};
 use layout::Layout;
 use limits::Limits;
+use lower::Lowered;
 use std::collections::BTreeSet;
 use storage::Storage;
 
@@ -70,23 +71,29 @@ impl<'a> Analysis<'a> {
     }
 }
 
-fn prepare(kernel: &Kernel, schedule: &Schedule) -> Result<Kernel> {
-    passes::prepare(kernel, schedule).map(thin_dots::as_sums)
+fn prepare(kernel: &Kernel, schedule: &Schedule, stages: &mut Stages) -> Result<Kernel> {
+    let prepared = stages.after("prepare", passes::prepare(kernel, schedule)?)?;
+    stages.after("thin dots", thin_dots::as_sums(prepared))
 }
 
-pub fn compile(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<Compiled> {
-    let prepared = prepare(kernel, schedule)?;
+pub fn compile(
+    kernel: &Kernel,
+    schedule: &Schedule,
+    target: &Target,
+    stages: &mut Stages,
+) -> Result<Compiled> {
+    let prepared = prepare(kernel, schedule, stages)?;
     let mut analysis = Analysis::of(&prepared, schedule, target);
     analysis.find_limits();
     check_block_sizes(&analysis)?;
-    let (program, scratch_bytes) = lower::lower(&analysis)?;
+    let Lowered { module, scratch_bytes, failures } = lower::lower(&analysis)?;
     if scratch_bytes > MOST_SCRATCH_BYTES {
         return Err(too_large(format!(
             "the blocks need {scratch_bytes} bytes at once, and the limit is {MOST_SCRATCH_BYTES}"
         ))
         .at(&kernel.locations[kernel.loc]));
     }
-    let (source, entry) = print::print(&program, target);
+    let (source, entry) = print::print(&module, target);
     Ok(Compiled {
         options: compiler_options(target, &source),
         source,
@@ -94,6 +101,8 @@ pub fn compile(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<
         grid: prepared.grid.clone(),
         scratch_bytes,
         program_cycles: cost::program_cycles(&analysis, &cost::Hints::of(kernel)) as u64,
+        has_open_loops: has_open_loops(&prepared),
+        failures,
         outputs: outputs(&analysis),
         remarks: analysis.remarks(),
     })
@@ -136,6 +145,15 @@ fn compiler_options(target: &Target, source: &str) -> Vec<String> {
         Isa::Neon | Isa::Portable => {}
     }
     options.into_iter().map(String::from).collect()
+}
+
+fn has_open_loops(kernel: &Kernel) -> bool {
+    kernel.walk(kernel.body).into_iter().any(|inst| match kernel.insts[inst].op {
+        Op::For { begin, end, step, .. } => {
+            [begin, end, step].iter().any(|&it| kernel.constant(it).is_none())
+        }
+        ref op => matches!(op, Op::While { .. }),
+    })
 }
 
 fn outputs(analysis: &Analysis) -> Vec<(Tensor, TensorParam)> {

@@ -1,7 +1,7 @@
 //! What the CPU back end is told about a machine, and what it tells the runtime about a launch.
 
 use crate::Remark;
-use ferrion_ir::{GridDim, Tensor, TensorParam};
+use ferrion_ir::{Error, GridDim, Tensor, TensorParam};
 
 /// A family of vector instructions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -62,11 +62,13 @@ impl Target {
 /// A compiled root loop. Its entry runs the programs `first..last`, and has the C type
 ///
 /// ```c
-/// void (void *const *tensors, const uint64_t *scalars, const int64_t *counts,
-///       int64_t first, int64_t last, char *scratch)
+/// int (void *const *tensors, const uint64_t *scalars, const int64_t *counts,
+///      int64_t first, int64_t last, char *scratch)
 /// ```
 ///
-/// where `counts` has the number of programs along each dimension of `grid`.
+/// where `counts` has the number of programs along each dimension of `grid`. One more word follows them, which is 0
+/// until the launch is abandoned: a program that waits in a loop then gives up, since what it waits for may never
+/// run. The result is 0, or `n + 1` if the entry has stopped at `failures[n]`.
 #[derive(Clone, Debug)]
 pub struct Compiled {
     /// GNU C that includes no headers.
@@ -79,6 +81,10 @@ pub struct Compiled {
     pub scratch_bytes: u64,
     /// A rough cost of one program, which tells whether more threads are worth waking.
     pub program_cycles: u64,
+    /// Whether a program has a loop whose length is not fixed, so that it may take any time.
+    pub has_open_loops: bool,
+    /// What each assertion raises.
+    pub failures: Vec<Error>,
     /// The tensors that are written tile by tile and never read: most often fresh memory.
     pub outputs: Vec<(Tensor, TensorParam)>,
     pub remarks: Vec<Remark>,

@@ -49,10 +49,11 @@ fn schedule(block_sizes: BlockSizes) -> Schedule {
 /// Schedules worth trying, best first. Sites in `pinned` keep their size.
 pub fn candidates(kernel: &Kernel, target: &Target, pinned: &BlockSizes) -> Vec<Schedule> {
     let (ranges, hints) = (ranges(kernel, pinned), Hints::of(kernel));
-    let estimate = |sizes: &BlockSizes| match prepare(kernel, &schedule(sizes.clone())) {
-        Ok(prepared) => launch_cycles(&Analysis::of(&prepared, &Schedule::default(), target), &hints),
-        Err(_) => f64::INFINITY,
-    };
+    let estimate =
+        |sizes: &BlockSizes| match prepare(kernel, &schedule(sizes.clone()), &mut Default::default()) {
+            Ok(prepared) => launch_cycles(&Analysis::of(&prepared, &Schedule::default(), target), &hints),
+            Err(_) => f64::INFINITY,
+        };
     let most_estimates = (SEARCH_BUDGET / kernel.insts.len().max(1)).max(4);
     let mut best: BlockSizes =
         ranges.iter().map(|(&site, &(least, most))| (site, FIRST_GUESS.min(most).max(least))).collect();

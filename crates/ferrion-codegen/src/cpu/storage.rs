@@ -120,7 +120,7 @@ impl Storage {
         self.facts[value].readers == Readers::Many
     }
 
-    /// Whether the value goes into the indices or the mask of an access.
+    /// Whether the value goes into the indices or the mask of an access, or into an assertion.
     pub fn addresses(&self, value: Value) -> bool {
         self.facts[value].addresses
     }
@@ -242,6 +242,7 @@ impl Storage {
         let data = &kernel.insts[inst];
         let marked = match data.op.access() {
             Some(access) => access.operands().collect(),
+            None if matches!(data.op, Op::Assert { .. }) => data.op.operands(),
             None if keeps_steps(kernel, inst) && self.addresses(data.results[0]) => data.op.operands(),
             None => Vec::new(),
         };

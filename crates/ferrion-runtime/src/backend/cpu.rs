@@ -1,7 +1,7 @@
 //! This machine's CPU, through its C compiler.
 
 use super::{Backend, Code, Generated, Launch};
-use crate::cpu::{Compiler, Program};
+use crate::cpu::{Compiler, Function};
 use crate::{Cache, Key, Kind};
 use ferrion_codegen::cpu::{self, Compiled, Target};
 use ferrion_codegen::{BlockSizes, Schedule};
@@ -56,10 +56,10 @@ impl Backend for Cpu {
         kernel: &Kernel,
         schedule: &Schedule,
         cache: &Cache,
-        _: &mut Stages,
+        stages: &mut Stages,
     ) -> Result<Box<dyn Code>> {
         let identity = compiler_identity(cache)?;
-        let compiled = cpu::compile(kernel, schedule, &self.0)?;
+        let compiled = cpu::compile(kernel, schedule, &self.0, stages)?;
         let key = Key::of(&[&identity, &format!("{:?}", compiled.options), &compiled.source]);
         let library = match cache.load(Kind::Binary, key) {
             Some(library) => library,
@@ -71,14 +71,14 @@ impl Backend for Cpu {
             }
         };
         // SAFETY: the key holds all that the library depends on, the instruction set included.
-        let program = unsafe { Program::load(&compiled, &library) }?;
-        Ok(Box::new(Loaded { compiled, program }))
+        let function = unsafe { Function::load(&compiled, &library) }?;
+        Ok(Box::new(Loaded { compiled, function }))
     }
 }
 
 struct Loaded {
     compiled: Compiled,
-    program: Program,
+    function: Function,
 }
 
 impl Code for Loaded {
@@ -86,8 +86,8 @@ impl Code for Loaded {
         Generated::C(&self.compiled)
     }
 
-    unsafe fn launch(&self, launch: &Launch, _host: &mut dyn Host) -> Result<()> {
+    unsafe fn launch(&self, launch: &Launch, host: &mut dyn Host) -> Result<()> {
         // SAFETY: it asks what the caller has promised.
-        unsafe { self.program.launch(launch.tensors, launch.scalars, launch.threads) }
+        unsafe { self.function.launch(launch.tensors, launch.scalars, launch.threads, host) }
     }
 }

@@ -3,6 +3,7 @@
 use ferrion_codegen::cpu::Compiled;
 use ferrion_ir::{Error, ErrorKind, Result};
 use std::ffi::{OsStr, OsString};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{Command, Output, Stdio};
 use std::sync::OnceLock;
@@ -32,7 +33,7 @@ impl Compiler {
 
     /// `program` is a name on the `PATH`, or a path.
     pub fn named(program: &OsStr) -> Result<Compiler> {
-        let output = Command::new(program).arg("--version").stdin(Stdio::null()).output();
+        let output = sheltered(Command::new(program).arg("--version"));
         let version = (output.ok().filter(|output| output.status.success()))
             .ok_or_else(|| missing(format!("the C compiler {program:?} does not run")))?;
         let identity = String::from_utf8_lossy(&version.stdout).lines().next().unwrap_or_default().to_owned();
@@ -44,7 +45,7 @@ impl Compiler {
         &self.identity
     }
 
-    /// The bytes of a shared library, for [`super::Program::load`].
+    /// The bytes of a shared library, for [`super::Function::load`].
     pub fn build(&self, plan: &Compiled) -> Result<Vec<u8>> {
         let folder = tempfile::Builder::new().prefix("ferrion-").tempdir().map_err(no_temporary_file)?;
         let library = folder.path().join("kernel.so");
@@ -74,9 +75,20 @@ impl Compiler {
             // Start-up files and the C library take longer to link than a small kernel takes to compile.
             command.arg("-nostdlib");
         }
-        (command.stdin(Stdio::null()).output())
+        sheltered(&mut command)
             .map_err(|error| missing(format!("the C compiler {:?} does not run: {error}", self.program)))
     }
+}
+
+/// Runs `command` in a process group of its own, since a terminal sends Ctrl-C to the whole of ours, and the user
+/// may handle that and go on. A signal can still reach it in the moment before it leaves the group.
+fn sheltered(command: &mut Command) -> std::io::Result<Output> {
+    const ATTEMPTS: usize = 16;
+    command.process_group(0).stdin(Stdio::null());
+    let mut outputs = (1..ATTEMPTS).map(|_| command.output());
+    let ended_by_itself =
+        outputs.find(|output| !output.as_ref().is_ok_and(|it| it.status.signal().is_some()));
+    ended_by_itself.unwrap_or_else(|| command.output())
 }
 
 fn complaint(output: &Output) -> String {

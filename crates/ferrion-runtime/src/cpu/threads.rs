@@ -4,10 +4,11 @@
 //! the cores. Where the process has an OpenMP runtime, kernels run on its threads. Elsewhere, and after a
 //! fork, which that runtime does not survive, each launching thread keeps workers of its own.
 
-use std::cell::RefCell;
+use std::cell::Cell;
 use std::ffi::{c_uint, c_void};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicIsize, Ordering};
 use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
+use std::thread::ThreadId;
 use std::time::{Duration, Instant};
 
 type Work<'a> = &'a (dyn Fn() + Sync);
@@ -20,20 +21,53 @@ const OPENMP_LIBRARIES: [&str; 4] = ["libgomp.so.1", "libiomp5.so", "libomp.so",
 /// How long a worker polls before it sleeps.
 const SPIN: Duration = Duration::from_micros(50);
 
-/// Calls `work` on at least one and at most `threads` threads, and waits for them all. `team_size` is how
-/// many threads the process's other parallel work uses.
-pub(super) fn run(threads: usize, team_size: usize, work: Work) {
-    thread_local!(static TEAM: RefCell<Option<Team>> = const { RefCell::new(None) });
+/// Calls `own` on this thread and `work` on at most `threads - 1` others, and waits for them all. `team_size` is
+/// how many threads the process's other parallel work uses.
+pub(super) fn run(threads: usize, team_size: usize, own: &mut dyn FnMut(), work: Work) {
+    thread_local!(static TEAM: Cell<Option<Team>> = const { Cell::new(None) });
     if threads <= 1 {
-        return work();
+        return own();
     }
-    TEAM.with_borrow_mut(|team| {
-        let process = std::process::id();
-        // A team from before a fork has lost its threads, perhaps in the middle of using their channels.
-        std::mem::forget(team.take_if(|team| team.process != process));
-        team.get_or_insert_with(|| Team { process, openmp: find_openmp(), workers: Vec::new() })
-            .run(threads, team_size, work);
-    });
+    // It is taken out, since `own` may run a signal's handler that launches too.
+    let (mut team, process) = (TEAM.take(), std::process::id());
+    // A team from before a fork has lost its threads, perhaps in the middle of using their channels.
+    std::mem::forget(team.take_if(|team| team.process != process));
+    let mut team = team.unwrap_or_else(|| Team { process, openmp: find_openmp(), workers: Vec::new() });
+    match team.openmp {
+        Some(parallel) => run_with_openmp(parallel, threads, team_size, own, work),
+        None => team.run(threads, own, work),
+    }
+    TEAM.set(Some(team));
+}
+
+fn run_with_openmp(
+    parallel: GompParallel,
+    threads: usize,
+    team_size: usize,
+    own: &mut dyn FnMut(),
+    work: Work,
+) {
+    struct Job<'a> {
+        caller: ThreadId,
+        own: *mut (dyn FnMut() + 'a),
+        work: Work<'a>,
+        /// libgomp ends the threads that a smaller team leaves out, so all are called and some do nothing.
+        vacancies: AtomicIsize,
+    }
+    extern "C" fn call(job: *mut c_void) {
+        // SAFETY: this is the pointer passed below, and `parallel` returns only after every call has.
+        let job = unsafe { &*job.cast::<Job>() };
+        if std::thread::current().id() == job.caller {
+            // SAFETY: only the thread that lent it gets here, once.
+            unsafe { (*job.own)() }
+        } else if job.vacancies.fetch_sub(1, Ordering::Relaxed) > 0 {
+            (job.work)()
+        }
+    }
+    let vacancies = AtomicIsize::new(threads as isize - 1);
+    let mut job = Job { caller: std::thread::current().id(), own, work, vacancies };
+    // SAFETY: the function has this type in every OpenMP runtime that exports it, and the caller joins the team.
+    unsafe { parallel(call, (&raw mut job).cast(), team_size as c_uint, 0) }
 }
 
 struct Team {
@@ -43,29 +77,14 @@ struct Team {
 }
 
 impl Team {
-    fn run(&mut self, threads: usize, team_size: usize, work: Work) {
-        extern "C" fn call(work: *mut c_void) {
-            // SAFETY: this is the pointer passed below, and `parallel` returns only after every call has.
-            unsafe { (*work.cast::<Work>())() }
-        }
-        if let Some(parallel) = self.openmp {
-            // libgomp ends the threads that a smaller team leaves out, so all are called and some do nothing.
-            let arrived = AtomicUsize::new(0);
-            let mut work: Work = &|| {
-                if arrived.fetch_add(1, Ordering::Relaxed) < threads {
-                    work()
-                }
-            };
-            // SAFETY: the function has this type in every OpenMP runtime that exports it.
-            return unsafe { parallel(call, (&raw mut work).cast(), team_size as c_uint, 0) };
-        }
+    fn run(&mut self, threads: usize, own: &mut dyn FnMut(), work: Work) {
         let lacking = (threads - 1).saturating_sub(self.workers.len());
         self.workers.extend((0..lacking).map_while(|_| Worker::spawn()));
         // SAFETY: dropping `Busy` waits until the worker has finished with the reference.
         let shared = unsafe { std::mem::transmute::<Work<'_>, Work<'static>>(work) };
         let started = self.workers.iter().take(threads - 1).filter(|worker| worker.jobs.send(shared).is_ok());
         let _busy: Vec<Busy> = started.map(Busy).collect();
-        work();
+        own();
     }
 }
 
@@ -141,12 +160,13 @@ mod tests {
     fn each_launching_thread_gets_a_team_that_runs_at_once() {
         let launch = || {
             for threads in [1, 3, 2, 4] {
-                let (barrier, calls) = (Barrier::new(threads), AtomicUsize::new(0));
-                run(threads, 4, &|| {
+                let (barrier, calls) = (Barrier::new(threads), AtomicIsize::new(0));
+                let work = || {
                     barrier.wait();
                     calls.fetch_add(1, Ordering::Relaxed);
-                });
-                assert_eq!(calls.into_inner(), threads);
+                };
+                run(threads, 4, &mut || work(), &work);
+                assert_eq!(calls.into_inner(), threads as isize);
             }
         };
         std::thread::scope(|scope| {

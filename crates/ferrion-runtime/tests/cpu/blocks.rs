@@ -1,10 +1,11 @@
 //! Operations that move data between lanes, at lengths that vectors do not divide.
 
-use crate::machine::{check, check_with};
+use crate::machine::{check, check_with, failures};
 use crate::sketch::Sketch;
 use ferrion_codegen::Schedule;
 use ferrion_ir::{
-    Access, AtomicOp, BinaryOp, Combine, CompareOp, DType, MemoryOrder, Number, Op, Precision, Type, Value,
+    Access, AtomicOp, BinaryOp, Combine, CompareOp, DType, Error, ErrorKind, MemoryOrder, Number, Op,
+    Precision, Type, Value,
 };
 
 fn dot(sketch: &mut Sketch, dtypes: [DType; 2], batch: &[u64], [m, k, n]: [u64; 3], transposed: [bool; 2]) {
@@ -252,4 +253,23 @@ fn carried_blocks_change_all_at_once() {
         results.into_iter().for_each(|result| sketch.output(result));
     }
     check(&sketch);
+}
+
+#[test]
+fn an_assertion_sees_every_lane_and_no_more() {
+    let lengths: [&[u64]; 3] = [&[], &[19], &[3, 21]];
+    for failing in [None, Some(0), Some(1), Some(2)] {
+        let mut sketch = Sketch::new("assertions");
+        for (at, lengths) in lengths.into_iter().enumerate() {
+            let condition = sketch.input(DType::Bool, lengths, false);
+            sketch.data[at].fill(Number::from_bool(true));
+            *sketch.data[at].last_mut().unwrap() = Number::from_bool(failing != Some(at));
+            sketch.ops(
+                Op::Assert { condition, kind: ErrorKind::AssertionFailed, message: at.to_string() },
+                vec![],
+            );
+        }
+        let expected = failing.map(|at| Error::new(ErrorKind::AssertionFailed, at.to_string()));
+        failures(&sketch).into_iter().for_each(|found| assert_eq!(found, expected));
+    }
 }

@@ -3,8 +3,8 @@
 use crate::sketch::Sketch;
 use ferrion_codegen::Schedule;
 use ferrion_codegen::cpu::{Compiled, Isa, Target, compile};
-use ferrion_ir::{Memory, Number, interpret, verify};
-use ferrion_runtime::cpu::{Compiler, Program, supported_isas, target};
+use ferrion_ir::{Error, Memory, Number, Result, interpret, verify};
+use ferrion_runtime::cpu::{Compiler, Function, supported_isas, target};
 use memmap2::MmapMut;
 use std::process::Command;
 
@@ -45,14 +45,14 @@ fn fenced(bytes: &[u8]) -> (MmapMut, std::ops::Range<usize>) {
     (map, end - bytes.len()..end)
 }
 
-fn run_here(plan: &Compiled, data: &Data) -> Data {
+fn run_here(plan: &Compiled, data: &Data) -> Result<Data> {
     let library = Compiler::find().unwrap().build(plan).unwrap_or_else(|error| panic!("{error}"));
     let mut maps = Vec::from_iter(data.iter().map(|numbers| fenced(&to_bytes(numbers))));
     let addresses =
         Vec::from_iter(maps.iter_mut().map(|(map, range)| map[range.clone()].as_mut_ptr() as u64));
     // SAFETY: the library is this plan's, and the sketch made the tensors to fit its kernel.
-    unsafe { Program::load(plan, &library).unwrap().launch(&addresses, &[], 1).unwrap() };
-    maps.iter().zip(data).map(|((map, range), like)| from_bytes(&map[range.clone()], like)).collect()
+    unsafe { Function::load(plan, &library).unwrap().launch(&addresses, &[], 1, &mut Vec::new())? };
+    Ok(maps.iter().zip(data).map(|((map, range), like)| from_bytes(&map[range.clone()], like)).collect())
 }
 
 /// Builds for AArch64 a program that reads the tensors from its input and writes them to its output.
@@ -71,7 +71,7 @@ fn run_emulated(plan: &Compiled, data: &Data) -> Option<Data> {
         int main(void) {{
             u64 tensors[] = {{{tensors}}};
             read(0, image, {bytes});
-            {entry}(tensors, 0, 0, 0, 1, scratch);
+            {entry}(tensors, 0, (i64[]){{1, 0}}, 0, 1, scratch);
             return write(1, image, {bytes}) != {bytes};
         }}"
     );
@@ -93,16 +93,24 @@ fn run_emulated(plan: &Compiled, data: &Data) -> Option<Data> {
 /// What each target leaves in the tensors.
 pub fn run_compiled(sketch: &Sketch, schedule: &Schedule) -> Vec<(Isa, Data)> {
     verify(&sketch.kernel).unwrap_or_else(|error| panic!("{error}"));
-    let plan = |target: Target| compile(&sketch.kernel, schedule, &target).unwrap();
+    let plan = |target: Target| compile(&sketch.kernel, schedule, &target, &mut Default::default()).unwrap();
     let best = target(1).unwrap();
     let here =
         supported_isas().into_iter().map(|isa| if isa == best.isa { best } else { Target::baseline(isa) });
-    let mut results = Vec::from_iter(here.map(|target| (target.isa, run_here(&plan(target), &sketch.data))));
+    let mut results =
+        Vec::from_iter(here.map(|target| (target.isa, run_here(&plan(target), &sketch.data).unwrap())));
     if best.isa != Isa::Neon && is_installed(CROSS_COMPILER) {
         let neon = Target { bf16_dot: true, int8_dot: true, ..Target::baseline(Isa::Neon) };
         results.extend(run_emulated(&plan(neon), &sketch.data).map(|data| (Isa::Neon, data)));
     }
     results
+}
+
+/// What the launch raises on each instruction set that runs here.
+pub fn failures(sketch: &Sketch) -> Vec<Option<Error>> {
+    let compiled =
+        |isa| compile(&sketch.kernel, &Schedule::default(), &Target::baseline(isa), &mut Default::default());
+    supported_isas().into_iter().map(|isa| run_here(&compiled(isa).unwrap(), &sketch.data).err()).collect()
 }
 
 pub fn run_interpreted(sketch: &Sketch) -> Data {

@@ -89,6 +89,7 @@ pub enum Node {
     Iota,
     Splat(Expr),
     FirstLane(Expr),
+    AnyLane(Expr),
     /// For each lane, the lane of the operand that it takes.
     Shuffle(Expr, Vec<u64>),
     /// Floats only.
@@ -136,6 +137,7 @@ impl Node {
             Node::Read(a)
             | Node::Splat(a)
             | Node::FirstLane(a)
+            | Node::AnyLane(a)
             | Node::Shuffle(a, _)
             | Node::Unary(_, a)
             | Node::Cast(a)
@@ -168,7 +170,7 @@ pub struct ExprData {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Callee {
-    /// An earlier entry of [`Program::functions`].
+    /// An earlier entry of [`Module::functions`].
     Function(usize),
     /// `(from, pitch, to, pitch, rows)`: a square of 32-bit elements, of which only `rows` are written.
     Transpose,
@@ -203,6 +205,8 @@ pub enum Stmt {
     },
     Forever(Block),
     Break,
+    /// From the entry.
+    Return(usize),
     If {
         condition: Expr,
         then: Block,
@@ -215,7 +219,7 @@ impl Stmt {
     /// The expressions that the statement itself reads, and the blocks inside it.
     pub fn parts(&self) -> (Vec<Expr>, Vec<&Block>) {
         match self {
-            Stmt::Comment(_) | Stmt::Let(_) | Stmt::Break => (Vec::new(), Vec::new()),
+            Stmt::Comment(_) | Stmt::Let(_) | Stmt::Break | Stmt::Return(_) => (Vec::new(), Vec::new()),
             Stmt::Declare(_, value) | Stmt::Assign(_, value) => (vec![*value], Vec::new()),
             Stmt::Store(place, value) => ([place.operands(), vec![*value]].concat(), Vec::new()),
             Stmt::For { begin, end, body, .. } => (vec![*begin, *end], vec![body]),
@@ -236,7 +240,7 @@ pub struct Function {
 }
 
 #[derive(Clone, Debug)]
-pub struct Program {
+pub struct Module {
     pub functions: Vec<Function>,
     pub entry: Function,
 }

@@ -83,6 +83,7 @@ impl Lowering<'_> {
                         let goes_on = this.scalar(kernel.regions[condition].yields[0]);
                         this.break_unless(goes_on);
                     });
+                    this.give_up_if_told();
                     this.iteration(body, &slots);
                 });
                 self.code.push(Stmt::Forever(forever));

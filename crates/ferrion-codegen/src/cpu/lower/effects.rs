@@ -1,10 +1,12 @@
-//! Atomics and printing, which mostly go element by element.
+//! Assertions, and atomics and printing, which mostly go element by element.
 
 use super::evaluate::Lanes;
 use super::nest::Extent;
 use super::{Home, Lowering};
 use crate::cpu::loops::{Callee, Expr, Node, Stmt, Ty, in_register};
-use ferrion_ir::{AtomicOp, BinaryOp, CompareOp, DType, Inst, MemoryOrder, Number, Op, PrintPart, Value};
+use ferrion_ir::{
+    AtomicOp, BinaryOp, CompareOp, DType, Error, Inst, MemoryOrder, Number, Op, PrintPart, Value,
+};
 
 /// More than any number takes to print, with its separator.
 const NUMBER_BYTES: u64 = 40;
@@ -59,6 +61,32 @@ impl Lowering<'_> {
             }
         });
         olds.into_iter().for_each(|olds| self.settle(result, olds));
+    }
+
+    /// Leaves the entry at the first vector in which `condition` fails.
+    pub(super) fn assert(&mut self, condition: Value, failure: Error) {
+        self.failures.push(failure);
+        let (status, along) = (self.failures.len(), self.facts.vector_dim(condition));
+        let extents =
+            self.extents(&self.kernel.ty(condition).lengths(), &self.facts.asserted_lanes(condition));
+        self.nest(&extents, along, &mut |this, at| {
+            let holds = this.value_at(condition, at);
+            let mut fails = this.code.not(holds);
+            if this.code.ty(fails).is_vector() {
+                fails = this.live_lanes().map_or(fails, |live| this.code.and(fails, live));
+                fails = this.code.pure(Node::AnyLane(fails), Ty::Scalar(DType::Bool));
+            }
+            this.when(fails, |this| this.code.push(Stmt::Return(status)));
+        });
+    }
+
+    /// Leaves the entry if the launch has been abandoned.
+    pub(super) fn give_up_if_told(&mut self) {
+        let position = self.code.index(self.kernel.grid.len() as u64);
+        let word = self.code.offset(self.counts, position);
+        let word = self.code.pinned(Node::Peek(word), Ty::Scalar(DType::I64));
+        let is_abandoned = self.code.compare_int(CompareOp::Ne, word, 0);
+        self.when(is_abandoned, |this| this.code.push(Stmt::Return(0)));
     }
 
     pub(super) fn fence(&mut self) {

@@ -19,7 +19,7 @@ pub use microkernel::Arithmetic;
 pub use pack::FEW_ROWS;
 
 use super::Analysis;
-use super::loops::{Builder, Expr, Function, Node, Place, Program, Spread, Stmt, Ty, in_memory};
+use super::loops::{Builder, Expr, Function, Module, Node, Place, Spread, Stmt, Ty, in_memory};
 use buffer::{Arena, Buffer, Source};
 use evaluate::Lanes;
 use ferrion_ir::{
@@ -49,6 +49,7 @@ struct Lowering<'a> {
     tensors: PrimaryMap<Tensor, Expr>,
     scalars: PrimaryMap<Scalar, Expr>,
     program_ids: Vec<Expr>,
+    counts: Expr,
     scratch: Expr,
     arena: Arena,
     homes: SecondaryMap<Value, Home>,
@@ -64,10 +65,16 @@ struct Lowering<'a> {
     passes: HashMap<Value, Vec<u32>>,
     /// The source line of the latest comment.
     quoted: Loc,
+    failures: Vec<Error>,
 }
 
-/// The program, and the bytes of scratch memory that it uses.
-pub fn lower(facts: &Analysis) -> Result<(Program, u64)> {
+pub struct Lowered {
+    pub module: Module,
+    pub scratch_bytes: u64,
+    pub failures: Vec<Error>,
+}
+
+pub fn lower(facts: &Analysis) -> Result<Lowered> {
     let kernel = facts.kernel;
     kernel.require_one_node()?;
     if let Some(inst) =
@@ -101,6 +108,7 @@ pub fn lower(facts: &Analysis) -> Result<(Program, u64)> {
         tensors: PrimaryMap::new(),
         scalars: PrimaryMap::new(),
         program_ids: Vec::new(),
+        counts,
         scratch,
         arena: Arena::default(),
         homes: SecondaryMap::new(),
@@ -111,11 +119,14 @@ pub fn lower(facts: &Analysis) -> Result<(Program, u64)> {
         sweeps: 0,
         passes: HashMap::new(),
         quoted: Loc::UNKNOWN,
+        failures: Vec::new(),
     };
     this.unpack_arguments(tensors, scalars);
-    this.programs(counts, first, last);
+    this.programs(first, last);
+    this.code.push(Stmt::Return(0));
     let entry = this.code.finish(kernel.name.clone(), params.to_vec());
-    Ok((Program { functions: this.functions, entry }, this.arena.peak()))
+    let module = Module { functions: this.functions, entry };
+    Ok(Lowered { module, scratch_bytes: this.arena.peak(), failures: this.failures })
 }
 
 impl Lowering<'_> {
@@ -153,11 +164,11 @@ impl Lowering<'_> {
         }
     }
 
-    fn program_count(&mut self, counts: Expr, position: usize, dim: &GridDim) -> Expr {
+    fn program_count(&mut self, position: usize, dim: &GridDim) -> Expr {
         if let Some(count) = dim.static_count() {
             return self.code.index(count.clamp(1, i64::MAX as u64));
         }
-        let count = self.element(counts, position);
+        let count = self.element(self.counts, position);
         let [begin, end] = [dim.begin, dim.end].map(|size| self.size(size));
         let span = self.code.interval(end).1 - self.code.interval(begin).0;
         let step = dim.step_size().constant().filter(|&step| step > 0).map(i128::from);
@@ -166,10 +177,10 @@ impl Lowering<'_> {
     }
 
     /// The grid's last dimension varies fastest, as the last of a tensor's usually does.
-    fn programs(&mut self, counts: Expr, first: Expr, last: Expr) {
+    fn programs(&mut self, first: Expr, last: Expr) {
         let kernel = self.kernel;
         let counts: Vec<_> =
-            kernel.grid.iter().enumerate().map(|(at, dim)| self.program_count(counts, at, dim)).collect();
+            kernel.grid.iter().enumerate().map(|(at, dim)| self.program_count(at, dim)).collect();
         self.code.bound(first, (0, i128::MAX));
         self.quote(kernel.loc);
         let program = self.code.open_loop("program", first, last, 1);
@@ -228,6 +239,9 @@ impl Lowering<'_> {
             Op::Dot { .. } => self.dot(inst),
             Op::Store(access, value) => self.store(inst, access, *value),
             Op::Atomic { .. } => self.atomic(inst),
+            Op::Assert { condition, kind, message } => {
+                self.assert(*condition, Error::new(*kind, message).at(self.kernel.location(inst)))
+            }
             Op::Print(parts) => self.print(parts),
             Op::Fence => self.fence(),
             Op::Pause(nanoseconds) => self.pause(*nanoseconds, data.results[0]),

@@ -3,6 +3,7 @@
 use super::Printer;
 use super::library::listed;
 use crate::cpu::loops::{Expr, Node, Place, Product, Spread, Ty};
+use crate::text::string_literal;
 use ferrion_ir::{AtomicOp, BinaryOp, CompareOp, DType, MemoryOrder, Number, UnaryOp};
 
 #[derive(Clone)]
@@ -57,14 +58,6 @@ fn literal(number: Number) -> Code {
         _ => format!("{}{suffix}", number.as_int()),
     };
     Code { is_tight: sign.is_empty(), text }
-}
-
-fn string_literal(text: &str) -> String {
-    let escape = |byte: u8| match byte {
-        b' '..=b'~' if !b"\"\\?".contains(&byte) => char::from(byte).to_string(),
-        _ => format!("\\{byte:03o}"),
-    };
-    format!("\"{}\"", String::from_iter(text.bytes().map(escape)))
 }
 
 fn operator(op: BinaryOp, dtype: DType) -> Option<&'static str> {
@@ -223,6 +216,10 @@ impl Printer<'_> {
                 self.operand(vector),
                 if is_wide(self.ty(vector)) { ".low" } else { "" }
             )),
+            Node::AnyLane(mask) => {
+                let name = self.library.require("any_lane");
+                self.call(name, &[mask])
+            }
             Node::Shuffle(vector, ref order) => {
                 let (low, high) = order.split_at(order.len() / 2);
                 let [low, high] = [low, high].map(|half| listed(half.iter().copied()));

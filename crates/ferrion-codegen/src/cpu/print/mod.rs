@@ -4,7 +4,8 @@ mod expression;
 mod library;
 
 use super::Target;
-use super::loops::{Block, Callee, Expr, Function, Node, Program, Spread, Stmt, Ty};
+use super::loops::{Block, Callee, Expr, Function, Module, Node, Spread, Stmt, Ty};
+use crate::text::{self, comment, identifier};
 use cranelift_entity::{EntityRef, SecondaryMap};
 use library::Library;
 use std::fmt::Write;
@@ -12,38 +13,22 @@ use std::fmt::Write;
 /// An expression that is longer than this gets a name, even if it is used once.
 const LONGEST_INLINE: usize = 64;
 
-const LONGEST_IDENTIFIER: usize = 32;
-
 /// The source, and the name of its entry.
-pub fn print(program: &Program, target: &Target) -> (String, String) {
+pub fn print(module: &Module, target: &Target) -> (String, String) {
     let mut library = Library::new(target);
-    let names = Vec::from_iter(program.functions.iter().enumerate().map(|(at, it)| identifier(&it.name, at)));
-    let entry = format!("ferrion_{}", identifier(&program.entry.name, 0).trim_end_matches("_0"));
+    let callees = module.functions.iter().enumerate();
+    let names = Vec::from_iter(callees.map(|(at, it)| identifier(&it.name, format_args!("c{at}"))));
+    let entry = text::entry(&module.entry.name);
     let mut text = String::new();
     let headed =
-        program.functions.iter().zip(&names).map(|(it, name)| (it, format!("static OUTLINED void {name}")));
-    for (function, head) in headed.chain([(&program.entry, format!("void {entry}"))]) {
+        module.functions.iter().zip(&names).map(|(it, name)| (it, format!("static OUTLINED void {name}")));
+    for (function, head) in headed.chain([(&module.entry, format!("int {entry}"))]) {
         let mut printer = Printer::new(function, &names, &mut library);
         let params = Vec::from_iter(function.params.iter().map(|&param| printer.declarator(param)));
         printer.block(&function.body);
         let _ = write!(text, "\n{head}({}) {{\n{}}}\n", params.join(", "), printer.text);
     }
     (library.finish() + &text, entry)
-}
-
-/// The number keeps it apart from other names, from keywords and from the library.
-fn identifier(name: &str, number: usize) -> String {
-    let words = name.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
-    let mut name = Vec::from_iter(words).join("_");
-    name.truncate(LONGEST_IDENTIFIER);
-    let prefix = if name.starts_with(|c: char| c.is_ascii_alphabetic()) { "" } else { "t" };
-    format!("{prefix}{name}_{number}")
-}
-
-/// Nothing in it can end the comment or draw the next line into it.
-fn comment(text: &str) -> String {
-    let plain: String = text.chars().map(|c| if c.is_control() { ' ' } else { c }).collect();
-    format!("// {}", plain.trim_end_matches(['\\', ' ']))
 }
 
 /// How an expression is used. A stretch is a run of definitions with the statement that ends it, so memory
@@ -139,7 +124,7 @@ impl<'a> Printer<'a> {
 
     fn stmt(&mut self, stmt: &Stmt) {
         let line = match stmt {
-            Stmt::Comment(text) => comment(text),
+            Stmt::Comment(text) => format!("// {}", comment(text)),
             Stmt::Let(expr) if !self.is_live(*expr) => return,
             Stmt::Let(expr) => {
                 let code = self.compute(*expr);
@@ -170,6 +155,7 @@ impl<'a> Printer<'a> {
                 "}".into()
             }
             Stmt::Break => "break;".into(),
+            Stmt::Return(status) => format!("return {status};"),
             Stmt::If { condition, then, otherwise } => {
                 let head = format!("if ({})", self.whole(*condition));
                 self.braced(head, then);
@@ -191,19 +177,5 @@ impl<'a> Printer<'a> {
             }
         };
         self.line(line);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn users_text_stays_text() {
-        assert_eq!(identifier("x[0].größe */", 3), "x_0_gr_e_3");
-        assert_eq!(identifier("__AVX__", 1), "AVX_1");
-        assert_eq!(identifier("9", 1), "t9_1");
-        assert_eq!(comment("a = b + \\ \r\n"), "// a = b +");
-        assert_eq!(comment("a\nb"), "// a b");
     }
 }

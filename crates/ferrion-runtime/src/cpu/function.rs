@@ -2,32 +2,42 @@
 
 use super::{compiler::no_temporary_file, memory, threads};
 use ferrion_codegen::cpu::Compiled;
-use ferrion_ir::{EntityRef, Error, ErrorKind, GridDim, Result, Tensor, TensorParam};
+use ferrion_ir::{EntityRef, Error, ErrorKind, GridDim, Host, Result, Tensor, TensorParam};
 use smallvec::SmallVec;
 use std::io::Write;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 /// The type that [`Compiled`] documents.
-type Entry = unsafe extern "C" fn(*const u64, *const u64, *const i64, i64, i64, *mut u8);
+type Entry = unsafe extern "C" fn(*const u64, *const u64, *const AtomicI64, i64, i64, *mut u8) -> i32;
 
 /// The least work that pays for waking one more thread.
 const CYCLES_PER_THREAD: u64 = 20_000;
 
+/// About how long a thread runs programs before it looks whether to go on, as a time and by the cost model.
+const SLICE: Duration = Duration::from_micros(300);
+const SLICE_CYCLES: u64 = 1 << 20;
+
+/// Asking the host may mean waiting for Python's lock.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+
 #[derive(Debug)]
-pub struct Program {
+pub struct Function {
     entry: Entry,
     grid: Vec<GridDim>,
     scratch_bytes: usize,
     program_cycles: u64,
+    has_open_loops: bool,
+    failures: Vec<Error>,
     outputs: Vec<(Tensor, TensorParam)>,
     _library: libloading::Library,
 }
 
-impl Program {
+impl Function {
     /// # Safety
     /// `library` must be what [`super::Compiler::build`] gave for `plan`, for a target that runs here.
-    pub unsafe fn load(plan: &Compiled, library: &[u8]) -> Result<Program> {
+    pub unsafe fn load(plan: &Compiled, library: &[u8]) -> Result<Function> {
         let mut file = tempfile::Builder::new()
             .prefix("ferrion-")
             .rand_bytes(12)
@@ -42,23 +52,31 @@ impl Program {
         let library = unsafe { libloading::Library::new(file.path()) }.map_err(unloadable)?;
         // SAFETY: the entry has this type, and the library is kept for as long as the pointer is.
         let entry = *unsafe { library.get::<Entry>(plan.entry.as_bytes()) }.map_err(unloadable)?;
-        Ok(Program {
+        Ok(Function {
             entry,
             grid: plan.grid.clone(),
             scratch_bytes: plan.scratch_bytes as usize,
             program_cycles: plan.program_cycles.max(1),
+            has_open_loops: plan.has_open_loops,
+            failures: plan.failures.clone(),
             outputs: plan.outputs.clone(),
             _library: library,
         })
     }
 
-    /// Runs every program on at most `threads` threads, the caller's among them, and returns when all
-    /// are done. Any number of threads may launch at once.
+    /// Runs every program on at most `threads` threads, the caller's among them, and returns when all are done,
+    /// an assertion has failed, or `host` has said to stop. Any number of threads may launch at once.
     ///
     /// # Safety
     /// `tensors` holds each tensor's address and `scalars` each scalar's bits. Every fact in the kernel's
     /// signature must be true of them, and the memory must stay valid until this returns.
-    pub unsafe fn launch(&self, tensors: &[u64], scalars: &[u64], threads: usize) -> Result<()> {
+    pub unsafe fn launch(
+        &self,
+        tensors: &[u64],
+        scalars: &[u64],
+        threads: usize,
+        host: &mut dyn Host,
+    ) -> Result<()> {
         let counts: SmallVec<[i64; 4]> =
             self.grid.iter().map(|dim| i64::try_from(dim.count(scalars)).unwrap_or(i64::MAX)).collect();
         if counts.contains(&0) {
@@ -71,32 +89,68 @@ impl Program {
         for (tensor, facts) in &self.outputs {
             memory::prepare_output(tensors[tensor.index()], facts, scalars);
         }
-        let queue = Queue::new(programs, self.program_cycles, threads);
-        let work = || {
-            // A thread that cannot have its scratch memory leaves the programs to the others.
-            memory::with_scratch(self.scratch_bytes, |scratch| {
-                while let Some(Range { start, end }) = queue.take() {
-                    let (first, last) = (start as i64, end as i64);
-                    // SAFETY: the caller vouches for the arguments, and the scratch is this thread's own.
-                    unsafe {
-                        (self.entry)(
-                            tensors.as_ptr(),
-                            scalars.as_ptr(),
-                            counts.as_ptr(),
-                            first,
-                            last,
-                            scratch,
-                        )
-                    };
-                }
-            });
+        let words: SmallVec<[AtomicI64; 5]> = counts.into_iter().chain([0]).map(AtomicI64::new).collect();
+        let (queue, status) = (Queue::new(programs, self.program_cycles, threads), &words[self.grid.len()]);
+        let run_slice = |Range { start, end }: Range<u64>, scratch| {
+            let (first, last) = (start as i64, end as i64);
+            // SAFETY: the caller vouches for the arguments, and the scratch is this thread's own.
+            match unsafe {
+                (self.entry)(tensors.as_ptr(), scalars.as_ptr(), words.as_ptr(), first, last, scratch)
+            } {
+                0 => {}
+                failure => status.store(failure.into(), Ordering::Relaxed),
+            }
         };
-        threads::run(queue.threads as usize, threads, &work);
-        if queue.take().is_some() {
-            let cause = format!("there is no memory for {} bytes of scratch", self.scratch_bytes);
-            return Err(Error::new(ErrorKind::DeviceError, cause).remedy("Choose smaller block sizes."));
+        let mut polled = Ok(());
+        let mut poll = || {
+            polled = host.poll().inspect_err(|_| status.store(-1, Ordering::Relaxed));
+        };
+        let work = |poll: &mut dyn FnMut()| self.work(&queue, status, &run_slice, poll);
+        threads::run(queue.threads as usize, threads, &mut || work(&mut poll), &|| work(&mut || {}));
+        polled?;
+        match status.load(Ordering::Relaxed) {
+            0 if queue.take().is_none() => Ok(()),
+            0 => {
+                let cause = format!("there is no memory for {} bytes of scratch", self.scratch_bytes);
+                Err(Error::new(ErrorKind::DeviceError, cause).remedy("Choose smaller block sizes."))
+            }
+            failure => Err(self.failures[failure as usize - 1].clone()),
         }
-        Ok(())
+    }
+
+    /// One thread's share. It goes in slices, and stops once `status` is set. Where a program's time is not known,
+    /// the first slice is one program, and later ones grow while they are quick.
+    fn work(
+        &self,
+        queue: &Queue,
+        status: &AtomicI64,
+        run: &impl Fn(Range<u64>, *mut u8),
+        poll: &mut dyn FnMut(),
+    ) {
+        let longest = SLICE_CYCLES.div_ceil(self.program_cycles);
+        let mut length = if self.has_open_loops { 1 } else { longest };
+        // A launch of one slice never reads the clock.
+        let mut times = (queue.programs > length).then(Instant::now).map(|now| (now, now));
+        // A thread that cannot have its scratch memory leaves the programs to the others.
+        memory::with_scratch(self.scratch_bytes, |scratch| {
+            while let Some(Range { mut start, end }) = queue.take() {
+                while start < end {
+                    if status.load(Ordering::Relaxed) != 0 {
+                        return;
+                    }
+                    let next = end.min(start + length);
+                    run(std::mem::replace(&mut start, next)..next, scratch);
+                    let Some((sliced, polled)) = &mut times else { continue };
+                    let now = Instant::now();
+                    let is_quick = now - std::mem::replace(sliced, now) < SLICE;
+                    length = if is_quick { length * 8 } else { length.div_ceil(8) }.min(longest);
+                    if now - *polled > POLL_INTERVAL {
+                        *polled = now;
+                        poll();
+                    }
+                }
+            }
+        });
     }
 }
 
