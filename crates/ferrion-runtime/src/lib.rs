@@ -9,6 +9,7 @@ pub mod cuda;
 pub mod environment;
 mod executable;
 pub mod export;
+pub mod facts;
 pub mod tuning;
 
 pub use arguments::{Device, Signature, TensorArgument, mix};

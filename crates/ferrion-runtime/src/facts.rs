@@ -1,0 +1,1 @@
+//! The facts that a signature states of a call's tensors and numbers.
