@@ -4,13 +4,15 @@
 //! | Command | Output |
 //! |---|---|
 //! | `//! rollable` | the axes that can be cut |
+//! | `//! merges` | how each loop's carried values merge |
 //!
 //! The passes are `prepare`, `pad`, `roll=CHUNK` and `roll_dots=CHUNK`.
 
 mod runner;
 
 use ferrion_ir::testing::Random;
-use ferrion_ir::{Kernel, parse};
+use ferrion_ir::{Kernel, Op, parse};
+use ferrion_opt::analysis::{Merges, Uses};
 use ferrion_opt::passes::{pad, roll, roll_all, rollable_axes, rollable_dot_axes, simplify};
 use runner::{Suite, specialised};
 
@@ -31,8 +33,22 @@ fn pass(name: &str, argument: &str, kernel: &Kernel) -> Option<Kernel> {
 fn command(name: &str, _arguments: &str, kernel: &Kernel, _scalars: &[u64]) -> Option<String> {
     Some(match name {
         "rollable" => format!("{:?}", Vec::from_iter(rollable_axes(kernel).iter().map(ToString::to_string))),
+        "merges" => merges(kernel),
         _ => return None,
     })
+}
+
+fn merges(kernel: &Kernel) -> String {
+    let (uses, mut lines) = (Uses::of(kernel), Vec::new());
+    for inst in kernel.walk(kernel.body) {
+        let Op::For { body, .. } = kernel.insts[inst].op else { continue };
+        let merges = Merges::of(kernel, &uses, inst);
+        for (&param, merge) in kernel.regions[body].params[1..].iter().zip(merges.carried) {
+            let name = kernel.values[param].name.clone().unwrap_or(param.to_string());
+            lines.push(format!("{name}: {merge:?}{}", if merges.is_watched { ", watched" } else { "" }));
+        }
+    }
+    lines.join("\n")
 }
 
 #[test]

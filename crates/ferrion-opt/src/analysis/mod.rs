@@ -2,10 +2,10 @@
 
 mod affine;
 mod indices;
-
+mod merges;
 mod uses;
 
 pub use affine::Affine;
 pub use indices::{ANY_MULTIPLE, DimFacts, Facts, Indices, lesser_of, size_multiple};
-
+pub use merges::{Merge, Merges, Rescaling};
 pub use uses::{Uses, written_alias_sets};
