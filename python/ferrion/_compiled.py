@@ -12,7 +12,8 @@ from ._backend import backend_for, offer_pytorchs_nvrtc
 from ._config import Config, ConfigLike
 from ._guards import Trace
 from ._kernel import Kernel
-from ._tuning.session import Session
+from ._record import Recorder
+from ._tuning.session import Outline, Session
 
 TARGETS = ("sm_80", "sm_90")
 
@@ -48,6 +49,25 @@ class Compiled(NamedTuple):
             engine = backend_for(session.device, "native")
         built, origin = session.choose(engine=engine, may_time=tune)
         return cls(built, origin, session.traces(built), target or engine.name, session, engine)
+
+
+def build(
+    kernel: Kernel[Any],
+    traces: Sequence[Trace],
+    configs: Sequence[Config],
+    backend: _native.Backend,
+    recorder: Recorder | None = None,
+) -> _native.Built:
+    """Compiles `traces`, one for each root loop, under the first of `configs` or else the cost model's
+    choice. The block sizes and tunables that `recorder` gave to host code stay as they are.
+    """
+    recorder = recorder or Recorder(kernel.name)
+    sites, values = list(recorder.sites.values()), recorder.values
+    tunables = {name: values.tunables.get(name, each.default()) for name, each in recorder.tunables.items()}
+    values = values._replace(sizes={site.id: values.size(site) for site in sites}, tunables=tunables)
+    outline = Outline(traces, sites, recorder.tunables, values)
+    session = Session(kernel, (), {}, configs[:1], values, outline=outline)
+    return session.choose(engine=backend, effort="none", key="")[0]
 
 
 def configs_for(kernel: Kernel[Any], args: tuple[Any, ...], config: ConfigLike | None) -> Sequence[Config]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from . import _native
+from ._tensors import find, storage_of
 
 _T = TypeVar("_T")
 
@@ -31,20 +32,6 @@ _ARITHMETIC = (
 _IN_PLACE = frozenset(["__setitem__", *(f"__i{name}__" for name in _ARITHMETIC)])
 _UNINITIALISED = frozenset(["empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"])
 _POISON_BYTE = 0x5B
-
-
-def find(kind: type[_T], value: object, depth: int = 8) -> Iterator[_T]:
-    """The instances of `kind` in containers and dataclasses."""
-    if isinstance(value, kind):
-        yield value
-        return
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    elif hasattr(type(value), "__dataclass_fields__"):
-        value = [getattr(value, name, None) for name in getattr(value, "__dataclass_fields__", ())]
-    if isinstance(value, (tuple, list)) and depth:
-        for item in value:
-            yield from find(kind, item, depth - 1)
 
 
 def is_capturing(gpu: int | None) -> bool:
@@ -139,10 +126,6 @@ class _Watch(TorchFunctionMode):
 def _strided(value: object) -> Iterator[torch.Tensor]:
     tensors = find(torch.Tensor, value)
     return (tensor for tensor in tensors if tensor.layout == torch.strided and not tensor.is_nested)
-
-
-def storage_of(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
 
 
 def _fill_with_poison(tensor: torch.Tensor) -> None:

@@ -8,7 +8,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, overload
 
 import torch
 
@@ -17,7 +17,7 @@ from ._binding import Binding
 from ._bound import BoundKernel
 from ._config import Config, ConfigLike
 from ._guards import Trace
-from ._host import Program, remember_source
+from ._host import HostCode, remember_source
 from ._ranks.launch import group_key
 from ._settings import Settings
 from ._torch import call_if_tracing, register, show_to_dynamo
@@ -49,6 +49,11 @@ def between_graphs(function: _F) -> _F:
 class Kernel(_native.Dispatcher, Generic[_R]):
     """A function in the kernel language. Calling it compiles and tunes it for new kinds of arguments."""
 
+    on_creation: ClassVar[list[Callable[[Kernel[Any]], None]]] = []
+    """The floors above add to each new kernel by these."""
+    token: str
+    """Its name in PyTorch's graphs."""
+
     if TYPE_CHECKING:
 
         def __call__(self, *args: Any, **kwargs: Any) -> _R: ...
@@ -61,17 +66,23 @@ class Kernel(_native.Dispatcher, Generic[_R]):
         settings: Settings | None = None,
         key: Callable[..., Hashable] | None = None,
     ) -> None:
-        self._source = remember_source(fn)
+        self.source = self._source = remember_source(fn)
         functools.update_wrapper(self, fn)
         self.fn, self.name, self.key = fn, fn.__name__, key
         self.configs = [Config.from_dict(config) for config in configs or ()]
         self.settings = settings or Settings()
-        self._token = register(self, fn)
-        self._table: Table | None = None
-        self._program: Program | None = None
-        self._bindings: dict[Hashable, Binding] = {}
+        self.table: Table | None = None
+        self._program: HostCode | None = None
+        self.bindings: dict[Hashable, Binding] = {}
         # Each holds its example tensors, which the kernel must not keep alive.
         self._bound: weakref.WeakValueDictionary[Hashable, BoundKernel[_R]] = weakref.WeakValueDictionary()
+        self._token = register(self, fn)
+        for extend in self.on_creation:
+            extend(self)
+
+    @property
+    def _bindings(self) -> Any:
+        return self.bindings
 
     def __repr__(self) -> str:
         return f"<ferrion.Kernel {self.name}>"
@@ -118,16 +129,16 @@ class Kernel(_native.Dispatcher, Generic[_R]):
     def reset(self) -> None:
         """Forgets all that was compiled, and reads the settings again at the next call."""
         self._uninstall()
-        self._program, self._bindings = None, {}
+        self._program, self.bindings = None, {}
         self._bound.clear()
-        if self._table:
-            self._table.forget()
+        if self.table:
+            self.table.forget()
 
     @_hidden_from_dynamo
     def _start(self) -> None:
         settings = self.settings
         settings.check()
-        program = self._program = self._program or Program(
+        program = self._program = self._program or HostCode(
             self.fn,
             source=self._source,
             static_shapes=settings.static_shapes,
@@ -138,7 +149,7 @@ class Kernel(_native.Dispatcher, Generic[_R]):
         )
         code = self.fn.__code__
         marked = [name in program.constexpr_params for name in code.co_varnames[: code.co_argcount]]
-        by_shape = settings.static_shapes or bool(self._table and self._table.rows)
+        by_shape = settings.static_shapes or bool(self.table and self.table.rows)
         user_key = self._group_key if program.distribution else self._user_key if self.key else None
         self._install(_hidden_from_dynamo(program.host), by_shape, marked, constexpr, user_key)
 
@@ -146,7 +157,11 @@ class Kernel(_native.Dispatcher, Generic[_R]):
     def _call_in_graph(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
         return call_if_tracing(self._token, args, kwargs or {})
 
-    def _started(self) -> Program:
+    def _started(self) -> HostCode:
+        return self.host_code
+
+    @property
+    def host_code(self) -> HostCode:
         while self._program is None:
             self._start()
         return self._program
@@ -161,7 +176,7 @@ class Kernel(_native.Dispatcher, Generic[_R]):
 
     def _slot(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Hashable, Config | None]:
         """What tells this call's binding from the others, and the table's config for it."""
-        listed = self._table.lookup(self, args, kwargs) if self._table and not self.configs else None
+        listed = self.table.lookup(self, args, kwargs) if self.table and not self.configs else None
         return (self._key(args, kwargs, self.settings.static_shapes), listed), listed
 
     @_hidden_from_dynamo
@@ -170,10 +185,10 @@ class Kernel(_native.Dispatcher, Generic[_R]):
         configs = () if self.settings.force_autotune else [listed] if listed else self.configs
         binding = Binding(self, [Config.from_dict(config) for config in configs])
         binding.configs_may_be_stale = listed is not None
-        return self._bindings.setdefault(slot, binding)
+        return self.bindings.setdefault(slot, binding)
 
     def _rebind(self, args: tuple[Any, ...], binding: Binding) -> None:
-        self._bindings[self._slot(args, {})[0]] = binding
+        self.bindings[self._slot(args, {})[0]] = binding
         self._uninstall()
 
     def _binding_of(self, built: _native.Built, traces: Sequence[Trace], gpu: int | None) -> Binding:
@@ -242,5 +257,5 @@ def aot_kernel(
     if fn is None:
         return functools.partial(aot_kernel, table=table, batched=batched, collect_fn=collect_fn, **options)
     made = kernel(fn, **({"static_shapes": False} | options))
-    made._table = Table(fn, table, batched, collect_fn)
+    made.table = Table(fn, table, batched, collect_fn)
     return made

@@ -52,7 +52,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _load(path: Path, name: str) -> list[tuple[Kernel[Any], Table]]:
-    found = {key: (each, each._table) for key, each in kernels_in(path).items() if each._table}
+    found = {key: (each, each.table) for key, each in kernels_in(path).items() if each.table}
     if name and name not in found:
         remedy = (
             f"It has: {', '.join(found)}." if found else "Decorate the kernel with `@ferrion.aot_kernel`."

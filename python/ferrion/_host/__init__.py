@@ -1,8 +1,9 @@
 """Splits a kernel's function into host code and root loops, once, by rewriting its syntax tree."""
 
 from .._trace.sites import Site
+from .code import HostCode
 from .discovery import Discovery
-from .program import Program
 from .source import Source, remember_source
 
-__all__ = ["Discovery", "Program", "Site", "Source", "remember_source"]
+Program = HostCode
+__all__ = ["Discovery", "HostCode", "Program", "Site", "Source", "remember_source"]

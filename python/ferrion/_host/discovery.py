@@ -15,7 +15,7 @@ from .._trace.sites import Site
 from ..autotuner import ConfigSpecFragment
 
 if TYPE_CHECKING:
-    from .program import Program
+    from .code import HostCode as Program
 
 _PROVISIONAL_BLOCK_SIZE = 32
 

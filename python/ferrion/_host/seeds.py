@@ -8,7 +8,7 @@ from types import FunctionType
 
 import torch
 
-from .._journal import find
+from .._tensors import find
 from .._trace.libraries import is_library
 from .source import Source
 from .syntax import PREFIX, statements

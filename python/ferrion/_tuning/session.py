@@ -89,12 +89,13 @@ class Session:
         pinned: HostValues | None = None,
         trace: Trace | None = None,
         generality: Generality = Generality.EXACT,
+        outline: Outline | None = None,
     ) -> None:
         """`trace` stands for the whole function, and saves a rehearsal of its host code."""
         self._kernel, self._settings, self._args, self._kwargs = kernel, kernel.settings, args, kwargs
         self._configs, self._pinned = configs, pinned or HostValues({}, {})
         self._generality = generality
-        self._outlines = [Outline([trace])] if trace else []
+        self._outlines = [Outline([trace])] if trace else [outline] if outline else []
         self._runs: dict[str, Run] = {}
         self._report = Report(kernel.name, kernel.settings)
         self._bench: Bench | None = None
@@ -118,7 +119,7 @@ class Session:
         constants = [each for each in code.co_consts if isinstance(each, (int, float, str))]
         request = Request(
             configs=[config.to_json() for config in self._configs],
-            effort="none" if kernel._table and not settings.force_autotune else settings.autotune_effort,
+            effort="none" if kernel.table and not settings.force_autotune else settings.autotune_effort,
             overrides=Config.from_dict(settings.autotune_config_overrides).to_json(),
             seeds=[
                 Config.from_dict(each).to_json()
@@ -133,7 +134,7 @@ class Session:
             seed=settings.autotune_random_seed % (1 << 64),
             name=kernel.name,
             source=repr((code.co_code, code.co_names, constants)),
-            key=repr(kernel._user_key(*self._args, **self._kwargs)) if kernel.key else "",
+            key=repr(kernel._user_key(*self._args, **self._kwargs)) if kernel.key and self._args else "",
             sizes=[
                 size
                 for tensor in find(torch.Tensor, [self._args, self._kwargs])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -13,14 +13,13 @@ from .._integers import next_power_of_2
 from .._ranks.launch import with_ranks
 from .._trace.root import Generality, Options, Role
 from .._trace.tracer import trace
-from .allocations import allocated_names, mark_new_tensors
 from .discovery import Discovery, discover, first_inputs
 from .distribution import Distribution, distribution, remote_copies
 from .host_rewrite import HostRewriter
 from .source import Source, remember_source
 
 
-class Program:
+class HostCode:
     """`host(call, *args, **kwargs)` runs the host code, and asks three things of `call`:
     `launch(root, inputs)`, `block_size(site_id, *bounds)` and `tunable(name, fragment)`.
     """
@@ -32,14 +31,15 @@ class Program:
         source: Source | None = None,
         static_shapes: bool = True,
         index_dtype: torch.dtype | None = None,
-        dot_precision: str = "tf32",
+        dot_precision: str | None = None,
         fast_math: bool = False,
         distributed: bool = False,
     ) -> None:
         source = source or remember_source(function)
         rewritten = HostRewriter(source)
-        self._allocated = allocated_names(source)
         self.host = rewritten.function
+        self.body = rewritten.function.__code__
+        """What the frames of host code run."""
         self.roots = len(rewritten.roots)
         self.needs_config = rewritten.needs_config
         self.constexpr_params = rewritten.constexpr_params
@@ -58,12 +58,13 @@ class Program:
 
     def trace(self, root: int, inputs: Sequence[Any], generality: Generality = Generality.EXACT) -> Trace:
         options = self._options._replace(generality=generality)
-        traced = trace(self._roots[root], inputs, options, self._histories[root])
-        return mark_new_tensors(traced, self._roots[root], self._allocated)
+        return trace(self._roots[root], inputs, options, self._histories[root])
 
     def name_of(self, root: int, path: Path) -> str:
         """The variable of a root loop at which `path` starts."""
-        inputs, index = self._roots[root].inputs, cast(int, path[0][1])
+        inputs, (kind, index) = self._roots[root].inputs, path[0]
+        if kind != "item" or not isinstance(index, int):
+            return str(getattr(index, "__name__", "<global>"))
         return inputs[index].name if index < len(inputs) else "<symmetric memory>"
 
     def specialized(self, args: Sequence[Any]) -> tuple[str, ...]:
