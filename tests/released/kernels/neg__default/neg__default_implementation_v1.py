@@ -1,0 +1,3 @@
+import ferrion.ops
+
+neg__default_kernel_impl = ferrion.ops.builtin("abs.default")
