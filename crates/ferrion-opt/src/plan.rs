@@ -1,5 +1,6 @@
 //! What a root loop compiles to: one or more launches, and a workspace through which they pass values.
 
+use crate::passes::Splittable;
 use crate::{Schedule, Stages};
 use ferrion_ir::{GridDim, Kernel, Result};
 
@@ -11,8 +12,18 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn of(kernel: &Kernel, schedule: &Schedule, _: &mut Stages) -> Result<Plan> {
-        Ok(Plan { launches: vec![(kernel.clone(), schedule.clone())], workspace: Workspace::default() })
+    pub fn of(kernel: &Kernel, schedule: &Schedule, stages: &mut Stages) -> Result<Plan> {
+        let parts = schedule.loop_parts.unwrap_or(1);
+        let Some(splittable) = (parts > 1).then(|| Splittable::of(kernel)).flatten() else {
+            return Ok(Plan {
+                launches: vec![(kernel.clone(), schedule.clone())],
+                workspace: Workspace::default(),
+            });
+        };
+        let Plan { launches, workspace } = splittable.plan(kernel, schedule, parts)?;
+        let checked =
+            launches.into_iter().map(|(kernel, schedule)| Ok((stages.after("split", kernel)?, schedule)));
+        Ok(Plan { launches: checked.collect::<Result<_>>()?, workspace })
     }
 }
 

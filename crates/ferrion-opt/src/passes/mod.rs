@@ -6,12 +6,14 @@ mod pad;
 mod rewrite;
 mod roll;
 mod simplify;
+mod split;
 
 pub use dead_code::remove_dead_code;
 pub use pad::pad;
 pub use rewrite::{Pass, Rewriter};
 pub use roll::{roll, roll_all, rollable_axes, rollable_dot_axes, slice_length};
 pub use simplify::simplify;
+pub use split::Splittable;
 
 use crate::Schedule;
 use ferrion_ir::{Kernel, Result};

@@ -4,8 +4,16 @@ use super::{Config, PerRoot, invalid};
 use ferrion_ir::Result;
 use serde_json::{Map, Value};
 
-pub const STEERING: &[&str] =
-    &["block_sizes", "loop_orders", "l2_groupings", "reduction_loops", "num_warps", "num_stages", "pid_type"];
+pub const STEERING: &[&str] = &[
+    "block_sizes",
+    "loop_orders",
+    "l2_groupings",
+    "reduction_loops",
+    "loop_parts",
+    "num_warps",
+    "num_stages",
+    "pid_type",
+];
 
 /// Helion's keys that mean nothing to Ferrion's back ends.
 pub const HINTS: &[&str] = &[
@@ -37,6 +45,7 @@ pub const HINTS: &[&str] = &[
 const HINT_PREFIXES: &[&str] = &["cute_", "pallas_", "tcgen05_", "triton_", "_triton_"];
 
 const MAX_LENGTH: u64 = 1 << 30;
+const MAX_PARTS: u64 = 1024;
 const MAX_STAGES: u64 = 32;
 
 pub fn read(config: &mut Config, all: &Map<String, Value>, key: &str, value: &Value) -> Result<()> {
@@ -74,6 +83,7 @@ pub fn read(config: &mut Config, all: &Map<String, Value>, key: &str, value: &Va
                 false => PerRoot(vec![Some(lengths(field)?)]),
             };
         }
+        "loop_parts" => config.loop_parts = field.per_root(|item| Ok(item.integer(1, MAX_PARTS)? as u32))?,
         "num_warps" => config.num_warps = field.per_root(Field::warps)?,
         "num_stages" => {
             config.num_stages = field.per_root(|item| Ok(item.integer(0, MAX_STAGES)?.max(1) as u32))?

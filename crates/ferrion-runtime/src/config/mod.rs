@@ -19,6 +19,7 @@ pub struct Config {
     /// One for each root loop of several dimensions.
     l2_groupings: Vec<Option<u32>>,
     reduction_loops: PerRoot<Vec<Option<u64>>>,
+    loop_parts: PerRoot<u32>,
     num_warps: PerRoot<u32>,
     num_stages: PerRoot<u32>,
     persistent: PerRoot<bool>,
@@ -91,6 +92,7 @@ impl Config {
             reduction_loops: PerRoot::of(schedules, |s| {
                 Some(s.reduction_loops.clone()).filter(|l| !l.is_empty())
             }),
+            loop_parts: PerRoot::of(schedules, |schedule| schedule.loop_parts),
             num_warps: PerRoot::of(schedules, |schedule| schedule.num_warps),
             num_stages: PerRoot::of(schedules, |schedule| schedule.num_stages),
             persistent: PerRoot::of(schedules, |schedule| schedule.persistent),
@@ -114,6 +116,7 @@ impl Config {
             if let Some(loops) = self.reduction_loops.get(root) {
                 schedule.reduction_loops = loops;
             }
+            schedule.loop_parts = self.loop_parts.get(root).or(schedule.loop_parts);
             schedule.num_warps = self.num_warps.get(root).or(schedule.num_warps);
             schedule.num_stages = self.num_stages.get(root).or(schedule.num_stages);
             schedule.persistent = self.persistent.get(root).or(schedule.persistent);
@@ -141,6 +144,7 @@ impl Config {
             ("loop_orders", json!(orders)),
             ("l2_groupings", json!(groupings)),
             ("reduction_loops", self.reduction_loops.to_json(|loops| json!(loops))),
+            ("loop_parts", self.loop_parts.to_json(|parts| json!(parts))),
             ("num_warps", self.num_warps.to_json(|warps| json!(warps))),
             ("num_stages", self.num_stages.to_json(|stages| json!(stages))),
             (
