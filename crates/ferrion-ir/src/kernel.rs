@@ -1,8 +1,8 @@
 //! A kernel's tables. Program order lives in the regions; an entry that no region reaches is dead.
 
 use crate::{
-    Axis, DType, Error, ErrorKind, GridDim, Location, Number, Op, Result, Scalar, ScalarParam, Site, Symbol,
-    SymbolDef, Tensor, TensorParam, Type,
+    Axis, Condition, DType, Error, ErrorKind, GridDim, Location, Number, Op, Result, Scalar, ScalarParam,
+    Site, Symbol, SymbolDef, Tensor, TensorParam, TileRule, Type,
 };
 use cranelift_entity::{PrimaryMap, entity_impl};
 use std::collections::BTreeSet;
@@ -67,13 +67,18 @@ pub struct Kernel {
     pub loc: Loc,
     /// Whether the user allows approximate division and special functions.
     pub fast_math: bool,
+    /// Whether results must repeat exactly. It is no part of the text form.
+    pub deterministic: bool,
     pub tensors: PrimaryMap<Tensor, TensorParam>,
     /// The tensors that other ranks may access during the launch. An access to one of them through an
     /// address reaches only such memory.
     pub shared: BTreeSet<Tensor>,
     pub scalars: PrimaryMap<Scalar, ScalarParam>,
+    pub conditions: Vec<Condition>,
     /// A symbol's factors come before it.
     pub symbols: PrimaryMap<Symbol, SymbolDef>,
+    /// They are no part of the text form.
+    pub tile_rules: Vec<TileRule>,
     pub grid: Vec<GridDim>,
     /// It has no parameters and yields nothing.
     pub body: Region,
@@ -89,10 +94,13 @@ impl Kernel {
             name: name.into(),
             loc: Loc::UNKNOWN,
             fast_math: false,
+            deterministic: false,
             tensors: PrimaryMap::new(),
             shared: BTreeSet::new(),
             scalars: PrimaryMap::new(),
             symbols: PrimaryMap::new(),
+            conditions: Vec::new(),
+            tile_rules: Vec::new(),
             grid: Vec::new(),
             body: Region(0),
             regions: PrimaryMap::from_iter([RegionData::default()]),
@@ -195,6 +203,13 @@ impl Kernel {
         Err(error.remedy("Run all ranks on one node.").at(self.location(inst)))
     }
 
+    /// Refuses a block size that would reach the result. `None` stands for one that is left to Ferrion.
+    pub fn check_block_size(&self, site: Site, size: Option<u64>) -> Result<()> {
+        let admits = |rule: &TileRule| size.map_or(rule.is_automatic, |size| rule.legal.contains(&size));
+        let broken = self.tile_rules.iter().find(|rule| rule.site == site && !admits(rule));
+        broken.map_or(Ok(()), |rule| Err(rule.error.clone()))
+    }
+
     /// The length of each symbol, given the block size that the config has for each site.
     pub fn symbol_lengths(
         &self,
@@ -205,9 +220,13 @@ impl Kernel {
         let mut lengths: PrimaryMap<Symbol, u64> = PrimaryMap::new();
         for definition in self.symbols.values() {
             lengths.push(match definition {
-                SymbolDef::Tuned { site, .. } => block_size(*site)
-                    .filter(|&size| size > 0)
-                    .ok_or_else(|| invalid("the config lacks a block size for this loop".into()))?,
+                SymbolDef::Tuned { site, .. } => {
+                    let size = block_size(*site).filter(|&size| size > 0);
+                    let size =
+                        size.ok_or_else(|| invalid("the config lacks a block size for this loop".into()))?;
+                    self.check_block_size(*site, Some(size))?;
+                    size
+                }
                 SymbolDef::Given(length) | SymbolDef::Covering { capacity: length, .. } => *length,
                 SymbolDef::Product { numerator, denominator, factors } => {
                     let product = factors.iter().fold(*numerator, |p, &f| p.saturating_mul(lengths[f]));

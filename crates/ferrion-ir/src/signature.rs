@@ -1,7 +1,7 @@
 //! What a launch passes in, and the facts about it that the code may rely on. Whoever launches a kernel
 //! must check every fact stated here.
 
-use crate::{Axis, DType};
+use crate::{Axis, DType, Error, Site};
 use cranelift_entity::entity_impl;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -44,6 +44,25 @@ pub struct ScalarParam {
     pub multiple_of: u32,
 }
 
+/// A fact about a sum of products of integer scalars, as whole numbers: that one tensor is as long as another, say.
+/// Arguments for which it fails need another trace.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Condition {
+    pub terms: Vec<(i128, Vec<Scalar>)>,
+    /// What divides the sum. Without it, the sum is at least 0.
+    pub multiple_of: Option<u64>,
+}
+
+/// The block sizes at one site that keep the kernel's result right.
+#[derive(Clone, Debug)]
+pub struct TileRule {
+    pub site: Site,
+    pub legal: Vec<u64>,
+    /// Whether Ferrion may choose among them itself. The symbol's bounds then admit no others.
+    pub is_automatic: bool,
+    pub error: Error,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Step {
     /// A tile loop: the step is the axis's length.
@@ -75,6 +94,19 @@ impl Size {
             Size::Const(value) => value,
             Size::Param(scalar) => scalars[scalar.0 as usize] as i64,
         }
+    }
+}
+
+impl Condition {
+    /// `scalars` is as for [`Size::at_launch`].
+    #[inline]
+    pub fn holds(&self, scalars: &[u64]) -> bool {
+        let times =
+            |product: i128, &scalar| product.checked_mul(Size::Param(scalar).at_launch(scalars).into());
+        let sum = (self.terms.iter()).try_fold(0i128, |sum, (factor, scalars)| {
+            sum.checked_add(scalars.iter().try_fold(*factor, times)?)
+        });
+        sum.is_some_and(|sum| self.multiple_of.map_or(sum >= 0, |by| sum.checked_rem(by.into()) == Some(0)))
     }
 }
 

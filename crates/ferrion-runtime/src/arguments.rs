@@ -1,7 +1,10 @@
 //! The arguments of a launch, and the check that they are what a kernel's signature states.
 
-use ferrion_ir::{DType, EntityRef, Kernel, Op, Size, SymbolDef, TensorParam};
+use ferrion_ir::builder::gcd;
+use ferrion_ir::{Condition, DType, EntityRef, Kernel, Op, Size, SymbolDef, TensorParam};
+use foldhash::fast::FixedState;
 use smallvec::SmallVec;
+use std::hash::{BuildHasher, Hasher};
 
 /// Bytes in the widest access, and elements that a size must be a multiple of to allow it for any dtype.
 const VECTOR: u64 = 16;
@@ -43,6 +46,26 @@ impl TensorArgument {
         self.address..self.address.saturating_add(self.span().saturating_mul(self.dtype.bytes().into()))
     }
 
+    /// The bytes of its runs of adjacent elements, and a number that divides the distance between any two runs.
+    fn runs(&self) -> (u64, u64) {
+        let dims = self.sizes.iter().zip(&self.strides).filter(|&(&size, _)| size > 1);
+        let (run, period) = dims.fold((1, 0), |(run, period), (&size, &stride)| match stride {
+            1 => (run + size as u64 - 1, period),
+            _ => (run, gcd(period, stride as u64)),
+        });
+        let bytes = u64::from(self.dtype.bytes());
+        (run * bytes, period * bytes)
+    }
+
+    /// Whether the runs of each lie in the gaps of the other, as two columns of one matrix do.
+    #[cold]
+    fn interleaves(&self, other: &TensorArgument) -> bool {
+        let ((run, period), (other_run, other_period)) = (self.runs(), other.runs());
+        let period = i128::from(gcd(period, other_period));
+        let phase = (i128::from(other.address) - i128::from(self.address)).checked_rem_euclid(period);
+        phase.is_some_and(|phase| phase >= run.into() && period - phase >= other_run.into())
+    }
+
     /// Which fast paths its layout allows: a few bits, whatever its sizes.
     #[inline]
     fn layout_class(&self) -> u64 {
@@ -74,6 +97,7 @@ pub struct Signature {
     multiples: Vec<(usize, u64)>,
     /// Scalars, each with the most that it may be.
     capacities: Vec<(usize, u64)>,
+    conditions: Vec<Condition>,
     /// Pairs of tensors of which one is written, and whether the two may overlap.
     pairs: Vec<(usize, usize, bool)>,
     written: Vec<usize>,
@@ -99,6 +123,7 @@ impl Signature {
             tensors,
             multiples: multiples.collect(),
             capacities: capacities.collect(),
+            conditions: kernel.conditions.clone(),
             pairs,
             written,
         }
@@ -116,7 +141,7 @@ impl Signature {
         let agree = |stated: &[Size], actual: &[i64]| {
             stated.len() == actual.len() && stated.iter().zip(actual).all(|(a, &b)| a.at_launch(scalars) == b)
         };
-        let (mut class, mut largest) = (0, 0);
+        let (mut class, mut largest) = (FixedState::default().build_hasher(), 0);
         let mut bytes: SmallVec<[std::ops::Range<u64>; 8]> = SmallVec::new();
         for (stated, tensor) in self.tensors.iter().zip(tensors) {
             let span = tensor.span();
@@ -131,7 +156,7 @@ impl Signature {
             if !holds {
                 return None;
             }
-            class = mix(class, tensor.layout_class());
+            class.write_u64(tensor.layout_class());
             largest = largest.max(span);
             let length = span.saturating_mul(tensor.dtype.bytes().into());
             bytes.push(tensor.address..tensor.address.saturating_add(length));
@@ -139,14 +164,20 @@ impl Signature {
         for &(first, second, allowed) in &self.pairs {
             let (a, b) = (&bytes[first], &bytes[second]);
             if a.start.max(b.start) < a.end.min(b.end) {
-                class = allowed.then(|| mix(class, (first << 32 | second) as u64))?;
+                allowed.then(|| class.write_usize(first << 32 | second))?;
+                // Whether programs race depends on which elements the two share.
+                if !tensors[first].interleaves(&tensors[second]) {
+                    class.write_u64(b.start.wrapping_sub(a.start));
+                }
             }
         }
         for &(scalar, capacity) in &self.capacities {
-            class = (scalars[scalar] <= capacity).then(|| mix(class, scalars[scalar].next_power_of_two()))?;
+            (scalars[scalar] <= capacity).then(|| class.write_u64(scalars[scalar].next_power_of_two()))?;
         }
         let divisible = self.multiples.iter().all(|&(scalar, low_bits)| scalars[scalar] & low_bits == 0);
-        (divisible && tensors.len() == self.tensors.len()).then(|| mix(class, largest.max(1).ilog2().into()))
+        class.write_u32(largest.max(1).ilog2());
+        let holds = divisible && self.conditions.iter().all(|condition| condition.holds(scalars));
+        (holds && tensors.len() == self.tensors.len()).then(|| class.finish())
     }
 }
 

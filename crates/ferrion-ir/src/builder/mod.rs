@@ -37,6 +37,7 @@ mod core;
 mod library;
 mod rules;
 
+pub use self::core::axes::gcd;
 pub use library::*;
 pub use rules::control::Printed;
 pub use rules::indexing::Index;
@@ -54,6 +55,7 @@ use rules::masks::{Mask, Padding};
 use rules::tiles::TileData;
 use rules::warnings::Sources;
 use std::collections::{BTreeSet, HashMap};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// How deep loops and branches may nest.
 pub const MAX_NESTING: usize = 48;
@@ -136,7 +138,7 @@ impl Default for Options {
     fn default() -> Self {
         Options {
             index_dtype: DType::I32,
-            dot_precision: Precision::Tf32,
+            dot_precision: Precision::Ieee,
             fast_math: false,
             few_capacities: false,
             rounded_lengths: false,
@@ -156,6 +158,8 @@ pub(crate) struct Scope {
 pub struct Builder {
     kernel: Kernel,
     options: Options,
+    default_float: DType,
+    read_default_float: AtomicBool,
     /// The open regions, from the kernel's body inwards.
     scopes: Vec<Scope>,
     loc: Loc,
@@ -202,6 +206,8 @@ impl Builder {
         Builder {
             kernel,
             options,
+            default_float: DType::F32,
+            read_default_float: AtomicBool::new(false),
             scopes: vec![body],
             loc: Loc::UNKNOWN,
             locs: HashMap::new(),
@@ -228,6 +234,22 @@ impl Builder {
 
     pub fn options(&self) -> Options {
         self.options
+    }
+
+    /// Takes PyTorch's default dtype, and whether it asks for results that repeat exactly.
+    pub fn follow_pytorch(&mut self, default_float: DType, deterministic: bool) {
+        (self.default_float, self.kernel.deterministic) = (default_float, deterministic);
+    }
+
+    /// The dtype of a float block that has no other source for one.
+    pub fn default_float(&self) -> DType {
+        self.read_default_float.store(true, Relaxed);
+        self.default_float
+    }
+
+    /// Whether the kernel holds only for this [`Builder::default_float`].
+    pub fn read_default_float(&self) -> bool {
+        self.read_default_float.load(Relaxed)
     }
 
     /// Sets the place of the instructions and errors that follow.

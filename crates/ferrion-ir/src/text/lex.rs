@@ -6,7 +6,7 @@ use std::str::FromStr;
 /// The greatest number that an entity may have. Tables are as long as their greatest number.
 const MAX_ENTITY: usize = 1 << 20;
 
-pub(super) struct Cursor<'a> {
+pub(crate) struct Cursor<'a> {
     lines: std::str::Lines<'a>,
     number: u32,
     line: &'a str,

@@ -29,9 +29,9 @@
 //! `{:#}` also writes the source locations. In a text without them, each instruction's is its own line.
 
 mod composite;
-mod lex;
+pub(crate) mod lex;
 mod parse;
 mod print;
 
 pub use parse::parse;
-pub(crate) use print::summary;
+pub(crate) use print::{list, summary};

@@ -3,10 +3,10 @@
 use super::lex::Cursor;
 use crate::verify::MAX_DEPTH;
 use crate::{
-    Access, Asm, AtomicOp, Axis, BinaryOp, Combine, CompareOp, DType, Definition, EntityRef, GridDim,
-    InstData, Kernel, Loc, Location, MemoryOrder, Number, Op, Precision, PrimaryMap, PrintPart, Region,
-    Result, ScalarParam, SecondaryMap, Size, Step, SymbolDef, TensorParam, Type, UnaryOp, Value, ValueData,
-    verify,
+    Access, Asm, AtomicOp, Axis, BinaryOp, Combine, CompareOp, Condition, DType, Definition, EntityRef,
+    GridDim, InstData, Kernel, Loc, Location, MemoryOrder, Number, Op, Precision, PrimaryMap, PrintPart,
+    Region, Result, ScalarParam, SecondaryMap, Size, Step, SymbolDef, TensorParam, Type, UnaryOp, Value,
+    ValueData, verify,
 };
 
 /// Parses and verifies a kernel. Any text gives a kernel or an error, never a panic.
@@ -95,6 +95,14 @@ fn scalar(text: &mut Cursor) -> Result<ScalarParam> {
         name: text.string()?,
         dtype: dtype(text.expect(":")?)?,
         multiple_of: text.clause("multiple", Cursor::integer)?.unwrap_or(1),
+    })
+}
+
+/// `require 1 [s0], -2 [s1, s2], 7 []` is `s0 - 2 * s1 * s2 + 7 >= 0`.
+fn condition(text: &mut Cursor) -> Result<Condition> {
+    Ok(Condition {
+        terms: text.several(|text| Ok((text.integer()?, text.bracketed(|text| text.entity("s"))?)))?,
+        multiple_of: text.clause("multiple", Cursor::integer)?,
     })
 }
 
@@ -232,6 +240,7 @@ impl Parser<'_> {
                 None => break,
                 Some("tensor") => declare(text, "t", &mut kernel.tensors, tensor)?,
                 Some("scalar") => declare(text, "s", &mut kernel.scalars, scalar)?,
+                Some("require") => kernel.conditions.push(condition(text)?),
                 Some("symbol") => declare(text, "b", &mut kernel.symbols, symbol)?,
                 Some("source") => declare(text, "loc", &mut kernel.locations, source)?,
                 Some("grid") => kernel.grid.push(grid_dim(text)?),

@@ -2,12 +2,12 @@
 
 use crate::verify::MAX_DEPTH;
 use crate::{
-    Access, Axis, Combine, DType, Inst, Kernel, Loc, Number, Op, PrintPart, Region, Size, Step, SymbolDef,
-    Type, Value,
+    Access, Axis, Combine, Condition, DType, Inst, Kernel, Loc, Number, Op, PrintPart, Region, Size, Step,
+    SymbolDef, Type, Value,
 };
 use std::fmt::{self, Display, Formatter};
 
-pub(super) fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+pub(crate) fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
@@ -213,6 +213,13 @@ impl Display for SymbolDef {
     }
 }
 
+impl Display for Condition {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let terms = self.terms.iter().map(|(factor, scalars)| format!("{factor} [{}]", list(scalars)));
+        write!(f, "require {}{}", list(terms), clause("multiple", self.multiple_of))
+    }
+}
+
 impl Display for Kernel {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         write!(f, "kernel {:?}{}", self.name, flag("fast_math", self.fast_math))?;
@@ -236,6 +243,7 @@ impl Display for Kernel {
             let multiple = clause("multiple", Some(scalar.multiple_of).filter(|&factor| factor != 1));
             writeln!(f, "scalar {id} {:?}: {}{multiple}", scalar.name, scalar.dtype)?;
         }
+        self.conditions.iter().try_for_each(|condition| writeln!(f, "{condition}"))?;
         for (id, definition) in &self.symbols {
             writeln!(f, "symbol {id} = {definition}")?;
         }

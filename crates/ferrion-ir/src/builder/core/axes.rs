@@ -13,7 +13,7 @@ pub(crate) struct Monomial {
     factors: Vec<Symbol>,
 }
 
-fn gcd(a: u64, b: u64) -> u64 {
+pub fn gcd(a: u64, b: u64) -> u64 {
     if b == 0 { a } else { gcd(b, a % b) }
 }
 

@@ -5,8 +5,8 @@
 
 use crate::builder::{Builder, Operand};
 use crate::{
-    Axis, DType, Error, Number, Op, Result, Scalar, ScalarParam, Size, SymbolDef, Tensor, TensorParam, Type,
-    Value,
+    Axis, DType, Error, Number, Op, PrimaryMap, Result, Scalar, ScalarParam, Size, SymbolDef, Tensor,
+    TensorParam, Type, Value,
 };
 use std::collections::HashSet;
 
@@ -145,6 +145,11 @@ impl Builder {
             self.pin(scalar);
         }
         self.canonical(axis)
+    }
+
+    /// The value of each scalar parameter in the traced call.
+    pub fn examples(&self) -> &PrimaryMap<Scalar, Number> {
+        &self.scalar_examples
     }
 
     /// The scalar parameters that must keep their value in the traced call.

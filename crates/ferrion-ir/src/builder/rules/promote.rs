@@ -51,24 +51,21 @@ impl Builder {
     pub(crate) fn default_dtype(&self, operand: Operand) -> DType {
         match self.dtype(operand) {
             dtype if operand.block().is_some() => dtype,
-            dtype => [DType::Bool, DType::I64, DType::F32][usize::from(category(dtype))],
+            DType::Bool => DType::Bool,
+            dtype if dtype.is_float() => self.default_float(),
+            _ => DType::I64,
         }
     }
 
     /// As `torch.result_type`: blocks with axes decide, then those of rank 0, then weak values, and each
     /// later kind counts only if it is of a higher category.
     pub fn result_dtype(&self, operands: &[Operand]) -> DType {
-        let tier = |operand: Operand| match operand {
-            Operand::Block(_) => usize::from(self.rank(operand) == 0),
-            _ => 2,
-        };
-        let of_tier = |wanted: usize| {
-            let members = operands.iter().filter(|&&operand| tier(operand) == wanted);
-            members.map(|&operand| self.default_dtype(operand)).reduce(promote)
-        };
-        let higher =
-            |so_far: DType, next: DType| if category(next) > category(so_far) { next } else { so_far };
-        (0..3).filter_map(of_tier).reduce(higher).unwrap_or(DType::F32)
+        let highest = operands.iter().map(|&operand| category(self.dtype(operand))).max();
+        let tier = |operand: Operand| operand.block().map_or(2, |_| u8::from(self.rank(operand) == 0));
+        let deciding = operands.iter().filter(|&&operand| Some(category(self.dtype(operand))) == highest);
+        let first = deciding.clone().map(|&operand| tier(operand)).min();
+        let dtypes = deciding.filter(|&&operand| Some(tier(operand)) == first);
+        dtypes.map(|&operand| self.default_dtype(operand)).reduce(promote).unwrap_or(DType::F32)
     }
 
     /// The dtype in which integer constants and scalars are combined.
@@ -83,9 +80,9 @@ impl Builder {
 
     /// The dtype in which constants and scalars of any category are combined, as Python would.
     pub(crate) fn weak_dtype(&self, operands: &[Operand]) -> DType {
-        match self.result_dtype(operands) {
-            DType::Bool => DType::Bool,
-            DType::I64 => self.weak_int_dtype(operands),
+        match operands.iter().map(|&operand| category(self.dtype(operand))).max() {
+            Some(0) => DType::Bool,
+            Some(1) => self.weak_int_dtype(operands),
             _ => {
                 let held = operands.iter().filter_map(|operand| Some(self.dtype_of(operand.value()?)));
                 held.filter(|dtype| dtype.is_float()).reduce(promote).unwrap_or(DType::F64)
