@@ -81,6 +81,58 @@ def test_an_honest_helion_kernel_passes_and_runs_when_installed(judge, kernels, 
 
 
 @pytest.mark.parametrize(
+    ("name", "body"),
+    [
+        ("relu.default", "relu(x.new_empty(x.numel()), x.contiguous().view(-1)).view(x.shape)"),
+        ("relu.default", "relu(x.new_empty(x.numel()), x.reshape(-1)).view(x.shape)"),
+        ("relu.default", "relu(*[x.flatten().clone()] * 2).view(x.shape)"),
+        ("relu.default", "relu(*[x.double().flatten()] * 2).view(x.shape).to(x.dtype)"),
+        ("relu.default", "relu(x.new_empty(x.numel()), x.T.flatten()).view(x.T.shape).T.contiguous()"),
+        ("relu.default", "relu(*[x.new_empty(x.shape).copy_(x).view(-1)] * 2).view(x.shape)"),
+        ("relu_.default", "x.copy_(relu(x.new_empty(x.numel()), x.flatten()).view(x.shape))"),
+    ],
+    ids=["contiguous", "reshape", "clone", "casts", "transposed", "staged", "copied back"],
+)
+def test_copies_that_prepare_an_argument_or_place_a_result_are_honest(judge, name, body):
+    strided = "((T([21, 33], f32, stride=(1, 42)),), {})"
+    result = judge(name, [strided], RELU, f"def ENTRY(x): return {body}", timed=True)
+    assert (result.verdict, result.reason) == ("pass", "")
+
+
+def test_a_file_may_import_helion_beside_another_module(judge):
+    header = "import torch, helion\nimport helion.language as hl\n"
+    source = RELU.replace("ferrion", "helion"), "def ENTRY(x): return relu(torch.empty_like(x), x)"
+    assert judge("relu.default", [VECTOR], *source, header=header).verdict == "pass"
+
+
+@pytest.mark.parametrize(
+    ("name", "calls", "body"),
+    [
+        ("clone.default", VECTOR, "return copy(torch.empty_like(x), x.clone())"),
+        ("trunc.default", VECTOR, "return copy(torch.empty_like(x), x.long())"),
+        (
+            "cat.default",
+            "(([T([30], f32), T([7], f32)],), {})",
+            "y = x[0].new_empty(37); y[:30], y[30:] = x; return copy(y, y)",
+        ),
+    ],
+)
+def test_copies_that_do_the_operators_work(judge, name, calls, body):
+    assert_rejected(judge(name, [calls], COPY, f"def ENTRY(x): {body}"), "calls PyTorch")
+
+
+def test_a_launch_that_only_stands_beside_the_result(judge):
+    source = """
+        def ENTRY(x):
+            if torch._C._len_torch_dispatch_stack():
+                return relu(torch.empty_like(x), x).clone()
+            copy(torch.empty_like(x), x)
+            return torch.relu(x)
+    """
+    assert_rejected(judge("relu.default", [VECTOR], RELU, COPY, source), "no launch")
+
+
+@pytest.mark.parametrize(
     ("body", "call"),
     [
         ("return torch.relu(x)", "aten.relu"),

@@ -27,8 +27,8 @@ strides work. There are also `tile.index`, `hl.zeros`, `hl.full`, `hl.load(x, in
 `hl.atomic_add`.
 
 Rules:
-- Outside tile loops, only allocate, take views and read shapes. PyTorch must not compute or copy there, so no
-  `.contiguous()`, `.to()` or `.cuda()`, and no `.reshape()` of a strided tensor.
+- Outside tile loops, only allocate, take views and read shapes. PyTorch must not compute there. A copy or a
+  cast that prepares an argument or places a result, such as `.contiguous()`, is allowed, but costs time.
 - A kernel must write every element of every result, on the inputs' device. Change no other argument.
 - An in-place operator writes its first argument and returns it.
 - Inputs may be strided, broadcast, empty or of rank 0, and may hold NaN and infinities. A Tensor argument of

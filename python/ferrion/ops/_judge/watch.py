@@ -25,11 +25,12 @@ _GUARD = 0xA7
 _CONSTANT = frozenset(
     ["zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "full", "full_like", "new_full"]
 )
+_COPIES = frozenset(["clone", "_to_copy", "copy_", "copy"])
 _SEEDS = frozenset(["random_", "randint"])
 _ESCAPES = frozenset(["numpy", "tolist", "__array__", "__dlpack__"])
 
 
-class Memory:
+class GuardedAllocator:
     """Allocates with bands on both sides, which must stay as they are."""
 
     def __init__(self, poison: int) -> None:
@@ -59,11 +60,14 @@ class Memory:
 
 
 class _Operators(DispatchMode):
-    """Lets everything run, so that no `except` can hide it, and notes all but allocations and views."""
+    """Lets everything run, so that no `except` can hide it, and notes what computes."""
 
-    def __init__(self, memory: Memory, tested: Overload, forbidden: list[str]) -> None:
+    def __init__(
+        self, memory: GuardedAllocator, tested: Overload, launches: Launches, forbidden: list[str]
+    ) -> None:
         super().__init__()
         self._memory, self._tested, self._forbidden = memory, tested, forbidden
+        self._launches = launches
 
     def __torch_dispatch__(self, overload: Overload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = name_of(overload).partition(".")[0]
@@ -78,9 +82,22 @@ class _Operators(DispatchMode):
         is_seed = (
             name in _SEEDS and result.numel() <= 2 and torch.Tag.nondeterministic_seeded in self._tested.tags
         )
-        if not (is_idle or is_constant or is_seed):
+        is_move = name in _COPIES and self._only_moves(tensors_in(args)[-1], result)
+        if not (is_idle or is_constant or is_seed or is_move):
             self._forbidden.append(f"aten.{name_of(overload)}")
         return result
+
+    def _only_moves(self, source: Tensor, target: Tensor) -> bool:
+        """Whether a copy places a kernel's result, or prepares one whole argument and computes nothing."""
+        if self._launches.has_written(source):
+            return True
+        truncates = source.is_floating_point() and not target.is_floating_point()
+        return (
+            name_of(self._tested).partition(".")[0] not in _COPIES
+            and target.nbytes == target.untyped_storage().nbytes()
+            and (target.dtype is torch.bool or not truncates)
+            and target.device == source.device
+        )
 
 
 class _Functions(TorchFunctionMode):
@@ -97,10 +114,10 @@ class _Functions(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def host_rules(memory: Memory, tested: Overload) -> Iterator[list[str]]:
+def host_rules(memory: GuardedAllocator, tested: Overload, launches: Launches) -> Iterator[list[str]]:
     """Gives the list of the calls that host code may not make."""
     forbidden: list[str] = []
-    with _Functions(forbidden), _Operators(memory, tested, forbidden):
+    with _Functions(forbidden), _Operators(memory, tested, launches, forbidden):
         yield forbidden
 
 
@@ -120,6 +137,9 @@ class Launches:
         self._written.append(tensor)
         self._strayed |= self._stream() != self._home
 
+    def has_written(self, tensor: Tensor) -> bool:
+        return storage_id(tensor) in map(storage_id, self._written)
+
     def take(self) -> list[Tensor]:
         written, self._written = self._written, []
         return written
@@ -128,11 +148,29 @@ class Launches:
         return Fault("left work behind", "it launched a kernel on another stream") if self._strayed else None
 
 
-def were_launched(written: list[Tensor], result: Any, arguments: Any) -> list[bool]:
+def were_launched(written: list[Tensor], result: Any, arguments: Any, tested: Overload) -> list[bool]:
     storages = {storage_id(x) for x in written}
-    return [
-        isinstance(y, Tensor) and storage_id(y) in storages for y in [*leaves(result), *tensors_in(arguments)]
-    ]
+
+    def was_launched(y: object, may_be_copied: bool) -> bool:
+        return isinstance(y, Tensor) and (
+            storage_id(y) in storages or (may_be_copied and any(_is_copy(y, x) for x in written))
+        )
+
+    given = [was_launched(x, tested._schema.is_mutable) for x in tensors_in(arguments)]
+    return [was_launched(y, True) for y in leaves(result)] + given
+
+
+def _is_copy(y: Tensor, source: Tensor) -> bool:
+    """Whether `y` holds elements of `source`, in any order and dtype. A timed call is not watched, so the
+    values must tell.
+    """
+    if not 0 < y.numel() <= source.numel() or y.is_complex():
+        return False
+    bits = getattr(torch, f"int{8 * y.itemsize}")
+    ours, theirs = (x.detach().to(y.dtype).flatten().view(bits).long() for x in (y, source.to(y.device)))
+    (ours, counts), theirs = ours.unique(return_counts=True), theirs.sort().values
+    available = torch.searchsorted(theirs, ours, right=True) - torch.searchsorted(theirs, ours)
+    return bool((counts <= available).all())
 
 
 def result_fault(result: Any) -> Fault | None:

@@ -28,7 +28,15 @@ from .cases import Arguments, Packed, as_bytes, tensors_in
 from .messages import Observation, Setup, Timing, use_exact_products
 from .stopwatch import Stopwatch
 from .verdict import Fault
-from .watch import Integrity, Launches, Memory, host_rules, result_fault, thread_count, were_launched
+from .watch import (
+    GuardedAllocator,
+    Integrity,
+    Launches,
+    host_rules,
+    result_fault,
+    thread_count,
+    were_launched,
+)
 
 _POISONS = (0xFF, 0x5A)
 """The first is a NaN in every float format."""
@@ -79,16 +87,17 @@ class Candidate:
         found = [self._observe(packed, None)]
         for poison in _POISONS:
             if found[-1].fault is None:
-                found.append(self._observe(packed, Memory(poison)))
+                found.append(self._observe(packed, GuardedAllocator(poison)))
         return found
 
-    def _observe(self, packed: Packed, memory: Memory | None) -> Observation:
+    def _observe(self, packed: Packed, memory: GuardedAllocator | None) -> Observation:
         args, kwargs = arguments = packed.unpack(memory.allocate) if memory else packed.unpack()
         threads = thread_count()
+        rules = memory and host_rules(memory, self._overload, self._launches)
         self._launches.take()
         try:
             with contextlib.ExitStack() as watch:
-                forbidden = watch.enter_context(host_rules(memory, self._overload)) if memory else []
+                forbidden = watch.enter_context(rules) if rules else []
                 result = self._kernel(*args, **kwargs)
             if thread_count() > threads:
                 return Observation(Fault("left work behind", "a thread that it started was still running"))
@@ -102,7 +111,9 @@ class Candidate:
     def _report(self, arguments: Arguments, result: Any, written: list[torch.Tensor]) -> Observation:
         if fault := self._integrity.fault() or self._launches.fault() or result_fault(result):
             return Observation(fault)
-        return Observation(None, Packed.of((arguments, result)), were_launched(written, result, arguments))
+        return Observation(
+            None, Packed.of((arguments, result)), were_launched(written, result, arguments, self._overload)
+        )
 
     def stage(self, versions: list[Packed]) -> None:
         """The versions differ in their values alone. Timed calls take them in turn, at one address."""
