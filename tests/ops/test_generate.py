@@ -157,6 +157,25 @@ def test_a_reply_that_was_cut_off_is_asked_for_again(generate, server, kernels):
     assert "cut off" in prompts(server)[1] and chosen(kernels).name.endswith("_v2.py")
 
 
+@pytest.mark.parametrize("opening", ["<think>", ""])
+def test_a_draft_among_the_thinking_is_not_the_answer(generate, kernels, opening):
+    assert generate([(200, f"{opening}{says('draft()')[1]}</think>{says(GOOD)[1]}", False)]).status == 0
+    assert chosen(kernels).read_text() == GOOD
+
+
+@pytest.mark.parametrize("text", ["", f"<think>{says(GOOD)[1]}"])
+def test_a_reply_that_is_all_thinking_asks_for_a_higher_limit(generate, server, text):
+    run = generate([(200, text, True)] * 9)
+    assert run.status == 2 and len(server.requests) == 1 and "higher --max-tokens" in run.err
+    assert generate([says(GOOD)], "--max-tokens", 16000).status == 0
+
+
+def test_attempts_that_were_cut_off_are_repeated_only_under_another_limit(generate, server):
+    assert generate([says(GOOD[:200], is_cut=True)] * 2, "--attempts", 2).status == 1
+    assert generate([], "--attempts", 2).status == 1 and not server.requests
+    assert generate([says(GOOD)], "--attempts", 2, "--max-tokens", 16000).status == 0
+
+
 def test_a_rate_limit_is_retried_a_few_times(generate, server):
     run = generate([(429, "slow down")] * 9, "--retries", 2, "--log-level", "error")
     assert run.status == 2 and len(server.requests) == 3
@@ -191,6 +210,9 @@ def test_a_server_that_never_answers_is_one_line(generate):
         address = f"http://127.0.0.1:{silent.getsockname()[1]}"
         run = generate([], "--base-url", address, "--request-timeout", 0.05, "--retries", 0)
     assert run.status == 2 and "Raise --request-timeout" in run.err
+    assert int(run.err.partition(" tokens were spent")[0].split()[-1]) > 8000, (
+        "the server may have charged for it"
+    )
 
 
 def test_another_protocol_is_one_line(generate):

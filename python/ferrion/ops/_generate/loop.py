@@ -17,6 +17,7 @@ from . import prompt
 from .providers import Model
 
 _SUMMARY_VERSION = 1
+_CUT_OFF = "The reply was cut off"
 
 
 class _Attempt(NamedTuple):
@@ -73,16 +74,20 @@ class Generation:
         """The attempt's code, or why there is none. One that an earlier run saved is not paid for again."""
         if file.exists():
             return file.read_text(encoding="utf-8-sig", errors="replace"), ""
+        cut_off = (
+            f"{_CUT_OFF} at {self.model.settings.max_tokens} tokens. Write a shorter file, and no prose."
+        )
         if _notes(file).exists():
-            return None, _notes(file).read_text(encoding="utf-8", errors="replace").strip()
+            findings = _notes(file).read_text(encoding="utf-8", errors="replace").strip()
+            # Under another limit, a reply that was cut off is worth asking for again.
+            if findings == cut_off or not findings.startswith(_CUT_OFF):
+                return None, findings
         reply = self.model.ask(request)
         file.parent.mkdir(parents=True, exist_ok=True)
         if (code := prompt.code_in(reply.text)) is not None:
             file.write_text(code, encoding="utf-8", errors="replace")
             return code, ""
-        if reply.is_truncated:
-            return None, "The reply was cut off at the limit on tokens. Write a shorter file, and no prose."
-        return None, "The reply held no ```python block."
+        return None, cut_off if reply.is_truncated else "The reply held no ```python block."
 
 
 _REDRAWN = ("fresh", "strided", "extreme")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import importlib
 import os
+import re
 from typing import Any, NamedTuple
 
 from ... import exc
@@ -14,6 +15,8 @@ PROVIDERS = {"anthropic": "ANTHROPIC_API_KEY", "openai": "OPENAI_API_KEY"}
 _CHARACTERS_PER_TOKEN = 3
 """Errs towards too many tokens, for a budget's sake."""
 _SHORTEST_SECRET = 8
+_THINKING = re.compile(r"\A(?:.*</think(?:ing)?>|\s*<think(?:ing)?>.*)", re.DOTALL)
+"""Some servers leave it in the text. A chat template may have opened it, and the limit may cut it off."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +34,7 @@ class ModelSettings:
 
 class Reply(NamedTuple):
     text: str
+    """The answer, without the thinking before it."""
     is_truncated: bool
 
 
@@ -48,6 +52,9 @@ class Model:
             raise exc.MissingDependency(
                 f"the {provider} SDK is not installed.", f"Install ferrion[{provider}]."
             ) from None
+        self._unanswered = 0
+        """Requests that were sent and got no response. The server may have worked on them all the same."""
+        hooks = {"request": [lambda _: self._count(1)], "response": [lambda _: self._count(-1)]}
         client = self._sdk.Anthropic if provider == "anthropic" else self._sdk.OpenAI
         # A local server wants no key, but the SDK does.
         self._client = client(
@@ -55,7 +62,11 @@ class Model:
             base_url=self._base_url,
             max_retries=settings.retries,
             timeout=settings.timeout,
+            http_client=self._sdk.DefaultHttpxClient(event_hooks=hooks),
         )
+
+    def _count(self, requests: int) -> None:
+        self._unanswered += requests
 
     def ask(self, prompt: str) -> Reply:
         settings, estimate = self.settings, len(prompt) // _CHARACTERS_PER_TOKEN
@@ -79,8 +90,15 @@ class Model:
             raise exc.ProviderError(
                 f"the server's answer is not in {settings.provider}'s format.", "Check --base-url."
             ) from None
+        finally:
+            self.tokens += self._unanswered * (estimate + settings.max_tokens)
+            self._unanswered = 0
         self.tokens += tokens or estimate + len(reply.text) // _CHARACTERS_PER_TOKEN
-        return reply._replace(text=self._redact(reply.text))
+        answer = _THINKING.sub("", reply.text)
+        if reply.is_truncated and not answer.strip():
+            cause = f"the model spent all {settings.max_tokens} tokens of a reply on thinking."
+            raise exc.ProviderError(cause, "Run it again with a higher --max-tokens.")
+        return Reply(self._redact(answer), reply.is_truncated)
 
     def _redact(self, text: str) -> str:
         return text.replace(self._key, "[key]") if len(self._key) >= _SHORTEST_SECRET else text
