@@ -15,6 +15,7 @@ from ._kernel import Kernel
 EXTRAS = ("ir", "stages", "source", "configs")
 _ORIGINS = {
     "given": "given",
+    "table": "from the kernel's table",
     "model": "the cost model's choice",
     "provisional": "untuned: a call would tune it first",
     "cache": "tuned earlier",

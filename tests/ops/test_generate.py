@@ -210,9 +210,7 @@ def test_a_server_that_never_answers_is_one_line(generate):
         address = f"http://127.0.0.1:{silent.getsockname()[1]}"
         run = generate([], "--base-url", address, "--request-timeout", 0.05, "--retries", 0)
     assert run.status == 2 and "Raise --request-timeout" in run.err
-    assert int(run.err.partition(" tokens were spent")[0].split()[-1]) > 8000, (
-        "the server may have charged for it"
-    )
+    assert int(run.err.partition(" tokens were spent")[0].split()[-1]) > 8000, "it may have been charged for"
 
 
 def test_another_protocol_is_one_line(generate):

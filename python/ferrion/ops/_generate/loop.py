@@ -74,9 +74,7 @@ class Generation:
         """The attempt's code, or why there is none. One that an earlier run saved is not paid for again."""
         if file.exists():
             return file.read_text(encoding="utf-8-sig", errors="replace"), ""
-        cut_off = (
-            f"{_CUT_OFF} at {self.model.settings.max_tokens} tokens. Write a shorter file, and no prose."
-        )
+        cut_off = f"{_CUT_OFF} at {self.model.settings.max_tokens} tokens. Write less, and no prose."
         if _notes(file).exists():
             findings = _notes(file).read_text(encoding="utf-8", errors="replace").strip()
             # Under another limit, a reply that was cut off is worth asking for again.

@@ -111,9 +111,8 @@ class Candidate:
     def _report(self, arguments: Arguments, result: Any, written: list[torch.Tensor]) -> Observation:
         if fault := self._integrity.fault() or self._launches.fault() or result_fault(result):
             return Observation(fault)
-        return Observation(
-            None, Packed.of((arguments, result)), were_launched(written, result, arguments, self._overload)
-        )
+        launched = were_launched(written, result, arguments, self._overload)
+        return Observation(None, Packed.of((arguments, result)), launched)
 
     def stage(self, versions: list[Packed]) -> None:
         """The versions differ in their values alone. Timed calls take them in turn, at one address."""
