@@ -7,13 +7,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import _native, exc
+from . import _native, _torch, exc
 from ._backend import backend_for, offer_pytorchs_nvrtc
 from ._config import Config, ConfigLike
 from ._guards import Trace
 from ._kernel import Kernel
 from ._record import Recorder
 from ._tuning.session import Outline, Session
+
+if hasattr(_torch, "show_to_dynamo"):
+    _torch.show_to_dynamo(Kernel)
+    Kernel.on_creation.append(lambda kernel: vars(kernel).update(_token=_torch.register(kernel, kernel.fn)))
+    Kernel.call_traced = staticmethod(lambda kernel, *rest: _torch.call_if_tracing(kernel._token, *rest))
 
 TARGETS = ("sm_80", "sm_90")
 

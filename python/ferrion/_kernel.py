@@ -20,7 +20,6 @@ from ._guards import Trace
 from ._host import HostCode, remember_source
 from ._ranks.launch import group_key
 from ._settings import Settings
-from ._torch import call_if_tracing, register, show_to_dynamo
 from ._trace.parameters import marked_sizes
 from ._tuning.table import Batched, Table
 from .language import constexpr
@@ -51,6 +50,8 @@ class Kernel(_native.Dispatcher, Generic[_R]):
 
     on_creation: ClassVar[list[Callable[[Kernel[Any]], None]]] = []
     """The floors above add to each new kernel by these."""
+    call_traced: ClassVar[Callable[..., Any]] = staticmethod(lambda *_: NotImplemented)
+    """Takes a kernel, `args` and `kwargs` for a call that a tracer makes, or else gives `NotImplemented`."""
     token: str
     """Its name in PyTorch's graphs."""
 
@@ -76,7 +77,6 @@ class Kernel(_native.Dispatcher, Generic[_R]):
         self.bindings: dict[Hashable, Binding] = {}
         # Each holds its example tensors, which the kernel must not keep alive.
         self._bound: weakref.WeakValueDictionary[Hashable, BoundKernel[_R]] = weakref.WeakValueDictionary()
-        self._token = register(self, fn)
         for extend in self.on_creation:
             extend(self)
 
@@ -155,7 +155,7 @@ class Kernel(_native.Dispatcher, Generic[_R]):
 
     @_hidden_from_dynamo
     def _call_in_graph(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
-        return call_if_tracing(self._token, args, kwargs or {})
+        return self.call_traced(self, args, kwargs or {})
 
     def _started(self) -> HostCode:
         return self.host_code
@@ -198,9 +198,6 @@ class Kernel(_native.Dispatcher, Generic[_R]):
         for root, (trace, executable) in enumerate(zip(traces, built.executables, strict=True)):
             binding.add(root, trace, executable, gpu)
         return binding
-
-
-show_to_dynamo(Kernel)
 
 
 @overload

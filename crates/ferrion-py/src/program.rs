@@ -27,6 +27,11 @@ fn observe_launches(observer: Option<Py<PyAny>>) -> Option<Py<PyAny>> {
     OBSERVER.replace(observer)
 }
 
+#[inline]
+pub fn is_observed() -> bool {
+    OBSERVER.with_borrow(Option::is_some)
+}
+
 /// Whether a recorder has taken this launch over.
 #[inline]
 pub fn is_taken_over(

@@ -6,7 +6,7 @@ import operator
 from typing import Any, NamedTuple
 
 from .. import exc
-from .._integers import next_power_of_2
+from .._integers import example, next_power_of_2
 
 MAX_BLOCK_SIZE = 1 << 20
 MAX_LOOP_RANK = 16
@@ -27,7 +27,9 @@ class Site(NamedTuple):
     def register(cls, site_id: int, *bounds: Any) -> Site:
         """The site of `hl.register_block_size(*bounds)`."""
         try:
-            low, high = map(operator.index, (1, *bounds) if len(bounds) == 1 else bounds)
+            low, high = (
+                operator.index(example(each)) for each in ((1, *bounds) if len(bounds) == 1 else bounds)
+            )
         except (TypeError, ValueError):
             raise exc.InvalidAPIUsage(
                 "`hl.register_block_size` takes one int or two",
