@@ -1,6 +1,7 @@
 //! Side tables about a kernel. None of them changes it.
 
 mod affine;
+pub mod gradients;
 mod indices;
 mod merges;
 mod uses;
