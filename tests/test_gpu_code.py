@@ -38,12 +38,25 @@ def test_default_configs_neither_spill_nor_serialise(name):
         assert code.registers in (65536 // (code.threads * blocks) // 8 * 8 for blocks in (1, 2))
 
 
-@pytest.mark.parametrize("name", ["matmul", "fp8_linear", "attention"])
-def test_older_gpus_use_their_tensor_cores(name):
+@pytest.mark.parametrize(
+    ("target", "name", "used", "unused"),
+    [
+        ("sm_75", "fp8_linear", ["m16n8k8.row.col.f32.f16.f16", "ldmatrix"], ["cp.async"]),
+        ("sm_75", "softmax", ["#define NO_PAIRS"], []),
+        ("sm_80", "attention", ["mma.sync", "ldmatrix", "cp.async"], []),
+        ("sm_80", "fp8_linear", ["m16n8k16.row.col.f32.f16.f16", "#define NO_FP8"], []),
+        ("sm_86", "matmul", ["mma.sync", "cp.async.cg"], []),
+        ("sm_89", "fp8_linear", ["m16n8k32.row.col.f32.e4m3.e4m3", "cp.async.cg"], []),
+        ("sm_100", "attention", ["mma.sync", "cp.async.bulk.tensor"], ["wgmma"]),
+        ("sm_100", "softmax_long", ["__cluster_dims__"], []),
+        ("sm_120", "matmul", ["mma.sync", "tensor.2d.shared::cta.global"], ["wgmma", "shared::cluster"]),
+    ],
+)
+def test_other_gpus_use_what_they_have(target, name, used, unused):
     workload = WORKLOADS[name]
-    (code,) = _debug.code(workload.kernel, workload.inputs("meta"), target="sm_80")
+    (code,) = _debug.code(workload.kernel, workload.inputs("meta"), target=target)
     assert code.cubin
-    assert all(instruction in code.source for instruction in ("mma.sync", "ldmatrix", "cp.async"))
+    assert [text for text in used + unused if text in code.source] == used
 
 
 def test_indices_full_of_divisions_get_few_lanes_for_each_thread():

@@ -18,8 +18,8 @@ AMPERE = {"gpu_wgmma": 0, "gpu_tma": 0}
 
 
 @pytest.fixture(autouse=True)
-def _hopper(device):
-    with _debug.engine("sm_90" if device == "cpu" else "native"):
+def _gpu(device):
+    with _debug.engine(os.environ.get("FERRION_SIMULATE", "sm_90") if device == "cpu" else "native"):
         yield
 
 
@@ -322,6 +322,50 @@ def test_a_config_that_cannot_run_is_refused_before_anything_is_written(device, 
     assert not out.any()
 
 
+def positive_fp8(*shape, device):
+    return torch.rand(shape, device=device).to(torch.float8_e4m3fn)
+
+
+def scaled_products(a, b, c, scales, out):
+    for i, j in hl.tile(out.size()):
+        first, second = hl.zeros([i, j]), hl.zeros([i, j])
+        for k in hl.tile(a.size(1)):
+            first = hl.dot(a[i, k], b[j, k].T, acc=first)
+            if c is not None:
+                second = hl.dot(a[i, k], c[j, k].T, acc=second)
+                second = hl.dot(a[i, k].half(), b[j, k].T.half(), acc=second)
+        out[i, j] = (first + second) * scales[j][None, :]
+    return out
+
+
+@pytest.mark.parametrize(
+    ("block_sizes", "several", "config"),
+    [
+        ([64, 256, 128], False, PERSISTENT),
+        ([128, 64, 512], False, {}),
+        ([8, 64, 64], False, {"gpu_tma": 0, "dot_precision": "ieee"}),
+        ([64, 16, 256], False, {"gpu_blocks_per_program": 2}),
+        ([64, 16, 128], True, {}),
+        ([16, 16, 128], False, AMPERE),
+    ],
+    ids=str,
+)
+def test_long_sums_of_fp8_products_are_promoted(device, block_sizes, several, config):
+    a, b, c = (positive_fp8(rows, 2064, device=device) for rows in (20, 72, 72))
+    scales, out = torch.rand(72, device=device), torch.empty(20, 72, device=device)
+    run(scaled_products, (a, b, c if several else None, scales, out), block_sizes, num_warps=4, **config)
+    want = a.double() @ (2 * b.double() + c.double() if several else b.double()).T * scales
+    torch.testing.assert_close(out.double(), want, rtol=1e-3, atol=0)
+
+
+def test_the_simulator_keeps_as_little_of_an_fp8_sum_as_hopper_does():
+    a, b = (positive_fp8(rows, 2048, device="cpu") for rows in (64, 8))
+    with _debug.engine("sm_90"):
+        fast = ferrion.kernel(product, config=ferrion.Config(block_sizes=[64, 8, 128]), fast_math=True)
+        lost = 1 - fast(a, b.T, torch.empty(64, 8)) / (a.float() @ b.float().T)
+    assert lost.min() > 0.01 and lost.max() < 0.1
+
+
 def random_options(dice, way):
     choices = {
         "num_warps": [1, 2, 4, 4, 8, 8, 16],
@@ -373,11 +417,25 @@ def random_rows(dice, device, length, options):
     torch.testing.assert_close(totals, x.sum(0), rtol=0, atol=0)
 
 
+SEEDS = int(os.environ.get("FERRION_TEST_SEEDS", "2"))
+
+
 @pytest.mark.parametrize("way", [{}, AMPERE], ids=["sm_90", "sm_80"])
 @pytest.mark.parametrize("check", [random_product, random_multiply_adds, random_attention, random_rows])
-@pytest.mark.parametrize("seed", range(int(os.environ.get("FERRION_TEST_SEEDS", "2"))))
+@pytest.mark.parametrize("seed", range(SEEDS))
 def test_random_configs(device, seed, check, way):
-    dice = random.Random(f"{seed} {check.__name__} {way}")
+    check_a_random_config(device, check, random.Random(f"{seed} {check.__name__} {way}"), way)
+
+
+@pytest.mark.parametrize("target", ["sm_75", "sm_86", "sm_89", "sm_100", "sm_120"])
+@pytest.mark.parametrize("check", [random_product, random_attention, random_rows])
+@pytest.mark.parametrize("seed", range(SEEDS // 2))
+def test_random_configs_of_other_gpus(seed, check, target):
+    with _debug.engine(target):
+        check_a_random_config("cpu", check, random.Random(f"{seed} {check.__name__} {target}"), {})
+
+
+def check_a_random_config(device, check, dice, way):
     longest = 200 if device == "cpu" else 2500
 
     def length():

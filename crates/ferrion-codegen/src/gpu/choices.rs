@@ -1,8 +1,9 @@
 //! A schedule with every gap filled, and with what the kernel or the target cannot do taken out.
 
-use super::Target;
-use super::thread::{WARP, WARPGROUP};
+use super::roles::{MOST_THREADS, Roles};
+use super::thread::WARP;
 use super::transform::summing_loop;
+use super::{Feature, Target};
 use crate::Schedule;
 use ferrion_ir::{Error, ErrorKind, Kernel, Op, Result, Scalar, Size};
 use ferrion_opt::analysis::Uses;
@@ -28,18 +29,13 @@ const OPTIONS: [(&str, &[i64]); 8] = [
     (BLOCKS, &[1, 2, 3, 4, 6, 8]),
 ];
 
-pub const REGISTER_FILE: u32 = 1 << 16;
-pub const MOST_THREADS: u32 = 1024;
-pub const MOST_STAGES: u32 = 16;
 /// The elements of a split sum pass through shared memory twice, and more would not fit.
 pub const MOST_SPLIT_SUMS: u64 = 1 << 14;
-/// Threads that any GPU from sm_80 on keeps on one multiprocessor.
-const RESIDENT_THREADS: u32 = 1536;
 
 #[derive(Clone, Debug)]
 pub struct Choices {
-    /// The warps that run the kernel; a producer comes on top.
-    pub warps: u32,
+    /// With a producer if the kernel may have one. It does only if it has rings to fill.
+    pub roles: Roles,
     /// Slots for a load in an innermost loop, and for one further out.
     pub stages: u32,
     pub outer_stages: u32,
@@ -47,7 +43,6 @@ pub struct Choices {
     pub store_buffers: u32,
     /// Whether a store may pass through shared memory to fill its sectors.
     pub coalesces_stores: bool,
-    pub blocks_per_multiprocessor: u32,
     /// How many blocks walk over the programs, if not one each.
     pub resident_blocks: Option<u32>,
     /// Blocks of a cluster that run neighbouring programs and share their loads.
@@ -59,8 +54,6 @@ pub struct Choices {
     /// The grid's dimensions, fastest first.
     pub order: Vec<usize>,
     pub grouping: u32,
-    pub wgmma: bool,
-    pub tma: bool,
     pub skew: bool,
     pub ping_pong: bool,
     /// Parameters that are above 0 whenever a program runs.
@@ -72,11 +65,6 @@ fn invalid(cause: String, remedy: &str) -> Error {
 }
 
 fn check(kernel: &Kernel, schedule: &Schedule) -> Result<()> {
-    if let Some(warps) =
-        schedule.num_warps.filter(|warps| !warps.is_power_of_two() || *warps > MOST_THREADS / WARP)
-    {
-        return Err(invalid(format!("num_warps is {warps}"), "Choose 1, 2, 4, 8, 16 or 32."));
-    }
     let mut order = schedule.loop_order.clone();
     order.sort_unstable();
     if !order.is_empty() && !order.into_iter().eq(0..kernel.grid.len()) {
@@ -102,10 +90,15 @@ fn check(kernel: &Kernel, schedule: &Schedule) -> Result<()> {
     Ok(())
 }
 
+/// Without `cp.async`, a load on its way takes registers, which hold one turn's.
+pub fn most_stages(target: &Target) -> u32 {
+    if target.has(Feature::AsyncCopies) { 16 } else { 2 }
+}
+
 /// How many blocks the schedule wants for each program. Programs that reach other ranks get one.
 pub fn blocks_per_program(kernel: &Kernel, schedule: &Schedule, target: &Target) -> u32 {
     let reaches_ranks = || kernel.waits() || kernel.network_call().is_some();
-    let wanted = schedule.options.get(TEAM).filter(|_| target.is_hopper() && !reaches_ranks());
+    let wanted = schedule.options.get(TEAM).filter(|_| target.has(Feature::Clusters) && !reaches_ranks());
     wanted.map_or(1, |&blocks| blocks.clamp(1, 8) as u32)
 }
 
@@ -143,11 +136,10 @@ impl Choices {
 
         let option =
             |name: &str, default: u32| schedule.options.get(name).map_or(default, |&value| value as u32);
-        let on_hopper = |name: &str| target.is_hopper() && sums > 0 && option(name, 1) == 1;
-        let (wgmma, tma) =
-            (on_hopper(WGMMA) && warps * WARP >= WARPGROUP, on_hopper(TMA) && warps * WARP < MOST_THREADS);
-        let blocks =
-            option(BLOCKS, 1).min(RESIDENT_THREADS / (warps * WARP + if tma { WARPGROUP } else { 0 })).max(1);
+        let for_dots = |name: &str| sums > 0 && option(name, 1) == 1;
+        // Layouts deal bits to warps, so they take a power of two.
+        let warps = 1 << warps.clamp(1, MOST_THREADS / WARP).ilog2();
+        let roles = Roles::new(target, warps, option(BLOCKS, 1), for_dots(TMA), for_dots(WGMMA));
         let order = match &schedule.loop_order[..] {
             [] => (0..kernel.grid.len()).rev().collect(),
             order => order.to_vec(),
@@ -163,33 +155,32 @@ impl Choices {
             sums.sum::<u64>() <= MOST_SPLIT_SUMS
         });
         let split = if splits { blocks_per_program(kernel, schedule, target) } else { 1 };
-        let cluster = if tma && pairs_up && !waits && split == 1 { option(CLUSTER, 1) } else { 1 };
+        let shares_loads = roles.producer.is_some() && target.has(Feature::Multicast);
+        let cluster = if shares_loads && pairs_up && !waits && split == 1 { option(CLUSTER, 1) } else { 1 };
         let stages = schedule
             .num_stages
             .unwrap_or(if sums > 0 { 4 } else { 1 })
-            .clamp(1, if team > 1 { 1 } else { MOST_STAGES });
+            .clamp(1, if team > 1 { 1 } else { most_stages(target) });
         let positive = kernel.grid.iter().filter_map(|dim| match (dim.begin, dim.end, dim.step_size()) {
             (Size::Const(0..), Size::Param(end), Size::Const(1..)) => Some(end),
             _ => None,
         });
         Ok(Choices {
-            warps,
+            roles,
             stages,
             outer_stages: stages.min(2),
             store_buffers: option(STORE_BUFFERS, 2),
             coalesces_stores: true,
-            blocks_per_multiprocessor: blocks,
-            resident_blocks: (waits || (schedule.persistent == Some(true) && team * split == 1))
-                .then_some((target.multiprocessors * blocks).next_multiple_of(cluster)),
+            resident_blocks: (waits || (schedule.persistent == Some(true) && team * split == 1)).then_some(
+                (target.multiprocessors * roles.blocks_per_multiprocessor).next_multiple_of(cluster),
+            ),
             cluster,
             team,
             split,
             order,
             grouping: schedule.l2_grouping.unwrap_or(1).clamp(1, 1 << 16),
-            wgmma,
-            tma,
-            skew: wgmma && on_hopper(SKEW) && split == 1,
-            ping_pong: wgmma && option(PING_PONG, 0) == 1 && split == 1,
+            skew: roles.wgmma && for_dots(SKEW) && split == 1,
+            ping_pong: roles.wgmma && option(PING_PONG, 0) == 1 && split == 1,
             positive: positive.collect(),
         })
     }
@@ -205,14 +196,23 @@ impl Choices {
             () if self.store_buffers > 0 => lean.store_buffers -= 1,
             () if self.coalesces_stores => lean.coalesces_stores = false,
             () if self.stages > 1 => lean.stages = 1,
-            () if self.tma => lean.tma = false,
+            () if self.has_tma() => lean.roles = self.roles.without_producer(),
             () => return None,
         }
         Some(lean)
     }
 
+    pub fn has_tma(&self) -> bool {
+        self.roles.producer.is_some()
+    }
+
+    /// The warps and the threads that run the kernel in one block.
+    pub fn warps(&self) -> u32 {
+        self.roles.consumers.warps
+    }
+
     pub fn threads(&self) -> u32 {
-        self.warps * WARP
+        self.warps() * WARP
     }
 
     pub fn cluster_blocks(&self) -> u32 {
@@ -222,35 +222,5 @@ impl Choices {
     /// A program's threads are numbered through its team.
     pub fn thread_bits(&self) -> usize {
         (self.threads() * self.team).ilog2() as usize
-    }
-
-    /// The registers that each of `threads` threads may have. Each quarter of a multiprocessor has its own.
-    fn registers_for(&self, threads: u32) -> u32 {
-        REGISTER_FILE / (threads * self.blocks_per_multiprocessor).next_multiple_of(WARPGROUP) / 8 * 8
-    }
-
-    /// The registers that a thread starts with, at least.
-    pub fn launch_registers(&self) -> u32 {
-        self.registers_for(if self.tma { self.with_producer().0 } else { self.threads() })
-    }
-
-    /// The registers that a thread has while it runs the kernel.
-    pub fn consumer_registers(&self) -> u32 {
-        self.with_producer().1.filter(|_| self.tma).map_or(self.launch_registers(), |[_, each]| each).min(255)
-    }
-
-    /// The block's threads with a producer. Where registers are short it is a whole warpgroup that hands most of
-    /// its own to the others; the counts that the producer and the consumers then keep come second.
-    pub fn with_producer(&self) -> (u32, Option<[u32; 2]>) {
-        let (groups, threads) = (self.threads() / WARPGROUP, self.threads() + WARPGROUP);
-        let pool = self.registers_for(threads) * (groups + 1);
-        let each = (pool.saturating_sub(24) / groups.max(1) / 8 * 8).min(240);
-        if !self.wgmma
-            || each <= self.registers_for(self.threads() + WARP)
-            || each <= self.registers_for(threads)
-        {
-            return (self.threads() + WARP, None);
-        }
-        (threads, Some([(pool - each * groups).min(40), each]))
     }
 }

@@ -1,4 +1,4 @@
-//! The whole pipeline, from a traced kernel to a plan.
+//! The whole pipeline, from a traced kernel to CUDA source.
 
 use super::choices::{Choices, team};
 use super::decide::Context;
@@ -8,6 +8,7 @@ use super::transform::{legalise, linearise, sink_below_dots, skew, skip_zero_add
 use super::{Compiled, Target, remarks};
 use crate::{Remark, Schedule};
 use ferrion_ir::{Axis, Error, ErrorKind, Kernel, Result};
+use ferrion_opt::Stages;
 use ferrion_opt::passes::{
     pad, prepare, remove_dead_code, roll, roll_all, rollable_axes, rollable_dot_axes, simplify, slice_length,
 };
@@ -20,31 +21,44 @@ const LONGEST_DOT_AXIS: u64 = 512;
 const DOT_CHUNK: u64 = 64;
 /// Far past the 255 registers that a thread has: such a kernel would be slow, and slow to compile.
 const MOST_LANES_PER_THREAD: u64 = 2048;
-/// What the driver keeps of a multiprocessor's shared memory for each block.
-const RESERVED_SHARED_BYTES: u32 = 1024;
 
-pub fn compile(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<Compiled> {
-    plan(kernel, schedule, target).map_err(|error| error.at(&kernel.locations[kernel.loc]))
+pub fn compile(
+    kernel: &Kernel,
+    schedule: &Schedule,
+    target: &Target,
+    stages: &mut Stages,
+) -> Result<Compiled> {
+    run_passes(kernel, schedule, target, stages).map_err(|error| error.at(&kernel.locations[kernel.loc]))
 }
 
-fn plan(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<Compiled> {
+fn run_passes(
+    kernel: &Kernel,
+    schedule: &Schedule,
+    target: &Target,
+    stages: &mut Stages,
+) -> Result<Compiled> {
     let chunks = chunks(kernel, schedule, team(kernel, schedule, target))?;
-    let rolled = roll_large_dots(roll_long_dots(roll_all(kernel, &chunks)), schedule)?;
-    let prepared = skip_zero_adds(prepare(&rolled, schedule)?);
-    let mut tiles = legalise(&pad(&prepared), target);
+    let mut tiles =
+        stages.after("roll", roll_large_dots(roll_long_dots(roll_all(kernel, &chunks)), schedule)?)?;
+    tiles = stages.after("prepare", prepare(&tiles, schedule)?)?;
+    tiles = stages.after("skip_zero_adds", skip_zero_adds(tiles))?;
+    let grid = tiles.grid.clone();
+    tiles = stages.after("pad", pad(&tiles))?;
+    tiles = stages.after("legalise", legalise(&tiles, target))?;
     let mut choices = Choices::new(&tiles, schedule, target)?;
     check_sizes(&tiles, &choices)?;
-    if choices.wgmma {
-        sink_below_dots(&mut tiles);
+    if choices.roles.wgmma {
+        tiles = stages.after("sink", sink_below_dots(tiles))?;
     }
     let mut remarks = remarks::of_rows(kernel, schedule, &chunks, &choices);
-    remarks.extend(remarks::of_loops(&tiles, &choices));
+    remarks.extend(remarks::of_loops(&tiles, &choices, target));
     if choices.skew {
-        tiles = skew(&tiles);
+        tiles = stages.after("skew", skew(&tiles))?;
     }
-    tiles = simplify(&linearise(&tiles, &choices));
+    tiles = stages.after("linearise", linearise(&tiles, &choices))?;
+    tiles = stages.after("simplify", simplify(&tiles))?;
     match (choices.split > 1).then(|| split_sum(&tiles, choices.split)).flatten() {
-        Some(split) => tiles = split,
+        Some(split) => tiles = stages.after("split_sum", split)?,
         None => choices.split = 1,
     }
     let (Lowered { program, threads, shared_bytes, tensor_maps, .. }, of_lowering) =
@@ -53,8 +67,7 @@ fn plan(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<Compile
     let cluster = choices.cluster_blocks();
     let declaration = Declaration { threads, cluster, tensor_maps: tensor_maps.len() };
     let (entry, source) = print(&program, target, &declaration);
-    let architecture =
-        format!("--gpu-architecture=sm_{}{}", target.capability, if target.is_hopper() { "a" } else { "" });
+    let architecture = format!("--gpu-architecture={}", target.architecture());
     Ok(Compiled {
         source,
         entry,
@@ -67,7 +80,7 @@ fn plan(kernel: &Kernel, schedule: &Schedule, target: &Target) -> Result<Compile
         threads,
         shared_bytes,
         tensor_maps,
-        grid: prepared.grid,
+        grid,
         cluster,
         blocks_per_program: choices.team * choices.split,
         resident_blocks: choices.resident_blocks,
@@ -133,7 +146,7 @@ fn check_sizes(kernel: &Kernel, choices: &Choices) -> Result<()> {
             let cause = format!(
                 "a block of {:?} is too large for {} warps, which take {most} elements",
                 ty.lengths(),
-                choices.warps
+                choices.warps()
             );
             let remedy = "Choose smaller block sizes or more warps, or tile the long dimension.";
             return Err(Error::new(ErrorKind::InvalidConfig, cause).remedy(remedy).at(kernel.location(inst)));
@@ -144,9 +157,8 @@ fn check_sizes(kernel: &Kernel, choices: &Choices) -> Result<()> {
 
 /// Stages and buffers are wishes: they are cut until the blocks fit.
 fn lower_to_fit(kernel: &Kernel, wanted: &Choices, target: &Target) -> Result<(Lowered, Vec<Remark>)> {
-    let share = (target.shared_bytes + RESERVED_SHARED_BYTES) / wanted.blocks_per_multiprocessor
-        - RESERVED_SHARED_BYTES;
-    let must_share = wanted.blocks_per_multiprocessor > 1 && kernel.waits();
+    let blocks = wanted.roles.blocks_per_multiprocessor;
+    let (share, must_share) = (target.shared_bytes_for_each(blocks), blocks > 1 && kernel.waits());
     let mut choices = wanted.clone();
     loop {
         let context = Context::new(kernel, target, &choices);
@@ -163,7 +175,7 @@ fn lower_to_fit(kernel: &Kernel, wanted: &Choices, target: &Target) -> Result<(L
                 let cause = format!(
                     "blocks that wait for other ranks must all be resident, and {} of {} bytes of shared memory \
                      do not fit on a multiprocessor",
-                    wanted.blocks_per_multiprocessor, lowered.shared_bytes
+                    blocks, lowered.shared_bytes
                 );
                 let remedy = "Lower gpu_blocks_per_sm, or choose smaller block sizes.";
                 return Err(Error::new(ErrorKind::InvalidConfig, cause).remedy(remedy));

@@ -2,18 +2,21 @@
 
 mod choices;
 mod compile;
+mod compiled;
 mod decide;
 mod layout;
 mod lower;
-mod plan;
 mod print;
 mod remarks;
+mod roles;
 mod simulate;
 mod space;
+mod target;
 pub mod thread;
 mod transform;
 
 pub use compile::compile;
-pub use plan::{Compiled, Target, TensorMap};
+pub use compiled::{Compiled, TensorMap};
 pub use simulate::simulate;
 pub use space::{candidates, neighbours};
+pub use target::{Feature, Target};

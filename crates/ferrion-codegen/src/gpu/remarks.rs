@@ -2,6 +2,7 @@
 
 use super::choices::Choices;
 use super::transform::can_skew;
+use super::{Feature, Target};
 use crate::{Remark, Schedule};
 use ferrion_ir::{Axis, Inst, Kernel, Op};
 use ferrion_opt::passes::{rollable_axes, slice_length};
@@ -38,7 +39,7 @@ pub fn of_rows(
 }
 
 /// For each loop with several dots, whether it will be skewed.
-pub fn of_loops(kernel: &Kernel, choices: &Choices) -> Vec<Remark> {
+pub fn of_loops(kernel: &Kernel, choices: &Choices, target: &Target) -> Vec<Remark> {
     let remark = |inst: Inst| {
         let Op::For { body, .. } = kernel.insts[inst].op else { return None };
         let dots = kernel.regions[body]
@@ -57,5 +58,5 @@ pub fn of_loops(kernel: &Kernel, choices: &Choices) -> Vec<Remark> {
         };
         Some(Remark::on(kernel, last, verdict))
     };
-    kernel.walk(kernel.body).into_iter().filter_map(remark).collect()
+    kernel.walk(kernel.body).into_iter().filter(|_| target.has(Feature::Wgmma)).filter_map(remark).collect()
 }

@@ -46,9 +46,9 @@ impl Backend for Cuda {
         kernel: &Kernel,
         schedule: &Schedule,
         cache: &Cache,
-        _: &mut Stages,
+        stages: &mut Stages,
     ) -> Result<Box<dyn Code>> {
-        let compiled = gpu::compile(kernel, schedule, &self.0.target)?;
+        let compiled = gpu::compile(kernel, schedule, &self.0.target, stages)?;
         let cubin = Nvrtc::get()?.build(&compiled, cache)?;
         let function = Function::load(self.0, &compiled, cubin.key, &cubin.image)?;
         Ok(Box::new(Loaded { compiled, cubin, function }))

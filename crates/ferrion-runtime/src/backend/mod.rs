@@ -13,7 +13,7 @@ use crate::cuda::{Gpu, Stream};
 use crate::environment::{flag, variable};
 use crate::{Cache, Device};
 use ferrion_codegen::{self as codegen, BlockSizes, Remark, Schedule, gpu};
-use ferrion_ir::{Error, ErrorKind, Host, Kernel, Result};
+use ferrion_ir::{Host, Kernel, Result};
 use ferrion_opt::Stages;
 use std::sync::Arc;
 
@@ -139,15 +139,11 @@ impl Mode {
         {
             return Ok(Mode::Simulate { target: gpu::Target { multiprocessors, ..target }, nvrtc });
         }
-        let simulate = |target| Ok(Mode::Simulate { target, nvrtc: flag("SIMULATE_NVRTC") });
-        match name {
-            "native" => Ok(Mode::Native),
-            "interpreter" => Ok(Mode::Interpret),
-            "sm_80" => simulate(gpu::Target::A100),
-            "sm_90" | "sm_90a" => simulate(gpu::Target::H100),
-            _ => Err(Error::new(ErrorKind::InvalidConfig, format!("there is no simulator for {name:?}"))
-                .remedy("Set FERRION_SIMULATE to sm_80 or sm_90.")),
-        }
+        Ok(match name {
+            "native" => Mode::Native,
+            "interpreter" => Mode::Interpret,
+            _ => Mode::Simulate { target: gpu::Target::named(name)?, nvrtc: flag("SIMULATE_NVRTC") },
+        })
     }
 
     /// `threads` is how many threads CPU kernels should plan for.

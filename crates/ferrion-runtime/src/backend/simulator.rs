@@ -16,7 +16,7 @@ pub struct Simulator {
 
 impl Backend for Simulator {
     fn name(&self) -> String {
-        format!("simulated sm_{}", self.target.capability)
+        format!("simulated {}", self.target.name())
     }
 
     fn compiler(&self) -> Result<String> {
@@ -44,9 +44,9 @@ impl Backend for Simulator {
         kernel: &Kernel,
         schedule: &Schedule,
         cache: &Cache,
-        _: &mut Stages,
+        stages: &mut Stages,
     ) -> Result<Box<dyn Code>> {
-        let compiled = gpu::compile(kernel, schedule, &self.target)?;
+        let compiled = gpu::compile(kernel, schedule, &self.target, stages)?;
         let cubin = self.nvrtc.then(|| Nvrtc::get()?.build(&compiled, cache)).transpose()?;
         Ok(Box::new(Simulated { kernel: kernel.clone(), compiled, cubin }))
     }

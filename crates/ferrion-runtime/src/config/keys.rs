@@ -140,7 +140,7 @@ impl<'a> Field<'a> {
             .ok_or_else(|| self.expected(&format!("a power of two, at most {most}")))
     }
 
-    /// Beside the powers of two, whole warpgroups.
+    /// Beside the powers of two, whole warpgroups. A GPU runs the largest power of two among them.
     fn warps(self) -> Result<u32> {
         let warps =
             self.value.as_u64().filter(|&n| matches!(n, 1 | 2) || n % 4 == 0 && (4..=32).contains(&n));

@@ -1,6 +1,7 @@
 //! A GPU and its primary context.
 
 use super::driver::{self, Driver, Handle};
+use crate::environment::variable;
 use ferrion_codegen::gpu::Target;
 use ferrion_ir::{Error, ErrorKind, Result};
 use std::ffi::{CStr, c_int};
@@ -29,10 +30,7 @@ impl Gpu {
 
     /// The newest CUDA version that the driver supports, as major and minor.
     pub fn driver_version() -> Result<(u32, u32)> {
-        let driver = Driver::get()?;
-        // SAFETY: the call writes one int.
-        let version = driver.ask("read the driver's version", |out| unsafe { (driver.version)(out) })? as u32;
-        Ok((version / 1000, version % 1000 / 10))
+        Driver::cuda_version()
     }
 
     pub fn get(ordinal: u32) -> Result<&'static Gpu> {
@@ -59,15 +57,21 @@ impl Gpu {
         // SAFETY: the call writes at most the 255 bytes that it is told of.
         driver.check(unsafe { (driver.device_name)(name.as_mut_ptr().cast(), 255, device) }, attempt)?;
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
-        let target = Target {
-            capability: 10 * attribute(driver::DEVICE_COMPUTE_CAPABILITY_MAJOR)?
-                + attribute(driver::DEVICE_COMPUTE_CAPABILITY_MINOR)?,
-            multiprocessors: attribute(driver::DEVICE_MULTIPROCESSOR_COUNT)?,
-            shared_bytes: attribute(driver::DEVICE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
-        };
-        if target.capability < 80 {
-            let cause = format!("the {name} is sm_{}, and Ferrion needs sm_80 or later", target.capability);
+        let capability = 10 * attribute(driver::DEVICE_COMPUTE_CAPABILITY_MAJOR)?
+            + attribute(driver::DEVICE_COMPUTE_CAPABILITY_MINOR)?;
+        let mut target = Target::new(
+            capability,
+            attribute(driver::DEVICE_MULTIPROCESSOR_COUNT)?,
+            attribute(driver::DEVICE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+        );
+        let oldest = Target::ALL[0];
+        if capability < oldest.capability {
+            let cause =
+                format!("the {name} is {}, and Ferrion needs {} or later", target.name(), oldest.name());
             return Err(Error::new(ErrorKind::Unsupported, cause).remedy("Use a newer GPU, or CPU tensors."));
+        }
+        if let Some(other) = variable("LOWER_AS") {
+            target = target.lowered_as(Target::named(&other)?)?;
         }
         // SAFETY: the call writes one handle. The context is retained for the life of the process.
         let context = driver.ask(attempt, |out| unsafe { (driver.retain_primary_context)(out, device) })?;

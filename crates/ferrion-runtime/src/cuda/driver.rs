@@ -90,14 +90,26 @@ impl Driver {
         DRIVER.get_or_init(Driver::start).as_ref().map_err(Error::clone)
     }
 
-    fn start() -> Result<Driver> {
-        let driver = Driver::open("libcuda.so.1".as_ref()).map_err(|problem| {
+    fn load() -> Result<Driver> {
+        Driver::open("libcuda.so.1".as_ref()).map_err(|problem| {
             Error::new(ErrorKind::MissingDependency, format!("the CUDA driver cannot be loaded: {problem}"))
                 .remedy("Install NVIDIA's driver, version 525 or later. In a container, pass the GPU in.")
-        })?;
+        })
+    }
+
+    fn start() -> Result<Driver> {
+        let driver = Driver::load()?;
         // SAFETY: cuInit takes only flags, which must be 0.
         driver.check(unsafe { (driver.init)(0) }, "start the CUDA driver")?;
         Ok(driver)
+    }
+
+    /// The newest CUDA that it supports, as major and minor. Asking does not start it, so a fork stays safe.
+    pub fn cuda_version() -> Result<(u32, u32)> {
+        let driver = Driver::load()?;
+        // SAFETY: the call writes one int.
+        let version = driver.ask("read the driver's version", |out| unsafe { (driver.version)(out) })? as u32;
+        Ok((version / 1000, version % 1000 / 10))
     }
 
     #[inline]

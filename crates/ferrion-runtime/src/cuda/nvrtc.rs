@@ -1,5 +1,6 @@
 //! Compiles CUDA C++ with NVRTC, which needs neither a GPU nor a driver.
 
+use super::driver::Driver;
 use super::nvshmem::{Nvshmem, RELOCATABLE};
 use crate::environment::{flag, variable};
 use crate::{Cache, Key, Kind};
@@ -85,6 +86,16 @@ impl Cubin {
     }
 }
 
+/// Why an NVRTC of this version will not do, under a driver for that major version of CUDA.
+fn unfit(version: (u32, u32), driver: Option<u32>) -> Option<String> {
+    // `--minimal` came with it.
+    if version < (12, 4) {
+        return Some("12.4 or later is needed".into());
+    }
+    let driver = driver.filter(|&driver| driver < version.0)?;
+    Some(format!("the driver loads only code of CUDA {driver} or earlier (CUDA 13 needs driver 580)"))
+}
+
 pub struct Nvrtc {
     functions: Functions,
     pub path: PathBuf,
@@ -100,8 +111,8 @@ impl Nvrtc {
     fn find() -> Result<Nvrtc> {
         let missing = |problem: String| {
             Error::new(ErrorKind::MissingDependency, format!("NVRTC cannot be loaded: {problem}")).remedy(
-                "Install a CUDA build of PyTorch, or `pip install nvidia-cuda-nvrtc`, or set FERRION_NVRTC to \
-                 the path of libnvrtc.so.",
+                "Install a CUDA build of PyTorch, or `pip install nvidia-cuda-nvrtc` (for a driver before 580, \
+                 `nvidia-cuda-nvrtc-cu12`), or set FERRION_NVRTC to the path of libnvrtc.so.",
             )
         };
         if let Some(path) = variable("NVRTC") {
@@ -125,13 +136,15 @@ impl Nvrtc {
         let (mut major, mut minor) = (0, 0);
         // SAFETY: the call writes two ints.
         unsafe { (functions.version)(&raw mut major, &raw mut minor) };
-        if major < 12 {
-            return Err(format!("{} is version {major}.{minor}, and 12 or later is needed", path.display()));
+        let version = (major as u32, minor as u32);
+        let driver = Driver::cuda_version().ok().map(|(major, _)| major);
+        if let Some(problem) = unfit(version, driver) {
+            return Err(format!("{} is version {major}.{minor}, and {problem}", path.display()));
         }
         // NVRTC opens this companion by name alone, which finds it in a wheel only if it is loaded already.
         let builtins = format!("libnvrtc-builtins.so.{major}.{minor}");
         let _ = super::open_for_good(&path.parent().unwrap_or(Path::new("")).join(builtins));
-        Ok(Nvrtc { functions, path, version: (major as u32, minor as u32) })
+        Ok(Nvrtc { functions, path, version })
     }
 
     /// The machine code of `plan`, from the cache if it is there.
@@ -212,7 +225,7 @@ impl Nvrtc {
                 ErrorKind::MissingDependency,
                 format!("NVRTC {major}.{minor} is too old for this GPU"),
             )
-            .remedy("Install a build of PyTorch for a newer CUDA.");
+            .remedy("Install a build of PyTorch for a newer CUDA: Blackwell needs 12.8 or later.");
         }
         if log.contains("Insufficient registers") || log.contains("Register allocation failed") {
             return Error::new(ErrorKind::InvalidConfig, "the kernel needs more registers than a thread has")
@@ -225,6 +238,21 @@ impl Nvrtc {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_compiler_is_neither_too_old_for_us_nor_too_new_for_the_driver() {
+        let cases = [
+            ((12, 1), Some(13)),
+            ((12, 4), Some(12)),
+            ((13, 0), Some(12)),
+            ((12, 8), Some(13)),
+            ((13, 0), None),
+        ];
+        assert_eq!(
+            cases.map(|(version, driver)| unfit(version, driver).is_none()),
+            [false, true, false, true, true]
+        );
+    }
 
     #[test]
     fn resources_are_read_from_the_log() {

@@ -3,18 +3,19 @@
 //! The fragments are those of the PTX manual's "Matrix Fragments for mma.m16n8k16" and its siblings, which
 //! `wgmma` shares. In them a *row* is the accumulator's long side, of 16 or 64; a *column* is the side of 8.
 
-use super::{Context, Residence};
+use super::{Context, PART_DEPTH, Residence, is_promoted, part_registers};
 use crate::gpu::layout::{BitMap, LANE_BITS, Layout, SharedLayout};
+use crate::gpu::{Feature, Target};
 use ferrion_ir::{DType, Inst, Op, Precision, SecondaryMap, Value};
 use std::collections::BTreeMap;
 
 /// Every tensor-core instruction takes this much of the summed dimension at once.
-const STEP_BYTES: u32 = 32;
+pub const STEP_BYTES: u32 = 32;
 const WGMMA_ROW_BITS: usize = 6;
 const COLUMN_BITS: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Engine {
+pub enum Unit {
     /// Ordinary multiply-adds.
     Scalar,
     Mma,
@@ -36,7 +37,7 @@ pub struct Operand {
 
 #[derive(Clone, Debug)]
 pub struct DotPlan {
-    pub engine: Engine,
+    pub unit: Unit,
     /// Registers may be copies, where the dot is smaller than one instruction.
     pub acc: Layout,
     /// The operand that gives the rows: the left one, unless the transposed product is computed.
@@ -46,6 +47,21 @@ pub struct DotPlan {
     pub instruction_bits: usize,
     /// Bits of the depth that one instruction sums.
     pub step_bits: usize,
+    /// If the sum is promoted, the registers that its parts in flight may take.
+    pub part_registers: Option<u32>,
+}
+
+pub fn has_tensor_cores(target: &Target, dtype: DType, precision: Precision) -> bool {
+    match dtype {
+        DType::BF16 => target.has(Feature::WideProducts),
+        DType::F32 => target.has(Feature::WideProducts) && precision == Precision::Tf32,
+        _ => dtype.is_narrow_float() || dtype == DType::I8,
+    }
+}
+
+/// Whether a result of this size fills a `wgmma`.
+pub fn fills_wgmma(rows: u64, columns: u64) -> bool {
+    rows >= 1 << WGMMA_ROW_BITS && columns >= 1 << COLUMN_BITS
 }
 
 fn nth(bases: &[u32], index: usize) -> u32 {
@@ -57,13 +73,18 @@ impl DotPlan {
         1 << (self.rows.depth.len() - self.step_bits)
     }
 
+    /// The steps in each part of a promoted sum.
+    pub fn part_steps(&self) -> u32 {
+        self.steps().min(PART_DEPTH as u32 >> self.step_bits)
+    }
+
     /// The layout in which the instructions take an operand from registers: the registers of one
     /// instruction, then the instructions of one step, then the steps.
     pub fn fragments(&self, operand: &Operand, gives_rows: bool) -> Layout {
         let seen = self.acc.through(&operand.from_acc);
         let mut registers: Vec<u32> = Vec::new();
         let mut threads = seen.threads.clone();
-        if self.engine != Engine::Scalar {
+        if self.unit != Unit::Scalar {
             let (word, rest) = operand.depth.split_at(self.step_bits - 3);
             registers.extend(word);
             registers.extend(gives_rows.then(|| nth(&operand.side, 3)));
@@ -136,21 +157,19 @@ fn plan_dot(context: &Context<'_>, inst: Inst, rows_first: bool) -> DotPlan {
     let batch = if shape.rank() == 3 { shape.bases(0) } else { Vec::new() };
 
     let step_bits = (STEP_BYTES / dtype.bytes()).ilog2() as usize;
-    let has_instruction = dtype.is_narrow_float()
-        || dtype == DType::I8
-        || (dtype == DType::F32 && precision == Precision::Tf32);
-    if !has_instruction || operands[0].depth.len() < step_bits {
+    if !has_tensor_cores(context.target, dtype, precision) || operands[0].depth.len() < step_bits {
         let [rows, columns] = operands;
         let acc = register_tiles(&sides, &batch, thread_bits);
-        return DotPlan { engine: Engine::Scalar, acc, rows, columns, instruction_bits: 0, step_bits: 0 };
+        let (unit, part_registers) = (Unit::Scalar, None);
+        return DotPlan { unit, acc, rows, columns, instruction_bits: 0, step_bits: 0, part_registers };
     }
 
     let suits_wgmma = |row: usize| {
-        let wide = sides[row].len() >= WGMMA_ROW_BITS && sides[1 - row].len() >= COLUMN_BITS;
-        context.choices.wgmma && wide && suits_descriptor(context, &operands[1 - row])
+        let wide = fills_wgmma(1 << sides[row].len(), 1 << sides[1 - row].len());
+        context.choices.roles.wgmma && wide && suits_descriptor(context, &operands[1 - row])
     };
-    let engine = if suits_wgmma(0) || (suits_wgmma(1) && !rows_first) { Engine::Wgmma } else { Engine::Mma };
-    if engine == Engine::Wgmma && !suits_wgmma(0) {
+    let unit = if suits_wgmma(0) || (suits_wgmma(1) && !rows_first) { Unit::Wgmma } else { Unit::Mma };
+    if unit == Unit::Wgmma && !suits_wgmma(0) {
         sides.reverse();
         operands.reverse();
     }
@@ -159,15 +178,13 @@ fn plan_dot(context: &Context<'_>, inst: Inst, rows_first: bool) -> DotPlan {
     let mut spare_rows = rows.get(4..).unwrap_or_default().to_vec();
     let mut spare_columns = columns.get(COLUMN_BITS..).unwrap_or_default().to_vec();
     let mut spare_batch = batch;
-    if engine == Engine::Wgmma {
+    if unit == Unit::Wgmma {
         threads.extend(spare_rows.drain(..2));
     }
     // A descriptor may start only at a whole panel of a transposed operand.
-    let kept_columns =
-        if engine == Engine::Wgmma && arrives_transposed(context, &operands[1]) { 3 } else { 0 };
+    let kept_columns = if unit == Unit::Wgmma && arrives_transposed(context, &operands[1]) { 3 } else { 0 };
     while threads.len() < thread_bits {
-        let prefer_rows =
-            rows_first || engine == Engine::Wgmma || spare_rows.len() + 1 >= spare_columns.len();
+        let prefer_rows = rows_first || unit == Unit::Wgmma || spare_rows.len() + 1 >= spare_columns.len();
         let can_split_columns = spare_columns.len() > kept_columns;
         threads.push(match spare_batch.pop() {
             Some(basis) => basis,
@@ -175,14 +192,33 @@ fn plan_dot(context: &Context<'_>, inst: Inst, rows_first: bool) -> DotPlan {
             None => spare_columns.pop_if(|_| can_split_columns).unwrap_or(0),
         });
     }
+    let roles = &context.choices.roles;
+    let part_registers = is_promoted(context.kernel, lhs, acc, 1 << operands[0].depth.len())
+        .then(|| part_registers(roles, sum_registers(context, inst)));
     // One wgmma has at most 256 columns, and its accumulator must fit in the registers that a thread starts with.
-    let most_column_bits = if context.choices.launch_registers() >= 160 { 5 } else { 4 };
-    let instruction_bits =
-        2 + if engine == Engine::Wgmma { spare_columns.len().min(most_column_bits) } else { 0 };
+    let most_registers: u32 = if roles.launch_registers >= 160 { 128 } else { 64 };
+    let most_bits = part_registers.map_or(most_registers, |part| part.min(most_registers)).ilog2() as usize;
+    let instruction_bits = if unit == Unit::Wgmma { most_bits.min(2 + spare_columns.len()) } else { 2 };
     let registers =
         [&[nth(columns, 0), nth(rows, 3)][..], &spare_columns, &spare_rows, &spare_batch].concat();
     let [rows, columns] = operands;
-    DotPlan { engine, acc: Layout { registers, threads }, rows, columns, instruction_bits, step_bits }
+    DotPlan {
+        unit,
+        acc: Layout { registers, threads },
+        rows,
+        columns,
+        instruction_bits,
+        step_bits,
+        part_registers,
+    }
+}
+
+/// What the sums of the dot `inst` and of those beside it take of each thread's registers.
+fn sum_registers(context: &Context<'_>, inst: Inst) -> u32 {
+    let insts = context.kernel.regions[context.uses.place(inst).0].insts.iter();
+    let dots = insts.filter(|&&other| matches!(context.op(other), Op::Dot { .. }));
+    let elements: u64 = dots.map(|&dot| context.kernel.ty(context.result(dot)).elements()).sum();
+    (elements >> context.choices.thread_bits()) as u32
 }
 
 /// Gives each thread a near-square piece of the result, so that it reads little for what it multiplies.
@@ -208,8 +244,8 @@ pub(super) fn place_operands(
                 && layouts[root]
                     .as_ref()
                     .is_some_and(|own| own.threads == plan.fragments(rows, true).threads));
-        let read_by_threads = plan.engine == Engine::Wgmma && !suits_descriptor(context, rows);
-        if plan.engine == Engine::Scalar || !(in_place || read_by_threads) {
+        let read_by_threads = plan.unit == Unit::Wgmma && !suits_descriptor(context, rows);
+        if plan.unit == Unit::Scalar || !(in_place || read_by_threads) {
             plan.rows.shared = Some(shared_layout(context, plan, rows, layouts));
         }
         plan.columns.shared = Some(shared_layout(context, plan, &plan.columns, layouts));
@@ -228,7 +264,7 @@ fn shared_layout(
         // A computed block is written along its registers, if it can then be read across.
         _ => {
             let along = layouts[operand.root].as_ref().and_then(|layout| layout.registers.first());
-            let panel_is_split = plan.engine == Engine::Wgmma
+            let panel_is_split = plan.unit == Unit::Wgmma
                 && plan.acc.through(&operand.from_acc).threads[LANE_BITS + 2..]
                     .iter()
                     .any(|basis| operand.side.iter().take(6).any(|b| b == basis));

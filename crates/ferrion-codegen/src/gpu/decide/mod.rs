@@ -4,20 +4,23 @@ mod access;
 mod dots;
 mod layouts;
 mod precision;
+mod promotion;
 mod remarks;
 mod streams;
 mod tensor_box;
 mod values;
 
 pub use access::Contiguity;
-pub use dots::{DotPlan, Engine, Operand};
+pub use dots::{DotPlan, Operand, STEP_BYTES, Unit, fills_wgmma, has_tensor_cores};
+pub use promotion::{PART_DEPTH, is_promoted, part_registers};
 pub use streams::{Ring, Stream, Streams};
-pub use tensor_box::TensorBox;
+pub use tensor_box::{BoxDim, TensorBox};
 pub use values::Residence;
 
 use super::Target;
 use super::choices::Choices;
 use super::layout::{Layout, Shape};
+use super::roles::Roles;
 use ferrion_ir::{Access, Inst, Kernel, Op, Region, SecondaryMap, Value};
 use ferrion_opt::analysis::{Indices, Uses, written_alias_sets};
 use std::collections::{BTreeMap, BTreeSet};
@@ -39,6 +42,7 @@ pub struct Decisions {
     pub dots: BTreeMap<Inst, DotPlan>,
     pub layouts: SecondaryMap<Value, Option<Layout>>,
     pub streams: Streams,
+    pub roles: Roles,
     /// The floats whose last bits can be seen in an output.
     pub exact: SecondaryMap<Value, bool>,
 }
@@ -56,7 +60,9 @@ impl<'a> Context<'a> {
         let layouts = layouts::assign(self, &dots);
         dots::place_operands(self, &mut dots, &layouts);
         let streams = Streams::find(self, &dots);
-        Decisions { dots, layouts, streams, exact: precision::exact_values(self) }
+        let roles =
+            if streams.rings.is_empty() { self.choices.roles.without_producer() } else { self.choices.roles };
+        Decisions { dots, layouts, streams, roles, exact: precision::exact_values(self) }
     }
 
     pub fn op(&self, inst: Inst) -> &'a Op {

@@ -1,6 +1,7 @@
 //! The decisions in words, for `ferrion explain`.
 
-use super::{Context, Decisions, Engine};
+use super::{Context, Decisions, Unit, fills_wgmma, has_tensor_cores};
+use crate::gpu::Feature;
 use crate::gpu::choices::Choices;
 use crate::gpu::layout::VECTOR_BYTES;
 use crate::remark::{Remark, Verdict};
@@ -11,7 +12,14 @@ impl Context<'_> {
         let mut remarks = Vec::new();
         for &inst in &self.order {
             let verdicts = match self.op(inst) {
-                Op::Dot { .. } => vec![Some(self.of_dot(inst, decided))],
+                Op::Dot { .. } => {
+                    let promoted =
+                        "its sum of fp8 products is promoted to float32: fast_math=True would keep 14 bits";
+                    vec![
+                        Some(self.of_dot(inst, decided)),
+                        decided.dots[&inst].part_registers.map(|_| (true, promoted.into())),
+                    ]
+                }
                 Op::Load(access) => {
                     vec![self.of_width(inst, access), self.of_stream(inst, access, decided, wanted.stages)]
                 }
@@ -33,29 +41,32 @@ impl Context<'_> {
         let plan = &decided.dots[&inst];
         let dtype = self.kernel.dtype(plan.rows.root);
         let missed = |text: &str| (false, text.into());
-        match plan.engine {
-            Engine::Wgmma if plan.rows.shared.is_none() => {
+        match plan.unit {
+            Unit::Wgmma if plan.rows.shared.is_none() => {
                 (true, "the dot runs on wgmma, with one operand in registers".into())
             }
-            Engine::Wgmma => (true, "the dot runs on wgmma".into()),
-            Engine::Mma if !self.target.is_hopper() => (true, "the dot runs on mma.sync".into()),
-            Engine::Mma if !self.choices.wgmma => {
+            Unit::Wgmma => (true, "the dot runs on wgmma".into()),
+            Unit::Mma if !self.target.has(Feature::Wgmma) => (true, "the dot runs on mma.sync".into()),
+            Unit::Mma if !self.choices.roles.wgmma => {
                 missed("the dot runs on mma.sync: wgmma needs 4 warps and gpu_wgmma=1")
             }
-            Engine::Mma if plan.rows.side.len() < 6 || plan.columns.side.len() < 3 => {
+            Unit::Mma if !fills_wgmma(1 << plan.rows.side.len(), 1 << plan.columns.side.len()) => {
                 missed("the dot runs on mma.sync: wgmma needs a result of 64 x 8 or more")
             }
-            Engine::Mma => missed(
+            Unit::Mma => missed(
                 "the dot runs on mma.sync: wgmma needs one operand to be contiguous along the summed dimension",
             ),
-            Engine::Scalar if dtype == DType::F64 => missed("the dot uses no tensor cores: it is in float64"),
-            Engine::Scalar
+            Unit::Scalar if dtype == DType::F64 => missed("the dot uses no tensor cores: it is in float64"),
+            Unit::Scalar
                 if dtype == DType::F32
                     && !matches!(self.op(inst), Op::Dot { precision: Precision::Tf32, .. }) =>
             {
                 missed("the dot uses no tensor cores: dot_precision rules out tf32")
             }
-            Engine::Scalar => missed("the dot uses no tensor cores: its summed dimension is under 32 bytes"),
+            Unit::Scalar if !has_tensor_cores(self.target, dtype, Precision::Tf32) => {
+                missed(&format!("the dot uses no tensor cores: this GPU has none for {dtype}"))
+            }
+            Unit::Scalar => missed("the dot uses no tensor cores: its summed dimension is under 32 bytes"),
         }
     }
 
@@ -85,7 +96,7 @@ impl Context<'_> {
         let name = &self.kernel.tensors[access.tensor].name;
         let cause = match () {
             () if by_tma.contains(&inst) => return Some((true, format!("`{name}` is stored by TMA"))),
-            () if !self.choices.tma || self.contiguity(inst).dim.is_none() => return None,
+            () if !self.choices.has_tma() || self.contiguity(inst).dim.is_none() => return None,
             () if wanted.store_buffers == 0 => "gpu_store_buffers is 0",
             () if self.choices.store_buffers == 0 => "no buffer fits in shared memory",
             () => {
@@ -115,16 +126,19 @@ impl Context<'_> {
                     (true, format!("`{name}` is fetched ahead by TMA, once for the cluster{cut}"))
                 }
                 Some(_) => (true, format!("`{name}` is fetched ahead by TMA{cut}")),
-                None if self.choices.tma => (
+                None if self.choices.has_tma() => (
                     false,
                     format!(
                         "`{name}` is fetched ahead by cp.async{cut}: TMA needs an aligned box with affine indices, masked only at its far ends"
                     ),
                 ),
-                None if self.target.is_hopper() && !decided.dots.is_empty() => {
+                None if self.target.has(Feature::Tma) && !decided.dots.is_empty() => {
                     (false, format!("`{name}` is fetched ahead by cp.async{cut}: TMA needs gpu_tma=1"))
                 }
-                None => (true, format!("`{name}` is fetched ahead by cp.async{cut}")),
+                None if self.target.has(Feature::AsyncCopies) => {
+                    (true, format!("`{name}` is fetched ahead by cp.async{cut}"))
+                }
+                None => (true, format!("`{name}` is fetched ahead through registers{cut}")),
             });
         }
         let cause = match () {

@@ -1,10 +1,11 @@
 //! Loads that are fetched ahead into shared memory.
 //!
-//! On Hopper a producer warp runs the kernel's scalar skeleton and copies boxes into rings of slots, while the
+//! With TMA a producer warp runs the kernel's scalar skeleton and copies boxes into rings of slots, while the
 //! other warps consume them. Elsewhere, and for gathers, all threads copy a few turns ahead with `cp.async`.
 
-use super::{Context, DotPlan, Engine, Residence, TensorBox};
+use super::{Context, DotPlan, Residence, TensorBox, Unit};
 use crate::gpu::layout::SharedLayout;
+use crate::gpu::roles::Roles;
 use ferrion_ir::{Definition, Inst, Op, Region, Value};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,6 +13,8 @@ use std::collections::{BTreeMap, BTreeSet};
 const LEAST_BYTES: u32 = 1024;
 /// Beside dots there are too few warps to hide any load's latency.
 const LEAST_BYTES_BESIDE_DOTS: u32 = 256;
+/// A larger block would take shared memory from the loop's own stages.
+const MOST_EPILOGUE_BYTES: u32 = 1024;
 
 #[derive(Clone, Debug)]
 pub struct Stream {
@@ -22,10 +25,12 @@ pub struct Stream {
     pub multicast: bool,
 }
 
-/// Slots that each hold one block of every stream of a turn.
+/// A channel from the producer to the consumers: slots that each hold one block of every stream of a turn.
 #[derive(Clone, Debug)]
 pub struct Ring {
     pub depth: u32,
+    /// The blocks of the cluster that share its copies. Each consumer warp of each gives a slot up in all of them.
+    pub blocks: u32,
     /// Loads that fill a slot together and give it up together. Turns never overlap.
     pub turns: Vec<Vec<Stream>>,
 }
@@ -42,6 +47,11 @@ pub struct Streams {
 }
 
 impl Ring {
+    /// The arrivals after which a slot is empty.
+    pub fn releases(&self, roles: &Roles) -> u32 {
+        roles.consumers.warps * self.blocks
+    }
+
     /// Where each stream of a turn lies in a slot, and the slot's size.
     pub fn slot_offsets(streams: &[Stream]) -> (Vec<u32>, u32) {
         let mut size = 0;
@@ -66,7 +76,8 @@ impl Streams {
             let has_dots = |around: Inst| dots.keys().any(|&dot| context.loops_around(dot).contains(&around));
             let in_dot_loop =
                 around.is_some_and(|around| !context.is_program_loop(around) && has_dots(around));
-            let serves_dots = in_dot_loop || dots.values().any(operand_of);
+            let serves_dots =
+                in_dot_loop || dots.values().any(operand_of) || follows_promoted_sum(context, dots, &stream);
             if let Some(skeleton) = serves_dots.then(|| produce(context, &mut stream)).flatten() {
                 streams.skeleton.extend(skeleton);
                 produced.push(stream);
@@ -80,7 +91,7 @@ impl Streams {
         }
         // A producer that never runs ahead only costs registers.
         if produced.iter().any(|stream| !context.loops_around(stream.load).is_empty()) {
-            streams.rings = rings(context, produced);
+            streams.rings = rings(context, dots, produced);
         } else {
             streams.skeleton.clear();
         }
@@ -145,6 +156,18 @@ impl Streams {
     }
 }
 
+/// Whether `stream` is a small load, such as a row of scales, after a loop whose promoted sum leaves no registers
+/// to load it into beforehand.
+fn follows_promoted_sum(context: &Context<'_>, dots: &BTreeMap<Inst, DotPlan>, stream: &Stream) -> bool {
+    let (region, position) = context.uses.place(stream.load);
+    let is_loop_before =
+        |inst: Inst| matches!(context.op(inst), Op::For { .. }) && context.uses.place(inst).1 < position;
+    stream.layout.bytes <= MOST_EPILOGUE_BYTES
+        && dots.iter().any(|(&dot, plan)| {
+            plan.part_registers.is_some() && context.uses.ancestor_in(region, dot).is_some_and(is_loop_before)
+        })
+}
+
 /// How `load` would lie in shared memory, if it can be copied there as it is.
 fn shared_layout(context: &Context<'_>, dots: &BTreeMap<Inst, DotPlan>, load: Inst) -> Option<SharedLayout> {
     let Op::Load(access) = context.op(load) else { return None };
@@ -161,7 +184,7 @@ fn shared_layout(context: &Context<'_>, dots: &BTreeMap<Inst, DotPlan>, load: In
     });
     let is_operand = dots
         .values()
-        .any(|plan| plan.engine != Engine::Scalar && [plan.rows.root, plan.columns.root].contains(&value));
+        .any(|plan| plan.unit != Unit::Scalar && [plan.rows.root, plan.columns.root].contains(&value));
     (layout.inner == inner
         && (is_operand
             || layout.bytes >= if dots.is_empty() { LEAST_BYTES } else { LEAST_BYTES_BESIDE_DOTS }))
@@ -220,8 +243,11 @@ fn copy_ahead(context: &Context<'_>, around: Inst, stream: &Stream) -> Option<BT
 /// Hands `stream` to the producer, if it can be, and returns what the producer must run for it.
 fn produce(context: &Context<'_>, stream: &mut Stream) -> Option<BTreeSet<Inst>> {
     let kernel = context.kernel;
-    let whole =
-        context.choices.tma.then(|| context.tensor_box(stream.load, &stream.layout, usize::MAX)).flatten()?;
+    let whole = context
+        .choices
+        .has_tma()
+        .then(|| context.tensor_box(stream.load, &stream.layout, usize::MAX))
+        .flatten()?;
     let mut needed: Vec<Value> = whole.dims.iter().flat_map(|dim| dim.origin.terms.keys().copied()).collect();
     let mut controls = Vec::new();
     let mut inner = stream.load;
@@ -249,7 +275,7 @@ fn produce(context: &Context<'_>, stream: &mut Stream) -> Option<BTreeSet<Inst>>
     Some(skeleton)
 }
 
-fn rings(context: &Context<'_>, streams: Vec<Stream>) -> Vec<Ring> {
+fn rings(context: &Context<'_>, dots: &BTreeMap<Inst, DotPlan>, streams: Vec<Stream>) -> Vec<Ring> {
     let span = |stream: &Stream| {
         let (region, position) = context.uses.place(stream.load);
         (region, position, context.last_read(region, context.result(stream.load)))
@@ -273,6 +299,8 @@ fn rings(context: &Context<'_>, streams: Vec<Stream>) -> Vec<Ring> {
         };
         let depth = match loops.first() {
             Some(around) if is_innermost(around) => context.choices.stages,
+            // Its slot has long been given up when the producer has got through the next sum.
+            Some(_) if follows_promoted_sum(context, dots, &turn[0]) => 1,
             Some(_) => context.choices.outer_stages,
             None => 1,
         };
@@ -304,7 +332,11 @@ fn rings(context: &Context<'_>, streams: Vec<Stream>) -> Vec<Ring> {
                 ring.depth = ring.depth.max(depth);
                 ring.turns.push(turn);
             }
-            None => rings.push(Ring { depth, turns: vec![turn] }),
+            None => {
+                let blocks =
+                    if turn.iter().any(|stream| stream.multicast) { context.choices.cluster } else { 1 };
+                rings.push(Ring { depth, blocks, turns: vec![turn] });
+            }
         }
     }
     rings

@@ -1,4 +1,4 @@
-//! Accesses that the tensor memory accelerator can make: boxes of a tensor, cut off only at its far ends.
+//! Accesses that the tensor memory accelerator can make: boxes of a tensor, cut off only at its edges.
 //! The limits are those of `cuTensorMapEncodeTiled`.
 
 use super::Context;
@@ -17,8 +17,20 @@ pub struct BoxDim {
     pub origin: Affine,
     /// The block's dimension that runs along it.
     pub along: Option<usize>,
-    size: Size,
+    /// Whether the map alone keeps out an origin that 32 bits may not hold, and any at all if `size` is 0.
+    pub may_be_wide: bool,
+    pub may_be_empty: bool,
+    pub size: Size,
     stride: Size,
+}
+
+/// What a mask asks of an index.
+#[derive(Clone, Copy, PartialEq)]
+enum Limit {
+    NotNegative,
+    /// Below a size that is known to be above 0.
+    Below(Size),
+    BelowAny(Size),
 }
 
 #[derive(Clone, Debug)]
@@ -30,6 +42,14 @@ pub struct TensorBox {
     pub covered: u32,
 }
 
+/// The lesser of two sizes, if that is known.
+fn lesser(first: Option<Size>, second: Size) -> Option<Size> {
+    match (first.unwrap_or(second), second) {
+        (Size::Const(a), Size::Const(b)) => Some(Size::Const(a.min(b))),
+        (a, b) => (a == b).then_some(a),
+    }
+}
+
 impl Context<'_> {
     /// The copies that make the access `inst` to or from `layout`, each of at most `row_bits` bits of rows.
     pub fn tensor_box(&self, inst: Inst, layout: &SharedLayout, row_bits: usize) -> Option<TensorBox> {
@@ -39,7 +59,7 @@ impl Context<'_> {
         let is_aligned = |multiple: u64| multiple.saturating_mul(element_bytes.into()) >= VECTOR_BYTES.into();
         let mut limits = Vec::new();
         if let Some(mask) = access.mask {
-            self.upper_limits(inst, mask, &mut limits)?;
+            self.limits(inst, mask, &mut limits)?;
         }
         let mut dims = Vec::new();
         for ((&index, &size), &stride) in access.indices.iter().zip(&tensor.sizes).zip(&tensor.strides) {
@@ -50,15 +70,35 @@ impl Context<'_> {
             {
                 return None;
             }
-            let limit = limits.iter().position(|(limited, _)| limited == affine);
-            let size = limit.map_or(size, |at| limits.swap_remove(at).1);
+            let own: Vec<Limit> =
+                limits.extract_if(.., |(limited, _)| limited == affine).map(|x| x.1).collect();
+            // A load finds zeros anywhere outside the map, but a store must start within it.
+            let is_load = matches!(self.op(inst), Op::Load(_));
+            let mut end = None;
+            for &limit in &own {
+                match limit {
+                    Limit::NotNegative if is_load => {}
+                    Limit::BelowAny(limit) if is_load && limit == size => end = lesser(end, limit)?.into(),
+                    Limit::Below(limit) => end = lesser(end, limit)?.into(),
+                    _ => return None,
+                }
+            }
+            let (low, high) = self.indices[index].range;
+            let dim = BoxDim {
+                origin: affine.origin(),
+                along,
+                may_be_wide: !own.is_empty() && (i32::try_from(low).is_err() || i32::try_from(high).is_err()),
+                may_be_empty: own.contains(&Limit::BelowAny(size)),
+                size: end.unwrap_or(size),
+                stride,
+            };
             if along == Some(layout.inner) {
                 let starts_well = is_aligned(self.indices[index].dims[layout.inner].start_multiple);
                 (stride == Size::Const(1) && starts_well).then_some(())?;
-                dims.insert(0, BoxDim { origin: affine.origin(), along, size, stride });
-            } else if size != Size::Const(1) || along.is_some() || limit.is_some() {
+                dims.insert(0, dim);
+            } else if size != Size::Const(1) || along.is_some() || !own.is_empty() {
                 (stride != Size::Const(0) && is_aligned(size_multiple(self.kernel, stride))).then_some(())?;
-                dims.push(BoxDim { origin: affine.origin(), along, size, stride });
+                dims.push(dim);
             }
         }
         let is_run_once =
@@ -102,24 +142,28 @@ impl Context<'_> {
         starts_well.then_some(TensorBox { dims, map, covered })
     }
 
-    /// Splits `mask` into conditions `index < limit` with limits that the host knows to be above 0.
-    fn upper_limits(&self, inst: Inst, mask: Value, limits: &mut Vec<(Affine, Size)>) -> Option<()> {
+    /// Splits `mask` into limits on affine indices, which the host must know.
+    fn limits(&self, inst: Inst, mask: Value, limits: &mut Vec<(Affine, Limit)>) -> Option<()> {
         let first = limits.len();
         match self.kernel.op(mask)? {
             Op::Binary(BinaryOp::And, a, b) => {
-                self.upper_limits(inst, *a, limits)?;
-                self.upper_limits(inst, *b, limits)?;
+                self.limits(inst, *a, limits)?;
+                self.limits(inst, *b, limits)?;
             }
             Op::View { source, dims } => {
-                self.upper_limits(inst, *source, limits)?;
+                self.limits(inst, *source, limits)?;
                 for (index, _) in &mut limits[first..] {
                     index.steps = dims.iter().map(|dim| dim.map_or(0, |dim| index.steps[dim])).collect();
                 }
             }
             Op::Compare(CompareOp::Lt, index, limit) => {
                 let size =
-                    self.positive_size(inst, *limit).or_else(|| self.binding_end(inst, *index, *limit))?;
-                limits.push((self.indices[*index].affine.clone()?, size));
+                    self.positive_size(inst, *limit).or_else(|| self.binding_end(inst, *index, *limit));
+                let limit = size.map(Limit::Below).or_else(|| self.size(*limit).map(Limit::BelowAny))?;
+                limits.push((self.indices[*index].affine.clone()?, limit));
+            }
+            Op::Compare(CompareOp::Ge, index, least) if self.indices[*least].constant() == Some(0) => {
+                limits.push((self.indices[*index].affine.clone()?, Limit::NotNegative));
             }
             _ => return None,
         }
@@ -148,25 +192,32 @@ impl Context<'_> {
             .find_map(|(whole, size)| self.positive_size(inst, size).filter(|_| is_whole(whole)))
     }
 
-    /// `limit` as a size, if it is a positive constant, or the end of a loop from 0 that is running at `inst`.
-    fn positive_size(&self, inst: Inst, limit: Value) -> Option<Size> {
-        let affine = self.indices[limit]
+    /// The constant or the parameter that is in every lane of `value`.
+    fn size(&self, value: Value) -> Option<Size> {
+        let affine = self.indices[value]
             .affine
             .as_ref()
             .filter(|affine| affine.steps.iter().all(|&step| step == 0))?;
         let Some((&term, &coefficient)) = affine.terms.first_key_value() else {
-            return (affine.constant > 0).then_some(Size::Const(affine.constant));
+            return Some(Size::Const(affine.constant));
         };
         let &Op::Param(scalar) = self.kernel.op(term)? else { return None };
-        let ends_loop = |&around: &Inst| {
-            matches!(*self.op(around), Op::For { begin, end, step, .. }
-                if self.indices[end].affine.as_ref() == Some(&affine.origin())
-                    && self.indices[begin].range.0 >= 0
-                    && self.indices[step].range.0 > 0)
-        };
-        let is_running =
-            self.choices.positive.contains(&scalar) || self.loops_around(inst).iter().any(ends_loop);
-        (coefficient == 1 && affine.constant == 0 && affine.terms.len() == 1 && is_running)
-            .then_some(Size::Param(scalar))
+        (coefficient == 1 && affine.constant == 0 && affine.terms.len() == 1).then_some(Size::Param(scalar))
+    }
+
+    /// `limit` as a size, if it is a positive constant, or the end of a loop from 0 that is running at `inst`.
+    fn positive_size(&self, inst: Inst, limit: Value) -> Option<Size> {
+        self.size(limit).filter(|&size| {
+            let ends_loop = |&around: &Inst| {
+                matches!(*self.op(around), Op::For { begin, end, step, .. }
+                    if self.size(end) == Some(size) && self.indices[begin].range.0 >= 0 && self.indices[step].range.0 > 0)
+            };
+            match size {
+                Size::Const(size) => size > 0,
+                Size::Param(scalar) => {
+                    self.choices.positive.contains(&scalar) || self.loops_around(inst).iter().any(ends_loop)
+                }
+            }
+        })
     }
 }

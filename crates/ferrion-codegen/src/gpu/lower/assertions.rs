@@ -55,7 +55,7 @@ impl Lowering<'_> {
             matches!(cx.op(inst), Op::Assert { .. })
                 && cx.loops_around(inst).into_iter().any(|around| matches!(cx.op(around), Op::While { .. }))
         };
-        let hands_over = !self.rings.is_empty() && cx.choices.with_producer().1.is_some();
+        let hands_over = self.decided.roles.hands_registers_over();
         self.failed.is_some() && (self.has_wgmma() || hands_over) && !cx.order.iter().any(is_in_while)
     }
 }

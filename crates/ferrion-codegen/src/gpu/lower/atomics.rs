@@ -2,6 +2,7 @@
 
 use super::Lowering;
 use super::global::Places;
+use crate::gpu::Feature;
 use crate::gpu::thread::{Expr, Stmt, Var};
 use ferrion_ir::{AtomicOp, DType, Inst, MemoryOrder, Number, Op, Value};
 
@@ -18,7 +19,7 @@ impl Lowering<'_> {
         }
         self.touch_global(inst, layout);
         let (dtype, is_read) = (self.cx.kernel.dtype(result), self.cx.uses.count(result) > 0);
-        let has_vectors = self.cx.target.capability >= 90
+        let has_vectors = self.cx.target.has(Feature::VectorAtomics)
             && self.cx.kernel.shared.is_empty()
             && (op, order, is_read) == (AtomicOp::Add, MemoryOrder::Relaxed, false)
             && matches!(dtype, DType::F32 | DType::F16 | DType::BF16);

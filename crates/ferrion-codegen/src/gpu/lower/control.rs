@@ -99,10 +99,11 @@ impl Lowering<'_> {
         self.counted(inst, |this, at| {
             this.turn_of_loop(Some(inst), |this| {
                 this.scoped(body, |this| {
-                    copies.iter().for_each(|copies| this.next_copies(copies, &at));
+                    let landing = copies.as_ref().map(|copies| this.next_copies(copies, &at));
                     this.bind_scalar(*index, at);
                     this.bind_all(params, &carried);
                     this.instructions(body);
+                    landing.into_iter().flatten().for_each(|stmt| this.code.push(stmt));
                     match &delayed {
                         Some(delayed) => this.overlap_with_next(delayed),
                         None => this.retire_all(),

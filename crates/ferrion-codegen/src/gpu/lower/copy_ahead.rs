@@ -1,8 +1,11 @@
-//! The `cp.async` pipeline of a loop: each turn waits for its own slot and starts filling a later one.
+//! The `cp.async` pipeline of a loop: each turn waits for its own slot and starts filling a later one. Without
+//! that instruction, a turn starts by loading the next one's blocks into registers, and ends by storing them.
 
 use super::Lowering;
 use super::hazards::Touch;
-use super::shared::{Buffer, shared_address};
+use super::registers::Registers;
+use super::shared::{Buffer, Transfer, shared_address};
+use crate::gpu::Feature;
 use crate::gpu::decide::{Ring, Stream};
 use crate::gpu::layout::Layout;
 use crate::gpu::thread::{Expr, Stmt, Var};
@@ -35,32 +38,71 @@ impl Lowering<'_> {
         let copies = Copies { around, range, lead, reading, writing, end, step };
         self.code.comment("Start copying the first turns.");
         self.unroll(lead, |this, turn| {
-            this.turn_of_loop(None, |this| this.copy_turn(&copies, &begin, turn.clone(), turn));
+            this.turn_of_loop(None, |this| {
+                let landing = this.copy_turn(&copies, &begin, turn.clone(), turn);
+                landing.into_iter().for_each(|stmt| this.code.push(stmt));
+            });
         });
         Some(copies)
     }
 
-    /// Copies into `slot` what the loop reads `turns` turns after the index `from`.
-    fn copy_turn(&mut self, copies: &Copies, from: &Expr, turns: Expr, slot: Expr) {
+    /// Copies into `slot` what the loop reads `turns` turns after the index `from`, and returns the statements
+    /// that finish the copies.
+    fn copy_turn(&mut self, copies: &Copies, from: &Expr, turns: Expr, slot: Expr) -> Vec<Stmt> {
         let (streams, addresses) = &self.decided.streams.copied[&copies.around];
         let body = self.cx.op(copies.around).regions()[0];
         let region = &self.cx.kernel.regions[body];
         let (offsets, slot_bytes) = Ring::slot_offsets(streams);
         let index = from.clone() + turns.cast(from.dtype) * copies.step.clone();
-        let skipping = self.hazards.pending.clone();
-        self.when(index.clone().below(copies.end.clone()), |this| {
+        let (skipping, is_due) = (self.hazards.pending.clone(), index.clone().below(copies.end.clone()));
+        let is_async = self.cx.target.has(Feature::AsyncCopies);
+        let slot = if is_async { slot } else { self.code.define("filling", slot) };
+        let base =
+            |stream: usize| shared_address(copies.range.start + offsets[stream]) + slot.clone() * slot_bytes;
+        let declare = |stream: &Stream| {
+            let (value, run) = (self.cx.result(stream.load), self.cx.contiguity(stream.load));
+            let layout = run.coalesced(self.cx.choices.thread_bits());
+            self.declare("ahead", self.cx.kernel.dtype(value), &layout, true)
+        };
+        let ahead: Vec<Registers> = streams.iter().filter(|_| !is_async).map(declare).collect();
+        self.when(is_due.clone(), |this| {
             this.scoped(body, |this| {
                 this.bind_scalar(region.params[0], index);
                 region.insts.iter().filter(|inst| addresses.contains(inst)).for_each(|&inst| this.inst(inst));
-                for (stream, offset) in streams.iter().zip(offsets) {
+                for (number, stream) in streams.iter().enumerate() {
                     this.mark_line(stream.load);
-                    let base = shared_address(copies.range.start + offset) + slot.clone() * slot_bytes;
-                    this.copy_block(stream, &base);
+                    match ahead.get(number) {
+                        Some(target) => this.load_block(stream, target),
+                        None => this.copy_block(stream, &base(number)),
+                    }
                 }
             });
         });
         self.hazards.merge(skipping);
-        self.code.push(Stmt::AsyncCommit);
+        if is_async {
+            self.code.push(Stmt::AsyncCommit);
+            return Vec::new();
+        }
+        self.block(|this| {
+            this.when(is_due, |this| {
+                for (number, (stream, source)) in streams.iter().zip(&ahead).enumerate() {
+                    let (base, offsets) = (base(number), stream.layout.offsets());
+                    this.write_shared(source, Transfer::whole(&base, &offsets, &source.layout));
+                }
+            });
+        })
+    }
+
+    fn load_block(&mut self, stream: &Stream, target: &Registers) {
+        self.load(stream.load, &target.layout);
+        let loaded = self.in_threads(self.cx.result(stream.load), &target.layout);
+        self.copy(target, &loaded);
+    }
+
+    fn wait_for_copies(&mut self, pending: u32) {
+        if self.cx.target.has(Feature::AsyncCopies) {
+            self.code.push(Stmt::AsyncWait { pending });
+        }
     }
 
     fn copy_block(&mut self, stream: &Stream, base: &Expr) {
@@ -79,7 +121,6 @@ impl Lowering<'_> {
                     (this.address(&places, &register), this.mask(&places, &register).as_predicate());
                 this.code.push(Stmt::AsyncCopy {
                     shared: place(&register),
-
                     global,
                     bytes: run.element_bytes << run.vector,
                     predicate,
@@ -88,13 +129,14 @@ impl Lowering<'_> {
         });
     }
 
-    pub(super) fn next_copies(&mut self, copies: &Copies, index: &Expr) {
-        self.code.push(Stmt::AsyncWait { pending: copies.lead - 1 });
+    /// Begins a turn, and returns the statements that must end it.
+    pub(super) fn next_copies(&mut self, copies: &Copies, index: &Expr) -> Vec<Stmt> {
+        self.wait_for_copies(copies.lead - 1);
         if self.has_wgmma() {
             self.code.push(Stmt::ProxyFence);
         }
         self.barrier();
-        self.copy_turn(copies, index, Expr::int(copies.lead), self.code.read(copies.writing));
+        let landing = self.copy_turn(copies, index, Expr::int(copies.lead), self.code.read(copies.writing));
         let (streams, _) = &self.decided.streams.copied[&copies.around];
         let (offsets, slot_bytes) = Ring::slot_offsets(streams);
         let slot = self
@@ -104,6 +146,7 @@ impl Lowering<'_> {
         [copies.reading, copies.writing]
             .into_iter()
             .for_each(|slot| self.code.advance(slot, None, self.cx.choices.stages));
+        landing
     }
 
     pub(super) fn bind_slot(&mut self, streams: &[Stream], offsets: &[u32], slot: &Expr) {
@@ -118,7 +161,7 @@ impl Lowering<'_> {
     }
 
     pub(super) fn end_copies(&mut self, copies: Copies) {
-        self.code.push(Stmt::AsyncWait { pending: 0 });
+        self.wait_for_copies(0);
         self.hazards.leave(Touch::Shared { range: copies.range.clone(), writes: true });
         self.arena.free(copies.range);
     }

@@ -3,10 +3,10 @@
 use super::Lowering;
 use super::registers::Registers;
 use super::shared::Transfer;
-use crate::gpu::decide::{DotPlan, Engine, Operand};
+use crate::gpu::decide::{DotPlan, Operand, Unit};
 use crate::gpu::layout::{BitMap, Layout};
-use crate::gpu::thread::{Care, Expr, Mma, Stmt};
-use ferrion_ir::{BinaryOp, DType, Inst, Op, Value};
+use crate::gpu::thread::{Care, Expr, Mma, Stmt, Var};
+use ferrion_ir::{BinaryOp, DType, Inst, Number, Op, Value};
 
 /// An operand's elements for one step of the sum.
 struct Step {
@@ -20,9 +20,9 @@ impl Lowering<'_> {
     pub(super) fn dot(&mut self, inst: Inst) {
         let Op::Dot { acc, .. } = *self.cx.op(inst) else { return };
         let (plan, result) = (&self.decided.dots[&inst], self.cx.result(inst));
-        let sums = match plan.engine {
-            Engine::Wgmma => self.wgmma(inst, plan, acc),
-            Engine::Mma | Engine::Scalar => self.multiply(inst, plan, acc),
+        let sums = match plan.unit {
+            Unit::Wgmma => self.wgmma(inst, plan, acc),
+            Unit::Mma | Unit::Scalar => self.multiply(inst, plan, acc),
         };
         let layout = plan.acc.clone().compact();
         if layout == plan.acc {
@@ -55,7 +55,7 @@ impl Lowering<'_> {
         let name = self.name(self.cx.result(inst));
         let sums = self.reusable(inst, plan, acc).unwrap_or_else(|| self.fresh_copy(&name, acc, &plan.acc));
         self.before_reading(&buffers);
-        if plan.engine == Engine::Mma {
+        if plan.unit == Unit::Mma {
             self.unroll(plan.steps(), |this, step| this.mma_step(plan, &sums, step));
         } else {
             let (index, unrolled) = (self.code.var("k", DType::I32, None), plan.steps().min(4));
@@ -110,14 +110,29 @@ impl Lowering<'_> {
                     start + word as u32 * 4 / step.registers.dtype.bytes(),
                 )
             };
-            let mma = Mma {
+            // Beside `mma.sync` there is time to promote each instruction's sum, which takes fewest registers.
+            let part = plan.part_registers.map(|_| Layout { registers: vec![1, 2], threads: Vec::new() });
+            let mut mma = Mma {
                 acc: sums.var,
                 lhs: std::array::from_fn(|index| word(&plan.rows, &lhs, index)),
                 rhs: std::array::from_fn(|index| word(&plan.columns, &rhs, index)),
                 dtypes: [lhs.registers.dtype, rhs.registers.dtype],
-                first,
+                first: first.clone(),
             };
+            let Some(part) = part else { return this.code.push(Stmt::Mma(Box::new(mma))) };
+            let part = this.compute("part", sums.dtype, &part, |_, _| Number::zero(sums.dtype).into()).var;
+            (mma.acc, mma.first) = (part, Expr::int(0));
             this.code.push(Stmt::Mma(Box::new(mma)));
+            this.promote(part, sums.var, first);
+        });
+    }
+
+    /// Adds `part` to the registers of `sums` from `first` on.
+    pub(super) fn promote(&mut self, part: Var, sums: Var, first: Expr) {
+        self.unroll(self.code.length(part), |this, register| {
+            let at = first + register.clone();
+            let (sum, term) = (this.code.element(sums, at.clone()), this.code.element(part, register));
+            this.code.set_element(sums, at, sum.binary(BinaryOp::Add, Care::Full, term));
         });
     }
 

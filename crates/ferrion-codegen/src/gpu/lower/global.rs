@@ -4,11 +4,9 @@ use super::Lowering;
 use super::registers::packing;
 use crate::gpu::decide::Contiguity;
 use crate::gpu::layout::{BitMap, Layout};
+use crate::gpu::roles::SPARE_REGISTERS;
 use crate::gpu::thread::{Expr, Node, Space, Stmt};
 use ferrion_ir::{Access, DType, Inst, Op, Size, Value};
-
-/// What a loop of dots needs beside its accumulators.
-const SPARE_REGISTERS: u32 = 44;
 
 /// The addresses and the mask of one access in one layout.
 pub struct Places<'a> {
@@ -177,7 +175,7 @@ impl<'a> Lowering<'a> {
     pub(super) fn load_early(&mut self, around: Inst, carried: &[Value]) {
         let (cx, (region, position)) = (self.cx, self.cx.uses.place(around));
         let words = |this: &Self, value: Value| this.layout_of(value).register_count() * cx.bytes(value) / 4;
-        let budget = cx.choices.consumer_registers().saturating_sub(SPARE_REGISTERS);
+        let budget = cx.choices.roles.consumers.registers.saturating_sub(SPARE_REGISTERS);
         let mut used: u32 = carried.iter().map(|&value| words(self, value)).sum();
         for &inst in cx.kernel.regions[region].insts[position + 1..]
             .iter()

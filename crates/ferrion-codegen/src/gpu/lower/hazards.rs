@@ -44,8 +44,7 @@ impl Hazards {
 impl Lowering<'_> {
     pub(super) fn barrier(&mut self) {
         self.pass_turn();
-        // Barrier 0 is the whole block's, and a producer never comes here.
-        let id = Expr::int(!self.rings.is_empty());
+        let id = Expr::int(self.decided.roles.meeting() as u32);
         let of_block = Stmt::Barrier { id, threads: self.cx.choices.threads() };
         self.code.push(if self.cx.choices.team > 1 { Stmt::ClusterBarrier } else { of_block });
         self.hazards.pending.clear();

@@ -15,6 +15,7 @@ mod ping_pong;
 mod ranks;
 mod registers;
 mod rings;
+mod roles;
 mod shared;
 mod split;
 mod tensor_store;
@@ -67,6 +68,8 @@ struct Lowering<'a> {
     tensor_maps: Vec<TensorMap>,
     tensor_stores: Vec<Inst>,
     has_turn: bool,
+    /// How often the consumers have met the whole cluster.
+    cluster_meetings: usize,
     line: Loc,
     failures: Vec<Error>,
     /// The number of this thread's first failure so far, or their count.
@@ -80,7 +83,7 @@ pub fn lower(cx: &Context<'_>, decided: &Decisions) -> Result<Lowered> {
     let teammates = if cx.choices.team > 1 { cx.choices.threads() } else { 0 };
     let mut thread =
         code.define("thread", Expr::from(Special::ClusterRank) * teammates + Expr::from(Special::ThreadId));
-    if decided.streams.rings.is_empty() {
+    if decided.roles.producer.is_none() {
         thread = thread.within(1 << cx.choices.thread_bits());
     }
     let failures = assertions::failures(cx);
@@ -99,6 +102,7 @@ pub fn lower(cx: &Context<'_>, decided: &Decisions) -> Result<Lowered> {
         tensor_maps: Vec::new(),
         tensor_stores: Vec::new(),
         has_turn: false,
+        cluster_meetings: 0,
         line: Loc::UNKNOWN,
         failures,
         failed,
@@ -107,7 +111,7 @@ pub fn lower(cx: &Context<'_>, decided: &Decisions) -> Result<Lowered> {
         // A block's shared memory may be written only once it has started.
         lowering.hazards.leave(hazards::Touch::Shared { range: 0..u32::MAX, writes: true });
     }
-    let threads = lowering.roles();
+    lowering.roles();
     let defers_failure = lowering.defers_failure();
     let (vars, body) = lowering.code.finish();
     let program = Program {
@@ -118,12 +122,18 @@ pub fn lower(cx: &Context<'_>, decided: &Decisions) -> Result<Lowered> {
         vars,
         body,
         system_scope: !kernel.shared.is_empty(),
-        min_blocks: cx.choices.blocks_per_multiprocessor,
+        min_blocks: decided.roles.blocks_per_multiprocessor,
         failures: lowering.failures,
         defers_failure,
     };
     let Lowering { arena, tensor_maps, tensor_stores, .. } = lowering;
-    Ok(Lowered { program, threads, shared_bytes: arena.size(), tensor_maps, tensor_stores })
+    Ok(Lowered {
+        program,
+        threads: decided.roles.threads(),
+        shared_bytes: arena.size(),
+        tensor_maps,
+        tensor_stores,
+    })
 }
 
 impl Lowering<'_> {

@@ -1,12 +1,12 @@
 //! Two warpgroups take turns at issuing a pair of dots, so that one's other work runs under the other's dots.
 
 use super::Lowering;
-use crate::gpu::decide::{Engine, Residence};
+use crate::gpu::decide::{Residence, Unit};
+use crate::gpu::roles::Meeting;
 use crate::gpu::thread::{Expr, Stmt, WARPGROUP};
 use ferrion_ir::{Inst, Op, Value};
 
-/// The first of the two named barriers, one for each warpgroup.
-const TURN_BARRIER: u32 = 2;
+const TURN_BARRIER: u32 = Meeting::Turns as u32;
 
 impl Lowering<'_> {
     /// Whether `dot` is the first and whether it is the last of two dots that are issued back to back in a loop.
@@ -17,8 +17,7 @@ impl Lowering<'_> {
 
     fn turn_pairs(&self) -> Vec<(Inst, Inst)> {
         let cx = self.cx;
-        let is_wgmma =
-            |inst: &Inst| self.decided.dots.get(inst).is_some_and(|plan| plan.engine == Engine::Wgmma);
+        let is_wgmma = |inst: &Inst| self.decided.dots.get(inst).is_some_and(|plan| plan.unit == Unit::Wgmma);
         let is_work = |&inst: &Inst| {
             let is_light = |&value: &Value| {
                 cx.residence[value] != Residence::Stored || cx.kernel.ty(value).elements() == 1

@@ -1,25 +1,25 @@
-//! Warp roles. One thread of a producer warp fills the rings through TMA; the other warps run the kernel.
+//! Rings of slots, which the producer fills through TMA and the consumers read.
 //!
 //! Each slot has two mbarriers. `full` completes when the slot's bytes have arrived, and `empty` when every
 //! consumer warp, in every block that shares the copy, has given it up.
 
 use super::Lowering;
 use super::shared::{Buffer, shared_address};
-use super::split::CLUSTER_BARRIERS;
-use crate::gpu::decide::{Engine, Ring, Stream, TensorBox};
+use crate::gpu::decide::{BoxDim, Ring, Stream, TensorBox, Unit};
 use crate::gpu::layout::{BitMap, Shape};
-use crate::gpu::thread::{Care, Expr, Shuffle, Special, Stmt, Var, WARP};
-use ferrion_ir::{BinaryOp, DType, Inst, Op, Region};
-use ferrion_opt::analysis::Affine;
+use crate::gpu::roles::Meeting;
+use crate::gpu::thread::{Care, Expr, Special, Stmt, Var, WARP};
+use ferrion_ir::{BinaryOp, DType, Inst, Number};
 use std::ops::Range;
 
 const MBARRIER_BYTES: u32 = 8;
+/// An aligned coordinate from which a whole block lies outside its tensor, and within 32 bits.
+const FAR: i64 = (1 << 31) - (1 << 21);
 
 pub struct RingState {
     slots: Range<u32>,
     barriers: u32,
     depth: u32,
-    is_shared: bool,
     /// Each role counts for itself, in its own threads.
     slot: Var,
     phase: Var,
@@ -52,89 +52,33 @@ impl RingState {
 }
 
 impl<'a> Lowering<'a> {
-    /// Emits the whole kernel, and returns how many threads it takes.
-    pub(super) fn roles(&mut self) -> u32 {
-        let choices = self.cx.choices;
-        if self.has_wgmma() || !self.decided.streams.rings.is_empty() {
-            self.warp = self.code.define("warp", self.warp.clone().shuffle(Shuffle::Index, Expr::int(0)));
-        }
-        if self.decided.streams.rings.is_empty() {
-            self.consume();
-            return choices.threads();
-        }
-        let (threads, registers) = choices.with_producer();
-        self.set_up_rings(threads);
-        let then = self.block(|this| {
-            this.code.comment("The producer.");
-            registers
-                .iter()
-                .for_each(|&[count, _]| this.code.push(Stmt::SetRegisters { increase: false, count }));
-            this.when(this.thread.clone().equals(choices.threads()), |this| {
-                this.produce(this.cx.kernel.body, None);
-                this.report_failure();
-            });
-            if choices.split > 1 {
-                (0..CLUSTER_BARRIERS).for_each(|_| this.code.push(Stmt::ClusterBarrier));
-            }
-        });
-        let otherwise = self.block(|this| {
-            this.code.comment("The consumers.");
-            registers
-                .iter()
-                .for_each(|&[_, count]| this.code.push(Stmt::SetRegisters { increase: true, count }));
-            this.consume();
-        });
-        self.code.push(Stmt::If { condition: !self.warp.clone().below(choices.warps), then, otherwise });
-        // No block may leave while its peer can still signal it.
-        if self.rings.iter().any(|ring| ring.is_shared) {
-            self.code.push(Stmt::ClusterBarrier);
-        }
-        threads
+    pub(super) fn shares_rings(&self) -> bool {
+        self.decided.streams.rings.iter().any(|ring| ring.blocks > 1)
     }
 
-    fn consume(&mut self) {
-        let body = self.cx.kernel.body;
-        self.taking_turns(|this| {
-            this.scoped(body, |this| {
-                this.instructions(body);
-                this.retire_all();
-            });
-        });
-        if !self.tensor_stores.is_empty() {
-            self.when(self.lane().equals(0), |this| this.code.push(Stmt::BulkWait { pending: 0 }));
-        }
-        self.report_failure();
-    }
-
-    fn set_up_rings(&mut self, threads: u32) {
-        let rings = &self.decided.streams.rings;
+    pub(super) fn set_up_rings(&mut self) {
+        let (rings, roles) = (&self.decided.streams.rings, &self.decided.roles);
         for ring in rings {
             let slots = self.arena.reserve(Ring::slot_offsets(&ring.turns[0]).1.saturating_mul(ring.depth));
             let [slot, phase] = ["next_slot", "phase"].map(|name| self.code.variable(name, Expr::int(0)));
-            let is_shared = ring.turns[0].iter().any(|stream| stream.multicast);
-            self.rings.push(RingState { slots, barriers: 0, depth: ring.depth, is_shared, slot, phase });
+            self.rings.push(RingState { slots, barriers: 0, depth: ring.depth, slot, phase });
         }
         self.rings
             .iter_mut()
             .for_each(|ring| ring.barriers = self.arena.reserve(2 * MBARRIER_BYTES * ring.depth).start);
         self.when(self.thread.clone().equals(0), |this| {
-            for ring in 0..this.rings.len() {
-                this.unroll(this.rings[ring].depth, |this, slot| {
-                    let state = &this.rings[ring];
-                    let readers =
-                        this.cx.choices.warps * if state.is_shared { this.cx.choices.cluster } else { 1 };
+            for (number, ring) in rings.iter().enumerate() {
+                this.unroll(ring.depth, |this, slot| {
+                    let state = &this.rings[number];
                     this.code.push(Stmt::MbarrierInit { address: state.full(slot.clone()), count: 1 });
-                    this.code.push(Stmt::MbarrierInit { address: state.empty(slot), count: readers });
+                    this.code
+                        .push(Stmt::MbarrierInit { address: state.empty(slot), count: ring.releases(roles) });
                 });
             }
             this.code.push(Stmt::MbarrierInitFence);
         });
-        let is_shared = self.rings.iter().any(|ring| ring.is_shared);
-        self.code.push(if is_shared {
-            Stmt::ClusterBarrier
-        } else {
-            Stmt::Barrier { id: Expr::int(0), threads }
-        });
+        let of_block = Stmt::Barrier { id: Expr::int(Meeting::Block as u32), threads: roles.threads() };
+        self.code.push(if self.shares_rings() { Stmt::ClusterBarrier } else { of_block });
     }
 
     /// After the kernel's last loop, the slots that only loops filled can hold other things.
@@ -162,28 +106,8 @@ impl<'a> Lowering<'a> {
         turns.find(|(_, turn)| member(turn).is_some_and(|stream| stream.load == load))
     }
 
-    fn produce(&mut self, region: Region, index: Option<Expr>) {
-        let data = &self.cx.kernel.regions[region];
-        self.scoped(region, |this| {
-            index.into_iter().for_each(|index| this.bind_scalar(data.params[0], index));
-            for &inst in data.insts.iter().filter(|inst| this.decided.streams.skeleton.contains(inst)) {
-                match *this.cx.op(inst) {
-                    Op::For { body, .. } => this.counted(inst, |this, index| this.produce(body, Some(index))),
-                    Op::If { condition, then, otherwise } => {
-                        let condition = this.scalar(condition);
-                        let [then, otherwise] =
-                            [then, otherwise].map(|arm| this.block(|this| this.produce(arm, None)));
-                        this.code.push(Stmt::If { condition, then, otherwise });
-                    }
-                    _ if this.decided.streams.is_streamed(inst) => this.fill_slot(inst),
-                    _ => this.inst(inst),
-                }
-            }
-        });
-    }
-
     /// Issues a turn's copies at its last load, where all their coordinates are known.
-    fn fill_slot(&mut self, load: Inst) {
+    pub(super) fn fill_slot(&mut self, load: Inst) {
         let Some((ring, turn)) = self.turn_of(load, <[Stream]>::last) else { return };
         self.mark_line(load);
         let (offsets, slot_bytes) = Ring::slot_offsets(turn);
@@ -229,14 +153,27 @@ impl<'a> Lowering<'a> {
     }
 
     pub(super) fn box_origin(&mut self, copy: &TensorBox) -> Vec<Expr> {
-        let evaluate = |origin: &Affine| {
-            origin.terms.iter().fold(Expr::int(origin.constant), |sum, (&term, &factor)| {
-                let term =
-                    self.scalar(term).cast(DType::I32).binary(BinaryOp::Mul, Care::Full, Expr::int(factor));
-                sum.binary(BinaryOp::Add, Care::Full, term)
-            })
-        };
-        copy.dims.iter().map(|dim| &dim.origin).map(evaluate).collect()
+        copy.dims.iter().map(|dim| self.coordinate(dim)).collect()
+    }
+
+    fn coordinate(&mut self, dim: &BoxDim) -> Expr {
+        let dtype = if dim.may_be_wide { DType::I64 } else { DType::I32 };
+        let int = |value: i64| Expr::from(Number::from_int(dtype, value.into()));
+        let mut origin = dim.origin.terms.iter().fold(int(dim.origin.constant), |sum, (&term, &factor)| {
+            let term = self.scalar(term).cast(dtype).binary(BinaryOp::Mul, Care::Full, int(factor));
+            sum.binary(BinaryOp::Add, Care::Full, term)
+        });
+        if dim.may_be_wide {
+            origin = origin.binary(BinaryOp::Max, Care::Full, int(-FAR)).binary(
+                BinaryOp::Min,
+                Care::Full,
+                int(FAR),
+            );
+        }
+        // The map of an empty tensor has one element, which is not there.
+        let is_empty =
+            if dim.may_be_empty { self.size(dim.size, dtype).equals(0) } else { Expr::bool(false) };
+        is_empty.select(int(-FAR), origin).cast(DType::I32)
     }
 
     /// Waits for the turn that `load` begins.
@@ -284,7 +221,7 @@ impl<'a> Lowering<'a> {
                     let sides =
                         [&plan.rows, &plan.columns].into_iter().filter(|operand| operand.root == value);
                     let layouts: Vec<_> = sides.map(|operand| operand.shared.as_ref()).collect();
-                    plan.engine == Engine::Wgmma
+                    plan.unit == Unit::Wgmma
                         && !layouts.is_empty()
                         && layouts.iter().all(|&x| x == Some(&stream.layout))
                 })
@@ -294,9 +231,9 @@ impl<'a> Lowering<'a> {
             self.code.push(Stmt::ProxyFence);
             self.code.push(Stmt::WarpBarrier);
         }
-        let state = &self.rings[ring];
-        let (address, peer) = (state.empty(slot), state.is_shared.then(|| self.thread.clone() % WARP));
-        let blocks = if state.is_shared { self.cx.choices.cluster } else { 1 };
+        let blocks = self.decided.streams.rings[ring].blocks;
+        let (address, peer) =
+            (self.rings[ring].empty(slot), (blocks > 1).then(|| self.thread.clone() % WARP));
         self.when(self.lane().below(blocks), |this| {
             this.code.push(Stmt::MbarrierArrive { address, bytes: 0, peer })
         });

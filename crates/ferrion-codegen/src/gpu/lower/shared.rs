@@ -4,6 +4,7 @@ use super::Lowering;
 use super::hazards::Touch;
 use super::registers::{Registers, packing};
 use super::rings::Hold;
+use crate::gpu::Feature;
 use crate::gpu::layout::{BitMap, Layout, SharedLayout, exchange_offsets, matrix_form, vector_bits};
 use crate::gpu::thread::{Expr, Node, Space, Special, Stmt};
 use ferrion_ir::{DType, Value};
@@ -135,7 +136,7 @@ impl Lowering<'_> {
         // Each block of a team keeps its own copy of shared memory.
         let space = if self.cx.choices.team > 1 { Space::Cluster } else { Space::Shared };
         let has_instruction = space == Space::Shared
-            && self.cx.target.capability >= 90
+            && self.cx.target.has(Feature::MatrixStores)
             && source.dtype != DType::Bool
             && layout.copy_mask() & 31 == 0;
         let owner = self.is_owner(layout);

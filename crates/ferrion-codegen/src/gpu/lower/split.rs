@@ -11,9 +11,6 @@ use crate::gpu::thread::{Care, Expr, Space, Special, Stmt, Var};
 use ferrion_ir::BinaryOp;
 use std::ops::Range;
 
-/// A producer has to pass as many.
-pub const CLUSTER_BARRIERS: usize = 3;
-
 /// How one block of partial sums travels.
 struct Route<'a> {
     sums: &'a Registers,
@@ -29,14 +26,14 @@ struct Route<'a> {
 impl Lowering<'_> {
     pub(super) fn sum_over_cluster(&mut self, partial_sums: &[Registers]) {
         self.code.comment("Add up the cluster's sums.");
-        self.code.push(Stmt::ClusterBarrier);
+        self.meet_cluster();
         self.hazards.pending.clear();
         self.free_loop_rings();
         let routes: Vec<Route<'_>> = partial_sums.iter().map(|sums| self.route(sums)).collect();
         routes.iter().for_each(|route| self.send_shares(route));
-        self.code.push(Stmt::ClusterBarrier);
+        self.meet_cluster();
         routes.iter().for_each(|route| self.sum_share(route));
-        self.code.push(Stmt::ClusterBarrier);
+        self.meet_cluster();
         for route in routes {
             let (is_first, vector) = (Expr::from(Special::ClusterRank).equals(0), self.vector(&route));
             self.unroll(route.shares * route.vectors, |this, number| {

@@ -59,7 +59,7 @@ impl Lowering<'_> {
         let source = self.in_threads(self.cx.accessed(inst), &order);
         let box_bytes = run.element_bytes << copy.covered.count_ones();
         let buffers = buffers.min(1 << rounds.len());
-        let range = self.arena.reserve(box_bytes * buffers * self.cx.choices.warps);
+        let range = self.arena.reserve(box_bytes * buffers * self.cx.choices.warps());
         let own = self
             .code
             .define("staging", shared_address(range.start) + self.warp.clone() * (box_bytes * buffers));

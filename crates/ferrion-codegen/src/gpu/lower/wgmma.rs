@@ -5,17 +5,28 @@ use super::Lowering;
 use super::registers::Registers;
 use super::rings::Hold;
 use super::shared::Buffer;
-use crate::gpu::decide::{DotPlan, Engine, Operand, Stream};
+use crate::gpu::decide::{DotPlan, Operand, Stream, Unit};
 use crate::gpu::layout::{BitMap, LANE_BITS};
 use crate::gpu::thread::{Expr, Stmt, Var, Wgmma, WgmmaLhs};
 use ferrion_ir::{DType, Inst, Number, Op, Region, Value};
 
+/// Registers that are to be added to those of `sums` from `first` on.
+#[derive(Clone, Copy)]
+struct Part {
+    var: Var,
+    sums: Var,
+    first: u32,
+}
+
 /// Instructions that were committed together.
+#[derive(Clone)]
 struct Group {
     vars: Vec<Var>,
     /// Memory that it reads, and what was given up while it ran.
     buffers: Vec<Buffer>,
     holds: Vec<Hold>,
+    /// What it computes of a promoted sum.
+    part: Option<Part>,
 }
 
 #[derive(Default)]
@@ -28,7 +39,7 @@ pub struct Delayed(Vec<(usize, Var)>);
 
 impl Lowering<'_> {
     pub(super) fn has_wgmma(&self) -> bool {
-        self.decided.dots.values().any(|plan| plan.engine == Engine::Wgmma)
+        self.decided.dots.values().any(|plan| plan.unit == Unit::Wgmma)
     }
 
     /// A function from an accumulator register and a step to the operand's matrix descriptor, as the PTX
@@ -80,48 +91,88 @@ impl Lowering<'_> {
         let lhs = rows.map(|buffer| self.descriptor(plan, &plan.rows, &buffer));
         let (rhs, rhs_transposed) = self.descriptor(plan, &plan.columns, &columns);
 
+        let dtypes = [&plan.rows, &plan.columns].map(|operand| self.cx.kernel.dtype(operand.root));
         let (opens, closes) = self.turn_ends(inst);
         if opens {
             self.take_turn();
         }
-        let vars: Vec<Var> = held.iter().chain([&sums]).map(|registers| registers.var).collect();
-        let is_busy = |var: &Var| self.in_flight.groups.iter().any(|group| group.vars.contains(var));
-        let fresh: Vec<Var> =
-            vars.iter().copied().filter(|var| !(is_busy(var) || from_zero && *var == sums.var)).collect();
-        fresh.into_iter().for_each(|var| self.code.push(Stmt::Pin(var)));
-        self.code.push(Stmt::WgmmaFence);
         let from_acc = self.fragment_for(plan, &plan.rows, &fragments);
-        for step in 0..plan.steps() {
-            for first in (0..plan.acc.register_count()).step_by(1 << plan.instruction_bits) {
-                let lhs = match (&lhs, &held) {
-                    (Some((descriptor, transposed)), _) => {
-                        WgmmaLhs::Shared { descriptor: descriptor(first, step), transposed: *transposed }
-                    }
-                    (None, held) => {
-                        let held = held.as_ref().expect("rows are in registers");
-                        let register =
-                            step * fragments.register_count() / plan.steps() + from_acc.apply(first);
-                        WgmmaLhs::Registers { var: held.var, first: register / held.packing }
-                    }
-                };
-                self.code.push(Stmt::Wgmma(Box::new(Wgmma {
-                    acc: sums.var,
-                    first,
-                    n: 2 << plan.instruction_bits,
-                    lhs,
-                    rhs: rhs(first, step),
-                    rhs_transposed,
-                    accumulate: Expr::bool(step > 0 || !from_zero),
-                    dtypes: [&plan.rows, &plan.columns].map(|operand| self.cx.kernel.dtype(operand.root)),
-                })));
+        // The instruction for the registers of the sum from `first` on, which it finds in `acc` from `at` on.
+        let instruction = |first: u32, step: u32, (acc, at): (Var, u32), accumulate: bool| {
+            let lhs = match (&lhs, &held) {
+                (Some((descriptor, transposed)), _) => {
+                    WgmmaLhs::Shared { descriptor: descriptor(first, step), transposed: *transposed }
+                }
+                (None, held) => {
+                    let held = held.as_ref().expect("rows are in registers");
+                    let register = step * fragments.register_count() / plan.steps() + from_acc.apply(first);
+                    WgmmaLhs::Registers { var: held.var, first: register / held.packing }
+                }
+            };
+            Stmt::Wgmma(Box::new(Wgmma {
+                acc,
+                first: at,
+                n: 2 << plan.instruction_bits,
+                lhs,
+                rhs: rhs(first, step),
+                rhs_transposed,
+                accumulate: Expr::bool(accumulate),
+                dtypes,
+            }))
+        };
+        let vars: Vec<Var> = held.iter().chain([&sums]).map(|registers| registers.var).collect();
+        let group = Group { vars, buffers, holds: Vec::new(), part: None };
+        let length = 1 << plan.instruction_bits;
+        let firsts = || (0..plan.acc.register_count()).step_by(length as usize);
+        if let Some(room) = plan.part_registers {
+            if from_zero {
+                self.fill(&sums, |_, _| Number::zero(dtype).into());
             }
+            let steps = plan.part_steps();
+            for (start, first) in
+                (0..plan.steps() / steps).flat_map(|part| firsts().map(move |x| (part * steps, x)))
+            {
+                self.make_room_for_part(room - length);
+                let var = self.code.declare("part", dtype, Some(length));
+                let instructions =
+                    (0..steps).map(|step| instruction(first, start + step, (var, 0), step > 0));
+                let part = Some(Part { var, sums: sums.var, first });
+                self.commit(Group { part, ..group.clone() }, Some(sums.var), instructions);
+            }
+        } else {
+            self.retire_through(|group| group.part.is_some_and(|part| part.sums == sums.var));
+            let all = (0..plan.steps()).flat_map(|step| firsts().map(move |first| (step, first)));
+            let instructions =
+                all.map(|(step, at)| instruction(at, step, (sums.var, at), step > 0 || !from_zero));
+            self.commit(group, from_zero.then_some(sums.var), instructions);
         }
-        self.code.push(Stmt::WgmmaCommit);
         if closes {
             self.pass_turn();
         }
-        self.in_flight.groups.push(Group { vars, buffers, holds: Vec::new() });
         sums
+    }
+
+    /// Issues `instructions` as one group. They read all of its registers but `unread`.
+    fn commit(&mut self, group: Group, unread: Option<Var>, instructions: impl Iterator<Item = Stmt>) {
+        for &var in group.vars.iter().filter(|&&var| Some(var) != unread) {
+            if !self.in_flight.groups.iter().any(|earlier| earlier.vars.contains(&var)) {
+                self.code.push(Stmt::Pin(var));
+            }
+        }
+        self.code.push(Stmt::WgmmaFence);
+        instructions.for_each(|instruction| self.code.push(instruction));
+        self.code.push(Stmt::WgmmaCommit);
+        self.in_flight.groups.push(group);
+    }
+
+    /// Promotes the oldest parts, until those in flight take at most `registers`.
+    fn make_room_for_part(&mut self, registers: u32) {
+        let mut taken = 0;
+        let last = self.in_flight.groups.iter().rposition(|group| {
+            taken += group.part.map_or(0, |part| self.code.length(part.var));
+            taken > registers
+        });
+        self.retire(last.map_or(0, |last| last + 1));
     }
 
     /// Waits for the oldest `count` groups.
@@ -133,7 +184,7 @@ impl Lowering<'_> {
 
         self.code.push(Stmt::WgmmaWait { pending: self.in_flight.groups.len() as u32 });
         for group in done {
-            for var in group.vars {
+            for var in group.vars.into_iter().filter(|&var| group.part.is_none_or(|part| part.sums != var)) {
                 if !self.in_flight.groups.iter().any(|later| later.vars.contains(&var)) {
                     self.code.push(Stmt::Pin(var));
                 }
@@ -141,6 +192,10 @@ impl Lowering<'_> {
             // A barrier passed while the group ran did not order its reads.
             self.leave_reads(&group.buffers);
             group.holds.into_iter().for_each(|hold| self.give_up(hold));
+            if let Some(Part { var, sums, first }) = group.part {
+                self.code.push(Stmt::Pin(var));
+                self.promote(var, sums, Expr::int(first));
+            }
         }
     }
 
@@ -200,7 +255,8 @@ impl Lowering<'_> {
             {
                 let adds = matches!(*cx.op(*dot), Op::Dot { acc, .. } if acc == value)
                     && self.layout_of(param) == plan.acc;
-                if !(adds && plan.engine == Engine::Wgmma && is_fed(&plan.rows) && is_fed(&plan.columns)) {
+                let runs_on = plan.unit == Unit::Wgmma && plan.part_registers.is_none();
+                if !(adds && runs_on && is_fed(&plan.rows) && is_fed(&plan.columns)) {
                     return false;
                 }
                 (value, length) = (cx.result(*dot), length + 1);

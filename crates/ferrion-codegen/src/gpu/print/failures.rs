@@ -1,7 +1,8 @@
 //! Failed assertions, reported as CUDA's own `assert` reports them.
 
-use super::{Printer, literal_text};
+use super::Printer;
 use crate::gpu::thread::Expr;
+use crate::text::string_literal;
 use ferrion_ir::Error;
 
 /// The kernel that reports what [`crate::gpu::thread::Program::defers_failure`] has left in memory.
@@ -10,11 +11,10 @@ pub const REPORTER: &str = "report_failure";
 impl Printer<'_> {
     pub(super) fn fail(&mut self, number: &Expr) -> String {
         let program = self.program;
-        let quoted = |text: &str| format!("\"{}\"", literal_text(text).replace("%%", "%"));
         let case = |(number, error): (usize, &Error)| {
             let at = error.location.clone().unwrap_or_default();
-            let message = quoted(&format!("{}: {}, in {}", error.kind, error.cause, at.text.trim()));
-            let (file, function) = (quoted(&at.file), quoted(&program.name));
+            let message = string_literal(&format!("{}: {}, in {}", error.kind, error.cause, at.text.trim()));
+            let (file, function) = (string_literal(&at.file), string_literal(&program.name));
             format!(
                 "  if (number == {number}) __assertfail({message}, {file}, {}, {function}, 1);\n",
                 at.line

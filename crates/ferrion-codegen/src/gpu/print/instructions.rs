@@ -1,6 +1,7 @@
 //! Functions of inline PTX for the instructions that come in many shapes. Each method defines one and returns its name.
 
 use super::{Printer, type_name};
+use crate::gpu::Feature;
 use crate::gpu::thread::{Mma, Space, Wgmma, WgmmaLhs};
 use ferrion_ir::{AtomicOp, DType, MemoryOrder};
 
@@ -149,7 +150,8 @@ impl Printer<'_> {
         let (bits, is_word) = (dtype.bits(), dtype.bytes() >= 4);
         let operation = match op {
             AtomicOp::Add
-                if dtype == DType::F16 || (dtype == DType::BF16 && self.target.capability >= 90) =>
+                if dtype == DType::F16
+                    || (dtype == DType::BF16 && self.target.has(Feature::VectorAtomics)) =>
             {
                 format!("add.noftz.{dtype}")
             }
@@ -229,12 +231,19 @@ impl Printer<'_> {
 
     pub(super) fn mma_function(&mut self, mma: &Mma) -> String {
         let (acc, sum, depth, types) = product_types(mma.dtypes);
-        let ((held, passed), d) = (register(acc), vector(0, 4));
-        let instruction = format!(
-            "mma.sync.aligned.m16n8k{depth}.row.col.{sum}.{types}.{sum} {d}, {}, {}, {d};",
-            vector(4, 4),
-            vector(8, 2)
-        );
+        let (held, passed) = register(acc);
+        let piece = |shape: &str, [d, a, b]: [String; 3]| {
+            format!("mma.sync.aligned.{shape}.row.col.{sum}.{types}.{sum} {d}, {a}, {b}, {d};")
+        };
+        // Turing takes half of the depth at a time, and for integers half of the rows.
+        let instruction = if self.target.has(Feature::WideProducts) {
+            piece(&format!("m16n8k{depth}"), [vector(0, 4), vector(4, 4), vector(8, 2)])
+        } else if acc == DType::F32 {
+            [0, 1].map(|k| piece("m16n8k8", [vector(0, 4), vector(4 + 2 * k, 2), vector(8 + k, 1)])).join(" ")
+        } else {
+            let quarter = |(m, k): (u32, u32)| [vector(2 * m, 2), vector(4 + 2 * k + m, 1), vector(8 + k, 1)];
+            [(0, 0), (1, 0), (0, 1), (1, 1)].map(|at| piece("m8n8k16", quarter(at))).join(" ")
+        };
         let (outputs, inputs) =
             (list(0..4, |i| format!("\"+{held}\"(d[{i}])")), list(0..6, |i| format!("\"r\"(x{i})")));
         let parameters = format!("{passed}* d, {}", list(0..6, |i| format!("u32 x{i}")));
@@ -309,8 +318,10 @@ impl Printer<'_> {
                 inputs += &format!(", \"h\"((u16){blocks})");
                 name += &format!("_to{blocks:b}");
             }
+            // Without multicast, a copy that might reach a peer is a call into the driver.
+            let reach = if self.target.has(Feature::Multicast) { "cluster" } else { "cta" };
             format!(
-                "shared::cluster.global.mbarrier::complete_tx::bytes{spread} [%1], {tensor}, [%{}]{mask};",
+                "shared::{reach}.global.mbarrier::complete_tx::bytes{spread} [%1], {tensor}, [%{}]{mask};",
                 rank + 2
             )
         } else {

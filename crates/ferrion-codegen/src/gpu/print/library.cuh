@@ -28,9 +28,21 @@ template <class T> DEVICE T least(T a, T b) { return a < b || a != a ? a : b; }
 
 template <class T> DEVICE T greatest(T a, T b) { return a > b || a != a ? a : b; }
 
-DEVICE float min_nan(float a, float b) { float y; asm("min.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }
+DEVICE float min_nan(float a, float b) {
+#ifndef NO_PAIRS
+  float y; asm("min.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y;
+#else
+  return a != a || b != b ? a + b : fminf(a, b);
+#endif
+}
 
-DEVICE float max_nan(float a, float b) { float y; asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }
+DEVICE float max_nan(float a, float b) {
+#ifndef NO_PAIRS
+  float y; asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y;
+#else
+  return a != a || b != b ? a + b : fmaxf(a, b);
+#endif
+}
 
 DEVICE float fast_exp2(float x) { float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
 
@@ -57,16 +69,29 @@ DEVICE float from_f16(f16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h
 DEVICE float from_f8e5m2(f8e5m2 x) { return from_f16(x << 8); }
 
 DEVICE float from_f8e4m3(f8e4m3 x) {
-#if __CUDA_ARCH__ >= 890
+#ifndef NO_FP8
   u32 pair; asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((u16)x)); return from_f16(pair);
 #else
   return (x & 0x7f) == 0x7f ? __uint_as_float(0x7fc00000) : from_f16((x & 0x80) << 8 | (x & 0x7f) << 7) * 256.0f;
 #endif
 }
 
-DEVICE u32 pack_bf16(float a, float b) { u32 y; asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(y) : "f"(a), "f"(b)); return y; }
+DEVICE u32 pack_bf16(float a, float b) {
+#ifndef NO_PAIRS
+  u32 y; asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(y) : "f"(a), "f"(b)); return y;
+#else
+  auto rounded = [](float x) { u32 bits = __float_as_uint(x); return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16; };
+  return rounded(a) | rounded(b) << 16;
+#endif
+}
 
-DEVICE u32 pack_f16(float a, float b) { u32 y; asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(y) : "f"(a), "f"(b)); return y; }
+DEVICE u32 pack_f16(float a, float b) {
+#ifndef NO_PAIRS
+  u32 y; asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(y) : "f"(a), "f"(b)); return y;
+#else
+  u32 y; asm("{ .reg .b16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b}; }" : "=r"(y) : "f"(a), "f"(b)); return y;
+#endif
+}
 
 DEVICE bf16 to_bf16(float x) { return pack_bf16(x, 0.0f); }
 
@@ -82,7 +107,7 @@ template <int Mantissa, int Bias, u32 Limit> DEVICE u8 to_fp8(float x) {
 DEVICE f8e5m2 to_f8e5m2(float x) { return to_fp8<2, 15, 0x7c>(x); }
 
 DEVICE u16 pair_f8e4m3(float a, float b) {
-#if __CUDA_ARCH__ >= 890
+#ifndef NO_FP8
   u16 y; asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(y) : "f"(a), "f"(b)); return y;
 #else
   return to_fp8<3, 7, 0x7e>(a) | to_fp8<3, 7, 0x7e>(b) << 8;

@@ -9,10 +9,14 @@ mod stmt;
 
 pub use failures::REPORTER;
 
-use super::Target;
 use super::thread::{Program, Var};
+use super::{Feature, Target};
+use crate::text;
 use ferrion_ir::{DType, EntityRef, Scalar, Tensor};
 use std::fmt::Write;
+
+/// The macros under which the library's functions do without a feature.
+const SOFTWARE: [(Feature, &str); 2] = [(Feature::PairConversions, "NO_PAIRS"), (Feature::Fp8, "NO_FP8")];
 
 struct Printer<'a> {
     program: &'a Program,
@@ -42,7 +46,7 @@ pub fn print(program: &Program, target: &Target, declaration: &Declaration) -> (
         depth: 1,
     };
     printer.statements(&program.body);
-    let entry = format!("{}_kernel", identifier(&program.name));
+    let entry = text::entry(&program.name);
     let tensors = program
         .tensors
         .iter()
@@ -55,6 +59,11 @@ pub fn print(program: &Program, target: &Target, declaration: &Declaration) -> (
     let parameters: Vec<String> = tensors.chain(scalars).chain(maps).collect();
 
     let mut source = String::from(helpers::PRELUDE);
+    for (feature, name) in SOFTWARE {
+        if !target.has(feature) && printer.helpers.iter().any(|(_, text)| text.contains(name)) {
+            let _ = writeln!(source, "#define {name}");
+        }
+    }
     printer.helpers.iter().for_each(|(_, text)| source.extend([text, "\n"]));
     let cluster = if declaration.cluster > 1 {
         format!(" __cluster_dims__({}, 1, 1)", declaration.cluster)
@@ -71,31 +80,6 @@ pub fn print(program: &Program, target: &Target, declaration: &Declaration) -> (
     (entry, source)
 }
 
-/// As much of the user's name as C++ takes. A suffix must follow, to keep it apart from keywords and other names.
-fn identifier(name: &str) -> String {
-    let words = name.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
-    let joined: String = words.collect::<Vec<_>>().join("_").chars().take(48).collect();
-    if joined.starts_with(|c: char| c.is_ascii_alphabetic()) { joined } else { format!("v{joined}") }
-}
-
-/// The user's text as one line of a comment that cannot run on.
-fn comment_text(text: &str) -> String {
-    let plain = |c: char| if c == '\\' || !(' '..='~').contains(&c) { ' ' } else { c };
-    text.chars().map(plain).collect::<String>().trim().replace("??", "? ?")
-}
-
-/// The user's text inside a string literal in which `%` is special.
-fn literal_text(text: &str) -> String {
-    let escaped = |byte: u8| match byte {
-        b'%' => "%%".to_string(),
-        b'\n' => "\\n".to_string(),
-        0 => " ".to_string(),
-        b' '..=b'~' if !b"\"\\?".contains(&byte) => char::from(byte).to_string(),
-        _ => format!("\\{byte:03o}"),
-    };
-    text.bytes().map(escaped).collect()
-}
-
 fn type_name(dtype: DType) -> &'static str {
     match dtype {
         DType::I32 => "int",
@@ -107,15 +91,15 @@ fn type_name(dtype: DType) -> &'static str {
 
 impl Printer<'_> {
     fn var_name(&self, var: Var) -> String {
-        format!("{}_{}", identifier(&self.program.vars[var].name), var.index())
+        text::identifier(&self.program.vars[var].name, var.index())
     }
 
     fn tensor_name(&self, tensor: Tensor) -> String {
-        format!("{}_{tensor}", identifier(&self.program.tensors[tensor].name))
+        text::identifier(&self.program.tensors[tensor].name, tensor)
     }
 
     fn scalar_name(&self, scalar: Scalar) -> String {
-        format!("{}_{scalar}", identifier(&self.program.scalars[scalar].name))
+        text::identifier(&self.program.scalars[scalar].name, scalar)
     }
 
     /// Makes sure that the function `name` is defined, by `text` if it is not yet.

@@ -1,7 +1,8 @@
 //! Statements.
 
-use super::{Printer, comment_text, literal_text, type_name};
+use super::{Printer, type_name};
 use crate::gpu::thread::{Expr, Node, Stmt, Var, WgmmaLhs};
+use crate::text::{comment, escaped_format};
 use ferrion_ir::{AtomicOp, BinaryOp, DType, MemoryOrder};
 
 impl Printer<'_> {
@@ -40,10 +41,10 @@ impl Printer<'_> {
             Stmt::Line(loc) => {
                 let at = &self.program.locations[*loc];
                 if at.line > 0 {
-                    self.line(&format!("// {}: {}", at.line, comment_text(&at.text)));
+                    self.line(&format!("// {}: {}", at.line, comment(&at.text)));
                 }
             }
-            Stmt::Comment(text) => self.line(&format!("// {}", comment_text(text))),
+            Stmt::Comment(text) => self.line(&format!("// {}", comment(text))),
             Stmt::Unroll { counter, count, body } => {
                 let name = self.var_name(*counter);
                 self.line("#pragma unroll");
@@ -198,7 +199,7 @@ impl Printer<'_> {
                     .into_iter()
                     .enumerate()
                     .map(|(i, x)| format!("\"{}\"({x})", letter(outputs.len() + i)));
-                let text = literal_text(text)
+                let text = escaped_format(text)
                     .split("$$")
                     .map(|part| part.replace('$', "%"))
                     .collect::<Vec<_>>()
@@ -286,7 +287,7 @@ impl Printer<'_> {
     fn printf(&mut self, pieces: &[(String, Option<Expr>)]) -> String {
         let (mut format, mut arguments) = (String::new(), String::new());
         for (text, value) in pieces {
-            format += &literal_text(text);
+            format += &escaped_format(text);
             let Some(value) = value.clone() else { continue };
             let (specifier, argument) = match value.dtype {
                 DType::Bool => ("%s", format!("({}) ? \"True\" : \"False\"", self.expr(&value))),

@@ -201,12 +201,6 @@ impl<'a> Flattener<'a> {
         for stmt in body {
             match stmt {
                 Stmt::Line(loc) => self.loc = *loc,
-                Stmt::Assign { var, .. }
-                | Stmt::Load { into: var, .. }
-                | Stmt::Pause { clock: var, .. }
-                | Stmt::Atomic { old: Some(var), .. } => {
-                    self.assigned[*var] = true;
-                }
                 Stmt::Unroll { body, .. } | Stmt::For { body, .. } => self.survey(body)?,
                 Stmt::While { head: a, body: b, .. } | Stmt::If { then: a, otherwise: b, .. } => {
                     self.survey(a).and_then(|()| self.survey(b))?;
@@ -219,7 +213,7 @@ impl<'a> Flattener<'a> {
                         .remedy("Run this kernel on CUDA tensors.")
                         .at(&self.program.locations[self.loc]));
                 }
-                _ => {}
+                _ => stmt.written().into_iter().for_each(|var| self.assigned[var] = true),
             }
         }
         Ok(())

@@ -134,11 +134,13 @@ impl Warp {
             register.written = ALL;
             for (lane, value) in register.lanes.iter_mut().enumerate() {
                 let (row, column) = (lane / 4 + 8 * (i / 2 % 2), 8 * (i / 4) + 2 * (lane % 4) + i % 2);
-                let sum = dot(&lhs[row * depth..][..depth], &columns[column * depth..][..depth]);
-                let old = if accumulate { *value } else { 0 };
-                *value = match dtypes[0].is_float() {
-                    true => ((f64::from(f32::from_bits(old as u32)) + sum) as f32).to_bits().into(),
-                    false => (old as i32).wrapping_add(sum as i32) as u64,
+                let (a, b) = (&lhs[row * depth..][..depth], &columns[column * depth..][..depth]);
+                let old = if accumulate { *value as u32 } else { 0 };
+                let so_far = f64::from(f32::from_bits(old));
+                *value = match dtypes[0] {
+                    DType::I8 | DType::U8 => (old as i32).wrapping_add(dot(a, b) as i32) as u64,
+                    DType::F8E4M3 | DType::F8E5M2 => (short_sum(so_far, a, b) as f32).to_bits().into(),
+                    _ => ((so_far + dot(a, b)) as f32).to_bits().into(),
                 };
             }
         }
@@ -160,6 +162,15 @@ impl Warp {
 fn dot(a: &[f64], b: &[f64]) -> f64 {
     let fours = a.as_chunks::<4>().0.iter().zip(b.as_chunks::<4>().0);
     fours.map(|(a, b)| (a[0] * b[0] + a[1] * b[1]) + (a[2] * b[2] + a[3] * b[3])).sum()
+}
+
+/// `so_far` plus the products, as fp8 tensor cores add them: each term loses what lies more than 13 bits below
+/// the leading bit of the largest (DeepSeek-V3's report, section 3.5.2).
+fn short_sum(so_far: f64, a: &[f64], b: &[f64]) -> f64 {
+    let terms = || a.iter().zip(b).map(|(a, b)| a * b).chain([so_far]);
+    let largest = terms().fold(0.0, |largest, term| term.abs().max(largest));
+    let unit = f64::from_bits(largest.to_bits() >> 52 << 52) / f64::from(1 << 13);
+    if unit.is_normal() { terms().map(|term| (term / unit).trunc() * unit).sum() } else { terms().sum() }
 }
 
 impl Machine<'_> {

@@ -3,12 +3,12 @@
 mod estimate;
 mod profile;
 
-use super::Target;
 use super::choices::{
-    BLOCKS, CLUSTER, CLUSTER_SIZES, MOST_SPLIT_SUMS, MOST_STAGES, PING_PONG, SKEW, STORE_BUFFERS, TEAM,
-    blocks_per_program,
+    BLOCKS, CLUSTER, CLUSTER_SIZES, MOST_SPLIT_SUMS, PING_PONG, SKEW, STORE_BUFFERS, TEAM,
+    blocks_per_program, most_stages,
 };
 use super::compile::RESIDENT_LANES;
+use super::{Feature, Target};
 use crate::{BlockSizes, Schedule};
 use estimate::{Estimate, estimate};
 use ferrion_ir::{Axis, Kernel, Op, Site, Symbol, SymbolDef};
@@ -87,7 +87,7 @@ fn rate(profiler: &Profiler, sizes: &BlockSizes, target: &Target, least: &Profil
         false => (1.0..=MOST_SPLIT_SUMS as f64).contains(&shared.split_sums) && shared.turns >= 4.0,
     };
     let teams = cluster_sizes(&alone)
-        .filter(|&team| team > 1 && target.is_hopper() && (has_long_rows || is_idle(team)));
+        .filter(|&team| team > 1 && target.has(Feature::Clusters) && (has_long_rows || is_idle(team)));
     let in_teams: Vec<Profile> =
         teams.filter_map(|team| profiler.profile(sizes, team)).filter(pays).collect();
     let fills_registers = least.largest >= RESIDENT_LANES as f64 / 2.0;
@@ -99,7 +99,7 @@ fn rate(profiler: &Profiler, sizes: &BlockSizes, target: &Target, least: &Profil
 }
 
 pub fn candidates(kernel: &Kernel, target: &Target, pinned: &BlockSizes) -> Vec<Schedule> {
-    let (ranges, profiler) = (ranges(kernel, pinned), Profiler::new(kernel));
+    let (ranges, profiler) = (ranges(kernel, pinned), Profiler::new(kernel, target));
     let all_near = |size: u64| {
         ranges.iter().map(|(&site, range)| (site, size.clamp(*range.start(), *range.end()))).collect()
     };
@@ -130,7 +130,7 @@ pub fn candidates(kernel: &Kernel, target: &Target, pinned: &BlockSizes) -> Vec<
 
 /// Schedules one step from `schedule`, the likeliest gains first.
 pub fn neighbours(kernel: &Kernel, target: &Target, schedule: &Schedule) -> Vec<Schedule> {
-    let profiler = Profiler::new(kernel);
+    let profiler = Profiler::new(kernel, target);
     let team = blocks_per_program(kernel, schedule, target);
     let Some(profile) = profiler.profile(&schedule.block_sizes, team) else { return Vec::new() };
     let mut found = Vec::new();
@@ -145,16 +145,18 @@ pub fn neighbours(kernel: &Kernel, target: &Target, schedule: &Schedule) -> Vec<
         }
     };
     let (warps, stages) = (schedule.num_warps.unwrap_or(4), schedule.num_stages.unwrap_or(1));
-    if target.is_hopper() && profile.programs() * 2.0 <= f64::from(target.multiprocessors) {
+    if target.has(Feature::Clusters) && profile.programs() * 2.0 <= f64::from(target.multiprocessors) {
         cluster_sizes(&profile)
             .filter(|&blocks| blocks != team && (team / 2..=team * 2).contains(&blocks))
             .for_each(|blocks| vary(&|s| s.options.extend([(TEAM.into(), blocks.into())])));
     }
-    if profile.has_dots() && target.is_hopper() && team == 1 {
-        vary(&toggle(CLUSTER, [1, 2]));
+    if profile.has_dots() && target.has(Feature::Tma) && team == 1 {
+        if target.has(Feature::Multicast) {
+            vary(&toggle(CLUSTER, [1, 2]));
+        }
         vary(&|s| s.persistent = Some(s.persistent != Some(true)));
         vary(&toggle(STORE_BUFFERS, [2, 0]));
-        if profile.chains_dots {
+        if profile.chains_dots && target.has(Feature::Wgmma) {
             vary(&toggle(PING_PONG, [0, 1]));
             vary(&toggle(SKEW, [1, 0]));
         }
@@ -173,7 +175,7 @@ pub fn neighbours(kernel: &Kernel, target: &Target, schedule: &Schedule) -> Vec<
     if profile.streamed_bytes > 0.0 || profile.is_rolled || schedule.persistent == Some(true) {
         [stages + 1, stages - 1]
             .into_iter()
-            .filter(|n| (1..=MOST_STAGES).contains(n))
+            .filter(|n| (1..=most_stages(target)).contains(n))
             .for_each(|n| vary(&|s| s.num_stages = Some(n)));
     }
     if schedule.persistent == Some(true) {
@@ -189,7 +191,7 @@ pub fn neighbours(kernel: &Kernel, target: &Target, schedule: &Schedule) -> Vec<
         });
     }
     for sizes in nearby(&schedule.block_sizes, &ranges(kernel, &BlockSizes::new())) {
-        if profiler.profile(&sizes, team).is_some_and(|profile| estimate::fits(&profile, warps)) {
+        if profiler.profile(&sizes, team).is_some_and(|profile| estimate::fits(&profile, target, warps)) {
             vary(&|s| s.block_sizes = sizes.clone());
         }
     }

@@ -2,10 +2,12 @@
 
 use crate::BlockSizes;
 use crate::gpu::compile::{RESIDENT_LANES, SHORT_DOT_AXIS, roll_long_dots};
+use crate::gpu::decide::{PART_DEPTH, STEP_BYTES, has_tensor_cores, is_promoted};
 use crate::gpu::transform::summing_loop;
+use crate::gpu::{Feature, Target};
 use ferrion_ir::{
-    Access, Axis, BinaryOp, DType, Inst, Kernel, Number, Op, Precision, PrimaryMap, Region, SecondaryMap,
-    Size, Step, Symbol, SymbolDef, UnaryOp, Value,
+    Access, Axis, BinaryOp, Inst, Kernel, Number, Op, Precision, PrimaryMap, Region, SecondaryMap, Size,
+    Step, Symbol, SymbolDef, UnaryOp, Value,
 };
 use ferrion_opt::analysis::Uses;
 use ferrion_opt::passes::{remove_dead_code, rollable_axes, rollable_dot_axes, slice_length};
@@ -23,6 +25,7 @@ pub struct DotProfile {
     pub depth: f64,
     pub element_bytes: f64,
     pub on_tensor_cores: bool,
+    pub is_promoted: bool,
     pub count: f64,
 }
 
@@ -81,6 +84,7 @@ impl Profile {
 /// What can be said of the kernel whatever the block sizes.
 pub struct Profiler {
     kernel: Kernel,
+    target: Target,
     uses: Uses,
     rollable: Vec<Axis>,
     summing_loop: Option<Inst>,
@@ -94,7 +98,7 @@ pub struct Profiler {
 }
 
 impl Profiler {
-    pub fn new(kernel: &Kernel) -> Profiler {
+    pub fn new(kernel: &Kernel, target: &Target) -> Profiler {
         let kernel = roll_long_dots(remove_dead_code(kernel.clone()));
         let uses = Uses::of(&kernel);
         let (mut is_free, mut varies, mut from_dot) =
@@ -132,6 +136,7 @@ impl Profiler {
         rollable.extend(rollable_axes(&kernel));
         Profiler {
             rollable,
+            target: *target,
             summing_loop: summing_loop(&kernel, &uses),
             kernel,
             uses,
@@ -397,8 +402,8 @@ impl Count<'_> {
                     if is_load && self.of.is_free[block] && !in_innermost_loop { bytes } else { 0.0 };
                 return (0.0, if is_load { bytes } else { 0.0 });
             }
-            Op::Dot { lhs, rhs, precision, .. } => {
-                self.dot([lhs, rhs, block], precision, repeats);
+            Op::Dot { lhs, rhs, acc, precision } => {
+                self.dot([lhs, rhs, acc, block], precision, repeats);
                 plain = 0.0;
             }
             Op::Reduce { .. } | Op::Gather { .. } => {
@@ -419,15 +424,21 @@ impl Count<'_> {
         (0.0, 0.0)
     }
 
-    fn dot(&mut self, [lhs, rhs, sum]: [Value; 3], precision: Precision, count: f64) {
+    fn dot(&mut self, [lhs, rhs, acc, sum]: [Value; 4], precision: Precision, count: f64) {
         let (kernel, dtype) = (&self.of.kernel, self.of.kernel.dtype(lhs));
         let last = |value: Value| {
             kernel.ty(value).axes.last().map_or(1.0, |&axis| self.length(axis).next_power_of_two() as f64)
         };
         let (columns, depth, element_bytes) = (last(sum), last(lhs), f64::from(dtype.bytes()));
-        let on_tensor_cores = dtype != DType::F64
-            && (dtype != DType::F32 || precision == Precision::Tf32)
-            && depth * element_bytes >= 32.0;
+        let target = &self.of.target;
+        let on_tensor_cores =
+            has_tensor_cores(target, dtype, precision) && depth * element_bytes >= STEP_BYTES.into();
+        let is_promoted =
+            on_tensor_cores && target.has(Feature::Fp8) && is_promoted(kernel, lhs, acc, depth as u64);
+        if is_promoted {
+            let part = if target.has(Feature::Wgmma) { PART_DEPTH as f64 } else { STEP_BYTES.into() };
+            self.profile.lane_operations += count * self.lanes(sum) * (depth / part).ceil();
+        }
         if self.profile.dots.is_empty() {
             let tiling = |&axis: &Axis| kernel.grid.iter().position(|dim| dim.step == Step::Tile(axis));
             let axes = &kernel.ty(sum).axes;
@@ -444,6 +455,7 @@ impl Count<'_> {
             depth,
             element_bytes,
             on_tensor_cores,
+            is_promoted,
             count,
         });
         self.profile.chains_dots |= self.of.from_dot[lhs];

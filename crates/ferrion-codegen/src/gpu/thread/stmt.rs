@@ -144,7 +144,6 @@ pub enum Stmt {
     /// `cp.async` of 4, 8 or 16 bytes. Where `predicate` is false nothing is read and zeros are written.
     AsyncCopy {
         shared: Expr,
-
         global: Expr,
         bytes: u32,
         predicate: Option<Expr>,
@@ -246,4 +245,85 @@ pub enum Stmt {
         inputs: Vec<Expr>,
         pure: bool,
     },
+}
+
+impl Stmt {
+    /// The expressions that it reads itself, and the bodies inside it.
+    pub fn parts_mut(&mut self) -> (Vec<&mut Expr>, Vec<&mut Vec<Stmt>>) {
+        use Stmt::*;
+        let expressions = match self {
+            Unroll { body, .. } => return (Vec::new(), vec![body]),
+            For { begin, end, step, body, .. } => return (vec![begin, end, step], vec![body]),
+            While { head: a, condition, body: b } | If { condition, then: a, otherwise: b } => {
+                return (vec![condition], vec![a, b]);
+            }
+            Let(_, a)
+            | Pause { nanoseconds: a, .. }
+            | Barrier { id: a, .. }
+            | BarrierArrive { id: a, .. }
+            | MbarrierInit { address: a, .. }
+            | Fail(a) => vec![a],
+            Assign { index, value, .. } => index.iter_mut().chain([value]).collect(),
+            Load { address, predicate, first, .. } => [address, first].into_iter().chain(predicate).collect(),
+            Store { address, predicate, values, .. } => {
+                values.iter_mut().chain([address]).chain(predicate).collect()
+            }
+            Atomic { address, value, expected, .. } => [address, value].into_iter().chain(expected).collect(),
+            AddVector { address, values } | StoreMatrix { address, values, .. } => {
+                values.iter_mut().chain([address]).collect()
+            }
+            Network { arguments: list, .. } | Asm { inputs: list, .. } => list.iter_mut().collect(),
+            AsyncCopy { shared, global, predicate, .. } => {
+                [shared, global].into_iter().chain(predicate).collect()
+            }
+            LoadMatrix { address: a, first: b, .. } | MbarrierWait { address: a, parity: b } => vec![a, b],
+            Mma(mma) => mma.lhs.iter_mut().chain(&mut mma.rhs).chain([&mut mma.first]).collect(),
+            Wgmma(wgmma) => match &mut wgmma.lhs {
+                WgmmaLhs::Shared { descriptor, .. } => {
+                    vec![descriptor, &mut wgmma.rhs, &mut wgmma.accumulate]
+                }
+                WgmmaLhs::Registers { .. } => vec![&mut wgmma.rhs, &mut wgmma.accumulate],
+            },
+            MbarrierArrive { address, peer, .. } => peer.iter_mut().chain([address]).collect(),
+            TensorLoad { coordinates, shared, barrier, .. } => {
+                coordinates.iter_mut().chain([shared, barrier]).collect()
+            }
+            TensorStore { coordinates, shared, .. } => coordinates.iter_mut().chain([shared]).collect(),
+            Print(parts) => parts.iter_mut().filter_map(|(_, value)| value.as_mut()).collect(),
+            Line(_)
+            | Comment(_)
+            | Declare(_)
+            | Pin(_)
+            | Fence
+            | WarpBarrier
+            | ClusterBarrier
+            | AsyncCommit
+            | AsyncWait { .. }
+            | WgmmaFence
+            | WgmmaCommit
+            | WgmmaWait { .. }
+            | MbarrierInitFence
+            | ProxyFence
+            | BulkCommit
+            | BulkWait { .. }
+            | SetRegisters { .. } => Vec::new(),
+        };
+        (expressions, Vec::new())
+    }
+
+    /// The variables that it assigns without declaring them, its bodies aside.
+    pub fn written(&self) -> Vec<Var> {
+        match self {
+            Stmt::Assign { var, .. }
+            | Stmt::Load { into: var, .. }
+            | Stmt::LoadMatrix { into: var, .. }
+            | Stmt::Atomic { old: Some(var), .. }
+            | Stmt::Pause { clock: var, .. }
+            | Stmt::Network { answer: var, .. } => vec![*var],
+            Stmt::Mma(mma) => vec![mma.acc],
+            Stmt::Wgmma(wgmma) => vec![wgmma.acc],
+            Stmt::Asm { outputs, .. } => outputs.clone(),
+            _ => Vec::new(),
+        }
+    }
 }

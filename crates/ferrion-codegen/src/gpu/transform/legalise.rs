@@ -1,13 +1,13 @@
 //! Replaces what the GPU has no instruction for.
 
-use crate::gpu::Target;
-use ferrion_ir::{DType, Inst, Kernel, Op, Precision};
+use crate::gpu::{Feature, Target};
+use ferrion_ir::{DType, Inst, Kernel, Op};
 use ferrion_opt::passes::{Pass, Rewriter};
 
-/// Accesses to `Bool` tensors become accesses to bytes, which make vectors. An fp8 dot is widened to f16 before
-/// sm_89, and wherever the user asks for more than the 14 bits or so that fp8 tensor cores keep of a sum.
+/// Accesses to `Bool` tensors become accesses to bytes, which make vectors. Without fp8 tensor cores, an
+/// fp8 dot is widened to f16, which holds every such number.
 pub fn legalise(kernel: &Kernel, target: &Target) -> Kernel {
-    let mut legal = Rewriter::run(kernel, &mut Legalise { has_fp8: target.capability >= 89 });
+    let mut legal = Rewriter::run(kernel, &mut Legalise { has_fp8: target.has(Feature::Fp8) });
     legal
         .tensors
         .values_mut()
@@ -25,9 +25,8 @@ impl Pass for Legalise {
         let (mut op, results) = (rw.op(inst), &rw.old.insts[inst].results);
         let on_bools = op.access().is_some_and(|access| rw.old.tensors[access.tensor].dtype == DType::Bool);
         let (widened, dtype) = match &mut op {
-            Op::Dot { lhs, rhs, precision, .. }
-                if matches!(rw.new.dtype(*lhs), DType::F8E4M3 | DType::F8E5M2)
-                    && !(self.has_fp8 && *precision == Precision::Tf32) =>
+            Op::Dot { lhs, rhs, .. }
+                if !self.has_fp8 && matches!(rw.new.dtype(*lhs), DType::F8E4M3 | DType::F8E5M2) =>
             {
                 (vec![lhs, rhs], DType::F16)
             }

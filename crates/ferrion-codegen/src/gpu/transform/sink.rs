@@ -3,7 +3,7 @@
 
 use ferrion_ir::{Inst, Kernel, Op, SecondaryMap, Value};
 
-pub fn sink_below_dots(kernel: &mut Kernel) {
+pub fn sink_below_dots(mut kernel: Kernel) -> Kernel {
     for region in kernel.regions.keys() {
         let mut insts = kernel.regions[region].insts.clone();
         let Some(dot) = insts.iter().position(|&inst| matches!(kernel.insts[inst].op, Op::Dot { .. })) else {
@@ -35,4 +35,5 @@ pub fn sink_below_dots(kernel: &mut Kernel) {
         insts.splice(after..after, sunk);
         kernel.regions[region].insts = insts;
     }
+    kernel
 }

@@ -4,7 +4,7 @@
 //! block alone runs the rest.
 
 use ferrion_ir::{BinaryOp, CompareOp, DType, Inst, Kernel, Number, Op, Size, Type, Value};
-use ferrion_opt::analysis::Uses;
+use ferrion_opt::analysis::{Merge, Merges, Uses};
 use ferrion_opt::passes::{Pass, Rewriter};
 
 /// The loop whose turns may run anywhere in any order, if it is the kernel's only one and holds all of its dots.
@@ -12,7 +12,6 @@ pub fn summing_loop(kernel: &Kernel, uses: &Uses) -> Option<Inst> {
     let op = |inst: Inst| &kernel.insts[inst].op;
     let around =
         *kernel.regions[kernel.body].insts.iter().find(|&&inst| matches!(op(inst), Op::For { .. }))?;
-    let Op::For { body, .. } = *op(around) else { return None };
     let place = |inst: Inst| uses.ancestor_in(kernel.body, inst).map(|top| uses.place(top).1);
     let (mut has_dots, position) = (false, place(around));
     for inst in kernel.walk(kernel.body) {
@@ -24,20 +23,13 @@ pub fn summing_loop(kernel: &Kernel, uses: &Uses) -> Option<Inst> {
         }
         has_dots |= is_dot;
     }
-    let only_adds = |(&param, &yielded): (&Value, &Value)| {
-        let next = |&sum: &Value| {
-            let user = uses.only_user(sum).filter(|&user| uses.place(user).0 == body)?;
-            let adds = matches!(*op(user), Op::Binary(BinaryOp::Add, ..))
-                || matches!(*op(user), Op::Dot { acc, .. } if acc == sum);
-            adds.then(|| kernel.insts[user].results[0])
-        };
-        matches!(kernel.dtype(param), DType::F32 | DType::I32)
-            && std::iter::successors(Some(param), next).last() == Some(yielded)
-            && uses.count(yielded) == 1
+    let sums = &kernel.insts[around].results;
+    let are_words = sums.iter().all(|&sum| matches!(kernel.dtype(sum), DType::F32 | DType::I32));
+    let only_adds = || {
+        let merges = Merges::of(kernel, uses, around);
+        !merges.is_watched && merges.carried.iter().all(|merge| *merge == Merge::Fold(BinaryOp::Add))
     };
-    let region = &kernel.regions[body];
-    (has_dots && !region.yields.is_empty() && region.params[1..].iter().zip(&region.yields).all(only_adds))
-        .then_some(around)
+    (has_dots && !sums.is_empty() && are_words && only_adds()).then_some(around)
 }
 
 /// `kernel` is linearised, with clusters of one block. `None` if it has no such sum, with a constant step.

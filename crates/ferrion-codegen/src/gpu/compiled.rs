@@ -1,33 +1,8 @@
-//! What the GPU back end is told about a device, and what it tells the runtime about a launch.
+//! What the GPU back end tells the runtime about a launch.
 
 use super::thread::Program;
 use crate::Remark;
 use ferrion_ir::{GridDim, Size, Tensor};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Target {
-    /// Ten times the major version plus the minor; at least 80.
-    pub capability: u32,
-    pub multiprocessors: u32,
-    /// The most shared memory that one block can opt in to.
-    pub shared_bytes: u32,
-}
-
-impl Target {
-    pub const A100: Target = Target { capability: 80, multiprocessors: 108, shared_bytes: 166_912 };
-    pub const H100: Target = Target { capability: 90, multiprocessors: 132, shared_bytes: 232_448 };
-
-    /// `wgmma`, TMA, clusters and `setmaxnreg`, which are used together on this one generation.
-    pub fn is_hopper(&self) -> bool {
-        self.capability == 90
-    }
-
-    /// The multiprocessors that clusters of `blocks` are sure to fill. A cluster lies within one group of them,
-    /// and the groups' sizes, which are even, differ from chip to chip.
-    pub fn multiprocessors_in_clusters(&self, blocks: u32) -> u32 {
-        self.multiprocessors.saturating_sub(3 * blocks.saturating_sub(2) + blocks / 3 * 2).max(blocks)
-    }
-}
 
 /// The arguments of one `cuTensorMapEncodeTiled`: no interleave, element strides of 1, zeros out of range.
 /// Elements are described as unsigned integers of `element_bytes`.
