@@ -203,6 +203,24 @@ impl Kernel {
         Err(error.remedy("Run all ranks on one node.").at(self.location(inst)))
     }
 
+    /// Adds to its conditions. Of two that differ only in their constant, the stricter is kept.
+    pub fn require(&mut self, conditions: impl IntoIterator<Item = Condition>) {
+        let parts = |condition: &Condition| -> (Vec<_>, Vec<_>) {
+            condition.terms.iter().cloned().partition(|(_, scalars)| scalars.is_empty())
+        };
+        let constant = |condition: &Condition| parts(condition).0.iter().map(|term| term.0).sum::<i128>();
+        for new in conditions {
+            let is_alike = |old: &&mut Condition| {
+                old.multiple_of.or(new.multiple_of).is_none() && parts(old).1 == parts(&new).1
+            };
+            match self.conditions.iter_mut().find(is_alike) {
+                Some(old) if constant(old) <= constant(&new) => {}
+                Some(old) => *old = new,
+                None => self.conditions.push(new),
+            }
+        }
+    }
+
     /// Refuses a block size that would reach the result. `None` stands for one that is left to Ferrion.
     pub fn check_block_size(&self, site: Site, size: Option<u64>) -> Result<()> {
         let admits = |rule: &TileRule| size.map_or(rule.is_automatic, |size| rule.legal.contains(&size));

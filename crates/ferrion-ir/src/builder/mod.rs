@@ -31,8 +31,10 @@
 //! |---|---|
 //! | `core` | Instructions, parameters and lengths |
 //! | `rules` | The implicit parts of every operation; loops, branches and memory |
+//! | `bounds` | The check that no index leaves its tensor |
 //! | `library` | The functions on blocks |
 
+mod bounds;
 mod core;
 mod library;
 mod rules;
@@ -53,8 +55,7 @@ use crate::{
 use rules::control::Construct;
 use rules::masks::{Mask, Padding};
 use rules::tiles::TileData;
-use rules::warnings::Sources;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// How deep loops and branches may nest.
@@ -192,10 +193,15 @@ pub struct Builder {
     /// The masks under which a load or a selection gives 0.
     zeroed: HashMap<Value, Vec<Mask>>,
 
-    /// The least and the greatest value of a loop's index in the traced call.
+    /// The masks that say which lanes of one axis are valid.
+    axis_masks: HashSet<Value>,
+
+    /// The beginning, the end and the step of each loop, by its index.
+    loops: HashMap<Value, [Operand; 3]>,
+    /// The positions in tiles, which are taken not to wrap.
+    unwrapped: HashSet<Value>,
+    positions: Vec<bounds::Position>,
     ranges: HashMap<Value, (i128, i128)>,
-    sources: SecondaryMap<Value, Sources>,
-    warnings: Vec<Error>,
 }
 
 impl Builder {
@@ -226,10 +232,16 @@ impl Builder {
             tiles: PrimaryMap::new(),
             paddings: vec![Vec::new()],
             zeroed: HashMap::new(),
+            axis_masks: HashSet::new(),
+            loops: HashMap::new(),
+            unwrapped: HashSet::new(),
+            positions: Vec::new(),
             ranges: HashMap::new(),
-            sources: SecondaryMap::new(),
-            warnings: Vec::new(),
         }
+    }
+
+    pub fn warnings(&self) -> &[Error] {
+        &[]
     }
 
     pub fn options(&self) -> Options {

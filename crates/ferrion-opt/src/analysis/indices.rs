@@ -5,6 +5,7 @@
 //! of 4 gives a mask that is constant over runs of 4 lanes.
 
 use super::Affine;
+use ferrion_ir::algebra::{self, Interval};
 use ferrion_ir::{BinaryOp, CompareOp, DType, Inst, Kernel, Op, SecondaryMap, Size, Value};
 
 /// Stands for "divisible by every power of two", as 0 is, and for a run of any length.
@@ -23,7 +24,7 @@ pub struct DimFacts {
 #[derive(Clone, Debug, Default)]
 pub struct Facts {
     /// Bounds on every lane, inclusive; meaningless for floats.
-    pub range: (i128, i128),
+    pub range: Interval,
     /// Whether this integer operation is known not to wrap.
     pub exact: bool,
     /// A power of two that divides every lane.
@@ -72,16 +73,13 @@ impl Facts {
     fn unknown(kernel: &Kernel, value: Value) -> Facts {
         let ty = kernel.ty(value);
         let dim = DimFacts { step: None, start_multiple: 1, run: 1 };
-        let range = ty.dtype.int_range().unwrap_or((i128::MIN, i128::MAX));
+        let range = algebra::whole_range(ty.dtype);
         Facts { range, exact: false, multiple: 1, dims: vec![dim; ty.rank()], affine: None }
     }
 
-    fn bound(&mut self, dtype: DType, corners: &[Option<i128>]) {
-        let (least, most) = dtype.int_range().unwrap_or_default();
-        if corners.iter().all(|corner| corner.is_some_and(|corner| (least..=most).contains(&corner))) {
-            let corners = corners.iter().flatten();
-            self.range = corners.fold((most, least), |(low, high), &x| (low.min(x), high.max(x)));
-            self.exact = true;
+    fn bound(&mut self, dtype: DType, range: Interval) {
+        if algebra::fits(range, dtype) {
+            (self.range, self.exact) = (range, true);
         }
     }
 }
@@ -182,7 +180,7 @@ impl Indices {
                 facts.range = (0, last.unwrap_or(facts.range.1));
             }
             Op::Iota => {
-                facts.bound(ty.dtype, &[Some(0), Some(i128::from(ty.elements()) - 1)]);
+                facts.bound(ty.dtype, (0, i128::from(ty.elements()) - 1));
                 facts.dims[0] = DimFacts { step: Some(1), start_multiple: ANY_MULTIPLE, run: 1 };
                 facts.affine = Some(Affine { steps: vec![1], ..Affine::default() });
             }
@@ -205,7 +203,7 @@ impl Indices {
             Op::Compare(op, a, b) if kernel.dtype(a).is_int() => self.infer_comparison(op, a, b, &mut facts),
             Op::Select { on_true, on_false, .. } => {
                 let (a, b) = (&self[on_true], &self[on_false]);
-                facts.range = (a.range.0.min(b.range.0), a.range.1.max(b.range.1));
+                facts.range = algebra::hull(a.range, b.range);
                 facts.multiple = a.multiple.min(b.multiple);
             }
             _ => {}
@@ -215,7 +213,7 @@ impl Indices {
 
     fn infer_cast(&self, kernel: &Kernel, source: Value, dtype: DType, facts: &mut Facts) {
         let from = &self[source];
-        facts.bound(dtype, &[Some(from.range.0), Some(from.range.1)]);
+        facts.bound(dtype, from.range);
         (facts.multiple, facts.dims) = (from.multiple, from.dims.clone());
         // A sum that may have wrapped in the narrower type is not the same sum in the wider one.
         if dtype.bits() < kernel.dtype(source).bits() || self.is_unwrapped(kernel, source) {
@@ -228,7 +226,7 @@ impl Indices {
     }
 
     /// The bounds of an affine form over whole numbers.
-    fn affine_range(&self, affine: &Affine, lengths: &[u64]) -> (i128, i128) {
+    fn affine_range(&self, affine: &Affine, lengths: &[u64]) -> Interval {
         let (low, high) = affine.spread(lengths);
         let start = (low + i128::from(affine.constant), high + i128::from(affine.constant));
         affine.terms.iter().fold(start, |(low, high), (&term, &coefficient)| {
@@ -240,28 +238,19 @@ impl Indices {
     /// Whether `value` has an affine form that it equals as a whole number.
     fn is_unwrapped(&self, kernel: &Kernel, value: Value) -> bool {
         let ty = kernel.ty(value);
-        let (least, most) = ty.dtype.int_range().unwrap_or_default();
-        self[value].affine.as_ref().is_some_and(|affine| {
-            let (low, high) = self.affine_range(affine, &ty.lengths());
-            least <= low && high <= most
-        })
+        (self[value].affine.as_ref())
+            .is_some_and(|affine| algebra::fits(self.affine_range(affine, &ty.lengths()), ty.dtype))
     }
 
     fn infer_binary(&self, op: BinaryOp, a: Value, b: Value, dtype: DType, facts: &mut Facts) {
         let (a, b) = (&self[a], &self[b]);
-        let corners = |f: fn(i128, i128) -> Option<i128>| {
-            [
-                f(a.range.0, b.range.0),
-                f(a.range.0, b.range.1),
-                f(a.range.1, b.range.0),
-                f(a.range.1, b.range.1),
-            ]
-        };
+        algebra::binary_range(op, dtype, a.range, b.range)
+            .into_iter()
+            .for_each(|range| facts.bound(dtype, range));
         let shift = b.constant().filter(|count| (0..i128::from(dtype.bits().min(40))).contains(count));
         match op {
             BinaryOp::Add | BinaryOp::Sub => {
                 let sign = if op == BinaryOp::Add { 1 } else { -1 };
-                facts.bound(dtype, &corners(if sign > 0 { i128::checked_add } else { i128::checked_sub }));
                 facts.multiple = a.multiple.min(b.multiple);
                 facts.affine =
                     a.affine.as_ref().zip(b.affine.as_ref()).and_then(|(a, b)| a.add_scaled(b, sign));
@@ -271,42 +260,24 @@ impl Indices {
                 }
             }
             BinaryOp::Mul => {
-                facts.bound(dtype, &corners(i128::checked_mul));
                 let (varying, factor) = if a.constant().is_some() { (b, a) } else { (a, b) };
                 scale(facts, varying, factor.constant(), factor.multiple);
             }
             BinaryOp::Shl => {
                 let Some(shift) = shift else { return };
-                facts.bound(dtype, &corners(|x, count| Some(x << count)));
                 scale(facts, a, Some(1 << shift), 1 << shift);
             }
             BinaryOp::Shr => {
                 let Some(shift) = shift else { return };
-                facts.bound(dtype, &corners(|x, count| Some(x >> count)));
                 facts.multiple = (a.multiple >> shift).max(1);
                 for (dim, a) in facts.dims.iter_mut().zip(&a.dims).filter(|(_, a)| a.step == Some(1)) {
                     dim.run = a.start_multiple.min(1 << shift);
                 }
             }
-            BinaryOp::Div if b.range.0 > 0 => facts.bound(dtype, &corners(i128::checked_div)),
-            BinaryOp::FloorDiv if b.range.0 > 0 => facts.bound(dtype, &corners(i128::checked_div_euclid)),
-            BinaryOp::Mod | BinaryOp::Rem if b.range.0 > 0 && (op == BinaryOp::Mod || a.range.0 >= 0) => {
-                facts.bound(dtype, &[Some(0), Some(b.range.1 - 1)]);
-                facts.multiple = a.multiple.min(b.multiple);
+            BinaryOp::Mod | BinaryOp::Rem | BinaryOp::Min | BinaryOp::Max => {
+                facts.multiple = a.multiple.min(b.multiple)
             }
-            BinaryOp::And => {
-                facts.multiple = a.multiple.max(b.multiple);
-                if let Some(most) = [a, b].iter().filter(|x| x.range.0 >= 0).map(|x| x.range.1).min() {
-                    facts.bound(dtype, &[Some(0), Some(most)]);
-                }
-            }
-            BinaryOp::Min | BinaryOp::Max => {
-                facts.bound(
-                    dtype,
-                    &corners(if op == BinaryOp::Min { |a, b| Some(a.min(b)) } else { |a, b| Some(a.max(b)) }),
-                );
-                facts.multiple = a.multiple.min(b.multiple);
-            }
+            BinaryOp::And => facts.multiple = a.multiple.max(b.multiple),
             _ => {}
         }
     }

@@ -61,6 +61,10 @@ impl Pass for Pad {
                     reshape(rw, rw.get(*source), &old.ty(*source).lengths(), &old.ty(result).lengths());
                 rw.bind(result, value);
             }
+            Op::Assert { condition, kind, message } => {
+                let condition = filled(rw, *condition, Number::from_bool(true));
+                rw.replace(self, inst, Op::Assert { condition, kind: *kind, message: message.clone() });
+            }
             Op::Print(parts) => {
                 let parts = parts.iter().map(|part| printed(rw, part)).collect();
                 rw.replace(self, inst, Op::Print(parts));
@@ -77,13 +81,18 @@ fn valid(rw: &mut Rewriter<'_>, ty: &Type, dim: usize) -> Value {
     below(rw, coordinates, length, &axes, dim)
 }
 
+/// The padded form of `old`, with `number` in the added lanes.
+fn filled(rw: &mut Rewriter<'_>, old: Value, number: Number) -> Value {
+    let ty = rw.old.ty(old);
+    ragged_dims(ty).into_iter().fold(rw.get(old), |value, dim| {
+        let valid = valid(rw, ty, dim);
+        fill(rw, value, valid, number)
+    })
+}
+
 fn printed(rw: &mut Rewriter<'_>, part: &PrintPart) -> PrintPart {
     let PrintPart::Value(old) = *part else { return part.clone() };
-    let ty = rw.old.ty(old);
-    PrintPart::Value(ragged_dims(ty).into_iter().fold(rw.get(old), |value, dim| {
-        let valid = valid(rw, ty, dim);
-        fill(rw, value, valid, Number::zero(ty.dtype))
-    }))
+    PrintPart::Value(filled(rw, old, Number::zero(rw.old.dtype(old))))
 }
 
 impl Pad {

@@ -1,8 +1,9 @@
 //! Folds constants, shares equal instructions, moves invariants out of loops, does elementwise work before
-//! a broadcast rather than after it, and drops the masks that are always true.
+//! a broadcast rather than after it, and drops the masks and assertions that are always true.
 
 use super::{Pass, Rewriter, remove_dead_code};
 use crate::analysis::{Indices, Uses, written_alias_sets};
+use ferrion_ir::algebra::{self, Folded, Known};
 use ferrion_ir::{
     Axis, BinaryOp, Combine, DType, Inst, Kernel, Number, Op, Region, SecondaryMap, Type, Value,
 };
@@ -44,6 +45,14 @@ impl Pass for Simplify {
         let mut op = rw.op(inst);
         if let Op::Load(access) | Op::Store(access, _) | Op::Atomic { access, .. } = &mut op {
             access.mask = access.mask.filter(|&mask| rw.new.constant(mask) != Some(Number::from_bool(true)));
+        }
+        if let Op::Assert { condition, .. } = &mut op {
+            if rw.new.constant(*condition) == Some(Number::from_bool(true)) {
+                return;
+            }
+            if let Some(&Op::View { source, .. }) = rw.new.op(*condition) {
+                *condition = source;
+            }
         }
         if let Some(values) = self.without_control_flow(rw, &op) {
             return rw.bind_all(results, &values);
@@ -251,47 +260,23 @@ impl Simplify {
         b: Value,
         ty: &Type,
     ) -> Option<Value> {
-        use BinaryOp::*;
-        let integral = !ty.dtype.is_float();
-        for (constant, other) in [(b, a), (a, b)] {
-            let Some(number) = rw.new.constant(constant) else { continue };
-            // Adding 0.0 is no identity: it turns -0.0 into 0.0.
-            if Number::identity(op, ty.dtype) == Some(number) && (integral || op != Add) {
-                return Some(other);
-            }
-            let absorbs = match op {
-                Mul | And => Number::zero(ty.dtype),
-                Or => Number::from_int(ty.dtype, -1),
-                _ => continue,
-            };
-            if integral && number == absorbs {
-                return Some(constant);
-            }
-        }
-        if a == b && matches!(op, And | Or | Min | Max) {
-            return Some(a);
-        }
-        if !ty.dtype.is_int() {
-            return None;
-        }
-        let right = self.indices[b].constant();
-        let natural = self.indices[a].range.0 >= 0;
-        let shift = right.filter(|&divisor| divisor > 0 && divisor.count_ones() == 1).map(i128::ilog2);
-        let (op, operand) = match (op, shift) {
-            (Sub | Shl | Shr, _) if right == Some(0) => return Some(a),
-            (Min | Max, _) => {
-                let a_is_less = self.indices.decide(&rw.new, ferrion_ir::CompareOp::Le, a, b)?;
-                return Some(if a_is_less == (op == Min) { a } else { b });
-            }
-            (FloorDiv | Div, Some(shift)) if natural || op == FloorDiv => (Shr, shift.into()),
-            (Mod | Rem, Some(shift)) if natural || op == Mod => (And, (1 << shift) - 1),
-            (FloorDiv | Mod, None) if natural && self.indices[b].range.0 >= 0 => {
-                return Some(self.emit(rw, Op::Binary(if op == Mod { Rem } else { Div }, a, b), ty.clone()));
-            }
-            _ => return None,
+        let [left, right] =
+            [a, b].map(|x| Known::new(ty.dtype, rw.new.constant(x)).within(self.indices[x].range));
+        let by_loops = || {
+            (matches!(op, BinaryOp::Min | BinaryOp::Max) && ty.dtype.is_int()).then_some(())?;
+            let a_is_less = self.indices.decide(&rw.new, ferrion_ir::CompareOp::Le, a, b)?;
+            Some(if a_is_less == (op == BinaryOp::Min) { Folded::Left } else { Folded::Right })
         };
-        let operand = self.full(rw, Number::from_int(ty.dtype, operand), &ty.axes);
-        Some(self.emit(rw, Op::Binary(op, a, operand), ty.clone()))
+        Some(match algebra::fold_binary(op, left, right, a == b).or_else(by_loops) {
+            Some(Folded::Left) => a,
+            Some(Folded::Right) => b,
+            Some(Folded::Constant(number)) => self.full(rw, number, &ty.axes),
+            None => {
+                let (op, operand) = algebra::cheaper_division(op, left, right)?;
+                let operand = operand.map_or(b, |number| self.full(rw, number, &ty.axes));
+                self.emit(rw, Op::Binary(op, a, operand), ty.clone())
+            }
+        })
     }
 
     /// An elementwise operation or a load whose operands all repeat along a dimension, done without it.
@@ -327,17 +312,12 @@ impl Simplify {
 fn constant_result(kernel: &Kernel, indices: &Indices, op: &Op, dtype: DType) -> Option<Number> {
     let constant = |value: &Value| kernel.constant(*value);
     Some(match op {
-        Op::Unary(op, a) => constant(a)?.unary(*op),
-        Op::Binary(op, a, b) => constant(a)?.binary(*op, constant(b)?),
         Op::Compare(op, a, b) if kernel.dtype(*a).is_int() => {
             Number::from_bool(indices.decide(kernel, *op, *a, *b)?)
         }
-        Op::Compare(op, a, b) => Number::from_bool(constant(a)?.compare(*op, constant(b)?)),
-        Op::Cast(a) => constant(a)?.cast(dtype),
-        Op::Bitcast(a) => Number::from_bits(dtype, constant(a)?.bits()),
         Op::Reshape(source) | Op::Gather { source, .. } => constant(source)?,
         Op::Load(access) if !constant(access.mask.as_ref()?)?.as_bool() => Number::zero(dtype),
-        _ => return None,
+        _ => algebra::evaluate(op, dtype, &|value| kernel.constant(value))?,
     })
 }
 

@@ -3,8 +3,10 @@
 //! Pure instructions are reused, constant scalars fold, and a scalar goes to the outermost region that has
 //! its operands, so a parameter or a length made inside a loop is still good after it.
 
+use crate::algebra::{self, Folded, Known};
 use crate::builder::{Builder, MAX_ELEMENTS, MAX_INSTRUCTIONS, MAX_RANK, Operand};
 use crate::{Axis, BinaryOp, Combine, CompareOp, DType, ErrorKind, Number, Op, Region, Type, UnaryOp, Value};
+use std::collections::HashSet;
 
 impl Builder {
     pub(crate) fn dtype_of(&self, value: Value) -> DType {
@@ -67,12 +69,10 @@ impl Builder {
 
     fn place(&mut self, depth: usize, op: Op, types: Vec<Type>) -> Vec<Value> {
         self.check_limits(&types);
-        let (region, sources) = (self.scopes[depth].region, self.sources_of_op(&op));
+        let region = self.scopes[depth].region;
         let inst = self.kernel.append(region, op, types, self.loc);
         let results = self.kernel.insts[inst].results.clone();
-        for &result in &results {
-            (self.homes[result], self.sources[result]) = (Some((depth, region)), sources);
-        }
+        results.iter().for_each(|&result| self.homes[result] = Some((depth, region)));
         results
     }
 
@@ -96,7 +96,7 @@ impl Builder {
     pub(crate) fn emit(&mut self, op: Op, ty: Type) -> Value {
         let operands = op.operands();
         let outermost = operands.iter().map(|&operand| self.reach(operand)).max().unwrap_or(0);
-        let folded = self.evaluate(&op, ty.dtype, &|value| self.scalar_constant(value));
+        let folded = algebra::evaluate(&op, ty.dtype, &|value| self.scalar_constant(value));
         let op = folded.filter(|_| ty.rank() == 0).map_or(op, Op::Const);
         let key = (op, ty);
         if let Some(&value) = self.known.get(&key).filter(|&&value| self.depth(value).is_some()) {
@@ -130,32 +130,26 @@ impl Builder {
         complete.then(|| self.emit(op, self.type_of(value)))
     }
 
+    /// Whether `value` is computed from one for which `is_source` gives true. False ends the search there.
+    pub(crate) fn depends_on(&self, value: Value, is_source: &dyn Fn(Value) -> Option<bool>) -> bool {
+        let (mut pending, mut seen) = (vec![value], HashSet::new());
+        while let Some(value) = pending.pop() {
+            match is_source(value) {
+                Some(true) => return true,
+                None if seen.insert(value) => {
+                    pending.extend(self.kernel.op(value).into_iter().flat_map(Op::operands))
+                }
+                _ => {}
+            }
+        }
+        false
+    }
+
     pub(crate) fn scalar_constant(&self, value: Value) -> Option<Number> {
         match self.kernel.op(value) {
             Some(Op::Const(number)) => Some(*number),
             _ => None,
         }
-    }
-
-    /// The result of an elementwise operation whose operands `known` all gives.
-    pub(crate) fn evaluate(
-        &self,
-        op: &Op,
-        dtype: DType,
-        known: &dyn Fn(Value) -> Option<Number>,
-    ) -> Option<Number> {
-        Some(match *op {
-            Op::Unary(op, a) => known(a)?.unary(op),
-            Op::Binary(op, a, b) => known(a)?.binary(op, known(b)?),
-            Op::Compare(op, a, b) => Number::from_bool(known(a)?.compare(op, known(b)?)),
-            Op::Select { condition, on_true, on_false } => {
-                let (on_true, on_false) = (known(on_true)?, known(on_false)?);
-                if known(condition)?.as_bool() { on_true } else { on_false }
-            }
-            Op::Cast(a) => known(a)?.cast(dtype),
-            Op::Bitcast(a) => Number::from_bits(dtype, known(a)?.bits()),
-            _ => return None,
-        })
     }
 
     /// A scalar as an operand: a constant where its value is settled.
@@ -227,19 +221,15 @@ impl Builder {
     pub(crate) fn binary(&mut self, op: BinaryOp, a: Value, b: Value) -> Value {
         let dtype = self.dtype_of(a);
         let ([a, b], axes) = self.alike([a, b]);
-        // Adding 0.0 turns -0.0 into 0.0, so among floats only a factor of 1 is neutral.
-        let neutral = Number::identity(op, dtype).filter(|_| !dtype.is_float() || op == BinaryOp::Mul);
-        let right_neutral = match op {
-            BinaryOp::Sub | BinaryOp::Shl | BinaryOp::Shr => Some(Number::zero(dtype)),
-            BinaryOp::Div | BinaryOp::FloorDiv => Some(Number::from_int(dtype, 1)),
-            _ => neutral,
-        };
-        if right_neutral.is_some() && self.kernel.constant(b) == right_neutral {
-            a
-        } else if neutral.is_some() && self.kernel.constant(a) == neutral {
-            b
-        } else {
-            self.emit(Op::Binary(op, a, b), Type::new(dtype, axes))
+        let [left, right] = [a, b].map(|operand| Known::new(dtype, self.kernel.constant(operand)));
+        match algebra::fold_binary(op, left, right, a == b) {
+            Some(Folded::Left) => a,
+            Some(Folded::Right) => b,
+            Some(Folded::Constant(number)) => {
+                let constant = self.constant(number);
+                self.splat(constant, &axes)
+            }
+            None => self.emit(Op::Binary(op, a, b), Type::new(dtype, axes)),
         }
     }
 

@@ -6,7 +6,7 @@
 use crate::builder::{Builder, Operand};
 use crate::{
     Axis, DType, Error, Number, Op, PrimaryMap, Result, Scalar, ScalarParam, Size, SymbolDef, Tensor,
-    TensorParam, Type, Value,
+    TensorParam, Type, Value, algebra,
 };
 use std::collections::HashSet;
 
@@ -61,7 +61,7 @@ impl Builder {
             Op::Const(number) => Some(number),
             Op::Param(scalar) => Some(self.scalar_examples[scalar]),
             Op::Length(axis) => self.static_lanes(axis).map(|lanes| Number::from_int(dtype, lanes.into())),
-            _ => self.evaluate(op, dtype, &|value| self.examples.get(&value).copied()),
+            _ => algebra::evaluate(op, dtype, &|value| self.examples.get(&value).copied()),
         }
     }
 
@@ -72,6 +72,10 @@ impl Builder {
             Operand::Block(_) => None,
             constant => Some(constant),
         }
+    }
+
+    pub(crate) fn example_int(&self, operand: Operand) -> Option<i128> {
+        if let Operand::Int(value) = self.example(operand)? { Some(value) } else { None }
     }
 
     /// As [`Builder::example`], and pins the parameters that decide it.

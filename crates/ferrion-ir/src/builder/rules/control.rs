@@ -53,8 +53,14 @@ impl Builder {
     }
 
     fn carry(&mut self, operands: &[Operand]) -> Vec<Carried> {
-        let carry =
-            |&initial: &Operand| Carried { initial, value: self.convert(initial, self.dtype(initial)) };
+        let carry = |&initial: &Operand| {
+            // Nothing bounds a Python int that grows from turn to turn.
+            let grows = initial.block().is_none() && self.dtype(initial) == DType::I32;
+            Carried {
+                initial,
+                value: self.convert(initial, if grows { DType::I64 } else { self.dtype(initial) }),
+            }
+        };
         operands.iter().map(carry).collect()
     }
 
@@ -69,7 +75,6 @@ impl Builder {
         let params = self.open(construct, types.collect())?;
         let inside = carried.iter().zip(&params[params.len() - carried.len()..]).map(|(carried, &value)| {
             self.kernel.values[value].name = self.kernel.values[carried.value].name.clone();
-            self.sources[value] = self.sources[carried.value];
             carried.initial.block().map_or(Operand::Scalar(value), |block| Block { value, ..block }.into())
         });
         Ok((params.first().copied(), inside.collect()))
@@ -91,8 +96,7 @@ impl Builder {
         let construct = Construct::For { range, carried: carried.clone() };
         let (index, inside) = self.open_loop(construct, Some(Type::scalar(dtype)), &carried)?;
         let index = index.ok_or_else(unbalanced)?;
-        self.sources[index] = self.sources_of(range);
-        self.note_range(index, bounds);
+        self.loops.insert(index, bounds);
         Ok((Operand::Scalar(index), inside))
     }
 
@@ -165,7 +169,8 @@ impl Builder {
             .collect();
         let mut yields = Vec::new();
         for &at in &changed {
-            yields.push(self.successor(carried[at], successors[at], &label(names, at))?);
+            let next = self.successor(carried[at], successors[at], &label(names, at))?;
+            yields.push(Block { value: self.where_valid(next, params[at]), ..next });
         }
 
         let scope = self.close(yields.iter().map(|block| block.value).collect())?;

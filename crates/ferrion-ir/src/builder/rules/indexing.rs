@@ -1,7 +1,8 @@
 //! Subscripts of host tensors: the axes of the result, an index per dimension, and the masks.
 //!
 //! The rules are not NumPy's. Tiles, slices and index blocks of rank 1 each add their own axis, in place.
-//! Only adjacent index blocks, one of them of higher rank, broadcast together.
+//! Only adjacent index blocks, one of them of higher rank, broadcast together. But two items that walk one tile,
+//! as in `p[r, labels[r]]`, name pairs.
 
 use super::masks::Mask;
 use super::promote::fits_in;
@@ -39,8 +40,6 @@ pub(crate) struct Selection {
     pub padding: Vec<Mask>,
     /// The dimensions that a tile makes, and which its own loop therefore masks.
     pub tiles: Vec<(usize, Tile)>,
-    /// The indices of dimensions of size 1.
-    pub ignored: Vec<Value>,
 }
 
 impl Builder {
@@ -74,6 +73,7 @@ impl Builder {
         let mut subscript = self.complete(subscript, sizes.len())?;
         let together = self.broadcast_index_blocks(&mut subscript)?;
         let mut shared: Option<Vec<usize>> = None;
+        let mut walked: Vec<(Axis, Index, Vec<usize>)> = Vec::new();
         let mut dims = sizes.iter();
         for index in subscript {
             let Some(&size) = (index != Index::NewAxis).then(|| dims.next()).flatten() else {
@@ -82,10 +82,7 @@ impl Builder {
             };
             let length = self.size_operand(size);
             let block = match index {
-                Index::Tile(tile) => {
-                    into.tiles.push((into.axes.len(), tile));
-                    self.tiles[tile].index.into()
-                }
+                Index::Tile(tile) => self.tiles[tile].index.into(),
                 Index::Slice { start, stop, step } => self.slice(length, start, stop, step)?,
                 Index::At(operand) => self.index_block(operand, length)?,
                 Index::NewAxis | Index::Ellipsis => {
@@ -94,21 +91,57 @@ impl Builder {
             };
             let axes = self.axes_of(block.value);
             let joins = together && matches!(index, Index::At(_)) && !axes.is_empty();
-            let places = shared.clone().filter(|_| joins).unwrap_or_else(|| {
+            let partner = walked
+                .iter()
+                .find(|(axis, other, _)| axes == [*axis] && self.are_paired(*axis, [*other, index]));
+            let known = if joins { shared.clone() } else { partner.map(|(.., places)| places.clone()) };
+            let places = known.unwrap_or_else(|| {
                 into.axes.extend(&axes);
                 (into.axes.len() - axes.len()..into.axes.len()).collect()
             });
             into.padding.extend(self.padding(block).iter().map(|mask| mask.moved(|dim| places[dim])));
-            if joins {
-                shared = Some(places.clone());
+            match axes[..] {
+                _ if joins => shared = Some(places.clone()),
+                [axis] => walked.push((axis, index, places.clone())),
+                _ => {}
             }
-            into.ignored.extend((size == Size::Const(1)).then_some(block.value));
+            if let Index::Tile(tile) = index {
+                into.tiles.push((places[0], tile));
+            }
             into.indices.push(match size {
                 Size::Const(1) => (self.int(self.options.index_dtype, 0), Vec::new()),
                 _ => (block.value, places),
             });
         }
         Ok(())
+    }
+
+    /// Whether two items of rank 1 that have one axis name pairs. Along a tile they do if one is loaded. If neither
+    /// is, a block size that the kernel states makes them a window, and so does a position within the tile.
+    fn are_paired(&self, axis: Axis, items: [Index; 2]) -> bool {
+        let Some(tile) = self.running_tile(axis).map(|tile| &self.tiles[tile]) else { return false };
+        let blocks: Vec<Value> = items
+            .iter()
+            .filter_map(|item| if let Index::At(at) = item { at.value() } else { None })
+            .collect();
+        let reads = |block: Value, is_source: &dyn Fn(Value) -> bool| {
+            self.depends_on(block, &|value| match value {
+                _ if is_source(value) => Some(true),
+                _ => (value == tile.index || self.depth(value) < Some(tile.scope.0)).then_some(false),
+            })
+        };
+        let walks = |value: Value| self.axes_of(value).contains(&axis);
+        let is_data = |value| {
+            walks(value)
+                && self.kernel.op(value).is_none_or(|op| op.access().is_some() || !op.regions().is_empty())
+        };
+        let is_local = |value: Value| {
+            let is_lanes = |op: &Op| *op == Op::Length(axis) || *op == Op::Iota && walks(value);
+            Some(value) == tile.begin.value() || self.kernel.op(value).is_some_and(is_lanes)
+        };
+        let is_tuned = self.static_lanes(axis).is_none();
+        blocks.iter().any(|&block| reads(block, &is_data))
+            || is_tuned && !blocks.is_empty() && !blocks.iter().any(|&block| reads(block, &is_local))
     }
 
     /// Broadcasts the index blocks together, if the rules say so. Those that stay apart lose the

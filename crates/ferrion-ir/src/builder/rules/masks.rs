@@ -77,6 +77,28 @@ impl Builder {
         self.padded(value, masks)
     }
 
+    /// What a carried block becomes at the end of a turn: `next`, but `old` in the lanes that are invalid in this
+    /// turn of the innermost loop, if that is a tile loop.
+    pub(crate) fn where_valid(&mut self, next: Block, old: Value) -> Value {
+        let (depth, axes) = (self.scopes.len() - 1, self.axes_of(next.value));
+        let own = self.running_tiles().next().filter(|&tile| self.tiles[tile].scope.0 == depth);
+        let Some((axis, Some(valid))) = own.map(|tile| (self.tiles[tile].axis, self.tiles[tile].mask)) else {
+            return next.value;
+        };
+        let mut masks = self.padding(next);
+        masks.retain(|mask| self.depends_on(mask.value, &|value| (value == valid).then_some(true)));
+        let dims = (0..axes.len()).filter(|&dim| axes[dim] == axis);
+        masks.extend(dims.filter_map(|dim| self.place_mask(valid, &axes, dim).ok()));
+        if let Some(&Op::Binary(BinaryOp::Add, a, b)) = self.kernel.op(next.value)
+            && (a == old || b == old)
+        {
+            masks.retain(|mask| {
+                !self.is_zero_outside(if a == old { b } else { a }, mask, &mut { ZERO_SEARCH })
+            });
+        }
+        self.conjunction(&masks, &axes).map_or(next.value, |valid| self.choose(valid, next.value, old))
+    }
+
     /// As `spread`, with the padding.
     pub(crate) fn spread_block(&mut self, block: Block, places: &[usize], axes: &[Axis]) -> Block {
         let value = self.spread(block.value, places, axes);
@@ -115,7 +137,11 @@ impl Builder {
     /// The mask of an axis. That of a jagged axis also has its parents' axes, before its own.
     fn axis_mask(&mut self, axis: Axis) -> Option<Value> {
         match self.bound(axis) {
-            Some(length) => Some(self.prefix_mask(axis, length)),
+            Some(length) => {
+                let mask = self.prefix_mask(axis, length);
+                self.axis_masks.insert(mask);
+                Some(mask)
+            }
             None => self.running_tile(axis).and_then(|tile| self.tiles[tile].mask),
         }
     }
@@ -160,14 +186,8 @@ impl Builder {
         Ok(distinct(masks))
     }
 
-    /// The masks that a reduction or a dot along `dims` applies. Invalid lanes of other axes only reach
-    /// invalid lanes of the result, which matters just if the axis outlives its loop and its mask.
     pub(crate) fn contraction_masks(&mut self, block: Block, dims: &[usize]) -> Result<Vec<Mask>> {
-        let outlives = |axis: Axis| self.running_tile(axis).is_some_and(|tile| self.tiles[tile].outlived);
-        let axes = self.axes_of(block.value);
-        let lasting = (0..axes.len()).filter(|&dim| outlives(axes[dim]) && !self.is_jagged(axes[dim]));
-        let dims: Vec<usize> = dims.iter().copied().chain(lasting).collect();
-        self.masks_along(block, &dims)
+        self.masks_along(block, dims)
     }
 
     /// Where all the masks hold, in a block with these axes.

@@ -62,7 +62,6 @@ impl Builder {
             let safe = self.binary(BinaryOp::Or, valid, inside);
             self.restrict(&mut access, safe);
         }
-        self.check_race(access.operands().chain(selection.ignored), access.tensor, value.value);
         self.append(Op::Store(access, value.value), Vec::new());
         Ok(())
     }
@@ -221,11 +220,7 @@ impl Builder {
             let addresses = self.cast(addresses.value, DType::U64);
             self.spread(addresses, &places, axes)
         });
-        let access = Access { tensor: memory.tensor, indices, mask, base };
-        if extra.is_none() && selection.padding.is_empty() {
-            self.check_bounds(&access);
-        }
-        Ok((access, masks))
+        Ok((Access { tensor: memory.tensor, indices, mask, base }, masks))
     }
 
     fn extra_mask(&mut self, mask: Operand, axes: &[Axis]) -> Result<Block> {

@@ -10,4 +10,3 @@ pub(super) mod random;
 pub(super) mod ranks;
 pub(super) mod rounded;
 pub(super) mod tiles;
-pub(super) mod warnings;

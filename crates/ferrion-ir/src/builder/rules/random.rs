@@ -1,9 +1,11 @@
 //! Random numbers: Philox 4x32 with 10 rounds (Salmon et al., SC 2011), a pure function of a seed and an
 //! offset. An element's offset is its position in the whole iteration space, so block sizes do not matter.
 
+use super::control::Construct;
 use crate::builder::core::lane::Lane;
 use crate::builder::{Block, Builder, Operand, Tile};
 use crate::{Axis, BinaryOp, DType, ErrorKind, Result, UnaryOp, Value, named_enum};
+use std::collections::BTreeSet;
 
 const ROUNDS: usize = 10;
 const MULTIPLIERS: [i64; 2] = [0xD251_1F53, 0xCD9E_8D57];
@@ -12,6 +14,8 @@ const KEY_STEPS: [i64; 2] = [0x9E37_79B9, 0xBB67_AE85];
 const UNIFORM_SCALE: f64 = 4.656_612_734_2e-10;
 /// Keeps the logarithm of the Box-Muller transform finite.
 const LEAST_UNIFORM: f64 = 1e-7;
+/// An odd step, so that its multiples are distinct seeds.
+const GOLDEN_RATIO: i64 = 0x9E37_79B9_7F4A_7C15_u64 as i64;
 /// The extent of a jagged range, whose true length depends on the rows that share a tile.
 const JAGGED_EXTENT: i128 = 1 << 32;
 
@@ -99,6 +103,39 @@ impl Builder {
             offsets = self.binary(BinaryOp::Add, outer, index);
         }
         Ok(offsets.into())
+    }
+
+    /// `seed`, made different for each program and each turn that the offsets of `shape` do not tell apart.
+    pub fn own_seed(&mut self, seed: Operand, shape: &[Operand]) -> Result<Operand> {
+        if self
+            .scopes
+            .iter()
+            .any(|it| matches!(it.construct, Construct::WhileCondition { .. } | Construct::WhileBody { .. }))
+        {
+            let remedy = "Count the turns, and pass the count to `hl.rand` in its seed or its offsets.";
+            let cause = "PyTorch's random functions would repeat in a `while` loop";
+            return Err(self.error(ErrorKind::NotAllowedOnDevice, cause, remedy));
+        }
+        let mut counted = Vec::new();
+        for tile in self.axes_for(shape)?.into_iter().filter_map(|axis| self.running_tile(axis)) {
+            counted.push(tile);
+            for outer in self.running_tiles().filter(|&outer| outer < tile) {
+                let cuts_it = |&inner: &Tile| {
+                    self.tiles[inner].range == [self.tiles[outer].begin, self.tiles[outer].end]
+                };
+                counted.extend(counted.last().is_some_and(cuts_it).then_some(outer));
+            }
+        }
+        let is_counted =
+            |index: Value| counted.iter().any(|&tile| self.tiles[tile].begin.value() == Some(index));
+        let open =
+            self.loops.keys().copied().filter(|&index| self.depth(index).is_some() && !is_counted(index));
+        let (open, mut seed) = (BTreeSet::from_iter(open), self.convert(seed, DType::I64));
+        for index in open {
+            let index = self.cast(index, DType::I64);
+            seed = self.formula([seed, index], |[seed, index]| (seed + index) * GOLDEN_RATIO);
+        }
+        Ok(Operand::Scalar(seed))
     }
 
     fn coordinate(&mut self, axis: Axis) -> Result<(Value, Operand)> {

@@ -25,9 +25,7 @@ pub(crate) struct TileData {
     /// Of rank 2 or more for a jagged tile.
     pub mask: Option<Value>,
     /// The place in `scopes` of the loop's body, and its region.
-    scope: (usize, crate::Region),
-    /// Whether a block with this axis is carried out of the loop.
-    pub outlived: bool,
+    pub scope: (usize, crate::Region),
 }
 
 named_enum! {
@@ -47,7 +45,7 @@ impl Builder {
         let (axis, step) = self.tile_axis(block_size)?;
         self.check_range(begin, end)?;
         let start = self.root_dim([begin, end], Step::Tile(axis), step)?;
-        Ok(self.add_tile(axis, [begin, end], start, &[]))
+        Ok(self.add_tile(axis, [begin, end], start))
     }
 
     /// Adds a dimension to the root loop, and gives its index.
@@ -67,9 +65,7 @@ impl Builder {
         let program = self.emit(Op::ProgramId(self.kernel.grid.len() - 1), ty);
         let offset = self.integer(BinaryOp::Mul, Operand::Scalar(program), stride);
         let index = self.integer(BinaryOp::Add, begin, offset);
-        if let Some(value) = index.value() {
-            self.note_range(value, [begin, end, stride]);
-        }
+        self.loops.extend(index.value().map(|value| (value, [begin, end, stride])));
         Ok(index)
     }
 
@@ -92,7 +88,7 @@ impl Builder {
         let range = [self.tile_bound(begin)?, self.tile_bound(end)?];
         self.check_range(range[0], range[1])?;
         let (start, inside) = self.begin_grid_loop(range[0], range[1], step, carried)?;
-        Ok((self.add_tile(axis, range, start, carried), inside))
+        Ok((self.add_tile(axis, range, start), inside))
     }
 
     /// Opens a loop from 0 to the greatest of `lengths`, in which lane `k` of a row is valid below that
@@ -186,22 +182,23 @@ impl Builder {
         if bounds.iter().any(is_wide) { DType::I64 } else { self.options.index_dtype }
     }
 
-    fn add_tile(&mut self, axis: Axis, range: [Operand; 2], begin: Operand, carried: &[Operand]) -> Tile {
+    fn add_tile(&mut self, axis: Axis, range: [Operand; 2], begin: Operand) -> Tile {
         let dtype = self.position_dtype(&[range[0], range[1], begin]);
         let (start, iota) = (self.convert(begin, dtype), self.iota(dtype, axis));
         let index = self.binary(BinaryOp::Add, start, iota);
-        self.note_range(index, [range[0], range[1], Operand::Int(1)]);
+        self.unwrapped.insert(index);
         let (end, mask) = if self.static_lanes(axis) == Some(1) {
             (self.integer(BinaryOp::Add, begin, Operand::Int(1)), None)
         } else {
             let (length, limit) = (self.length(axis), self.convert(range[1], dtype));
             let full = self.integer(BinaryOp::Add, begin, length);
+            self.unwrapped.extend(full.value());
             (self.integer(BinaryOp::Min, full, range[1]), Some(self.compare(CompareOp::Lt, index, limit)))
         };
-        let outlived = carried.iter().any(|&operand| self.axes(operand).contains(&axis));
+        self.axis_masks.extend(mask);
         let depth = self.scopes.len() - 1;
         let scope = (depth, self.scopes[depth].region);
-        self.tiles.push(TileData { axis, range, begin, end, index, mask, scope, outlived })
+        self.tiles.push(TileData { axis, range, begin, end, index, mask, scope })
     }
 
     /// The tiles whose loops are running, from the innermost outwards.

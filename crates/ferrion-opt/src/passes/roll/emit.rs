@@ -169,6 +169,10 @@ impl Pass for Chunk<'_> {
                 let acc = self.carried.pop_front().expect("`starts` gave it one");
                 self.carried.push_back(rw.emit(Op::Dot { lhs, rhs, acc, precision }, rw.ty(acc)));
             }
+            Op::Assert { condition, kind, message } => {
+                let condition = self.filled(rw, condition, BinaryOp::And);
+                rw.replace(self, inst, Op::Assert { condition, kind, message });
+            }
             mut op @ (Op::Load(_) | Op::Store(..) | Op::Atomic { .. }) => {
                 let block = data.results.first().or(data.op.operands().last()).map(|&block| rw.old.ty(block));
                 let valid = block.and_then(|block| self.valid(rw, &self.retype(block).axes));

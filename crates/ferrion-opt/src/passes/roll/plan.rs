@@ -113,8 +113,9 @@ impl<'a> Plan<'a> {
             // The combiner is applied to whole chunks, lane by lane.
             op if self.crosses_chunks(op) => inner().all(|op| op.regions().is_empty()),
             Op::For { .. } | Op::While { .. } | Op::If { .. } => {
+                let can_repeat = |op: &Op| !op.has_effect() || matches!(op, Op::Assert { .. });
                 data.results.iter().all(is_wide)
-                    && !inner().any(|op| op.has_effect() || self.crosses_chunks(op))
+                    && inner().all(|op| can_repeat(op) && !self.crosses_chunks(op))
             }
             _ => true,
         };
