@@ -6,7 +6,7 @@
 //! | `//! rollable` | the axes that can be cut |
 //! | `//! merges` | how each loop's carried values merge |
 //!
-//! The passes are `prepare`, `pad`, `roll=CHUNK` and `roll_dots=CHUNK`.
+//! The passes are `expand`, `prepare`, `pad`, `roll=CHUNK` and `roll_dots=CHUNK`.
 
 mod runner;
 
@@ -21,6 +21,7 @@ const SUITE: Suite = Suite { folder: concat!(env!("CARGO_MANIFEST_DIR"), "/tests
 fn pass(name: &str, argument: &str, kernel: &Kernel) -> Option<Kernel> {
     Some(match name {
         "prepare" => simplify(&specialised(kernel)),
+        "expand" => kernel.clone().expanded(),
         "pad" => pad(&specialised(kernel)),
         "roll" => roll_all(kernel, &[argument.parse().ok(); 4]),
         "roll_dots" => rollable_dot_axes(kernel).into_iter().fold(kernel.clone(), |kernel, axis| {

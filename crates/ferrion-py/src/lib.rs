@@ -11,14 +11,32 @@ mod workspace;
 
 use ferrion_ir as ir;
 use pyo3::prelude::*;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 /// One traced root loop.
 #[pyclass(frozen, module = "ferrion._native")]
 pub struct IrKernel(pub Arc<ir::Kernel>);
 
+impl IrKernel {
+    /// `addresses` has each tensor's first byte, and `registered` the block sizes that host code was given.
+    pub fn new(
+        builder: &ir::builder::Builder,
+        _addresses: Vec<u64>,
+        _registered: BTreeMap<ir::Site, u64>,
+    ) -> PyResult<IrKernel> {
+        Ok(IrKernel(Arc::new(builder.finish().map_err(raise)?)))
+    }
+}
+
 #[pymethods]
 impl IrKernel {
+    /// Whether it accesses memory through addresses of its own.
+    fn has_raw_accesses(&self) -> bool {
+        let accesses = self.0.walk(self.0.body).into_iter().filter_map(|inst| self.0.insts[inst].op.access());
+        accesses.into_iter().any(|access| access.base.is_some())
+    }
+
     fn sites(&self) -> Vec<(ir::Site, u64, u64, Option<u64>)> {
         let tuned = |symbol: &ir::SymbolDef| match *symbol {
             ir::SymbolDef::Tuned { site, min, max, extent } => Some((site, min, max, extent)),
