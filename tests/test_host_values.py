@@ -14,7 +14,7 @@ import ferrion.language as hl
 import pytest
 import torch
 from ferrion import _debug
-from ferrion._host import Program
+from ferrion._host import HostCode
 from ferrion.autotuner import PowerOfTwoFragment
 from ferrion.language import tile as each_tile
 
@@ -35,14 +35,14 @@ def check(got, want):
 @pytest.fixture
 def traces(monkeypatch):
     """The distinct programs that are traced."""
-    seen, trace = set(), Program.trace
+    seen, trace = set(), HostCode.trace
 
     def recording(*arguments):
         result = trace(*arguments)
         seen.add((str(result.kernel), repr(result.guards)))
         return result
 
-    monkeypatch.setattr(Program, "trace", recording)
+    monkeypatch.setattr(HostCode, "trace", recording)
     return seen
 
 
@@ -218,7 +218,7 @@ def test_a_tensor_without_a_device_is_made_on_that_of_the_arguments():
 
     sizes, x = torch.tensor([9]), torch.randn(9, device=DEVICE)
     torch.testing.assert_close(kernel(shifted)(sizes, x), x + torch.arange(9, device=DEVICE))
-    assert Program(shifted).discover((sizes, x.to("meta")), {}).traces[0].device.type == "meta"
+    assert HostCode(shifted).discover((sizes, x.to("meta")), {}).traces[0].device.type == "meta"
 
 
 def test_containers():

@@ -25,7 +25,8 @@ def doubled(x, out=None):
 def test_autograd_notices_a_write_to_a_saved_tensor(device, view):
     doubled(torch.ones(37, device=device))
     saved = torch.randn(37, device=device, requires_grad=True).exp()
-    doubled(torch.ones_like(view(saved)), view(saved))
+    with torch.no_grad():
+        doubled(torch.ones_like(view(saved)), view(saved))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         saved.sum().backward()
 

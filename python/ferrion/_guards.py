@@ -6,46 +6,89 @@ alignment, offset width, multiples, capacities, alias sets, one device), so guar
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, NamedTuple
 
-if TYPE_CHECKING:
-    import torch
+import torch
 
-    from ._native import IrKernel
-    from ._trace.ranks import Shared
+from . import _native, exc
 
-Step = tuple[Literal["item", "attr", "size", "stride"], object]
-"""`value[key]`, `getattr(value, key)`, `value.size(key)` or `value.stride(key)`."""
+Step = tuple[Literal["item", "attr", "size", "stride", "root", "call", "through"], Any]
+"""`value[key]`, `getattr(value, key)`, `value.size(key)` or `value.stride(key)`; the object of the `Anchor`
+`key`; `value(*key[0], **dict(key[1]))`; or `key(value)`.
+"""
 
 Path = tuple[Step, ...]
 """Leads from the tuple of a root loop's inputs to one value. A path that cannot be followed is a miss."""
 
+Test = Literal["is", "equals", "type", "len", "keys", "lacks", "same", "alias", "other"]
+
+
+class Anchor:
+    """An object at which paths start, such as a class or a module's globals. It is compared by identity."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Anchor) and other.value is self.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __repr__(self) -> str:
+        return f"<{type(self.value).__name__} at {id(self.value):#x}>"
+
+
+def path_to(value: object) -> Path:
+    return (("root", Anchor(value)),)
+
 
 def follow(path: Path, value: Any) -> Any:
     for kind, key in path:
-        if kind == "attr":
-            value = getattr(value, str(key))
+        if kind == "item":
+            value = value[key]
+        elif kind == "attr":
+            value = getattr(value, key)
+        elif kind == "root":
+            value = key.value
+        elif kind == "call":
+            value = value(*key[0], **dict(key[1]))
         else:
-            value = value[key] if kind == "item" else getattr(value, kind)(key)
+            value = key(value) if kind == "through" else getattr(value, kind)(key)
     return value
 
 
 @dataclass(frozen=True)
 class Guard:
     """`is`: the very object `expected`. `equals`: of its type and equal to it. `type`: of exactly that type.
-    `len`: of that length. `keys`: a dict with that tuple of keys. `same`: equal to the value at the path
-    `expected`.
+    `len`: of that length. `keys`: a dict with that tuple of keys. `lacks`: the step `expected` finds nothing.
+
+    The other three compare with the value at the path `expected`. `same`: an equal int. `alias`: that very
+    object. `other`: another object.
     """
 
     path: Path
-    test: Literal["is", "equals", "type", "len", "keys", "same"]
+    test: Test
     expected: object
+
+
+class Shared(NamedTuple):
+    """What a root loop has to do with other ranks."""
+
+    link: Any
+    """Its `_ranks.launch.Link`."""
+    facts: dict[str, Any]
+    """What all of them must agree on."""
 
 
 @dataclass(frozen=True)
 class Trace:
-    kernel: IrKernel
+    kernel: _native.IrKernel
+    name: str
+    location: exc.Location
+    """Of the root loop."""
     tensors: tuple[Path, ...]
     """One for each tensor parameter of the kernel."""
     scalars: tuple[Path, ...]
@@ -53,8 +96,9 @@ class Trace:
     guards: tuple[Guard, ...]
     device: torch.device | None
     """Where the tensors are; `None` if the loop touches no tensor."""
-    new_tensors: tuple[int, ...] = ()
-    """The tensor parameters that host code has surely allocated in the same call."""
     shared: Shared | None = None
-    """What a distributed kernel has to do with other ranks."""
     warnings: tuple[Warning, ...] = ()
+
+    @functools.cached_property
+    def gradient_flows(self) -> list[tuple[int, list[int], bool]]:
+        return _native.gradient_flows(self.kernel)

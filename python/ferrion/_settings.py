@@ -71,6 +71,7 @@ _FROM_TEXT: dict[str, Callable[[str], Any]] = {
     "fast_math": _flag,
     "print_output_code": _flag,
     "force_autotune": _flag,
+    "strict_table": _flag,
     "autotune_effort": str.lower,
     "autotune_budget_seconds": float,
     "autotune_random_seed": int,
@@ -89,13 +90,14 @@ class Settings:
 
     static_shapes: bool = True
     index_dtype: torch.dtype | None = None
-    dot_precision: str = "tf32"
+    dot_precision: str | None = None
     fast_math: bool = False
     distributed: bool = False
     print_output_code: bool = False
     ignore_warnings: Sequence[type[Warning]] = ()
     ref_mode: RefMode = RefMode.OFF
     force_autotune: bool = False
+    strict_table: bool = False
     autotune_effort: str = "default"
     autotune_budget_seconds: float | None = None
     autotune_random_seed: int = 0
@@ -127,7 +129,7 @@ class Settings:
         budget, jobs = self.autotune_budget_seconds, self.autotune_precompile_jobs
         for name, is_valid, wanted in [
             ("autotune_effort", self.autotune_effort in EFFORTS, f"one of {', '.join(EFFORTS)}"),
-            ("dot_precision", self.dot_precision in list(_PRECISIONS), "tf32, tf32x3 or ieee"),
+            ("dot_precision", self.dot_precision in [None, *_PRECISIONS], "tf32, tf32x3, ieee or None"),
             ("index_dtype", self.index_dtype in _INDEX_DTYPES.values(), "torch.int32, torch.int64 or None"),
             ("autotune_budget_seconds", budget is None or _is_at_least(budget, 0), "a number of seconds"),
             ("autotune_precompile_jobs", jobs is None or (type(jobs) is int and jobs > 0), "a positive int"),
@@ -138,9 +140,9 @@ class Settings:
                 raise exc.InvalidSetting(f"the setting {name} is {getattr(self, name)!r}", f"Give {wanted}.")
 
     @property
-    def precision(self) -> str:
-        """`dot_precision`, under the name that the compiler knows."""
-        return _PRECISIONS[self.dot_precision]
+    def precision(self) -> str | None:
+        """`dot_precision`, under the name that the compiler knows. `None` follows PyTorch."""
+        return self.dot_precision and _PRECISIONS[self.dot_precision]
 
     def to_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in (*self.__dataclass_fields__, *_HELION_ONLY)}

@@ -19,6 +19,7 @@ from collections.abc import Mapping
 from types import CodeType
 
 from .. import exc
+from .._trace.questions import Questions
 from .._trace.root import CONTROL, Join
 from .names import Liveness, Names, bound_by, read_by
 from .source import Source
@@ -27,12 +28,6 @@ from .syntax import PREFIX, at, load, method_call, store, thunk
 MAX_NESTING = 16
 
 _TORCH_SCAN = "._higher_order_ops.associative_scan"
-_TESTS: dict[type[ast.cmpop], tuple[str, bool]] = {
-    ast.Is: ("identical", False),
-    ast.IsNot: ("identical", True),
-    ast.In: ("contains", False),
-    ast.NotIn: ("contains", True),
-}
 _REFUSED: dict[type[ast.stmt], tuple[type[exc.Base], str, str]] = {
     ast.Return: (exc.NotAllowedOnDevice, "return", "Put the rest of the body under an `if`."),
     ast.With: (exc.StatementNotSupported, "with", "Move it to host code."),
@@ -58,7 +53,7 @@ def _write_through(node: ast.expr) -> None:
         _write_through(node.func.value)
 
 
-class DeviceRewriter(ast.NodeTransformer):
+class DeviceRewriter(Questions):
     """`site_of` numbers the function's loops; `protected` holds the host variables that may not be bound."""
 
     def __init__(
@@ -96,7 +91,7 @@ class DeviceRewriter(ast.NodeTransformer):
             for inner in ast.walk(node):
                 if isinstance(inner, (ast.Nonlocal, ast.Global)):
                     return self._statement(inner)
-            return [node]
+            return [Questions().visit(node)]
         if isinstance(node, ast.AnnAssign):
             plain = ast.Assign([node.target], node.value) if node.value else ast.Pass()
             return self._statement(ast.copy_location(plain, node))
@@ -194,21 +189,23 @@ class DeviceRewriter(ast.NodeTransformer):
         arms = (thunk(self.visit(arm)) for arm in (node.body, node.orelse))
         return at(method_call(CONTROL, "choose", join, self.visit(node.test), *arms), node)
 
-    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+    def visit_Compare(self, node: ast.Compare) -> ast.expr:
         if len(node.ops) == 1:
-            return self._test(node) if type(node.ops[0]) in _TESTS else self.generic_visit(node)
+            is_membership = isinstance(node.ops[0], (ast.In, ast.NotIn))
+            return self._contains(node) if is_membership else super().visit_Compare(node)
         links: list[ast.expr] = []
         for operator, operand in zip(node.ops, node.comparators, strict=True):
             left, right = PREFIX + "left", PREFIX + "right"
-            compare = thunk(ast.Compare(load(left), [operator], [load(right)]))
+            compare = thunk(self.visit(at(ast.Compare(load(left), [operator], [load(right)]), node)))
             compare.args.args = [ast.arg(left), ast.arg(right)]
             links.append(ast.Tuple([compare, thunk(self.visit(operand))], ast.Load()))
         return at(method_call(CONTROL, "chain", self.visit(node.left), *links), node)
 
-    def _test(self, node: ast.Compare) -> ast.expr:
-        method, is_negated = _TESTS[type(node.ops[0])]
-        test = at(method_call(CONTROL, method, self.visit(node.left), self.visit(node.comparators[0])), node)
-        return at(method_call(CONTROL, "negate", test), node) if is_negated else test
+    def _contains(self, node: ast.Compare) -> ast.expr:
+        test = at(
+            method_call(CONTROL, "contains", self.visit(node.left), self.visit(node.comparators[0])), node
+        )
+        return at(method_call(CONTROL, "negate", test), node) if isinstance(node.ops[0], ast.NotIn) else test
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
@@ -216,7 +213,7 @@ class DeviceRewriter(ast.NodeTransformer):
             if keyword.arg == "out":
                 _write_through(keyword.value)
         # These names are also types, so they cannot simply be shadowed as `min` and `print` are.
-        if self._source.calls(node, int, float, bool, type) and len(node.args) == 1 and not node.keywords:
+        if self._source.calls(node, int, float, bool) and len(node.args) == 1 and not node.keywords:
             return at(method_call(CONTROL, "convert", node.func, *node.args), node)
         if self._source.calls(node, print):
             node.args = [self._text(each) if isinstance(each, ast.JoinedStr) else each for each in node.args]

@@ -9,35 +9,35 @@ import __future__
 
 import ast
 from collections.abc import Callable
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 import torch
 
 from .. import _native, exc
 from .._ranks.allocations import get_remote_tensors
-from .._trace import intrinsics, low_level, random
-from .._trace.device_builtins import library_stand_in
-from .._trace.libraries import is_library
+from .._trace import host_functions as host
+from .._trace import intrinsics, loops, low_level, random
+from .._trace.libraries import is_library, is_own_module
 from .._trace.root import CONSTANT, MISSING, Input, Role, Root
 from .._trace.sites import MAX_LOOP_RANK
-from ..language import host, loops
 from . import seeds
-from .allocations import device_of, lacks_device
 from .device_rewrite import DeviceRewriter
+from .devices import device_of, lacks_device
 from .names import Liveness, Names, bound_by, parameters, read_by, surely_bound_by
 from .origins import Origins
+from .postpone import postpone_tuned_numbers
 from .source import Source
 from .syntax import PREFIX, at, load, method_call, statements, store
 
 _DEVICE_MODULES = (intrinsics.__name__, low_level.__name__, random.__name__)
-_CALL = PREFIX + "call"
+CALL = PREFIX + "call"
 _DEVICE = PREFIX + "device"
 _WRAPPED = PREFIX + "wrapped"
 _PYTORCHS_REMOTE_TENSORS = "ops.symm_mem.get_remote_tensors"
 
 
-_HELPERS = {
+HELPERS = {
     PREFIX + "constexpr": host.constexpr,
     PREFIX + "device_of": device_of,
     PREFIX + "missing": MISSING,
@@ -63,7 +63,8 @@ class HostRewriter(ast.NodeTransformer):
         self._specialized: list[Input] = []
         self._maybe_bound = self._surely_bound = frozenset(each.arg for each in self._parameters)
         self._check_structure()
-        self.function = self._link(self._body())
+        self.statements = postpone_tuned_numbers(self._body(), CALL)
+        self.function = self._link(self.statements)
 
     def _is_constexpr(self, parameter: ast.arg) -> bool:
         annotation = parameter.annotation
@@ -201,6 +202,7 @@ class HostRewriter(ast.NodeTransformer):
         if any(each.origin.intersection(self._wrappable) for each, _ in inputs):
             inputs.append((Input(_WRAPPED, CONSTANT, Role.WRAPPED), load(_WRAPPED)))
         names = [value.id for _, value in inputs if isinstance(value, ast.Name)]
+        names = [name for name in names if not is_library(self._source.outer_value(name))]
         if (draw := seeds.expression(loop, self._source, names)) is not None:
             inputs.append((Input("seeds", CONSTANT, Role.SEEDS), draw))
 
@@ -209,7 +211,7 @@ class HostRewriter(ast.NodeTransformer):
         described = tuple(each for each, _ in inputs)
         self.roots.append(Root(where, device.code, device.joins, device.refusals, described, fixed))
         values = ast.Tuple([value for _, value in inputs], ast.Load())
-        return [*before, at(ast.Expr(method_call(_CALL, "launch", len(self.roots) - 1, values)), loop)]
+        return [*before, at(ast.Expr(method_call(CALL, "launch", len(self.roots) - 1, values)), loop)]
 
     def _argument(self, node: ast.expr, inputs: list[tuple[Input, ast.expr]]) -> ast.expr:
         """An argument of a root loop, with the parts that the host must evaluate moved to `inputs`."""
@@ -230,7 +232,7 @@ class HostRewriter(ast.NodeTransformer):
     def _live_ins(
         self, loop: ast.For, live_in: Names, inputs: list[tuple[Input, ast.expr]]
     ) -> tuple[dict[str, Any], list[ast.stmt]]:
-        """Adds the body's variables to `inputs`. Gives its libraries, and statements to run first."""
+        """Adds the body's variables to `inputs`. Gives Ferrion's modules, and statements to run first."""
         fixed: dict[str, Any] = {}
         before: list[ast.stmt] = []
         bounds = read_by(node.iter for node in ast.walk(loop) if isinstance(node, ast.For))
@@ -239,10 +241,10 @@ class HostRewriter(ast.NodeTransformer):
             if name in self._maybe_bound:
                 if name not in live_in:
                     continue
-            elif name.startswith(PREFIX) or not self._source.is_outer(name):
+            elif name.startswith(PREFIX) or (value is MISSING and not self._source.is_outer(name)):
                 continue
-            elif isinstance(value, ModuleType) and is_library(value):
-                fixed[name] = library_stand_in(value)
+            elif is_own_module(value):
+                fixed[name] = value
                 continue
             source = name
             if name not in self._surely_bound and value is MISSING:
@@ -261,14 +263,14 @@ class HostRewriter(ast.NodeTransformer):
         arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
         if site is not None:
             self.needs_config = True
-            return at(method_call(_CALL, "block_size", site, *arguments), node)
+            return at(method_call(CALL, "block_size", site, *arguments), node)
         if isinstance(node.func, ast.Attribute) and ast.unparse(node.func).endswith(_PYTORCHS_REMOTE_TENSORS):
             # Ours works on the CPU, follows a view's offset and strides, and makes the views only once.
             return at(ast.Call(load(PREFIX + "remote_tensors"), arguments, []), node)
         if self._source.calls(node, host.register_tunable):
             self.needs_config = True
             in_order = sorted(node.keywords, key=lambda keyword: keyword.arg != "name")
-            return at(method_call(_CALL, "tunable", *node.args, *(each.value for each in in_order)), node)
+            return at(method_call(CALL, "tunable", *node.args, *(each.value for each in in_order)), node)
         if self._source.calls(node, host.constexpr) and len(arguments) == 1:
             return arguments[0]
         if self._source.calls(node, host.specialize) and len(arguments) == 1:
@@ -292,9 +294,9 @@ class HostRewriter(ast.NodeTransformer):
         """Compiles the host function, which shares the kernel's globals, cells and defaults."""
         original, definition = self._source.function, self._definition
         cells = dict(zip(original.__code__.co_freevars, original.__closure__ or (), strict=True))
-        cells.update({name: CellType(value) for name, value in _HELPERS.items()})
+        cells.update({name: CellType(value) for name, value in HELPERS.items()})
         definition.body, definition.decorator_list, definition.returns = body, [], None
-        definition.args.posonlyargs.insert(0, at(ast.arg(_CALL), definition))
+        definition.args.posonlyargs.insert(0, at(ast.arg(CALL), definition))
         definition.args.defaults, definition.args.kw_defaults = [], [None] * len(definition.args.kwonlyargs)
         name, definition.name = definition.name, PREFIX + "host"
         (outer,) = statements(f"def outer({', '.join(cells)}): pass", definition)

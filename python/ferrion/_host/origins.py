@@ -13,8 +13,8 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from .. import _integers
+from .._trace import host_functions as host
 from .._trace.root import CONSTANT, DATA, MISSING, OUTER, SIZE, Origin
-from ..language import host
 from .names import bound_by, parameters
 from .source import Source
 

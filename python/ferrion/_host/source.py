@@ -12,6 +12,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from .. import exc
+from .._trace.definitions import compiles_to
 from .._trace.errors import location
 from .._trace.root import MISSING
 
@@ -24,6 +25,7 @@ class Source:
         self.file = function.__code__.co_filename
         linecache.checkcache(self.file)
         self.lines = linecache.getlines(self.file, function.__globals__)
+        self._is_checked = False
 
     def parse(self) -> ast.FunctionDef:
         code = self.function.__code__
@@ -39,6 +41,10 @@ class Source:
             definition = definition.body[0]
         if not isinstance(definition, ast.FunctionDef) or definition.name != code.co_name:
             raise exc.SourceUnavailable(f"the source of `{code.co_name}` cannot be read from {self.file}")
+        if not self._is_checked and not compiles_to(definition, code):
+            cause = f"{self.file} has been edited since `{code.co_name}` was imported"
+            raise exc.SourceUnavailable(cause, "Import it again, or restart.", self.locate(definition))
+        self._is_checked = True
         return definition
 
     def locate(self, node: ast.stmt | ast.expr) -> exc.Location:

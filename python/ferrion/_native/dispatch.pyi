@@ -1,8 +1,9 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._guards import Trace
 from .backend import Executable
+from .kernel import IrKernel
 
 # Dispatch. A GPU is given by its ordinal, and `None` is the CPU.
 
@@ -36,3 +37,21 @@ class Dispatcher:
 def size_along(value: Any, dim: int, /) -> Any: ...
 def set_salt(salt: int) -> None: ...
 def watch_writes(watcher: Callable[[Any], None] | None) -> Callable[[Any], None] | None: ...
+def gradient_flows(kernel: IrKernel) -> list[tuple[int, list[int], bool]]: ...
+
+# The facts of a signature.
+
+class TensorFacts:
+    start: int
+    stop: int
+    """The addresses from its first element to the end of its last."""
+    alignment: int
+    is_wide: bool
+    needs_wide_indices: bool
+    def __init__(
+        self, address: int, is_cpu: bool, element_bytes: int, sizes: Sequence[int], strides: Sequence[int]
+    ) -> None: ...
+
+def alias_sets(tensors: Sequence[TensorFacts]) -> list[int]: ...
+def has_float32_product(kernel: IrKernel) -> bool: ...
+def vector_multiples(element_bytes: int) -> tuple[int, int]: ...

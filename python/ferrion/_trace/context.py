@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
@@ -80,6 +81,17 @@ def current() -> Context:
     if running.context is None:
         raise exc.NotInsideKernel("this works only on the device, inside a loop of a kernel")
     return running.context
+
+
+@contextlib.contextmanager
+def on_the_host() -> Iterator[None]:
+    """Lets the host's own code, such as a property, run as it will at each launch."""
+    before, running.context = running.context, None
+    try:
+        with torch._C.DisableTorchFunction():
+            yield
+    finally:
+        running.context = before
 
 
 def builder() -> Builder:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from .. import exc
 from .._integers import cdiv
 from .._native import Value
-from ..language import loops
+from . import loops
 from .expressions import Expressions, is_run_time
 from .ranges import Range, Ranges, grid_ranges, tile_ranges
 from .root import MISSING, Lessons, Root

@@ -1,28 +1,22 @@
-"""Python's builtins as device code sees them: those that would ask a run-time value for a number differ."""
+"""Python's builtins as device code sees them: those that would ask a run-time value for a number differ, and
+those that would take a stand-in for what it is.
+"""
 
 from __future__ import annotations
 
 import builtins
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 
 from . import values
+from .parameters import HostTensor
 from .tile import Tile
-from .values import Block, Memory, Scalar, builder, unwrap
-
-
-class StandIn:
-    """Base of the stand-ins that `isinstance` should take for the host's object."""
-
-    __slots__ = ()
-
-    def _stands_for(self) -> type:
-        raise NotImplementedError
+from .values import Block, Memory, Scalar, Shape, StandIn, builder, unwrap
 
 
 def _extreme(plain: Callable[..., Any], pairwise: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -90,17 +84,47 @@ _MATH = {
 
 def host_type(value: object) -> type:
     """The type of what `value` stands for."""
-    if isinstance(value, Scalar):
-        dtype = value.value.dtype
+    kind = type(value)
+    if kind is Scalar:
+        dtype = values.unwrap(value).dtype  # type: ignore[union-attr]
         return bool if dtype == "bool" else float if "f" in dtype else int
-    if isinstance(value, StandIn):
-        return value._stands_for()
-    return torch.Tensor if isinstance(value, (Block, Memory)) else type(value)
+    if issubclass(kind, StandIn):
+        return kind.stands_for(value)  # type: ignore[arg-type]
+    return _HOST_TYPES.get(kind, kind)
+
+
+_HOST_TYPES: dict[type, type] = {Block: torch.Tensor, Shape: torch.Size}
 
 
 def _isinstance(value: object, classes: Any) -> bool:
-    return isinstance(value, classes) or issubclass(host_type(value), classes)
+    kind = host_type(value)
+    return isinstance(value, classes) if kind is type(value) else issubclass(kind, classes)
 
+
+def _getattr(value: Any, name: str, *default: object) -> Any:
+    """A proxy has members that its value lacks, and lacks some that its value has."""
+    if not issubclass(type(value), (Block, Scalar, HostTensor)):
+        return getattr(value, name, *default)
+    if hasattr(torch.Tensor if isinstance(value, Memory) else host_type(value), name):
+        return getattr(value, name)
+    try:
+        return value.attribute(name) if isinstance(value, HostTensor) else getattr(_NOTHING, name)
+    except AttributeError:
+        if not default:
+            raise
+        return default[0]
+
+
+def _hasattr(value: object, name: str) -> bool:
+    is_known = issubclass(type(value), (Block, Scalar, HostTensor)) and hasattr(host_type(value), name)
+    return is_known or _getattr(value, name, _NOTHING) is not _NOTHING
+
+
+def _callable(value: object) -> bool:
+    return any("__call__" in vars(kind) for kind in host_type(value).__mro__)
+
+
+_NOTHING = object()
 
 BUILTINS = {
     **vars(builtins),
@@ -110,6 +134,9 @@ BUILTINS = {
     "all": _folded(all, "bitwise_and"),
     "print": device_print,
     "isinstance": _isinstance,
+    "getattr": _getattr,
+    "hasattr": _hasattr,
+    "callable": _callable,
 }
 
 
@@ -118,19 +145,21 @@ def _with_shape_in_a_list(factory: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *shape, **keywords: factory(*([shape] if len(shape) > 1 else shape), **keywords)
 
 
-class _Torch(ModuleType):
-    def __getattr__(self, name: str) -> Any:
-        return library_stand_in(getattr(torch, name))
-
-
 _FACTORIES = (torch.empty, torch.ones, torch.rand, torch.randn, torch.zeros)
-_MATH_MODULE = SimpleNamespace(**(vars(math) | {plain.__name__: device for plain, device in _MATH.items()}))
-_LIBRARY_STAND_INS = (
-    {id(torch): _Torch("torch"), id(math): _MATH_MODULE}
-    | {id(each): _with_shape_in_a_list(each) for each in _FACTORIES}
-    | {id(plain): device for plain, device in _MATH.items()}
-)
+_REPLACED: dict[Any, Callable[..., Any]] = {
+    **{
+        getattr(builtins, name): BUILTINS[name]
+        for name in BUILTINS
+        if BUILTINS[name] is not getattr(builtins, name)
+    },
+    **{each: _with_shape_in_a_list(each) for each in _FACTORIES},
+    **_MATH,
+    torch.is_tensor: lambda value: _isinstance(value, torch.Tensor),
+    dataclasses.is_dataclass: lambda value: _hasattr(value, "__dataclass_fields__"),
+}
+_REPLACEMENTS = {id(plain): device for plain, device in _REPLACED.items()}
 
 
-def library_stand_in(value: object) -> Any:
-    return _LIBRARY_STAND_INS.get(id(value), value)
+def replacement(function: object) -> Callable[..., Any] | None:
+    """What device code calls in place of a library's function."""
+    return _REPLACEMENTS.get(id(function))

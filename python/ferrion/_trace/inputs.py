@@ -1,47 +1,49 @@
 """Gives each host value that a root loop can reach its stand-in for device code.
 
-Containers and the user's functions are copied with stand-ins inside; any other object is explored only as
-far as device code reads it. So every tensor and number has a path by which each launch reads it afresh.
+Device code sees nothing of the host but through here. Plain containers are copied with stand-ins inside; any
+other object is explored only as far as device code reads it. So every tensor and number has a path by which
+each launch reads it afresh, all else that was read has a guard, and a value of no known kind can be held but
+not used.
 """
 
 from __future__ import annotations
 
-import dis
+import collections
+import dataclasses
 import enum
 import functools
+import logging
 import numbers
-from collections.abc import Iterator, Sequence
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+import operator
+import re
+import sys
+from collections.abc import Callable, Sequence
+from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType, ModuleType
+from typing import Any
 
 import torch
 
-from .. import exc
-from .._guards import Path, Step
-from ..language.host import constexpr
-from .device_builtins import BUILTINS, StandIn, library_stand_in
-from .libraries import is_library
-from .parameters import HostTensor, Parameters, marked_sizes, vector_multiples
-from .root import CONSTANT, DATA, MISSING, OUTER, SIZE, Origin, Role, Root
+from .. import _native, exc
+from .._guards import Path, Step, Test, follow
+from .._integers import example
+from . import classes, questions, registry
+from .context import on_the_host
+from .device_builtins import BUILTINS, host_type, replacement
+from .host_functions import constexpr
+from .libraries import Kind, is_library, is_own_module, kind_of
+from .objects import HostFunction, HostObject, Query, importing, reading_method
+from .parameters import HostTensor, Parameters, is_symbolic, marked_sizes
+from .places import Place
+from .root import CONSTANT, MISSING, OUTER, SIZE, Origin, Role, Root
 from .sites import BlockSize
+from .values import Block, Memory, Proxy, Scalar, Shape
 
 MAX_VALUES = 1 << 14
 
-_COMPARED = (str, bytes, range, slice, torch.device, torch.finfo, torch.iinfo, frozenset)
-_SINGLETONS = (type(None), type(...), torch.dtype, enum.Enum)
-
-
-class Place(NamedTuple):
-    """Where a host value was found."""
-
-    path: Path
-    name: str
-    origin: Origin
-    is_bound: bool = False
-
-    def step(self, *steps: Step, name: str | None = None, origin: Origin | None = None) -> Place:
-        name = f"{self.name}_{steps[-1][1]}" if name is None else name
-        return Place((*self.path, *steps), name, self.origin if origin is None else origin, self.is_bound)
+_COMPARED = (str, bytes, range, slice, re.Pattern, torch.device, torch.finfo, torch.iinfo, numbers.Number)
+_SINGLETONS = (type(None), type(...), torch.dtype, torch.layout, torch.memory_format, logging.Logger)
+_CONTAINERS = (tuple, list, dict, collections.OrderedDict, torch.Size)
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Inputs:
@@ -50,24 +52,40 @@ class Inputs:
     def __init__(self, parameters: Parameters, history: dict[object, object]) -> None:
         self.seeds: Any = None
         self._parameters = parameters
-        self._guard = parameters.guard
         self._history = history
         self._shapes: tuple[object, ...] = ()
         self._wrapped: tuple[Path, tuple[str, ...]] = ((), ())
-        self._wrapped_is_guarded = False
-        self._functions: dict[int, FunctionType] = {}
-        self._guarded: dict[int, object] = {}
-        self._count = 0
         self._multiples: dict[int, tuple[int, ...]] = {}
         """For a host int that equals a tensor's size, the divisors that are worth knowing."""
+        self._found: dict[Path, tuple[Any, Any]] = {}
+        """The value at each path, and its stand-in."""
+        self._places: dict[int, Place] = {}
+        """Of each stand-in that has an identity."""
+        self._first: dict[int, Place] = {}
+        """Where each function was first met."""
+        self._classes: dict[type, Any] = {}
+        self._copies: list[tuple[Place, Any, list[object]]] = []
+        self._own: dict[int, Any] = {
+            id(type): _type_function(self._type_of),
+            id(__import__): importing(self),
+            id(operator.is_): self.identical,
+            id(operator.is_not): lambda one, other: not self.identical(one, other),
+        }
+        self.builtins = BUILTINS | {
+            "type": self._own[id(type)],
+            "__import__": self._own[id(__import__)],
+            questions.IS: self.identical,
+            questions.TYPE: self._type_of,
+            questions.SUBJECT: _subject,
+        }
 
     def variables(self, root: Root, values: Sequence[Any]) -> dict[str, Any]:
         tensors = [each for each in values if isinstance(each, torch.Tensor) and not each.is_nested]
-        self._shapes = tuple(each.shape for each in tensors)
+        self._shapes = tuple(tuple(map(example, each.shape)) for each in tensors)
         for tensor in (each for each in tensors if each.layout == torch.strided):
             self._parameters.specialized.update(marked_sizes(tensor).values())
-            for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
-                multiples = vector_multiples(tensor.dtype) if stride == 1 else ()
+            for size, stride in zip(map(example, tensor.shape), map(example, tensor.stride()), strict=True):
+                multiples = _native.vector_multiples(tensor.element_size()) if stride == 1 else ()
                 self._multiples[size] = max(self._multiples.get(size, ()), multiples)
         found = []
         for index, (given, value) in enumerate(zip(root.inputs, values, strict=True)):
@@ -83,65 +101,195 @@ class Inputs:
         variables = {place.name: self.stand_in(place, value) for place, value in found}
         return {name: value for name, value in variables.items() if value is not MISSING}
 
+    def check_unchanged(self) -> None:
+        """What device code does to the copy of a container would never reach the host, nor a later call."""
+        for place, copy, contents in self._copies:
+            if list(map(id, _contents(copy))) != list(map(id, contents)):
+                cause = f"device code changes `{place.name}`, a container of the host"
+                raise exc.CannotModifyHostVariableOnDevice(cause)
+
+    def release(self) -> None:
+        """Stand-ins form circles, which must not keep the call's tensors alive."""
+        self._found.clear()
+
     def _specialize(self, place: Place, value: Any, where: exc.Location | None) -> None:
         if value is MISSING:
-            self._guard(place.path, "is", MISSING)
-            return
-        items = value if isinstance(value, (tuple, list)) else [value]
-        if not all(isinstance(item, int) for item in items):
+            self.guard(place.path, "is", MISSING)
+        elif isinstance(value, (tuple, list)):
+            self.guard(place.path, "len", len(value))
+            for index, item in enumerate(value):
+                self._specialize(place.step(("item", index)), item, where)
+        elif isinstance(value := example(value), int):
+            self.guard(place.path, "equals", value)
+            self._parameters.specialized.add(value)
+        else:
             raise exc.SpecializeArgType(
                 f"`hl.specialize` cannot take a {type(value).__name__}", location=where
             )
-        self._guard(place.path, "equals", list(value) if isinstance(value, list) else value)
-        self._parameters.specialized.update(items)
+
+    # What stand-ins ask. `places.Finder` describes each.
+
+    def guard(self, path: Path, test: Test, expected: object) -> None:
+        self._parameters.guard(path, test, expected)
 
     def stand_in(self, place: Place, value: Any) -> Any:
-        self._count += 1
-        if self._count > MAX_VALUES or len(place.path) > 64:
-            cause = (
-                f"device code reaches more than {MAX_VALUES} host values, or a container that holds itself"
-            )
-            raise exc.LimitExceeded(cause, "Pass large tables as tensors.")
-        if isinstance(value, torch.Tensor):
-            return HostTensor(self._parameters, place.path, place.name, value)
-        if value is MISSING or isinstance(value, _SINGLETONS) or is_library(value):
-            self._guard(place.path, "is", value)
-            return library_stand_in(value)
-        if isinstance(value, (int, float)):
-            return self._number(place, value)
-        if type(value).__module__ == "numpy" and hasattr(value, "item") and value.__hash__:
-            self._guard(place.path, "equals", value)
-            return value.item()
-        if isinstance(value, (*_COMPARED, numbers.Number)):
-            self._guard(place.path, "equals", value)
-            return int(value) if isinstance(value, numbers.Integral) else value
-        if isinstance(value, set):
-            self._guard(place.path, "equals", set(value))
-            return set(value)
-        if isinstance(value, constexpr):
-            self._guard(place.path, "type", constexpr)
-            return self.stand_in(place.step(("item", 0), name=place.name, origin=CONSTANT), value.value)
-        if isinstance(value, (tuple, list, dict)):
-            return self._container(place, value)
-        if callable(value) and (copied := self._callable(place, value)) is not None:
-            return copied
-        self._guard(place.path, "type", type(value))
-        origin = frozenset([OUTER]) if isinstance(value, ModuleType) else place.origin
-        return HostObject(self, place._replace(origin=origin), value)
+        if place.path not in self._found:
+            if len(self._found) > MAX_VALUES or len(place.path) > 64:
+                cause = f"device code reaches over {MAX_VALUES} host values, or a container that holds itself"
+                raise exc.LimitExceeded(cause, "Pass large tables as tensors.")
+            self._found[place.path] = value, None
+            with torch._C.DisableTorchFunction():
+                made = self._make(place, value)
+            self._found[place.path] = value, made
+            if made is not value and issubclass(type(made), (HostObject, HostTensor, tuple, list, dict, set)):
+                self._places.setdefault(id(made), place)
+        return self._found[place.path][1]
 
-    def _number(self, place: Place, value: int | float) -> Any:
-        if self._is_compiled_in(place, value):
+    def value_at(self, place: Place) -> Any:
+        return self._found.get(place.path, [None])[0]
+
+    def take(self, place: Place, step: Step, *, origin: Origin | None = None) -> Any:
+        inner = place.step(step, origin=origin)
+        if inner.path in self._found:
+            return self._found[inner.path][1]
+        try:
+            with on_the_host():
+                value = follow((step,), self.value_at(place))
+        except (AttributeError, LookupError):
+            self.guard(place.path, "lacks", step)
+            raise
+        return self.stand_in(inner, value)
+
+    def ask(self, place: Place, question: Callable[[Any], Any]) -> Any:
+        return self.take(place, ("through", question), origin=CONSTANT)
+
+    def original(self, stand_in: Any) -> Any:
+        kind = type(stand_in)
+        if kind is Scalar:
+            return registry.constant(stand_in)
+        if issubclass(kind, HostObject):
+            place = self._places[id(stand_in)]
+            self.guard(place.path, "is", self.value_at(place))
+            return self.value_at(place)
+        if kind in (tuple, Shape):
+            items = tuple(map(self.original, stand_in))
+            return MISSING if any(item is MISSING for item in items) else items
+        if issubclass(kind, enum.Enum):
+            return classes.original(kind)(stand_in.value)
+        if issubclass(kind, type):
+            return classes.original(stand_in)
+        return (
+            stand_in if isinstance(stand_in, (*_COMPARED, *_SINGLETONS)) or is_library(stand_in) else MISSING
+        )
+
+    def class_of(self, kind: type) -> Any:
+        if kind not in self._classes:
+            if id(kind) in self._own:
+                made = self._own[id(kind)]
+            elif issubclass(kind, BaseException) or (is_library(kind) and kind_of(kind) is Kind.PURE):
+                made = kind
+            elif not is_library(kind) and is_library(type(kind)):
+                made = classes.mirror(self, kind)
+            else:
+                made = self._held(HostObject, Place.of(kind, kind.__name__), kind)
+            self._classes[kind] = made
+        return self._classes[kind]
+
+    def identical(self, one: Any, other: Any) -> bool:
+        if one is other or one is None or other is None:
+            return one is other
+        if Scalar in (type(one), type(other)) and host_type(one) is host_type(other):
+            if host_type(one) is not bool:
+                raise exc.Untraceable("device code compares two numbers with `is`", "Use `==`.")
+            return bool(one) == bool(other)
+        first, second = self._places.get(id(one)), self._places.get(id(other))
+        if first is None or second is None:
+            return False
+        is_alias = self.value_at(first) is self.value_at(second)
+        self.guard(first.path, "alias" if is_alias else "other", second.path)
+        return is_alias
+
+    def _type_of(self, value: Any) -> Any:
+        kind = host_type(value)
+        return kind if classes.original(kind) is not kind else self.class_of(kind)
+
+    # The kinds of values
+
+    def _make(self, place: Place, value: Any) -> Any:
+        kind = type(value)
+        if isinstance(value, torch.Tensor):
+            attribute = functools.partial(self._attribute, place)
+            return HostTensor(self._parameters, place.path, place.name, value, attribute)
+        if isinstance(value, enum.Enum):
+            self.guard(place.path, "is", value)
+            mirror = self.class_of(kind)
+            return mirror(value.value) if classes.original(mirror) is not mirror else value
+        if value is MISSING or isinstance(value, _SINGLETONS) or kind is object or is_own_module(value):
+            return self._fixed(place, value, value)
+        if isinstance(value, type):
+            return self._fixed(place, value, self.class_of(value))
+        if isinstance(value, ModuleType):
+            return self._fixed(place, value, self._held(HostObject, Place.of(value, place.name), value))
+        if kind is constexpr:
+            self.guard(place.path, "type", constexpr)
+            return self.stand_in(place.step(("item", 0), name=place.name, origin=CONSTANT), value.value)
+        if (kind in _CONTAINERS and value is not sys.modules) or (
+            isinstance(value, tuple) and hasattr(kind, "_make")
+        ):
+            return self._container(place, value)
+        if kind in (set, frozenset):
+            self.guard(place.path, "equals", kind(value))
+            return self._copy(place, kind(map(self._key, value)))
+        if is_library(kind) or not (classes.has_methods(kind) or getattr(value, "__dict__", None)):
+            if isinstance(value, (int, float, *_SYMBOLIC)):
+                return self._number(place, value)
+            is_from_numpy = kind.__module__ == "numpy" and hasattr(value, "item") and value.__hash__
+            if is_from_numpy or isinstance(value, _COMPARED):
+                self.guard(place.path, "equals", value)
+                if is_from_numpy:
+                    return value.item()
+                return int(value) if isinstance(value, numbers.Integral) else value
+        if callable(value) and (made := self._callable(place, value)) is not None:
+            return made
+        if kind.__module__ == dataclasses.__name__:
+            return self._fixed(place, value, value)
+        self.guard(place.path, "type", kind)
+        return HostObject(self, place)
+
+    def _fixed(self, place: Place, value: Any, stand_in: Any) -> Any:
+        self.guard(place.path, "is", value)
+        return stand_in
+
+    def _held(self, kind: type[HostObject], place: Place, value: Any) -> Any:
+        """The one stand-in for an object that a guard has fixed, by whatever path it is found."""
+        if place.path not in self._found or self._found[place.path][1] is None:
+            self._found[place.path] = value, kind(self, place)
+            self._places[id(self._found[place.path][1])] = place
+        return self._found[place.path][1]
+
+    def _attribute(self, place: Place, name: str) -> Any:
+        return self.take(place, ("attr", name))
+
+    def _key(self, key: Any) -> Any:
+        if key is None or type(key) in (str, int, float, bool):
+            return key
+        return self.stand_in(Place.of(key, "key")._replace(origin=CONSTANT), key)
+
+    def _number(self, place: Place, value: Any) -> Any:
+        is_symbol, value = is_symbolic(value), example(value)
+        may_vary = is_symbol and not place.origin.isdisjoint([SIZE, OUTER])
+        if not may_vary and self._is_compiled_in(place, value):
             if isinstance(value, BlockSize):
                 return self._parameters.block_size(place.path, value)
-            self._guard(place.path, "equals", value)
+            self.guard(place.path, "equals", value)
             return value
-        self._guard(place.path, "type", type(value))
+        self.guard(place.path, "type", type(value))
         if (
             isinstance(value, int)
             and not isinstance(value, bool)
             and (place.is_bound or SIZE in place.origin)
         ):
-            multiples = self._multiples.get(value, (16, 4)) if SIZE in place.origin else ()
+            multiples = self._multiples.get(value, (16, 4)) if SIZE in place.origin and not is_symbol else ()
             return self._parameters.index(place.path, place.name, value, multiples)
         return self._parameters.scalar(place.path, place.name, value)
 
@@ -150,9 +298,8 @@ class Inputs:
             return True
         wrapped_path, wrapped = self._wrapped
         arguments = place.origin - {SIZE, OUTER}
-        if arguments and wrapped_path and not self._wrapped_is_guarded:
-            self._guard(wrapped_path, "equals", wrapped)
-            self._wrapped_is_guarded = True
+        if arguments and wrapped_path:
+            self.guard(wrapped_path, "equals", wrapped)
         if not arguments.issubset(wrapped):
             return False
         if SIZE in place.origin and not self._parameters.options.static_shapes:
@@ -164,186 +311,97 @@ class Inputs:
         return self._history.setdefault(key, value) == value
 
     def _container(self, place: Place, value: Any) -> Any:
-        if isinstance(value, torch.Size) and self._parameters.options.static_shapes:
-            self._guard(place.path, "equals", value)
-            return tuple(value)
-        self._guard(place.path, "type", type(value))
+        kind = type(value)
+        if (
+            kind is torch.Size
+            and self._parameters.options.static_shapes
+            and all(type(n) is int for n in value)
+        ):
+            self.guard(place.path, "equals", value)
+            return Shape(value)
+        self.guard(place.path, "type", kind)
         if isinstance(value, dict):
-            self._guard(place.path, "keys", tuple(value))
-            return {key: self.stand_in(place.step(("item", key)), item) for key, item in value.items()}
-        self._guard(place.path, "len", len(value))
+            self.guard(place.path, "keys", tuple(value))
+            pairs = [
+                (self._key(key), self.stand_in(place.step(("item", key)), item))
+                for key, item in value.items()
+            ]
+            return self._copy(place, kind(pairs))
+        self.guard(place.path, "len", len(value))
         items = [self.stand_in(place.step(("item", index)), item) for index, item in enumerate(value)]
-        if hasattr(value, "_make"):
-            return value._make(items)
-        return items if isinstance(value, list) else tuple(items)
+        if kind is list:
+            return self._copy(place, items)
+        return Shape(items) if kind is torch.Size else tuple.__new__(self.class_of(kind), items)
 
-    def _callable(self, place: Place, value: Any) -> Any:
-        """The stand-in for a function or a class; `None` for an object that merely has `__call__`."""
-        if isinstance(value, FunctionType):
-            return self._function(place, value)
-        if isinstance(value, MethodType):
-            function, owner = (self.attribute(place, value, name) for name in ("__func__", "__self__"))
-            return MethodType(function, owner)
-        if isinstance(value, functools.partial):
-            function, args, keywords = (
-                self.attribute(place, value, name) for name in ("func", "args", "keywords")
-            )
-            return functools.partial(function, *args, **keywords)
-        if type(value).__module__.startswith("ferrion.") and hasattr(value, "fn"):
-            return _OtherKernel(self.attribute(place, value, "fn"))
-        if isinstance(value, type):
-            self._guard_contents(place.path, value)
-        elif isinstance(value, torch.nn.Module) or not is_library(type(value)):
-            return None
-        self._guard(place.path, "is", value)
-        return value
-
-    def _guard_contents(self, path: Path, value: Any) -> None:
-        """A class is used as it is, so the numbers that it and its methods can reach are compiled in."""
-        if isinstance(value, (int, float, str)):
-            self._guard(path, "equals", value)
-            return
-        if id(value) in self._guarded or is_library(value) or len(self._guarded) > MAX_VALUES:
-            return
-        self._guarded[id(value)] = value
-        inside: list[tuple[Path, Any]] = []
-        if isinstance(value, (tuple, list, dict)):
-            self._guard(path, "len", len(value))
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            inside = [((("item", key),), item) for key, item in items]
-        elif isinstance(value, (FunctionType, MethodType)) and hasattr(value, "__code__"):
-            self._guard((*path, ("attr", "__code__")), "is", value.__code__)
-            scope = getattr(value, "__func__", value).__globals__  # type: ignore[union-attr]
-            names = [name for name in value.__code__.co_names if name in scope]
-            inside = [((("attr", "__globals__"), ("item", name)), scope[name]) for name in names]
-        elif isinstance(value, type):
-            own = (name for base in value.__mro__ if not is_library(base) for name in vars(base))
-            names = [name for name in own if not name.startswith("__") or name in ("__init__", "__call__")]
-            inside = [((("attr", name),), getattr(value, name, None)) for name in dict.fromkeys(names)]
-        for steps, item in inside:
-            self._guard_contents((*path, *steps), item)
-
-    def attribute(self, place: Place, owner: object, name: str) -> Any:
-        # Reading a tensor's metadata must not be mistaken for an operation of device code.
-        with torch._C.DisableTorchFunction():
-            try:
-                value = getattr(owner, name)
-            except AttributeError:
-                self._guard_absence(place, owner)
-                raise
-            return self.stand_in(place.step(("attr", name)), value)
-
-    def _guard_absence(self, place: Place, owner: object) -> None:
-        """`hasattr` and `getattr` with a default go on, so a later object must lack the attribute too."""
-        tables = ("_parameters", "_buffers", "_modules") if isinstance(owner, torch.nn.Module) else ()
-        for table in ("__dict__", *tables):
-            if hasattr(owner, table):
-                self._guard((*place.path, ("attr", table)), "keys", tuple(getattr(owner, table)))
-
-    def _function(self, place: Place, function: FunctionType) -> FunctionType:
-        """A copy whose globals, cells and defaults are stand-ins, so a new lambda can be a hit."""
-        code = function.__code__
-        self._guard((*place.path, ("attr", "__code__")), "is", code)
-        if id(function) in self._functions:
-            return self._functions[id(function)]
-        scope: dict[str, Any] = {"__builtins__": BUILTINS, "__name__": function.__globals__.get("__name__")}
-        cells = tuple(CellType() for _ in code.co_freevars)
-        copy = self._functions[id(function)] = FunctionType(code, scope, function.__name__, None, cells)
-        for name in _globals_read(code):
-            if (value := function.__globals__.get(name, MISSING)) is not MISSING:
-                at = place.step(("attr", "__globals__"), ("item", name), name=name, origin=frozenset([OUTER]))
-                is_settled = isinstance(value, ModuleType) and is_library(value)
-                scope[name] = library_stand_in(value) if is_settled else self.stand_in(at, value)
-        for index, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or (), strict=True)):
-            steps: Path = (("attr", "__closure__"), ("item", index), ("attr", "cell_contents"))
-            at = place.step(*steps, name=name, origin=frozenset([DATA]))
-            try:
-                captured = cell.cell_contents
-            except ValueError:
-                continue
-            cells[index].cell_contents = self.stand_in(at, captured)
-        for name in ("__defaults__", "__kwdefaults__"):
-            if getattr(function, name):
-                setattr(copy, name, self.attribute(place._replace(origin=frozenset([OUTER])), function, name))
-        # Another path may lead to other captured values in a later call. Without any, `is` keeps working.
-        if cells or function.__defaults__ or function.__kwdefaults__:
-            del self._functions[id(function)]
+    def _copy(self, place: Place, copy: Any) -> Any:
+        self._copies.append((place, copy, _contents(copy)))
         return copy
 
+    def _callable(self, place: Place, value: Any) -> Any:
+        """`None` for an object that merely has `__call__`."""
+        kind = type(value)
+        if (replaced := self._own.get(id(value)) or replacement(value)) is not None:
+            return self._fixed(place, value, replaced)
+        if kind is FunctionType and not is_library(value):
+            first = self._first.setdefault(id(value), place)
+            if first.path != place.path:
+                self.guard(place.path, "alias", first.path)
+                return self._found[first.path][1]
+            self.guard((*place.path, ("attr", "__code__")), "is", value.__code__)
+            return HostFunction(self, place)
+        if isinstance(value, functools.partial):
+            self.guard(place.path, "type", kind)
+            function, args, keywords = (self._attribute(place, name) for name in ("func", "args", "keywords"))
+            return functools.partial(function, *args, **keywords)
+        if kind is MethodType:
+            return MethodType(self._attribute(place, "__func__"), self._attribute(place, "__self__"))
+        if kind in (BuiltinFunctionType, MethodWrapperType) and not is_library(value):
+            return self._bound_in_c(place, value.__name__)
+        has_state = isinstance(kind.__call__, FunctionType) and kind.__module__ not in (
+            "torch._ops",
+            "typing",
+        )
+        if has_state or not is_library(kind):
+            return None
+        how = Kind.PURE if kind.__hash__ and value in registry.FUNCTIONS else kind_of(value)
+        if how is Kind.PURE:
+            return self._fixed(place, value, value)
+        wrapper = Query if how is Kind.QUERY else HostObject
+        return self._fixed(place, value, self._held(wrapper, Place.of(value, place.name), value))
 
-class _OtherKernel:
-    """It cannot be called, but its function can combine the elements of a scan or a reduction."""
-
-    def __init__(self, function: FunctionType) -> None:
-        self.fn = function
-
-    def __call__(self, *_args: object, **_kwargs: object) -> None:
-        raise exc.NestedKernelCallsNotSupported("device code calls another kernel")
-
-
-@functools.lru_cache(maxsize=1024)
-def _globals_read(code: CodeType, outermost: bool = True) -> tuple[str, ...]:
-    names = []
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "LOAD_GLOBAL":
-            names.append(instruction.argval)
-        elif instruction.opname == "STORE_GLOBAL":
-            raise exc.GlobalMutation(f"`{code.co_name}` assigns to the global `{instruction.argval}`")
-        elif instruction.opname == "STORE_DEREF" and instruction.argval in code.co_freevars and outermost:
-            raise exc.ClosureMutation(
-                f"`{code.co_name}` assigns to `{instruction.argval}`, which it captures"
-            )
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            names += _globals_read(inner, outermost=False)
-    return tuple(dict.fromkeys(names))
+    def _bound_in_c(self, place: Place, name: str) -> Any:
+        self.guard((*place.path, ("attr", "__name__")), "equals", name)
+        owner = self._attribute(place, "__self__")
+        if not issubclass(type(owner), HostObject):
+            return getattr(owner, name)
+        is_special = name in ("__call__", "__getitem__", "__contains__", "__len__", "__iter__")
+        return MethodType(getattr(type(owner), name), owner) if is_special else reading_method(owner, name)
 
 
-class HostObject(StandIn):
-    """A dataclass, a module or any other object of the host, whose attributes are read on demand."""
+def _contents(container: Any) -> list[object]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
-    __slots__ = ("__inputs", "__place", "__read", "__value")
 
-    def __init__(self, inputs: Inputs, place: Place, value: object) -> None:
-        self.__inputs, self.__place, self.__value = inputs, place, value
-        self.__read: dict[str, Any] = {}
+def _type_function(type_of: Callable[[Any], Any]) -> type:
+    """`type` for device code. It is still a class, for `isinstance(x, type)`."""
 
-    def _stands_for(self) -> type:
-        return type(self.__value)
+    class Meta(type):
+        def __call__(cls, *arguments: Any) -> Any:
+            return type_of(*arguments) if len(arguments) == 1 else type(*arguments)
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in self.__read:
-            self.__read[name] = self.__inputs.attribute(self.__place, self.__value, name)
-        return self.__read[name]
+        def __instancecheck__(cls, value: object) -> bool:
+            return isinstance(value, type)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        method = "forward" if isinstance(self.__value, torch.nn.Module) else "__call__"
-        return self.__getattr__(method)(*args, **kwargs)
+        def __subclasscheck__(cls, kind: type) -> bool:
+            return issubclass(kind, type)
 
-    def __getitem__(self, index: object) -> Any:
-        cause = f"device code indexes an object of type {type(self.__value).__name__}"
-        remedy = "Pass a tensor, as from `torch.from_numpy`, or take the item before the loop."
-        raise exc.UnsupportedPythonType(cause, remedy)
+    return Meta("type", (), {"__module__": "builtins"})
 
-    def __iter__(self) -> Iterator[Any]:
-        if not isinstance(self.__value, (torch.nn.Sequential, torch.nn.ModuleList)):
-            cause = f"device code loops over a {type(self.__value).__name__}"
-            raise exc.InvalidDeviceForLoop(cause, "Make it a list before the loop.")
-        yield from self.__getattr__("_modules").values()
 
-    def __eq__(self, other: object) -> bool:
-        if self is other or other is None:
-            return self is other
-        cause = f"device code compares a {type(self.__value).__name__}"
-        raise exc.UnsupportedPythonType(cause, "Compare it before the loop.")
-
-    __hash__ = object.__hash__
-
-    def __bool__(self) -> bool:
-        if hasattr(self.__value, "__bool__") or hasattr(self.__value, "__len__"):
-            cause = f"device code asks for the truth of a {type(self.__value).__name__}"
-            raise exc.UnsupportedPythonType(cause, "Convert it to a bool before the loop.")
-        return True
-
-    def __repr__(self) -> str:
-        return f"<host {type(self.__value).__name__} {self.__place.name}>"
+def _subject(value: Any) -> Any:
+    """What `match` looks at, where a pattern has a class, `True` or `False`."""
+    if isinstance(value, (Block, Memory)):
+        raise exc.Untraceable("`match` asks for the class of a tensor", "Use `isinstance`.")
+    if type(value) in (tuple, list):
+        return type(value)(map(_subject, value))
+    return registry.constant(value) if isinstance(value, Proxy) else value

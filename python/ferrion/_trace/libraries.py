@@ -1,13 +1,39 @@
-"""Tells the user's own code, which may change between calls, from libraries, which are taken not to."""
+"""Tells the user's own code from libraries, and says which of their functions a trace understands.
+
+The user's functions are copied with stand-ins for all that they can reach. A library's function runs as it
+is, so it must answer from its arguments alone. Any other is asked again at each launch, or refused.
+"""
 
 from __future__ import annotations
 
+import builtins
+import enum
+import functools
+import os
 import sys
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, ModuleType, WrapperDescriptorType
 
 _PACKAGES = sys.stdlib_module_names | {"ferrion", "helion", "numpy", "torch", "triton"}
 _OWN_KERNELS = "ferrion.ops._library."
 """The built-in operators are traced as a user's kernels are."""
+
+_PURE_PACKAGES = frozenset(
+    """abc bisect builtins cmath collections contextlib copy dataclasses enum ferrion fractions functools
+    heapq helion itertools logging math numbers numpy operator re statistics string struct textwrap torch
+    triton types typing warnings""".split()  # noqa: SIM905
+)
+_IMPURE_NAMES = frozenset(
+    "dir eval exec fromfile genfromtxt globals id input load loadtxt memmap open seed".split()  # noqa: SIM905
+)
+_PURE_IN_TORCH = frozenset(["broadcast_shapes", "can_cast", "promote_types", "result_type"])
+_CACHED = type(functools.lru_cache(abs))
+
+
+class Kind(enum.Enum):
+    PURE = enum.auto()
+    QUERY = enum.auto()
+    """It reads some state and changes none, so a launch can ask it again."""
+    UNKNOWN = enum.auto()
 
 
 def is_library_module(name: object) -> bool:
@@ -21,15 +47,53 @@ def is_library_module(name: object) -> bool:
 
 def is_library(value: object) -> bool:
     """Whether `value` is a library's module, class or function, with nothing of the user's inside."""
-    if isinstance(value, ModuleType):
-        return is_library_module(value.__name__)
-    if isinstance(value, FunctionType):
-        package = value.__globals__.get("__name__")
+    kind = type(value)
+    if issubclass(kind, ModuleType):
+        return is_library_module(getattr(value, "__name__", None))
+    if kind is FunctionType:
+        assert isinstance(value, FunctionType)
         # A closure of a decorator, or of one of Ferrion's own kernels, holds what its caller gave it.
-        is_sealed = not value.__closure__ or (value.__module__ or "").startswith(
-            ("torch.", "ferrion._trace.")
-        )
-        return is_library_module(package) and is_sealed
-    if isinstance(value, BuiltinFunctionType):
-        return value.__self__ is None or isinstance(value.__self__, (ModuleType, type))
-    return isinstance(value, type) and is_library_module(value.__module__)
+        sealed = ("torch.", "ferrion._trace.", "collections")
+        is_sealed = not value.__closure__ or (value.__module__ or "").startswith(sealed)
+        return is_library_module(value.__globals__.get("__name__")) and is_sealed
+    if kind is BuiltinFunctionType:
+        assert isinstance(value, BuiltinFunctionType)
+        owner = value.__self__
+        # pybind11 keeps its own record there.
+        return owner is None or isinstance(owner, (ModuleType, type)) or _package(value) == "torch"
+    return issubclass(kind, type) and is_library_module(value.__module__)
+
+
+def is_own_module(value: object) -> bool:
+    return isinstance(value, ModuleType) and value.__name__.partition(".")[0] in ("ferrion", "helion")
+
+
+def _module(value: object) -> str:
+    if isinstance(value, FunctionType):
+        return str(value.__globals__.get("__name__"))
+    if isinstance(value, (MethodDescriptorType, WrapperDescriptorType)):
+        return value.__objclass__.__module__
+    if isinstance(value, BuiltinFunctionType) and isinstance(value.__self__, type):
+        return value.__self__.__module__
+    return (
+        (value.__module__ or "") if isinstance(value, (type, BuiltinFunctionType)) else type(value).__module__
+    )
+
+
+def _package(value: object) -> str:
+    return _module(value).partition(".")[0].lstrip("_")
+
+
+def kind_of(function: object) -> Kind:
+    """For a class, a function or another callable object of a library."""
+    if isinstance(function, _CACHED) or function is os.getenv:
+        return Kind.QUERY
+    package, name = _package(function), getattr(function, "__name__", "")
+    if package not in _PURE_PACKAGES or _module(function).startswith("numpy.random"):
+        return Kind.UNKNOWN
+    if name in _IMPURE_NAMES and (package in ("numpy", "torch") or function is getattr(builtins, name, None)):
+        return Kind.UNKNOWN
+    is_function = isinstance(function, (FunctionType, BuiltinFunctionType))
+    is_method = "." in getattr(function, "__qualname__", "") and isinstance(function, FunctionType)
+    is_query = package == "torch" and is_function and not is_method and name not in _PURE_IN_TORCH
+    return Kind.QUERY if is_query else Kind.PURE

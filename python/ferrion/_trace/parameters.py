@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
-from .. import exc
-from .._guards import Guard, Path, Trace
+from .. import _native, exc
+from .._guards import Guard, Path, Test, Trace
+from .._integers import example
 from .._native import Builder, Value
 from .root import Lessons, Options, Retrace
 from .sites import BlockSize
@@ -20,47 +20,49 @@ if TYPE_CHECKING:
 
 _INT32 = range(-(1 << 31), 1 << 31)
 _INT64 = range(-(1 << 63), 1 << 63)
-_VECTOR_BYTES = 16
+_STORAGE_BITS = 52
+
+_Measure = Literal["size", "stride"]
 
 
-def vector_multiples(dtype: torch.dtype) -> tuple[int, ...]:
-    """The divisors of a stride or a contiguous length that allow wider accesses. Of any other size they
-    would only make for more variants.
-    """
-    return 16, _VECTOR_BYTES // dtype.itemsize
+def is_symbolic(number: object) -> bool:
+    """Whether a tracer of PyTorch's has left it open. It is then passed at run time, and never looked at."""
+    symbols = (torch.SymInt, torch.SymFloat, torch.SymBool)
+    return isinstance(number, symbols) and bool(number.node.expr.free_symbols)
 
 
 def marked_sizes(tensor: torch.Tensor) -> dict[int, int]:
     """The sizes that were given to `torch._dynamo.mark_static`, by dimension."""
     dims = sorted(getattr(tensor, "_dynamo_static_indices", ()))
-    return {dim: tensor.size(dim) for dim in dims}
-
-
-def _address(tensor: torch.Tensor) -> int:
-    """Meta and fake tensors have no memory, so each storage is given a range of its own."""
-    with contextlib.suppress(RuntimeError):
-        if (storage := tensor.untyped_storage()).device.type == "meta":
-            return int((storage._cdata << 64) + tensor.storage_offset() * tensor.element_size())
-    return tensor.data_ptr()
+    return {dim: example(tensor.size(dim)) for dim in dims}
 
 
 class Parameters:
-    def __init__(self, builder: Builder, options: Options, lessons: Lessons) -> None:
+    def __init__(self, builder: Builder, options: Options, lessons: Lessons, location: exc.Location) -> None:
         self.builder = builder
         self.options = options
         self.specialized: set[int] = set()
         """The values given to `hl.specialize`. A size that equals one is a constant too."""
         self.seen: list[HostTensor] = []
-        self._lessons = lessons
+        self._lessons, self._location = lessons, location
+        self._storages: dict[int, int] = {}
         self._block_sizes: dict[int, tuple[int, Value]] = {}
-        self._guards: list[Guard] = []
+        self._guards: dict[object, Guard] = {}
         self._tensors: list[HostTensor] = []
         self._scalars: list[tuple[Path, object]] = []
 
-    def guard(
-        self, path: Path, test: Literal["is", "equals", "type", "len", "keys"], expected: object
-    ) -> None:
-        self._guards.append(Guard(path, test, expected))
+    def guard(self, path: Path, test: Test, expected: object) -> None:
+        is_anchor = len(path) == 1 and path[0][0] == "root"
+        if not (is_anchor and test in ("is", "type")):
+            key = path, test, expected if test in ("lacks", "same", "alias", "other") else None
+            self._guards.setdefault(key, Guard(path, test, expected))
+
+    def address(self, tensor: torch.Tensor) -> int:
+        """Meta and fake tensors have no memory, so each storage is given a range of its own."""
+        if (storage := tensor.untyped_storage()).device.type != "meta":
+            return tensor.data_ptr()
+        number = self._storages.setdefault(storage._cdata, len(self._storages) + 1)
+        return int((number << _STORAGE_BITS) + example(tensor.storage_offset()) * tensor.element_size())
 
     def scalar(self, path: Path, name: str, value: bool | int | float) -> Any:
         """A run-time number of which nothing is known but its type."""
@@ -123,57 +125,74 @@ class Parameters:
         return len(self._tensors) - 1
 
     def finish(self) -> Trace:
-        self._assign_alias_sets()
+        for index, alias_set in enumerate(_native.alias_sets([each.facts for each in self._tensors])):
+            self.builder.set_alias_set(index, alias_set)
         kernel = self.builder.finish()
         for tensor in self.seen:
             tensor.guard_metadata()
         paths = tuple(path for path, _ in self._scalars)
         for scalar in self.builder.pinned():
             self.guard(paths[scalar], "equals", self._scalars[scalar][1])
-        self._guards += [Guard(paths[one], "same", paths[other]) for one, other in self.builder.equated()]
-        device = self._tensors[0].place if self._tensors else None
-        tensors, warnings = tuple(each.path for each in self._tensors), tuple(self.builder.warnings())
-        return Trace(kernel, tensors, paths, tuple(self._guards), device, warnings=warnings)
+        for one, other in self.builder.equated():
+            self.guard(paths[one], "same", paths[other])
+        return Trace(
+            kernel,
+            self.options.name,
+            self._location,
+            tuple(each.path for each in self._tensors),
+            paths,
+            tuple(self._guards.values()),
+            self._tensors[0].place if self._tensors else None,
+        )
 
-    def _assign_alias_sets(self) -> None:
-        """Tensors whose spans of memory overlap, also through others, share a set."""
-        runs: list[list[int]] = []
-        end = 0
-        for index, tensor in sorted(enumerate(self._tensors), key=lambda each: each[1].span.start):
-            if not tensor.span:
-                continue
-            if not runs or tensor.span.start >= end:
-                runs.append([])
-            runs[-1].append(index)
-            end = max(end, tensor.span.stop)
-        for run in runs:
-            for index in run:
-                self.builder.set_alias_set(index, min(run))
+
+def _check_plain(name: str, tensor: torch.Tensor) -> None:
+    transforms: Any = torch._C._functorch
+    if transforms.is_gradtrackingtensor(tensor):
+        raise exc.NoDerivative(f"`torch.func` differentiates `{name}`, but a kernel has no derivative")
+    if transforms.is_functorch_wrapped_tensor(tensor):
+        remedy = "Give the kernel a batch dimension, or a `vmap` rule in a `torch.autograd.Function`."
+        raise exc.Unsupported(f"`{name}` is inside a transform of `torch.func`", remedy)
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
+        cause = f"`{name}` is not a plain strided tensor"
+        raise exc.UnsupportedPythonType(cause, "Convert it first, with `.to_dense()` or `.resolve_neg()`.")
 
 
 class HostTensor(Memory):
     """A tensor of the host, in device code. It becomes a parameter when it is first accessed."""
 
-    def __init__(self, parameters: Parameters, path: Path, name: str, tensor: torch.Tensor) -> None:
-        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
-            cause = f"`{name}` is not a plain strided tensor"
-            raise exc.UnsupportedPythonType(
-                cause, "Convert it first, with `.to_dense()` or `.resolve_neg()`."
-            )
+    def __init__(
+        self,
+        parameters: Parameters,
+        path: Path,
+        name: str,
+        tensor: torch.Tensor,
+        find_attribute: Callable[[str], Any] | None = None,
+    ) -> None:
+        _check_plain(name, tensor)
         self.path, self.name, self.place = path, name, tensor.device
-        self._parameters = parameters
+        self._parameters, self._find_attribute = parameters, find_attribute
         self._type, self._dtype = type(tensor), tensor.dtype
-        self.actual: dict[Literal["size", "stride"], Sequence[int]]
-        self.actual = {"size": tensor.shape, "stride": tensor.stride()}
-        self._dims: dict[tuple[Literal["size", "stride"], int], Any] = {}
+        given: dict[_Measure, Sequence[Any]] = {"size": tensor.shape, "stride": tensor.stride()}
+        self.actual = {kind: tuple(map(example, numbers)) for kind, numbers in given.items()}
+        self._is_symbolic = {kind: list(map(is_symbolic, numbers)) for kind, numbers in given.items()}
+        self._dims: dict[tuple[_Measure, int], Any] = {}
         self._read: dict[str, object] = {}
         self._param: int | None = None
-        self._last_offset = sum(
-            (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-        length = (self._last_offset + 1) * tensor.element_size() if tensor.numel() else 0
-        self.span = range(address := _address(tensor), address + length)
+        address, is_cpu, itemsize = parameters.address(tensor), self.place.type == "cpu", self._dtype.itemsize
+        self.facts = _native.TensorFacts(address, is_cpu, itemsize, *self.actual.values())
+        self.span = range(address, self.facts.stop)
+        storage, before = tensor.untyped_storage(), tensor.storage_offset() * itemsize
+        has_memory = bool(self.span) and storage.device.type != "meta"
+        self._is_cut_off = has_memory and before + self.span.stop - address > storage.nbytes()
         parameters.seen.append(self)
+
+    def stands_for(self) -> type:
+        self._parameters.guard(self.path, "type", self._type)
+        return self._type
+
+    def attribute(self, name: str) -> Any:
+        return (self._find_attribute or super().attribute)(name)
 
     def _tensor_param(self) -> int:
         if self._param is None:
@@ -182,15 +201,16 @@ class HostTensor(Memory):
                 raise exc.UnsupportedPythonType(
                     cause, "Pass a view of it in another dtype: `x.view(torch.uint8)`."
                 )
-            wide = self._last_offset not in _INT32 and bool(self.span)
-            if wide or any(size not in _INT32 for size in self.actual["size"]):
+            if self._is_cut_off:
+                cause = (
+                    f"the storage of `{self.name}` has been freed or shrunk, and no longer holds all of it"
+                )
+                raise exc.IndexOutOfRange(cause, "Resize the storage and fill it before the call.")
+            if self.facts.needs_wide_indices:
                 self._parameters.need_wide_indices(self.name)
             sizes: list[Operand] = list(map(unwrap, self.size()))
             strides: list[Operand] = list(map(unwrap, self.stride()))
-            alignment = _VECTOR_BYTES if self.span.start % _VECTOR_BYTES == 0 else self._dtype.itemsize
-            # Weights that are mapped from a file can start at any byte, which a CPU accepts.
-            if self.span.start % alignment and self.place.type == "cpu":
-                alignment = 1
+            alignment, wide = self.facts.alignment, self.facts.is_wide
             alias_set = self._parameters.add_tensor(self)
             dtype, builder = IR_DTYPES[self._dtype], self._parameters.builder
             self._param = builder.add_tensor(self.name, dtype, sizes, strides, alignment, wide, alias_set)
@@ -211,7 +231,7 @@ class HostTensor(Memory):
         for name, value in self._read.items():
             guard((*self.path, ("attr", name)), "equals", value)
 
-    def _dim(self, kind: Literal["size", "stride"], dim: int | None) -> Any:
+    def _dim(self, kind: _Measure, dim: int | None) -> Any:
         rank = self.ndim
         if dim is None:
             return Shape(self._dim(kind, each) for each in range(rank))
@@ -221,9 +241,10 @@ class HostTensor(Memory):
         if key not in self._dims:
             value, parameters = self.actual[kind][dim], self._parameters
             constant = value == 1 or (value == 0 and kind == "stride") or value in parameters.specialized
-            if not constant and not parameters.options.static_shapes:
-                matters = kind == "stride" or self.actual["stride"][dim] == 1
-                multiples = vector_multiples(self._dtype) if matters else ()
+            is_symbol = self._is_symbolic[kind][dim]
+            if is_symbol or not (constant or parameters.options.static_shapes):
+                matters = not is_symbol and (kind == "stride" or self.actual["stride"][dim] == 1)
+                multiples = _native.vector_multiples(self._dtype.itemsize) if matters else ()
                 value = parameters.index((*self.path, key), f"{self.name}_{kind}{key[1]}", value, multiples)
             self._dims[key] = value
         return self._dims[key]

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import torch
 
 from .. import _native, exc
-from .._guards import Path, Step, Trace, follow
+from .._guards import Path, Shared, Step, Trace, follow
 from .._ranks import faults, handle
 from .._ranks.faults import Kind
 from .context import current
@@ -51,14 +51,6 @@ def operation(*, collective: bool) -> Callable[[_F], _F]:
         return function
 
     return mark
-
-
-class Shared(NamedTuple):
-    """What a root loop has to do with other ranks."""
-
-    link: Link
-    facts: dict[str, Any]
-    """What all of them must agree on."""
 
 
 class Pad(NamedTuple):

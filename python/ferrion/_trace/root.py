@@ -73,7 +73,7 @@ class Root(NamedTuple):
     """The errors of the statements that may not be reached."""
     inputs: tuple[Input, ...]
     fixed: dict[str, Any]
-    """The libraries that the body names."""
+    """The modules of Ferrion that the body names."""
     copies: dict[int, bool] | None = None
     """The sites of remote copies, if the kernel is distributed. Its inputs are then followed by two more."""
 
@@ -92,7 +92,8 @@ class Options(NamedTuple):
     name: str
     static_shapes: bool
     index_dtype: torch.dtype | None
-    dot_precision: str
+    dot_precision: str | None
+    """`None` follows PyTorch."""
     fast_math: bool
     rounded_lengths: bool
     """Whether the kernel calls `next_power_of_2`, and so may count on Helion's padding of slices."""
@@ -102,7 +103,9 @@ class Options(NamedTuple):
 class Lessons:
     """What earlier attempts at one trace found out. Loops and branches go by their index in `Root.joins`."""
 
-    def __init__(self, wide: bool) -> None:
+    def __init__(self, wide: bool, device: torch.device) -> None:
+        self.device = device
+        """Where the tensors that it accesses are."""
         self.wide = wide
         """Whether indices need 64 bits."""
         self.fixed_block_sizes = False

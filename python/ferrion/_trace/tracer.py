@@ -12,55 +12,58 @@ from .._guards import Trace
 from .._native import Builder
 from .context import current
 from .control import Control
-from .device_builtins import BUILTINS, library_stand_in
 from .errors import explain
 from .inputs import Inputs
 from .parameters import Parameters
 from .random import Seeds
 from .ranks import Ranks
 from .root import CONTROL, Generality, Lessons, Options, Retrace, Root
+from .torch_settings import TorchSettings
 from .updates import check_updates_were_read
 from .values import building
 
 
 def trace(root: Root, values: Sequence[Any], options: Options, history: dict[object, object]) -> Trace:
-    lessons = Lessons(wide=options.index_dtype == torch.int64)
+    device = next((each.device for each in values if isinstance(each, torch.Tensor)), torch.device("cpu"))
+    lessons = Lessons(options.index_dtype == torch.int64, device)
     # Each failed attempt adds a lesson, and there are only so many to learn.
     while True:
         try:
-            return _attempt(root, values, options, history, lessons)
+            traced = _attempt(root, values, options, history, lessons)
         except Retrace:
             continue
+        if traced.device in (None, lessons.device) or lessons.device != device:
+            return traced
+        lessons.device = traced.device or device
 
 
 def _attempt(
     root: Root, values: Sequence[Any], options: Options, history: dict[object, object], lessons: Lessons
 ) -> Trace:
-    index_dtype = "i64" if lessons.wide else "i32"
+    settings = TorchSettings(options)
     builder = Builder(
         options.name,
-        index_dtype=index_dtype,
-        dot_precision=options.dot_precision,
+        index_dtype="i64" if lessons.wide else "i32",
+        dot_precision=settings.dot_precision,
         fast_math=options.fast_math,
         few_capacities=options.generality > Generality.EXACT,
         rounded_lengths=options.rounded_lengths,
     )
     builder.locate(*root.location)
-    parameters = Parameters(builder, options, lessons)
-    variables: dict[str, Any] = {"__builtins__": BUILTINS, "__name__": "<device code>"}
-    variables.update((name, library_stand_in(value)) for name, value in root.fixed.items())
+    parameters = Parameters(builder, options, lessons, root.location)
+    inputs = Inputs(parameters, history)
+    variables: dict[str, Any] = {"__builtins__": inputs.builtins, "__name__": "<device code>", **root.fixed}
     control = variables[CONTROL] = Control(root, variables, lessons)
-    device = next((each.device for each in values if isinstance(each, torch.Tensor)), torch.device("cpu"))
     try:
-        with building(builder, device, _refuse_tensor):
+        with building(builder, lessons.device, _refuse_tensor):
             with torch._C.DisableTorchFunction():
-                inputs = Inputs(parameters, history)
                 variables.update(inputs.variables(root, values[: len(root.inputs)]))
             current().seeds = None if inputs.seeds is None else Seeds(inputs.seeds, control.indices)
             ranks = current().ranks = None if root.copies is None else Ranks(parameters, values, root.copies)
             exec(root.code, variables)
             check_updates_were_read()
-        return (ranks or parameters).finish()
+            inputs.check_unchanged()
+        return settings.guarded((ranks or parameters).finish())
     except Exception as error:
         if control.learn_from(error) or parameters.learn_from(error):
             raise Retrace from None
@@ -68,6 +71,8 @@ def _attempt(
         if explained is error:
             raise
         raise explained from error
+    finally:
+        inputs.release()
 
 
 def _refuse_tensor(tensor: torch.Tensor) -> NoReturn:

@@ -55,6 +55,15 @@ class Proxy:
         return _dispatch(function, args, kwargs or {})
 
 
+class StandIn:
+    """Base of the stand-ins that `isinstance` should take for the host's object."""
+
+    __slots__ = ()
+
+    def stands_for(self) -> type:
+        raise NotImplementedError
+
+
 class _Computed(Proxy):
     """What blocks and scalars share: a value, and Python's operators."""
 
@@ -138,6 +147,13 @@ class Scalar(_Computed):
 
     def bit_length(self) -> int:
         return int(self).bit_length()
+
+    def __format__(self, specification: str) -> str:
+        known = builder().specialize(self.value)
+        return repr(self) if known is None else format(known, specification)
+
+    def __str__(self) -> str:
+        return format(self)
 
     def __repr__(self) -> str:
         return f"<scalar {self.value.dtype}>"
@@ -282,10 +298,17 @@ class TileLike(Proxy):
         return offset if isinstance(offset, (int, Scalar)) else unwrap(self)
 
 
-class Memory(Proxy):
+class Memory(Proxy, StandIn):
     """Base of the host tensor, which device code may only index and ask for metadata."""
 
     dtype: torch.dtype
+
+    def stands_for(self) -> type:
+        return torch.Tensor
+
+    def attribute(self, name: str) -> Any:
+        """One that PyTorch's tensors do not have."""
+        raise AttributeError(f"a host tensor has no `{name}`")
 
     def _tensor_param(self) -> int:
         raise NotImplementedError
@@ -318,7 +341,9 @@ class Memory(Proxy):
             return lambda *args, **kwargs: _call(implementation, (self, *args), kwargs)
         if not name.startswith("_") and hasattr(torch.Tensor, name):
             raise exc.HostTensorDirectUsage(f"`.{name}` of {self!r} is not available in device code")
-        raise AttributeError(f"a host tensor has no `{name}`")
+        if name.startswith("__") or hasattr(torch.Tensor, name):
+            raise AttributeError(f"a host tensor has no `{name}`")
+        return self.attribute(name)
 
     def _misused(self, *_: object) -> NoReturn:
         raise exc.HostTensorDirectUsage(f"{self!r} is used without an index in device code")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.machinery
 import os
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -25,17 +27,34 @@ def get_num_sm(device: torch.device, *, reserved_sms: int = 0) -> int:
     return max((os.cpu_count() or 1) - reserved_sms, 1)
 
 
+def _with_helions_defaults(decorator: Callable[..., Any]) -> Callable[..., Any]:
+    """Helion's float32 products use TF32 whatever PyTorch is set to, and its kernels' speed counts on that."""
+
+    @functools.wraps(decorator)
+    def kernel(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
+        if fn is None:
+            decorator(**options)  # It checks them.
+            return functools.partial(kernel, **options)
+        made = decorator(fn, **options)
+        made.settings.dot_precision = made.settings.dot_precision or "tf32"
+        return made
+
+    return kernel
+
+
+_KERNEL, _AOT_KERNEL = _with_helions_defaults(ferrion.kernel), _with_helions_defaults(ferrion.aot_kernel)
+_DECORATORS = {"kernel": _KERNEL, "jit": _KERNEL, "aot_kernel": _AOT_KERNEL}
+
+
 def _public(module: ModuleType) -> dict[str, Any]:
     return {name: getattr(module, name) for name in module.__all__}
 
 
 def modules() -> dict[str, ModuleType]:
-    runtime: dict[str, Any] = {
-        name: getattr(ferrion, name) for name in ("Config", "Kernel", "Settings", "kernel")
-    }
-    runtime["BoundKernel"] = BoundKernel
+    runtime: dict[str, Any] = {name: getattr(ferrion, name) for name in ("Config", "Kernel", "Settings")}
+    runtime |= {"BoundKernel": BoundKernel, "kernel": _KERNEL}
     contents: dict[str, ModuleType | dict[str, Any]] = {
-        "helion": {**_public(ferrion), "__ferrion__": True},
+        "helion": {**_public(ferrion), **_DECORATORS, "__ferrion__": True},
         "helion._compat": {"use_tileir_tunables": lambda: False},
         "helion._testing": _public(_testing),
         "helion.autotuner": _public(autotuner),
@@ -45,7 +64,7 @@ def modules() -> dict[str, ModuleType]:
         },
         "helion.autotuner.config_fragment": config_fragment,
         "helion.exc": exc,
-        "helion.experimental": {"aot_kernel": ferrion.aot_kernel},
+        "helion.experimental": {"aot_kernel": _AOT_KERNEL},
         "helion.language": language,
         "helion.runtime": {**runtime, "get_num_sm": get_num_sm},
         "helion.runtime.config": {"Config": ferrion.Config},

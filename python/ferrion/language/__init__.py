@@ -1,6 +1,7 @@
 """The kernel language, by convention imported as `hl`."""
 
 from .._trace.device_builtins import device_print
+from .._trace.host_functions import barrier, constexpr, register_block_size, register_tunable, specialize
 from .._trace.intrinsics import (
     StackTensor,
     arange,
@@ -26,6 +27,7 @@ from .._trace.intrinsics import (
     subscript,
     zeros,
 )
+from .._trace.loops import grid, jagged_tile, static_range, tile
 from .._trace.low_level import (
     dot_scaled,
     float4_e2m1fn_x2_to_float32,
@@ -49,8 +51,6 @@ from .._trace.remote import (
     wait,
 )
 from .._trace.tile import Tile, tile_begin, tile_block_size, tile_count, tile_end, tile_id, tile_index
-from .host import barrier, constexpr, register_block_size, register_tunable, specialize
-from .loops import grid, jagged_tile, static_range, tile
 
 ConstExpr = constexpr
 

@@ -72,13 +72,21 @@ impl<'k> Graph<'k> {
         match op {
             Op::Load(access) | Op::Atomic { access, .. } => {
                 let set = |access: &Access| kernel.tensors[access.tensor].alias_set;
-                self.writes.iter().filter(|(write, _)| set(write) == set(access)).map(|write| write.1).collect()
+                self.writes
+                    .iter()
+                    .filter(|(write, _)| set(write) == set(access))
+                    .map(|write| write.1)
+                    .collect()
             }
             Op::Compare(..) => Vec::new(),
-            Op::Cast(source) if kernel.dtype(*source).is_float() && !kernel.dtype(value).is_float() => Vec::new(),
+            Op::Cast(source) if kernel.dtype(*source).is_float() && !kernel.dtype(value).is_float() => {
+                Vec::new()
+            }
             Op::Select { on_true, on_false, .. } => vec![*on_true, *on_false],
             Op::Gather { source, .. } => vec![*source],
-            Op::For { inits, body, .. } | Op::While { inits, body, .. } => vec![inits[position], yielded(body)],
+            Op::For { inits, body, .. } | Op::While { inits, body, .. } => {
+                vec![inits[position], yielded(body)]
+            }
             Op::Reduce { inputs, .. } | Op::Scan { inputs, .. } => {
                 op.regions().iter().map(yielded).chain([inputs[position]]).collect()
             }

@@ -2,10 +2,10 @@
 
 use super::torch::Torch;
 use super::variant::{Arguments, Variant};
-use super::{lock, replay};
+use super::{autograd, lock, replay};
 use crate::backend::Executable;
 use crate::raise;
-use ferrion_ir::{Error, ErrorKind};
+use ferrion_ir::{Error, ErrorKind, Location};
 use ferrion_runtime::Device;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -53,7 +53,7 @@ impl Binding {
             Variant::new(root, trace, executable.0.clone(), gpu.map_or(Device::Cpu, Device::Cuda))?;
         if let Some(inputs) = inputs {
             let class_for = |variant: &Variant| variant.admit(torch, inputs, &mut Arguments::default());
-            let class = class_for(&variant).ok_or_else(|| raise(unreadable_inputs()))?;
+            let class = class_for(&variant).ok_or_else(|| unreadable_inputs(&variant.location))?;
             for twin in self.snapshot().iter().filter(|other| Arc::ptr_eq(&other.executable, &executable.0)) {
                 if let Some((classes, class)) = twin.classes.as_ref().zip(class_for(twin)) {
                     lock(classes).push(class);
@@ -91,13 +91,13 @@ impl Binding {
     }
 
     #[inline]
-    fn find<'a>(
+    fn find<'a, 'py>(
         &self,
         variants: &'a [Arc<Variant>],
         torch: &Torch,
         root: usize,
-        inputs: &Bound<'_, PyTuple>,
-        arguments: &mut Arguments,
+        inputs: &Bound<'py, PyTuple>,
+        arguments: &mut Arguments<'py>,
     ) -> Option<&'a Arc<Variant>> {
         let last_hit = &self.last_hit[root % self.last_hit.len()];
         let first = last_hit.load(Ordering::Relaxed).min(variants.len());
@@ -116,18 +116,21 @@ impl Binding {
         let Some(variant) = self.find(&variants, torch, root, inputs, &mut arguments) else {
             return Ok(false);
         };
-        replay::note(|| variant.taped(torch, inputs, &arguments));
+        if crate::program::is_taken_over(&variant.trace, &variant.executable, inputs)? {
+            return Ok(true);
+        }
+        replay::note(|| variant.taped(torch, &arguments));
         // SAFETY: the variant has just admitted the inputs.
-        unsafe { variant.launch(torch, inputs, &arguments) }.map(|()| true)
+        unsafe { variant.launch(inputs.py(), torch, &arguments) }.map(|()| true)
     }
 }
 
-fn unreadable_inputs() -> Error {
+fn unreadable_inputs(location: &Location) -> PyErr {
     let cause =
         "the loop reads a tensor that has no memory of its own, or a value that changes whenever it is read";
-    Error::new(ErrorKind::Unsupported, cause).remedy(
-        "Pass plain tensors (`to_local()` of a DTensor, for one), and bind computed attributes to names before the loop.",
-    )
+    let remedy = "Pass plain tensors (`to_local()` of a DTensor, for one), and bind computed attributes to names \
+        before the loop.";
+    raise(Error::new(ErrorKind::Unsupported, cause).remedy(remedy).at(location))
 }
 
 #[inline]
@@ -148,7 +151,8 @@ pub fn run<'py>(
         0 => call.clone().into_any(),
         _ => args.get_item(position - 1).expect("the position is in range"),
     };
-    host.call(PyTuple::new(py, (0..args.len() + 1).map(argument))?, kwargs)
+    let args = PyTuple::new(py, (0..args.len() + 1).map(argument))?;
+    autograd::scoped(py, || host.call(args, kwargs))
 }
 
 /// What host code is given as its first argument.
@@ -169,7 +173,11 @@ impl Call {
         }
         let question = (&self.args, self.keywords(py), root, inputs);
         let binding = self.switch(self.binding(py).call_method1(intern!(py, "trace"), question)?)?;
-        if binding.get().launch(root, inputs)? { Ok(()) } else { Err(raise(unreadable_inputs())) }
+        if binding.get().launch(root, inputs)? {
+            Ok(())
+        } else {
+            Err(unreadable_inputs(&Location::default()))
+        }
     }
 
     #[pyo3(signature = (site, /, *bounds))]

@@ -1,7 +1,7 @@
 //! The paths and guards of `ferrion._guards`, in the form that is evaluated at every launch.
 
 use super::torch::Torch;
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::{PyLookupError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyString, PyTuple};
@@ -16,6 +16,55 @@ enum Step {
     /// The index is kept as a number too, for tuples.
     Item(Py<PyAny>, Option<usize>),
     Attribute(Py<PyString>),
+    Root(Py<PyAny>),
+    Call(Py<PyTuple>, Option<Py<PyDict>>),
+    Through(Py<PyAny>),
+}
+
+impl Step {
+    fn parse(kind: &str, key: Bound<'_, PyAny>) -> PyResult<Step> {
+        Ok(match kind {
+            "item" => Step::Item(
+                key.clone().unbind(),
+                key.cast_exact::<PyInt>().ok().and_then(|n| n.extract().ok()),
+            ),
+            "attr" => Step::Attribute(PyString::intern(key.py(), &key.extract::<String>()?).unbind()),
+            "root" => Step::Root(key.getattr("value")?.unbind()),
+            "call" => {
+                let (args, named): (Py<PyTuple>, Bound<'_, PyTuple>) = key.extract()?;
+                let named = (!named.is_empty()).then(|| PyDict::from_sequence(&named)).transpose()?;
+                Step::Call(args, named.map(Bound::unbind))
+            }
+            "through" => Step::Through(key.unbind()),
+            _ => return Err(PyValueError::new_err(format!("a path cannot have the step {kind:?} here"))),
+        })
+    }
+
+    #[inline]
+    fn take<'py>(&self, object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let py = object.py();
+        match self {
+            Step::Item(key, index) => match (object.cast_exact::<PyTuple>(), index) {
+                (Ok(tuple), &Some(index)) => tuple.get_item(index),
+                _ => object.get_item(key),
+            },
+            Step::Attribute(name) => object.getattr(name),
+            Step::Root(root) => Ok(root.bind(py).clone()),
+            Step::Call(args, named) => object.call(args.bind(py), named.as_ref().map(|named| named.bind(py))),
+            Step::Through(function) => function.bind(py).call1((object,)),
+        }
+    }
+
+    /// Whether `object` has no such item or attribute.
+    fn is_absent(&self, object: &Bound<'_, PyAny>) -> Option<bool> {
+        match (self, object.cast_exact::<PyDict>()) {
+            (Step::Item(key, _), Ok(dict)) => dict.contains(key).ok().map(|is_there| !is_there),
+            (Step::Attribute(name), _) => object.hasattr(name).ok().map(|is_there| !is_there),
+            _ => {
+                Some(self.take(object).is_err_and(|error| error.is_instance_of::<PyLookupError>(object.py())))
+            }
+        }
+    }
 }
 
 pub struct Path {
@@ -44,15 +93,10 @@ impl Path {
     pub fn parse(path: &Bound<'_, PyAny>) -> PyResult<Path> {
         let mut parsed = Path { steps: Vec::new(), measure: None };
         for (kind, key) in path.extract::<Vec<(String, Bound<'_, PyAny>)>>()? {
-            match (kind.as_str(), parsed.measure) {
-                ("item", None) => parsed.steps.push(Step::Item(key.clone().unbind(), key.extract().ok())),
-                ("attr", None) => {
-                    let name = PyString::intern(path.py(), &key.extract::<String>()?);
-                    parsed.steps.push(Step::Attribute(name.unbind()));
-                }
-                ("size", None) => parsed.measure = Some(Measure::Size(key.extract()?)),
-                ("stride", None) => parsed.measure = Some(Measure::Stride(key.extract()?)),
-                _ => return Err(PyValueError::new_err(format!("a path cannot have the step {kind:?} here"))),
+            match kind.as_str() {
+                "size" => parsed.measure = Some(Measure::Size(key.extract()?)),
+                "stride" => parsed.measure = Some(Measure::Stride(key.extract()?)),
+                _ => parsed.steps.push(Step::parse(&kind, key)?),
             }
         }
         Ok(parsed)
@@ -61,18 +105,8 @@ impl Path {
     /// The object that the steps lead to.
     #[inline]
     pub fn object<'py>(&self, inputs: &Bound<'py, PyTuple>) -> Option<Bound<'py, PyAny>> {
-        let mut object = inputs.clone().into_any();
-        for step in &self.steps {
-            object = match step {
-                Step::Item(key, index) => match (object.cast_exact::<PyTuple>(), index) {
-                    (Ok(tuple), &Some(index)) => tuple.get_item(index),
-                    _ => object.get_item(key),
-                },
-                Step::Attribute(name) => object.getattr(name),
-            }
-            .ok()?;
-        }
-        Some(object)
+        let (first, rest) = self.steps.split_first()?;
+        rest.iter().try_fold(first.take(inputs).ok()?, |object, step| step.take(&object).ok())
     }
 
     #[inline]
@@ -101,8 +135,11 @@ enum Test {
     Equals(Py<PyAny>),
     Type(Py<PyAny>),
     Length(usize),
-    Keys(Py<PyAny>),
+    Keys(Py<PyTuple>),
     Same(Path),
+    Lacks(Step),
+    /// Whether it is the very object at the path.
+    Identical(Path, bool),
 }
 
 pub struct Guard {
@@ -121,8 +158,14 @@ impl Guard {
             },
             "type" => Test::Type(expected.unbind()),
             "len" => Test::Length(expected.extract()?),
-            "keys" => Test::Keys(expected.unbind()),
+            "keys" => Test::Keys(expected.extract()?),
             "same" => Test::Same(Path::parse(&expected)?),
+            "lacks" => {
+                let (kind, key): (String, _) = expected.extract()?;
+                Test::Lacks(Step::parse(&kind, key)?)
+            }
+            "alias" => Test::Identical(Path::parse(&expected)?, true),
+            "other" => Test::Identical(Path::parse(&expected)?, false),
             other => return Err(PyValueError::new_err(format!("there is no guard named {other:?}"))),
         };
         Ok(Guard { path: Path::parse(&guard.getattr("path")?)?, test })
@@ -150,7 +193,13 @@ impl Guard {
             }
             (Test::Length(expected), Found::Object(object)) => object.len().ok()? == *expected,
             (Test::Keys(expected), Found::Object(object)) => {
-                object.cast::<PyDict>().ok()?.keys().to_tuple().eq(expected).ok()?
+                let mut keys = object.try_iter().ok()?;
+                let next_is = |key| keys.next().and_then(|found| is_equal(&found.ok()?, &key)) == Some(true);
+                object.len().ok()? == expected.bind(py).len() && expected.bind(py).iter().all(next_is)
+            }
+            (Test::Lacks(step), Found::Object(object)) => step.is_absent(object)?,
+            (Test::Identical(other, expected), Found::Object(object)) => {
+                object.is(other.object(inputs)?) == *expected
             }
         })
     }

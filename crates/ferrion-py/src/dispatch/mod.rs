@@ -4,21 +4,24 @@
 //! Locks here are held only while attached to the interpreter, and never while Python code runs. So they
 //! cannot deadlock with it, and a fork finds them free.
 
+mod autograd;
 mod binding;
+mod facts;
 mod guards;
 mod key;
+mod libtorch;
 mod replay;
 mod torch;
 mod variant;
 
 use binding::{Binding, Call};
-use ferrion_runtime::mix;
+use foldhash::fast::FixedState;
 use key::{Hashing, KeyRules};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use pyo3::{PyTraverseError, PyVisit, intern};
 use std::collections::HashMap;
-use std::hash::{BuildHasherDefault, Hasher};
+use std::hash::BuildHasher;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use torch::Torch;
@@ -33,6 +36,8 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Binding>()?;
     module.add_class::<Call>()?;
     module.add_class::<replay::Replayer>()?;
+    module.add_function(wrap_pyfunction!(autograd::gradient_flows, module)?)?;
+    facts::register(module)?;
     module.add_function(wrap_pyfunction!(set_salt, module)?)?;
     module.add_function(wrap_pyfunction!(size_along, module)?)?;
     module.add_function(wrap_pyfunction!(variant::watch_writes, module)?)
@@ -61,31 +66,13 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// For keys that are hashes already.
-#[derive(Default)]
-struct Unhashed(u64);
-
-impl Hasher for Unhashed {
-    fn write(&mut self, bytes: &[u8]) {
-        self.0 = bytes.iter().fold(self.0, |hash, &byte| mix(hash, byte.into()));
-    }
-
-    fn write_u64(&mut self, key: u64) {
-        self.0 = key;
-    }
-
-    fn finish(&self) -> u64 {
-        self.0
-    }
-}
-
 struct Table {
     host: Py<PyAny>,
     rules: KeyRules,
     by_shape: bool,
     /// The user's `key=`, taking the call's own arguments.
     user_key: Option<Py<PyAny>>,
-    bindings: Mutex<HashMap<u64, Py<Binding>, BuildHasherDefault<Unhashed>>>,
+    bindings: Mutex<HashMap<u64, Py<Binding>, FixedState>>,
 }
 
 /// The base of `ferrion.Kernel`, which supplies `_start`, `_binding_for` and `_call_in_graph`.
@@ -111,7 +98,7 @@ impl Dispatcher {
         let (py, table) = (slf.py(), Self::table(slf)?);
         let hashing = table.hashing(py, table.by_shape)?;
         let key = hashing.call(SALT.load(Ordering::Relaxed), args, kwargs);
-        if hashing.met_stand_in.get() {
+        if hashing.met_stand_in.get() || hashing.torch.is_traced(py) {
             let result = slf.call_method1(intern!(py, "_call_in_graph"), (args, kwargs))?;
             if !result.is(py.NotImplemented()) {
                 return Ok(result);
@@ -228,7 +215,9 @@ impl Table {
     ) -> PyResult<u64> {
         let py = args.py();
         match &self.user_key {
-            Some(user_key) => Ok(mix(key, user_key.bind(py).call(args, kwargs)?.hash()? as u64)),
+            Some(user_key) => {
+                Ok(FixedState::default().hash_one((key, user_key.bind(py).call(args, kwargs)?.hash()?)))
+            }
             None => Ok(key),
         }
     }

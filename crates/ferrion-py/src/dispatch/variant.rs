@@ -1,11 +1,11 @@
 //! One trace of a root loop with its code: checks a launch's inputs, gathers its arguments and runs it.
 
 use super::guards::{Found, Guard, Measure, Path};
-use super::lock;
 use super::replay::Taped;
 use super::torch::Torch;
+use super::{autograd, lock};
 use crate::{IrKernel, raise};
-use ferrion_ir::{DType, Error, Host, Number};
+use ferrion_ir::{DType, Error, Host, Location, Number};
 use ferrion_runtime::cuda::Stream;
 use ferrion_runtime::{Device, Executable, Launch, Signature, TensorArgument};
 use pyo3::prelude::*;
@@ -22,6 +22,8 @@ enum Source {
 
 pub struct Variant {
     pub root: usize,
+    pub trace: Py<PyAny>,
+    pub location: Location,
     pub executable: Arc<Executable>,
     /// The classes of arguments that tracing has led here. `None` takes any that the signature admits.
     pub classes: Option<Mutex<Vec<u64>>>,
@@ -31,12 +33,12 @@ pub struct Variant {
     tensors: Vec<Path>,
     scalars: Vec<(Source, DType)>,
     name: Py<PyString>,
-    /// The written tensors that may be older than the call, and so may have been saved by autograd.
-    versioned: Vec<usize>,
 }
 
 #[derive(Default)]
-pub struct Arguments {
+pub struct Arguments<'py> {
+    /// A path may lead to a tensor that nothing else holds, as a property can make one.
+    tensors: SmallVec<[Bound<'py, PyAny>; 8]>,
     addresses: SmallVec<[u64; 8]>,
     scalars: SmallVec<[u64; 24]>,
 }
@@ -84,10 +86,10 @@ impl Variant {
         };
         let scalars = scalars.iter().zip(kernel.scalars.values());
         let signature = Signature::of(&kernel);
-        let new_tensors: Vec<usize> = trace.getattr("new_tensors")?.extract()?;
         Ok(Variant {
             name: PyString::new(trace.py(), &kernel.name).unbind(),
-            versioned: signature.written().iter().copied().filter(|at| !new_tensors.contains(at)).collect(),
+            trace: trace.clone().unbind(),
+            location: kernel.locations[kernel.loc].clone(),
             root,
             executable,
             classes: None,
@@ -103,20 +105,23 @@ impl Variant {
 
     /// Fills `arguments` and gives their class, if this variant's code is right for `inputs`.
     #[inline]
-    pub fn admit(
+    pub fn admit<'py>(
         &self,
         torch: &Torch,
-        inputs: &Bound<'_, PyTuple>,
-        arguments: &mut Arguments,
+        inputs: &Bound<'py, PyTuple>,
+        arguments: &mut Arguments<'py>,
     ) -> Option<u64> {
         if !self.guards.iter().all(|guard| guard.holds(torch, inputs)) {
             return None;
         }
+        arguments.tensors.clear();
         arguments.addresses.clear();
         arguments.scalars.clear();
         let mut tensors: SmallVec<[TensorArgument; 8]> = SmallVec::new();
         for path in &self.tensors {
-            let tensor = torch.tensor(&path.object(inputs)?)?;
+            let object = path.object(inputs)?;
+            let tensor = torch.tensor(&object)?;
+            arguments.tensors.push(object);
             arguments.addresses.push(tensor.address);
             tensors.push(tensor);
         }
@@ -133,26 +138,27 @@ impl Variant {
 
     /// Whether its code is also the best that tracing would give for `inputs`.
     #[inline]
-    pub fn suits(&self, torch: &Torch, inputs: &Bound<'_, PyTuple>, arguments: &mut Arguments) -> bool {
+    pub fn suits<'py>(
+        &self,
+        torch: &Torch,
+        inputs: &Bound<'py, PyTuple>,
+        arguments: &mut Arguments<'py>,
+    ) -> bool {
         (self.admit(torch, inputs, arguments))
             .is_some_and(|class| self.classes.as_ref().is_none_or(|classes| lock(classes).contains(&class)))
     }
 
     /// # Safety
-    /// [`Variant::admit`] must just have filled `arguments` from `inputs`.
+    /// [`Variant::admit`] must just have filled `arguments`.
     #[inline]
-    pub unsafe fn launch(
-        &self,
-        torch: &Torch,
-        inputs: &Bound<'_, PyTuple>,
-        arguments: &Arguments,
-    ) -> PyResult<()> {
-        let py = inputs.py();
-        tell_watcher(py, self.written().iter().map(|&tensor| self.tensors[tensor].object(inputs)))?;
-        for &tensor in &self.versioned {
-            torch.note_write(self.tensors[tensor].object(inputs))?;
+    pub unsafe fn launch(&self, py: Python<'_>, torch: &Torch, arguments: &Arguments) -> PyResult<()> {
+        let mut written = self.written().iter().map(|&tensor| Some(arguments.tensors[tensor].clone()));
+        tell_watcher(py, written.clone())?;
+        if torch.may_differentiate(py, &arguments.tensors)? {
+            autograd::note_launch(self.trace.bind(py), &arguments.tensors)?;
         }
-        // SAFETY: the arguments are admitted, and `inputs` keeps the tensors alive.
+        written.try_for_each(|tensor| torch.note_write(tensor))?;
+        // SAFETY: the arguments are admitted, and keep the tensors alive.
         unsafe { self.run(py, torch, &arguments.addresses, &arguments.scalars) }
     }
 
@@ -164,13 +170,8 @@ impl Variant {
         self.signature.admit(self.device, tensors, scalars).is_some()
     }
 
-    pub fn taped(
-        self: &Arc<Self>,
-        torch: &Torch,
-        inputs: &Bound<'_, PyTuple>,
-        arguments: &Arguments,
-    ) -> Taped {
-        let tensors = self.tensors.iter().map(|path| torch.tensor(&path.object(inputs)?)).collect();
+    pub fn taped(self: &Arc<Self>, torch: &Torch, arguments: &Arguments) -> Taped {
+        let tensors = arguments.tensors.iter().map(|tensor| torch.tensor(tensor)).collect();
         Taped { variant: self.clone(), tensors, scalars: arguments.scalars.to_vec() }
     }
 

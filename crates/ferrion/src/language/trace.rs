@@ -9,8 +9,6 @@ use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-const VECTOR_BYTES: u32 = 16;
-
 /// One root loop, with the argument that each of its parameters takes.
 pub struct Root {
     pub kernel: Arc<ir::Kernel>,
@@ -49,7 +47,7 @@ pub fn trace(name: &str, mut options: Options, call: &Call, function: &dyn Fn())
             TRACES.with_borrow_mut(Vec::pop);
         }
     }
-    if call.tensors.iter().any(is_wide) {
+    if call.tensors.iter().any(TensorArgument::needs_wide_indices) {
         options.index_dtype = DType::I64;
     }
     let tensors = call.tensors.iter().cloned().zip(call.are_mutable.iter().copied()).collect();
@@ -112,13 +110,7 @@ pub fn misuse(cause: impl Into<String>) -> Error {
 }
 
 pub fn is_aligned(tensor: &TensorArgument) -> bool {
-    tensor.address.is_multiple_of(VECTOR_BYTES.into())
-}
-
-fn is_wide(tensor: &TensorArgument) -> bool {
-    let last: i64 =
-        tensor.sizes.iter().zip(&tensor.strides).map(|(size, stride)| (size - 1).max(0) * stride).sum();
-    tensor.sizes.iter().chain([&last]).any(|&number| number > i32::MAX.into())
+    tensor.alignment() > tensor.dtype.bytes()
 }
 
 impl Trace {
@@ -196,8 +188,8 @@ impl Trace {
             dtype: tensor.dtype,
             sizes: constants(&tensor.sizes),
             strides: constants(&tensor.strides),
-            alignment: if is_aligned(&tensor) { VECTOR_BYTES } else { tensor.dtype.bytes() },
-            wide: is_wide(&tensor),
+            alignment: tensor.alignment(),
+            wide: tensor.is_wide(),
             alias_set: root.tensors.len() as u32,
         });
         root.tensors.push((argument, parameter));

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .. import exc
-from .._trace.values import is_building
+from .context import is_building
 
 
 def tile(begin_or_end: Any, end_or_none: Any = None, /, block_size: Any = None) -> Iterator[Any]:

@@ -7,8 +7,8 @@ from __future__ import annotations
 from typing import Any, NamedTuple, TypeVar
 
 from .. import exc
-from .._trace.values import is_building
 from ..autotuner import ConfigSpecFragment
+from .context import is_building
 
 _T = TypeVar("_T")
 

@@ -1,0 +1,180 @@
+"""The stand-in for a class of the user's is a mirror: a real class, whose members are found when first used.
+
+So device code can make objects of it, and their methods see stand-ins as any helper does.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import types
+from typing import Any, NoReturn
+
+from .. import exc
+from .._guards import path_to
+from .device_builtins import host_type
+from .libraries import is_library
+from .places import Finder, Place
+
+_NOT_MIRRORED = (
+    "__dict__",
+    "__weakref__",
+    "__slots__",
+    "__init_subclass__",
+    "__abstractmethods__",
+    "_abc_impl",
+)
+_WRAPPERS = (staticmethod, classmethod, property, functools.cached_property)
+
+
+def _is_special(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
+
+
+def _is_method(member: object) -> bool:
+    return isinstance(member, (types.FunctionType, *_WRAPPERS)) and not is_library(member)
+
+
+def own_classes(kind: type) -> list[type]:
+    return [base for base in kind.__mro__ if not is_library(base)]
+
+
+def has_methods(kind: type) -> bool:
+    return any(
+        _is_method(member) and not _is_from_enum(name)
+        for base in own_classes(kind)
+        for name, member in vars(base).items()
+    )
+
+
+def _is_from_enum(name: str) -> bool:
+    return name in (
+        "_generate_next_value_",
+        "_new_member_",
+        "_missing_",
+        "__new__",
+        "__new_member__",
+        "__init__",
+    )
+
+
+def original(kind: Any) -> Any:
+    return vars(kind).get("__mirrored__", (None, kind))[1] if isinstance(kind, type) else kind
+
+
+class _Member:
+    """One entry of a class's `__dict__`."""
+
+    def __init__(self, finder: Finder, kind: type, name: str) -> None:
+        self._finder, self._kind, self._name = finder, kind, name
+
+    @functools.cached_property
+    def _found(self) -> Any:
+        finder, member = self._finder, vars(self._kind)[self._name]
+        place = Place.of(self._kind, self._kind.__name__).step(("attr", "__dict__"), ("item", self._name))
+        if isinstance(member, _WRAPPERS):
+            finder.guard(place.path, "is", member)
+            parts = {property: ("fget", "fset"), functools.cached_property: ("func",)}.get(
+                type(member), ("__func__",)
+            )
+            functions = [finder.stand_in(place.step(("attr", part)), getattr(member, part)) for part in parts]
+            return (property if isinstance(member, functools.cached_property) else type(member))(*functions)
+        if not hasattr(type(member), "__get__") or callable(member):
+            return finder.stand_in(place, member)
+        if not is_library(type(member)):
+            raise exc.Untraceable(f"`{self._kind.__name__}.{self._name}` is a descriptor")
+        return member
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        # A subclass may come to have a member of this name.
+        for kind in own_classes(original(owner)):
+            if self._name in vars(kind):
+                break
+            self._finder.guard((*path_to(kind), ("attr", "__dict__")), "lacks", ("item", self._name))
+        found, member = self._found, vars(self._kind)[self._name]
+        if callable(member) and not isinstance(member, _WRAPPERS):
+            binds = instance is not None and hasattr(type(member), "__get__")
+            return types.MethodType(found, instance) if binds else found
+        return found.__get__(instance, owner) if hasattr(type(member), "__get__") else found
+
+
+class _Property(_Member):
+    def __set__(self, instance: object, value: object) -> None:
+        self._found.__set__(instance, value)
+
+
+class _Mirror(type):
+    def __instancecheck__(cls, value: object) -> bool:
+        return cls.__subclasscheck__(host_type(value))
+
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return issubclass(original(kind), original(cls))
+
+    def __getattr__(cls, name: str) -> NoReturn:
+        _lacks(cls, name)
+
+    def __setattr__(cls, name: str, value: object) -> None:
+        if "__mirrored__" in vars(cls) and not _is_special(name):
+            raise exc.CannotModifyHostVariableOnDevice(f"device code assigns to `{cls.__name__}.{name}`")
+        super().__setattr__(name, value)
+
+
+def _lacks(owner: object, name: str) -> NoReturn:
+    """`hasattr` and `getattr` with a default go on, so the class must still lack `name` at a later call."""
+    mirror = owner if isinstance(owner, type) else type(owner)
+    finder, kind = vars(mirror).get("__mirrored__", (None, mirror))
+    if finder and not _is_special(name) and not hasattr(kind, name):
+        finder.guard(path_to(kind), "lacks", ("attr", name))
+    raise AttributeError(f"`{kind.__name__}` has no attribute `{name}`")
+
+
+@functools.cache
+def _metaclass(of: type) -> type:
+    return _Mirror if of is type else type("Mirror", (_Mirror, of), {})
+
+
+def _members(finder: Finder, kind: type) -> dict[str, Any]:
+    members = {}
+    for name, member in vars(kind).items():
+        if name in _NOT_MIRRORED or isinstance(member, types.MemberDescriptorType):
+            continue
+        if _is_special(name) and not _is_method(member):
+            members[name] = member
+        else:
+            members[name] = (_Property if isinstance(member, property) else _Member)(finder, kind, name)
+    return members
+
+
+def mirror(finder: Finder, kind: type) -> type:
+    """For a class whose metaclass is a library's. Being no subclass of `kind`, it runs none of its hooks."""
+    if issubclass(kind, enum.Enum):
+        return _mirror_enum(finder, kind) if has_methods(kind) else kind
+    members = _members(finder, kind) | {"__qualname__": kind.__qualname__}
+    if not hasattr(kind, "__getattr__"):
+        members["__getattr__"] = _lacks
+    bases = tuple(base if is_library(base) else finder.class_of(base) for base in kind.__bases__)
+    made: type = _metaclass(type(kind))(kind.__name__, bases, members)
+    made.__mirrored__ = finder, kind  # type: ignore[attr-defined]
+    return made
+
+
+def _mirror_enum(finder: Finder, kind: Any) -> type:
+    """An enum with the same members, and with mirrored methods."""
+    methods = {
+        name: member
+        for base in reversed(own_classes(kind))
+        for name, member in _members(finder, base).items()
+        if _is_method(vars(base)[name]) and not _is_from_enum(name)
+    }
+    base: Any = next(each for each in kind.__mro__ if is_library(each) and issubclass(each, enum.Enum))
+    values = [(name, member.value) for name, member in kind.__members__.items()]
+    mixed = None if kind._member_type_ is base._member_type_ else kind._member_type_
+    made: Any = base(kind.__name__, values, module=kind.__module__, type=mixed)
+    for name, method in methods.items():
+        setattr(made, name, method)
+    for name, member in kind.__members__.items():
+        place = Place.of(member, name)
+        own = {key: value for key, value in vars(member).items() if not key.endswith("_")}
+        vars(made[name]).update({key: finder.stand_in(place.step(("attr", key)), own[key]) for key in own})
+    made.__mirrored__ = finder, kind
+    return made  # type: ignore[no-any-return]
