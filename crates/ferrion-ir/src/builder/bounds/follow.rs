@@ -5,13 +5,11 @@
 //! first value that something uses whatever happens, which is usually the load itself.
 
 use super::edit::{Gap, User};
+use super::guards::{Guard, placed};
 use super::{Check, Checker};
 use crate::builder::rules::masks::{Mask, shifted};
-use crate::{Axis, BinaryOp, Combine, DType, Definition, Inst, Op, Region, Type, UnaryOp, Value, ValueData};
+use crate::{Axis, BinaryOp, Combine, DType, Definition, Inst, Op, Region, Type, Value, ValueData};
 use std::collections::{BTreeMap, BTreeSet};
-
-/// How many parts a condition is split into.
-const MOST_GUARDS: usize = 32;
 
 /// A set of a block's dimensions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -65,15 +63,6 @@ pub(super) struct Spoiled {
     pub extent: Extent,
 }
 
-/// A lane is kept only where `mask` is `truth`.
-#[derive(Clone)]
-pub(super) struct Guard {
-    mask: Mask,
-    truth: bool,
-    /// An axis has a valid lane, so its mask says nothing of the other dimensions.
-    pub is_of_axis: bool,
-}
-
 /// How the lanes of an operand reach those of a result.
 enum Move {
     /// For each dimension, the result's, or `None` if it is reduced.
@@ -107,29 +96,6 @@ struct Companion {
 }
 
 impl Checker<'_> {
-    /// The parts of "`condition` is `truth`".
-    pub(super) fn guards(&self, condition: Value, truth: bool) -> Vec<Guard> {
-        let kernel = &*self.editor.kernel;
-        let (mut guards, mut pending) =
-            (Vec::new(), vec![(Mask::whole(condition, kernel.ty(condition).rank()), truth)]);
-        while let Some((mask, truth)) = pending.pop() {
-            let part = |value| Mask { value, dims: mask.dims.clone() };
-            let is_of_axis = truth && self.builder.axis_masks.contains(&mask.value);
-            let (source, joins) =
-                (self.editor.unviewed(mask.value), if truth { BinaryOp::And } else { BinaryOp::Or });
-            match kernel.op(mask.value) {
-                _ if source.value != mask.value => pending.push((source.moved(|dim| mask.dims[dim]), truth)),
-                Some(&Op::Unary(UnaryOp::Not, a)) => pending.push((part(a), !truth)),
-                Some(&Op::Binary(op, a, b)) if op == joins && guards.len() + pending.len() < MOST_GUARDS => {
-                    pending.extend([(part(b), truth), (part(a), truth)]);
-                }
-                Some(Op::Const(number)) if number.as_bool() == truth => {}
-                _ => guards.push(Guard { mask, truth, is_of_axis }),
-            }
-        }
-        guards
-    }
-
     /// Lanes that a guard does not keep are sound. They lie in a block with these axes.
     pub(super) fn discard(&mut self, spoiled: Spoiled, guards: Vec<Guard>, axes: &[Axis]) -> Spoiled {
         let (guards, extent) = relevant(guards, spoiled.extent);
@@ -142,22 +108,6 @@ impl Checker<'_> {
             sound = self.editor.binary(BinaryOp::Or, sound, dropped);
         }
         Spoiled { sound: Mask { value: sound, dims }, extent }
-    }
-
-    /// The `Bool` block that `factor` is a cast of, as in `x * mask`.
-    fn mask_in(&self, factor: Value) -> Option<Vec<Guard>> {
-        let (kernel, source) = (&*self.editor.kernel, self.editor.unviewed(factor));
-        let guards = match *kernel.op(source.value)? {
-            Op::Cast(inner) if kernel.dtype(inner) == DType::Bool => self.guards(inner, true),
-            Op::Cast(inner) => self.mask_in(inner)?,
-            _ => return None,
-        };
-        Some(
-            guards
-                .into_iter()
-                .map(|it| Guard { mask: it.mask.moved(|dim| source.dims[dim]), ..it })
-                .collect(),
-        )
     }
 
     /// What one user does with the lanes of `value`.
@@ -193,9 +143,13 @@ impl Checker<'_> {
                     BinaryOp::And | BinaryOp::Or if kernel.dtype(a) == DType::Bool => {
                         self.guards(other, op == BinaryOp::And)
                     }
-                    BinaryOp::Mul => self.mask_in(other).unwrap_or_default(),
+                    BinaryOp::Mul => self.nonzero(other),
                     _ => Vec::new(),
                 }
+            }
+            Op::Dot { lhs, rhs, .. } if at == 1 || at == 0 && !self.suspect[rhs] => {
+                let (other, own) = (if at == 1 { lhs } else { rhs }, rank - 1 - at);
+                placed(self.nonzero(other), |dim| (dim == rank - 2 + at).then_some(own))
             }
             _ => match op.access().and_then(|access| access.mask) {
                 Some(mask) if mask != value => self.guards(mask, true),

@@ -7,6 +7,7 @@
 mod edit;
 mod follow;
 mod foresee;
+mod guards;
 mod prove;
 
 use super::rules::masks::Mask;
@@ -17,6 +18,7 @@ use crate::{SecondaryMap, Size, SymbolDef, UnaryOp, Value};
 use edit::{Editor, Gap, User};
 use follow::{Extent, Spoiled, relevant};
 use foresee::Foresight;
+use guards::Guard;
 use prove::Prover;
 use std::collections::{HashMap, HashSet};
 
@@ -278,11 +280,26 @@ impl Checker<'_> {
     }
 
     /// The lanes that an index spoils, where `sides` do not all hold and `mask` does.
-    fn spoiled(&mut self, sides: &[Value], dims: &[usize], mask: Option<Value>, axes: &[Axis]) -> Spoiled {
+    fn spoiled(&mut self, sides: &[Value], dims: &[usize], guards: Vec<Guard>, axes: &[Axis]) -> Spoiled {
         let value = sides.iter().fold(sides[0], |all, &side| self.editor.binary(BinaryOp::And, all, side));
         let spoiled =
             Spoiled { sound: Mask { value, dims: dims.into() }, extent: Extent::along(dims.iter().copied()) };
-        self.discard(spoiled, mask.map_or(Vec::new(), |mask| self.guards(mask, true)), axes)
+        self.discard(spoiled, guards, axes)
+    }
+
+    /// The guards of an access. A kernel may also write the zeros that `where` left in the rest of a tile, which
+    /// it told from the others by their position.
+    fn lanes_that_count(&self, inst: Inst) -> Vec<Guard> {
+        let kernel = &*self.editor.kernel;
+        let op = &kernel.insts[inst].op;
+        let is_by_position = |Guard { mask, is_of_axis, .. }: &Guard| {
+            let runs = |side| mask.dims.len() == 1 && self.pattern(side, 0, PATTERN_DEPTH) == Some(true);
+            !is_of_axis && matches!(kernel.op(mask.value), Some(&Op::Compare(_, a, b)) if runs(a) || runs(b))
+        };
+        let written = if let Op::Store(_, value) = *op { self.nonzero(value) } else { Vec::new() };
+        let masked =
+            op.access().and_then(|access| access.mask).map_or(Vec::new(), |mask| self.guards(mask, true));
+        masked.into_iter().chain(written.into_iter().filter(is_by_position)).collect()
     }
 
     fn subject(&self, access: &Access, dim: usize) -> String {
@@ -315,7 +332,7 @@ impl Checker<'_> {
             let conjuncts: Vec<Value> =
                 new.mask.into_iter().chain(sides.iter().copied().map(spread)).collect();
             new.mask = conjuncts.into_iter().reduce(|a, b| self.editor.binary(BinaryOp::And, a, b));
-            let spoiled = self.spoiled(&sides, &dims, old.mask, &axes);
+            let spoiled = self.spoiled(&sides, &dims, self.lanes_that_count(inst), &axes);
             checks.push(Check {
                 inst,
                 loc: self.loc(inst),
@@ -350,7 +367,8 @@ impl Checker<'_> {
         self.editor.loc = self.loc(inst);
         let operands = self.alike([index.value, length]);
         let sides = self.inside(operands, [false; 2]);
-        let spoiled = self.spoiled(&sides, &index.dims, valid, &self.editor.axes(position.value));
+        let guards = valid.map_or(Vec::new(), |valid| self.guards(valid, true));
+        let spoiled = self.spoiled(&sides, &index.dims, guards, &self.editor.axes(position.value));
         let subject = format!("the dimension that {} picks from", position.what);
         let check = Check { inst, loc: self.loc(inst), spoiled, operands: [index.value, length], subject };
         (!self.is_proved(self.editor.before[inst], check.spoiled.sound.value)).then_some(check)
@@ -369,7 +387,7 @@ impl Checker<'_> {
         let mut all = None;
         for inst in self.editor.kernel.regions[body].insts.clone() {
             let Some(access) = self.editor.kernel.insts[inst].op.access().cloned() else { continue };
-            let guards = access.mask.map_or(Vec::new(), |mask| self.guards(mask, true));
+            let guards = self.lanes_that_count(inst);
             for (dim, &index) in
                 access.indices.iter().enumerate().filter(|_| guards.iter().all(|it| it.is_of_axis))
             {
