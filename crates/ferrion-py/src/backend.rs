@@ -1,6 +1,7 @@
 //! The back ends, and what they build.
 
 use crate::{IrKernel, raise};
+use ferrion_codegen::gpu::Target;
 use ferrion_codegen::{BlockSizes, Schedule};
 use ferrion_ir::{ErrorKind, Kernel, Result};
 use ferrion_opt::Stages;
@@ -9,6 +10,7 @@ use pyo3::prelude::*;
 use std::sync::Arc;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("TARGETS", Target::ALL.map(|target| target.name()))?;
     module.add_class::<Backend>()?;
     module.add_class::<Executable>()
 }

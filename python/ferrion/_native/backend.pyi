@@ -1,5 +1,8 @@
 from .kernel import IrKernel
 
+TARGETS: list[str]
+"""The GPUs that can be simulated, and compiled for without being here."""
+
 class Backend:
     def __new__(
         cls, gpu: int | None, threads: int, mode: str | None = None, nvrtc: bool = False
