@@ -28,6 +28,10 @@ def test_a_saved_case_reads_back():
     assert (copy.to_text(**header), copy.used()) == (case.to_text(engine="native"), case.used())
 
 
+def root(case):
+    return next(line for line in case.lines if line.text.startswith("for "))
+
+
 def test_a_wrong_result_is_found_and_shrunk():
     case = generate(3)
     target = case.used()[0][0]
@@ -35,8 +39,8 @@ def test_a_wrong_result_is_found_and_shrunk():
     flaw = Line(
         f"hl.atomic_max({target.name}, [{', '.join('0' * len(target.shape))}], torch.full([], 7« + 1»))"
     )
-    case.lines[-1].body.append(flaw)
+    root(case).body.append(flaw)
     failure = check.check(case, "interpreter", reference.run(case))
     assert failure.kind == "wrong result"
     small, _ = shrink(case, failure, seconds=60)
-    assert [line.text for line in small.lines[-1].body] == [flaw.text]
+    assert [line.text for line in root(small).body] == [flaw.text]

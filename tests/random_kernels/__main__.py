@@ -84,7 +84,7 @@ def main():
         "--engines",
         type=lambda text: text.split(","),
         default=ENGINES,
-        help="simulator is sm_80 or sm_90 by the seed (default: %(default)s)",
+        help="simulator is sm_80 or sm_90 by the seed, and any is one of all (default: %(default)s)",
     )
     parser.add_argument("--small", action="store_true", help="skip long kernels and large tensors")
     parser.add_argument("--workers", type=int, default=os.cpu_count())

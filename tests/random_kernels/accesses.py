@@ -117,15 +117,15 @@ class Accesses(Scope):
             return self.recent(suits)
         return self.load(self.shuffled(axes) if self.chance(0.3) else axes, dtype or self.choice(ARITHMETIC))
 
-    def write(self, tensor, indices, value, axes):
-        if axes and self.chance(0.12) and not value.error:
+    def write(self, tensor, indices, value, axes, may_mask=True):
+        if may_mask and axes and self.chance(0.12) and not value.error:
             self.emit(
                 f"hl.store({tensor}, {as_list(indices)}, {value.along(axes)}, extra_mask={self.mask(axes)})"
             )
         else:
             self.emit(f"{subscript(tensor, indices)} = {value.along(axes)}")
 
-    def store(self, value=None):
+    def store(self, value=None, may_mask=True):
         require(self.may_write)
         value = value or self.recent()
         extra = [axis for axis in self.slices if self.chance(0.08)]
@@ -141,7 +141,7 @@ class Accesses(Scope):
             # A store casts by itself.
             value = cast.but(cast.text.removesuffix(f".to({dtype})"))
         indices, shape = self.indices([*scalars, *axes], distinct=True)
-        self.write(self.tensor(dtype, shape, tolerance=value.error).name, indices, value, axes)
+        self.write(self.tensor(dtype, shape, tolerance=value.error).name, indices, value, axes, may_mask)
 
     def scratch(self):
         if not self.scratches or self.chance(0.15):

@@ -4,6 +4,7 @@ import json
 import linecache
 import math
 import re
+import types
 from dataclasses import asdict, dataclass, field, replace
 
 import torch
@@ -26,6 +27,8 @@ class TensorSpec:
     high: int = 4
     tolerance: float = 0.0
     storage_of: str | None = None
+    varies: bool = False
+    """Whether only its length is read, and may differ from call to call."""
 
     def storage(self, seed):
         span = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
@@ -56,6 +59,51 @@ def render(lines, depth=1):
     return text or "    " * depth + "pass\n"
 
 
+PLACES = {
+    "s": "{}",
+    "glob": "{}",
+    "attr": "options.{}",
+    "deep": "options.inner.{}",
+    "shared": "Options.{}",
+    "item": "table['{}']",
+    "cell": "{}()",
+}
+"""How a kernel reads a scalar, by the letters of its name. Only `s` is an argument."""
+
+
+class World:
+    """The Python state around a kernel: where its scalars live, and what its host code has done."""
+
+    def __init__(self):
+        self.options = type("Options", (), {})()
+        self.options.inner = types.SimpleNamespace()
+        self.effects, self.generator = (
+            types.SimpleNamespace(count=0, log=[]),
+            torch.Generator().manual_seed(1),
+        )
+        self.globals = {"torch": torch, "F": torch.nn.functional, **COMBINERS, "table": {}, **vars(self)}
+        self.globals["Options"] = type(self.options)
+
+    def set(self, name, value):
+        """Changes a scalar in place, as a program would between two calls."""
+        match name.rstrip("0123456789"):
+            case "glob":
+                self.globals[name] = value
+            case "attr":
+                setattr(self.options, name, value)
+            case "deep":
+                setattr(self.options.inner, name, value)
+            case "shared":
+                setattr(type(self.options), name, value)
+            case "item":
+                self.globals["table"][name] = value
+            case "cell":
+                self.globals.setdefault(name, lambda: value).__closure__[0].cell_contents = value
+
+    def history(self):
+        return repr(self.effects), self.generator.get_state().tolist()
+
+
 @dataclass
 class Case:
     seed: int
@@ -72,27 +120,44 @@ class Case:
         }
 
     def shifted(self):
-        """The same kernel with other scalars, and with tensors that are aligned otherwise."""
-        tensors = [replace(spec, offset=spec.offset + 1) for spec in self.tensors]
-        return replace(self, tensors=tensors, scalars={name: (n + 1) % 5 for name, n in self.scalars.items()})
+        """The same kernel with other scalars, and with tensors that are aligned otherwise or shorter."""
+
+        def changed(spec):
+            if spec.varies and spec.shape[0] > 4:
+                return replace(spec, shape=[max(4, spec.shape[0] * 2 // 3)])
+            return replace(spec, offset=spec.offset + self.seed % 2)
+
+        scalars = {name: (n + 1) % 5 for name, n in self.scalars.items()}
+        return replace(self, tensors=list(map(changed, self.tensors)), scalars=scalars)
+
+    def calls(self):
+        """The calls that one kernel gets. A later one must not take code that relies on facts of the first."""
+        return {0: [self, self.shifted()], 1: [self.shifted(), self]}.get(self.seed % 11, [self])
+
+    def parameters(self):
+        return {name: value for name, value in self.used()[1].items() if re.fullmatch(r"s\d+", name)}
 
     def source(self):
-        tensors, scalars = self.used()
-        return (
-            f"def kernel({', '.join([spec.name for spec in tensors] + list(scalars))}):\n{render(self.lines)}"
-        )
+        names = [spec.name for spec in self.used()[0]] + list(self.parameters())
+        return f"def kernel({', '.join(names)}):\n{render(self.lines)}"
 
     def function(self, namespace, reference):
+        """The kernel, and the world that it lives in."""
         text = REFERENCE_ONLY.sub(r"\1" if reference else "", self.source())
         file = f"<random kernel {self.seed}{' reference' * reference}>"
         linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
-        namespace = {"torch": torch, "F": torch.nn.functional, **COMBINERS, **namespace}
-        exec(compile(text, file, "exec"), namespace)
-        return namespace["kernel"]
+        (world := World()).globals.update(namespace)
+        self.enter(world)
+        exec(compile(text, file, "exec"), world.globals)
+        return world.globals["kernel"], world
+
+    def enter(self, world):
+        for name, value in self.scalars.items():
+            world.set(name, value)
 
     def arguments(self, device="cpu"):
         """The kernel's arguments, and each storage by the name of its first tensor."""
-        tensors, scalars = self.used()
+        tensors = self.used()[0]
         specs = {spec.name: spec for spec in self.tensors}
         owners = [spec.storage_of or spec.name for spec in tensors]
         storages = {name: specs[name].storage(self.seed).to(device) for name in dict.fromkeys(owners)}
@@ -100,7 +165,16 @@ class Case:
             storages[owner].as_strided(spec.shape, spec.strides, spec.offset)
             for spec, owner in zip(tensors, owners, strict=True)
         ]
-        return [*views, *scalars.values()], storages
+        return [*views, *self.parameters().values()], storages
+
+    def padding(self):
+        """For each storage, the elements that belong to no tensor."""
+        views, storages = self.arguments()
+        outside = {name: torch.ones(len(storage), dtype=torch.bool) for name, storage in storages.items()}
+        for spec, view in zip(self.used()[0], views, strict=False):
+            positions = torch.arange(len(mask := outside[spec.storage_of or spec.name]))
+            mask[positions.as_strided(view.shape, view.stride(), spec.offset)] = False
+        return outside
 
     def to_text(self, **header):
         tensors, scalars = self.used()

@@ -1,5 +1,6 @@
 """Runs a case on an engine and compares all of its memory with the reference's."""
 
+import logging
 import math
 import os
 import random
@@ -11,20 +12,20 @@ import ferrion.language as hl
 import torch
 from ferrion import _debug, exc
 
-from . import reference
-
 DEVICE = os.environ.get("FERRION_TEST_DEVICE", "cpu")
 ENGINES = ["interpreter", "native", "sm_80", "sm_90"] if DEVICE == "cpu" else ["native"]
 MISFITS = (exc.InvalidConfig, exc.LimitExceeded)
 MOST_STEPS = 128
 """How many times more tiles than the default's a random config may make."""
-_latest_program = {}
+TUNE = "tune"
+"""In place of a config: a real, short search."""
+TUNED_SHARE = 0.03
 
 
 @dataclass
 class Failure:
     engine: str
-    config: dict | None
+    config: dict | str | None
     message: str
 
     @property
@@ -35,17 +36,19 @@ class Failure:
 
 
 def kernel_of(case, config=None):
-    function = case.function({"hl": hl}, reference=False)
+    """The kernel, and the world that it lives in."""
+    function, world = case.function({"hl": hl}, reference=False)
     settings = {
         key: getattr(torch, value) if key == "index_dtype" else value for key, value in case.settings.items()
     }
-    kernel = ferrion.kernel(function, config=config, autotune_effort="none", **settings)
-    # Rewriting the function costs as much as simulating it, so it is done once for all configs and engines.
-    if (key := (case.seed, case.source(), repr(case.settings))) not in _latest_program:
-        _latest_program.clear()
-        _latest_program[key] = kernel._started()
-    kernel._program = _latest_program[key]
-    return kernel
+    if config == TUNE:
+        settings |= {
+            "autotune_effort": "quick",
+            "autotune_budget_seconds": 0.5,
+            "autotune_progress_bar": False,
+        }
+        return ferrion.kernel(function, autotune_log_level=logging.WARNING, **settings), world
+    return ferrion.kernel(function, config=config, autotune_effort="none", **settings), world
 
 
 def random_config(default, rng, has_dot):
@@ -59,6 +62,7 @@ def random_config(default, rng, has_dot):
         "num_warps": [1, 2, 4, 4, 4, 8, 8, 16],
         "num_stages": [1, 2, 3, 4],
         "reduction_loops": [[rng.choice([None, 2, 8, 16, 64]) for _ in range(rng.randint(1, 3))]],
+        "loop_parts": [1, 1, 1, 2, 3, 5],
         "pid_type": ["flat", "persistent_blocked", "persistent_interleaved"],
         "l2_groupings": [[2], [3], [8]],
         "gpu_cluster": [1, 2],
@@ -73,14 +77,19 @@ def random_config(default, rng, has_dot):
     }
 
 
-def choose_config(case, engine):
-    """The default, one of the back end's own candidates or their neighbours, or one made up."""
+def choose_config(case, engine, device):
+    """The default, one of the back end's own candidates or their neighbours, one made up, or a search."""
     rng = random.Random(f"{case.seed} {engine}")
     way = rng.choice(["default", "candidate", "neighbour", "neighbour", "random", "random", "random"])
+    if engine == "native" and rng.random() < TUNED_SHARE:
+        return TUNE
     if way == "default":
         return None
-    kernel, arguments = kernel_of(case), case.arguments(DEVICE)[0]
-    candidates = _debug.candidates(kernel, arguments)
+    kernel, arguments = kernel_of(case)[0], case.arguments(device)[0]
+    try:
+        candidates = _debug.candidates(kernel, arguments)
+    except exc.IndexOutOfRange:
+        return None
     if way == "random":
         return random_config(candidates[0], rng, "hl.dot" in case.source())
     config = rng.choice(candidates)
@@ -89,16 +98,42 @@ def choose_config(case, engine):
     return dict(config)
 
 
-def mismatch(case, kernel, expected):
-    arguments, storages = case.arguments(DEVICE)
-    kernel(*arguments)
-    tolerances = {spec.name: spec.tolerance for spec in case.tensors}
-    for name, storage in storages.items():
-        found, wanted = storage.cpu().double(), expected[name].double()
-        if len(wrong := (~((found - wanted).abs() <= tolerances[name])).nonzero()):
-            at = int(wrong[0])
-            return f"wrong result\n{len(wrong)} in {name}'s storage: [{at}] is {found[at]}, not {wanted[at]}"
+def difference(name, found, wanted, tolerance):
+    found, wanted = found.cpu().double().flatten(), wanted.double().flatten()
+    if len(wrong := (~((found - wanted).abs() <= tolerance)).nonzero()):
+        at = int(wrong[0])
+        return f"wrong result\n{len(wrong)} in {name}: [{at}] is {found[at]}, not {wanted[at]}"
     return None
+
+
+def mismatch(call, kernel, world, expected, device):
+    call.enter(world)
+    arguments, storages = call.arguments(device)
+    try:
+        result, raised = kernel(*arguments), False
+    except exc.IndexOutOfRange:
+        if not expected.raises:
+            raise
+        result, raised = None, True
+    if expected.raises != raised:
+        return "wrong result\nan index was out of range, and nothing was raised"
+    if world.history() != expected.history:
+        return f"wrong result\nhost code left {world.history()[0]}, not {expected.history[0]}, or drew other numbers"
+    # After an error only the memory around the tensors is settled.
+    compared = call.padding() if raised else dict.fromkeys(storages, slice(None))
+    tolerances = {spec.name: spec.tolerance for spec in call.tensors}
+    pairs = [
+        (
+            f"{name}'s storage",
+            storages[name].double()[part],
+            expected.storages[name].double()[part],
+            tolerances[name],
+        )
+        for name, part in compared.items()
+    ]
+    if expected.result is not None:
+        pairs.append(("the result", result, expected.result, max(tolerances.values())))
+    return next(filter(None, (difference(*pair) for pair in pairs)), None)
 
 
 def mode_of(engine, seed):
@@ -110,17 +145,22 @@ def mode_of(engine, seed):
 
 def check(case, engine, expected, config="choose"):
     """The failure, if there is one. A config that does not fit gives way to the default, which must."""
-    with _debug.engine(mode_of(engine, case.seed)):
+    # On a GPU an assertion ends the process.
+    device, mode = DEVICE, mode_of(engine, case.seed)
+    if device != "cpu" and any(outcome.raises for outcome in expected):
+        device, mode = "cpu", mode_of("simulator", case.seed)
+    with _debug.engine(mode):
         try:
             if config == "choose":
                 config = None
-                config = choose_config(case, engine)
-            message = mismatch(case, kernel := kernel_of(case, config), expected)
-            if not message and case.seed % 7 == 0:
-                # The second call must not take code that relies on facts of the first.
-                message = mismatch(case.shifted(), kernel, reference.run(case.shifted()))
+                config = choose_config(case, engine, device)
+            kernel, world = kernel_of(case, config)
+            calls = zip(case.calls(), expected, strict=True)
+            message = next(
+                filter(None, (mismatch(call, kernel, world, it, device) for call, it in calls)), None
+            )
         except Exception as error:
-            if config is not None and isinstance(error, MISFITS):
+            if config not in (None, TUNE) and isinstance(error, MISFITS):
                 return check(case, engine, expected, None)
             message = f"{type(error).__name__}: {error}"
     return message and Failure(engine, config, message)

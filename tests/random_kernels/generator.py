@@ -13,7 +13,9 @@ from torch import bfloat16, float16, float32, int32
 from .accesses import reduced
 from .case import Line, render
 from .expressions import DOT_DTYPES, Expressions, sum_dtype
+from .host import HostCode
 from .scope import LIMIT, MAX_ELEMENTS, WIDE, Axis, Skip, Var, elements, require, shape_text, union
+from .strays import Strays
 
 STATE_BOUND = 64
 MAX_DEPTH = 3
@@ -29,13 +31,17 @@ class Accumulator:
     """A root tile whose lanes each take only the lanes up to their own."""
 
 
-class Generator(Expressions):
+class Generator(Expressions, Strays, HostCode):
     def __init__(self, seed):
         super().__init__(seed)
         self.accumulators, self.states, self.depth = [], [], 0
         weights = {
             self.load_anything: 8,
             self.gather: 2,
+            self.from_the_end: 1,
+            self.discarded: 1.5,
+            self.paired: 0.7,
+            self.stray: 0.7,
             self.store: 3,
             self.touch_scratch: 5,
             self.atomic: 1,
@@ -60,6 +66,7 @@ class Generator(Expressions):
             self.update_state: 3,
             self.accumulate: 2,
             self.jagged: 0.5,
+            self.lane_by_lane: 0.7,
             self.attention: 0.7,
         }
         # Each kernel leaves out some kinds of statement, so that the others meet more often.
@@ -145,7 +152,7 @@ class Generator(Expressions):
         require(extent <= most)
         causal = self.choice(self.tiles(self.roots)) if self.tiles(self.roots) and self.chance(0.12) else None
         axis = self.new_tile(causal.extent if causal else extent)
-        size = self.size(axis.extent)
+        size = self.size(axis.extent, varies=True)
         bounds = self.choice(
             [size] * 6 + [f"{min(self.randrange(4), axis.extent)}, {size}", self.loaded_count(axis.extent)]
         )
@@ -283,6 +290,20 @@ class Generator(Expressions):
             )
         self.vars.append(total)
 
+    def lane_by_lane(self):
+        """A carried block that has the loop's own axis."""
+        require(len(self.tiles(self.loops)) < 2)
+        axis, size, carried = self.new_tile(self.extent(70)), self.name("b"), self.name("a")
+        axes = union(self.tiles(self.roots)[:1], [axis])
+        fold, start, step = self.choice(
+            [("amax", -100, "torch.maximum({}, {} - 9)"), ("sum", 0, "{} + {} + 1")]
+        )
+        self.host_lines.append(Line(f"{size} = hl.register_block_size({axis.extent})"))
+        self.emit(f"{carried} = hl.full([{', '.join([*(each.size for each in axes[:-1]), size])}], {start})")
+        with self.block(f"for {axis.name} in hl.tile({axis.extent}, block_size={size}):", axis):
+            self.emit(f"{carried} = {step.format(carried, self.load(axes, float32).text)}")
+        self.define(Var(f"{carried}.{fold}(-1)", axes[:-1], float32, 13 * axis.extent))
+
     def attention(self):
         """Two dots with an online softmax between them."""
         rows, (depth, width) = self.pick(self.tiles(self.roots)), self.sample(self.slices, 2)
@@ -336,7 +357,7 @@ class Generator(Expressions):
             self.roots.append(self.new_tile(self.root_extent()))
         tiles = self.tiles()
         names = ", ".join(axis.name for axis in tiles)
-        bounds = listed([self.size(axis.extent) for axis in tiles])
+        bounds = listed([self.size(axis.extent, varies=True) for axis in tiles])
         if self.chance(0.1):
             bounds = f"{listed([str(self.randrange(min(axis.extent, 4))) for axis in tiles])}, {bounds}"
         if kind == "tile, tile":
@@ -363,7 +384,8 @@ class Generator(Expressions):
             self.lines = self.lines[-1].body
         self.body()
         self.store_unused(self.vars)
-        return self.host_lines + top
+        before, after = self.host_code(top)
+        return before + self.host_lines + top + after
 
 
 def listed(texts):

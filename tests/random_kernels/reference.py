@@ -6,8 +6,23 @@ The generator only writes kernels whose results do not depend on the block sizes
 import functools
 import itertools
 import types
+from dataclasses import dataclass
 
 import torch
+
+
+class OutOfRange(Exception):
+    pass
+
+
+@dataclass
+class Outcome:
+    """What one call leaves behind."""
+
+    storages: dict
+    history: tuple
+    result: torch.Tensor | None = None
+    raises: bool = False
 
 
 class Tile:
@@ -32,7 +47,8 @@ class Host:
         for index, size in zip(indices, self.tensor.shape, strict=True):
             index = torch.arange(size)[index] if isinstance(index, slice) else index
             parts.append(torch.as_tensor(index.index if isinstance(index, Tile) else index).long())
-            assert ((parts[-1] >= 0) & (parts[-1] < size)).all(), "an index is out of range"
+            if not ((parts[-1] >= 0) & (parts[-1] < size)).all():
+                raise OutOfRange
         ranks = [part.dim() for part in parts]
         placed = [part.reshape([*part.shape] + [1] * sum(ranks[at + 1 :])) for at, part in enumerate(parts)]
         return torch.broadcast_tensors(*placed) if placed else ()
@@ -110,6 +126,10 @@ def atomic_update(change, host, indices, *values):
     return old
 
 
+def from_the_end(index, size):
+    return torch.where(index < 0, index + size, index)
+
+
 hl = types.SimpleNamespace(
     tile=tile,
     jagged_tile=lambda lengths: tile(lengths.max()),
@@ -142,8 +162,17 @@ hl = types.SimpleNamespace(
 
 
 def run(case):
-    """Each storage after the kernel has run."""
-    arguments, storages = case.arguments()
-    kernel = case.function({"hl": hl, "range": grid}, reference=True)
-    kernel(*(Host(value) if isinstance(value, torch.Tensor) else value for value in arguments))
-    return storages
+    """The outcome of each of its calls."""
+    namespace = {"hl": hl, "range": grid, "Host": Host, "from_the_end": from_the_end}
+    (kernel, world), outcomes = case.function(namespace, reference=True), []
+    for call in case.calls():
+        call.enter(world)
+        arguments, storages = call.arguments()
+        try:
+            result = kernel(
+                *(Host(value) if isinstance(value, torch.Tensor) else value for value in arguments)
+            )
+            outcomes.append(Outcome(storages, world.history(), result))
+        except OutOfRange:
+            outcomes.append(Outcome(call.arguments()[1], world.history(), raises=True))
+    return outcomes

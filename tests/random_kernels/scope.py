@@ -26,7 +26,7 @@ from torch import (
     uint8,
 )
 
-from .case import GUARD, Line, TensorSpec, contiguous_strides
+from .case import GUARD, PLACES, Line, TensorSpec, contiguous_strides
 
 LIMIT = 1 << 22
 MAX_ELEMENTS = 40_000
@@ -178,13 +178,16 @@ class Scope(random.Random):
             sizes = [1, 2, 3, 4, 5, 7, 8, 12, 13, 16, 17, 20, 31, 32, 33, 37, 50, 64, 65, 100, 130, 257, 1100]
         return self.choice([size for size in sizes if size <= most] or [most])
 
-    def size(self, extent):
+    def size(self, extent, varies=False):
         """Text for a length: a literal, or a tensor's size, which `static_shapes=False` leaves open."""
         if self.chance(0.4):
             return str(extent)
         name = self.name("n")
         self.host_lines.append(
-            Line(f"{name} = {self.tensor(uint8, [extent]).name}.size(0)", simpler=[f"{name} = {extent}"])
+            Line(
+                f"{name} = {self.tensor(uint8, [extent], varies=varies).name}.size(0)",
+                simpler=[f"{name} = {extent}"],
+            )
         )
         return name
 
@@ -227,15 +230,15 @@ class Scope(random.Random):
         return self.tensors[-1]
 
     def scalar(self):
-        """A whole number from 0 to 8: a literal, an argument or a loop's index."""
+        """A whole number from 0 to 8: a literal, a loop's index, an argument or a part of Python's state."""
         indices = [axis.name for axis in self.roots + self.loops if axis.kind == "scalar"]
         if indices and self.chance(0.5):
             return self.choice(indices)
         if self.chance(0.5):
             return str(self.randrange(5))
-        name = self.name("s")
-        self.scalars[name] = self.randrange(5)
-        return name
+        place = self.choice(["s"] * 3 + list(PLACES))
+        self.scalars[name := self.name(place)] = self.randrange(5)
+        return PLACES[place].format(name)
 
     def define(self, value, *, visible=True):
         """Gives a value a name. The shrinker may cut off its history with a plain load."""

@@ -35,7 +35,7 @@ def tuned_names(case):
 def refit(config, old, new):
     """Drops the block sizes of loops that are gone."""
     names = tuned_names(old)
-    if not config or len(config.get("block_sizes", [])) != len(names):
+    if not isinstance(config, dict) or len(config.get("block_sizes", [])) != len(names):
         return config
     return config | {"block_sizes": [config["block_sizes"][names.index(name)] for name in tuned_names(new)]}
 
@@ -57,7 +57,10 @@ class Shrinker:
             return False
         # Without some line, the result may come to depend on the block sizes.
         if engine != "interpreter" and check(
-            case, "interpreter", expected, config and {"block_sizes": config.get("block_sizes")}
+            case,
+            "interpreter",
+            expected,
+            {"block_sizes": config.get("block_sizes")} if isinstance(config, dict) else None,
         ):
             return False
         self.case, self.failure = case, failure
@@ -85,7 +88,9 @@ class Shrinker:
 
     def shrink_the_rest(self):
         self.attempt(self.case, None)
-        for key in set(self.failure.config or {}) - {"block_sizes"}:
+        for key in set(self.failure.config if isinstance(self.failure.config, dict) else {}) - {
+            "block_sizes"
+        }:
             self.attempt(
                 self.case, {name: value for name, value in self.failure.config.items() if name != key}
             )

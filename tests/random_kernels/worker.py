@@ -1,13 +1,14 @@
 """What a campaign's child processes do."""
 
 import faulthandler
+import random
 from contextlib import contextmanager
 
 import torch
 
 from . import generate, reference
 from .case import Case
-from .check import DEVICE, check
+from .check import DEVICE, ENGINES, check
 from .shrink import shrink
 
 HANG_SECONDS = 180
@@ -27,6 +28,8 @@ def watched(seconds):
 def failures(case, engines):
     """A failure of the interpreter hides the others, which most likely share its cause."""
     expected, found = reference.run(case), []
+    if engines == ["any"]:
+        engines = [random.Random(case.seed).choice(ENGINES)]
     for engine in engines:
         if failure := check(case, engine, expected):
             found.append(failure)

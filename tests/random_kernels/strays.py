@@ -1,0 +1,84 @@
+"""Indices that leave their tensors: some count from the end, some are discarded, and some must raise."""
+
+import torch
+from torch import float32, int32, int64
+
+from .accesses import Accesses, as_list, reduced
+from .scope import WIDE, Var, require, subscript, union
+
+
+def whole(axis):
+    return axis.name if axis.kind == "tile" else ":"
+
+
+class Strays(Accesses):
+    def loaded_index(self, axes, low, high):
+        spec = self.tensor(self.choice([int32, int64]), [axis.extent for axis in axes], low=low, high=high)
+        text = subscript(spec.name, list(map(whole, axes)))
+        return self.define(Var(text, axes, getattr(torch, spec.dtype), max(high, -low)), visible=False)
+
+    def rows(self, count, index, axes):
+        """A tensor of `count` rows, its indices with `index` among them, and the axes of what they name."""
+        others = [axis for axis in self.some_axes() if axis not in axes][:1]
+        parts = [(index, count, axes), *((whole(axis), axis.extent, (axis,)) for axis in others)]
+        indices, shape, axes = zip(*self.shuffled(parts), strict=True)
+        return self.tensor(float32, shape, read_only=True).name, indices, union(*axes)
+
+    def from_the_end(self):
+        count = self.extent() + 1
+        index = self.loaded_index(self.some_axes()[:2], -count, count - 1)
+        tensor, indices, axes = self.rows(count, f"«from_the_end(»{index.text}«, {count})»", index.axes)
+        self.define(Var(subscript(tensor, indices), axes, float32, 4))
+
+    def wandering_index(self):
+        """An index that is often out of range, the size that it is for, and the least that is in range."""
+        if self.chance(0.5):
+            count = self.extent() + 1
+            return self.loaded_index(self.some_axes()[:2], -count - 2, count + 1), count, -count
+        axis = self.pick(self.tiles() + self.slices)
+        shift = self.choice(["- 1", "+ 1", "* 2", f"+ {self.scalar()}", f"- {self.scalar()}"])
+        return Var(f"({axis.lanes} {shift})", (axis,), int32, 0), max(2, axis.extent), 0
+
+    def discarded(self):
+        index, count, least = self.wandering_index()
+        inside = index.but(f"(({index.text} >= {least}) & ({index.text} < {count}))")
+        tensor, indices, axes = self.rows(count, f"{index.text}« % {count}»", index.axes)
+        value = Var(subscript(tensor, indices), axes, float32, 4)
+        if axes and self.chance(0.25):
+            self.define(value.but(f"hl.load({tensor}, {as_list(indices)}, extra_mask={inside.along(axes)})"))
+            return
+        if self.chance(0.5):
+            value = value.but(f"({value.text}.abs() - 1)")
+        for axis in [
+            axis for axis in axes if axis.kind == "slice" and axis not in index.axes and self.chance(0.5)
+        ]:
+            value = reduced(value, axis, "amax")
+        if self.chance(0.2):
+            self.emit(f"{(total := self.name('a'))} = {value.text}")
+            with self.nested("for _ in range(2):"):
+                self.emit(f"{total} = {total} - {value.text}")
+            value = value.but(total)
+        forms = ["torch.where({1}, {0}, 1.0)", "{0}.masked_fill(~{1}, 2.0)", "({0} * {1})"]
+        self.define(value.but(self.choice(forms).format(value.text, inside.along(value.axes))))
+
+    def stray(self):
+        """An access whose lanes all count, so the call must raise if one is out of range."""
+        require(self.may_write)
+        index, count, least = self.wandering_index()
+        text = f"«from_the_end(»{index.text}«, {count})»" if least else index.text
+        if self.chance(0.5):
+            tensor, indices, axes = self.rows(count, text, index.axes)
+            self.store(Var(subscript(tensor, indices), axes, float32, 4), may_mask=False)
+        else:
+            self.emit(f"hl.atomic_max({self.tensor(int32, [count]).name}, [{text}], torch.full([], 9))")
+
+    def paired(self):
+        """One element of each row of a tile."""
+        row, count, dtype = self.pick(self.tiles()), self.extent(), self.choice(WIDE)
+        label = self.loaded_index((row,), 0, count - 1)
+        tensor = self.tensor(dtype, [row.extent, count]).name
+        element = f"{tensor}«.tensor»[{row.name}«.index», {label.text}]"
+        if self.may_write and self.roots + self.loops == [row] and self.chance(0.5):
+            self.emit(f"{element} -= 1")
+        else:
+            self.define(Var(element, (row,), dtype, 4))
