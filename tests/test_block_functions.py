@@ -2,11 +2,12 @@
 
 import itertools
 import math
+import random
 
 import pytest
 import torch
 from eager import DEVICE, LAYOUTS, check
-from ferrion import _debug
+from ferrion import _debug, _native, exc
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 INTEGERS = [torch.int8, torch.uint8, torch.int32, torch.int64, torch.bool]
@@ -285,6 +286,37 @@ LAYERS = """
 @pytest.mark.parametrize("layout", ["static", "dynamic"])
 def test_layers_and_rarer_shapes(layout):
     check(LAYERS, torch.randn(6, 8), torch.randn(6, 8), layout=layout)
+
+
+def test_defaults_and_keywords_that_are_easily_missed():
+    expressions = """
+        torch.cross(x[:3, :3], y[:3, :3]); torch.linalg.cross(x[:3, :3], y[:3, :3]); (x > 0).any(())
+        x.index_select(1, torch.tensor(2)); torch.tensor(torch.equal(x, x[0].expand_as(x)[:1]))
+        torch.searchsorted(x, y, sorter=x.argsort()); x.slice_scatter(y[:, :0], 1, 3, 3); x.narrow(1, -3, 2)
+        torch.addmv(x[:, 0], mat=x, vec=y[0]); x.split_with_sizes(split_sizes=[2, 4]); x.var(1, True, True)
+        x.nanmean(1, dtype=torch.float64); torch.inner(x[0, 0].double(), y); x.tensor_split([1, 4]); x.norm()
+        x.kthvalue(2, 0, True); x.median(1, True); x.quantile(torch.tensor([0.2, 1]), keepdim=True)
+        torch.linalg.norm(x, "fro"); F.pad(x[None], (-1, 2, 1, -2), "circular"); x.mean(dtype=torch.float16)
+        torch.tensordot(x, y, ([0], [0])); x.scatter_reduce(1, y.argsort() // 2, y, "prod"); x.squeeze(())
+        x.roll(-9)
+    """
+    check(expressions, torch.randn(6, 8), torch.randn(6, 8))
+
+
+def test_no_function_panics_on_arguments_that_do_not_fit():
+    choices, refused = random.Random(0), 0
+    for name in _native.function_names() * 12:
+        builder = _native.Builder("odd")
+        blocks = [builder.full([], 1, "f32"), builder.full([0], 1, "i64"), builder.full([2, 3], 1, "f32")]
+        odd = [*blocks, -3, 0, [blocks[2], 1], [1, 1, -9]]
+        arguments = [choices.choice(blocks), *choices.choices(odd, k=choices.randrange(4))]
+        try:
+            builder.call(name, arguments, [])
+            builder.finish()
+        except exc.Base as error:
+            assert not isinstance(error, exc.InternalError), name
+            refused += 1
+    assert refused
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

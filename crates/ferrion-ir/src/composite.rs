@@ -1,7 +1,8 @@
 //! Composite operations: functions such as `softmax` or `sort`, kept whole.
 //!
-//! A derivative needs the function, since that of its formula may lose PyTorch's stability and its rule for ties.
-//! Every other stage needs only the formula. So a composite holds both, and [`Kernel::expanded`] leaves the latter:
+//! A derivative needs the function, since that of its formula may lose PyTorch's stability and its rule for
+//! ties. Every other stage needs only the formula. So a composite holds both, and [`Kernel::expanded`] leaves
+//! the latter:
 //!
 //! ```text
 //! v4: f32[b0] = composite softsign(input v3 valid v2 [0]) {
@@ -62,7 +63,8 @@ impl<T> Argument<T> {
 pub enum Input {
     /// A `Bool`, `I64`, `U64` or `F64`.
     Constant(Number),
-    /// A lane is valid where all the masks hold. Each is a `Bool` block, with the dimensions of `value` that it walks.
+    /// A lane is valid where all the masks hold. Each is a `Bool` block, with the dimensions of `value` that
+    /// it walks.
     Operand { value: Value, masks: Vec<(Value, Vec<usize>)> },
 }
 

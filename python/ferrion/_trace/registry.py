@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 
@@ -24,28 +22,10 @@ def constant(value: Any) -> Any:
     return value._constant("a constant") if hasattr(type(value), "_constant") else value
 
 
-def _taking_constants(implementation: _F) -> _F:
-    """What is annotated as one of Python's own ints and bools, such as `dim` or `keepdim`, will be one."""
-    wanted: set[int | str] = set()
-    for position, each in enumerate(inspect.signature(implementation).parameters.values()):
-        if each.annotation in ("int", "int | None", "bool", "bool | None"):
-            wanted |= {each.name, position} if each.kind is each.POSITIONAL_OR_KEYWORD else {each.name}
-
-    @functools.wraps(implementation)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return implementation(
-            *(constant(each) if position in wanted else each for position, each in enumerate(args)),
-            **{name: constant(each) if name in wanted else each for name, each in kwargs.items()},
-        )
-
-    return cast(_F, call) if wanted else implementation
-
-
 def implements(*functions: object, view: bool = False) -> Callable[[_F], _F]:
     """Registers an implementation. A name stands for every function and method that PyTorch calls so."""
 
     def register(implementation: _F) -> _F:
-        implementation = _taking_constants(implementation)
         if view:
             VIEWS.add(implementation)
         for function in functions:

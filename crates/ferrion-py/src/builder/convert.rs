@@ -2,11 +2,11 @@
 
 use crate::raise;
 use ferrion_ir::builder::{self, Block, Index, Operand};
-use ferrion_ir::{self as ir, ErrorKind};
+use ferrion_ir::{self as ir, Argument, ErrorKind};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyEllipsis, PyFloat, PySlice};
+use pyo3::types::{PyBool, PyEllipsis, PyFloat, PyList, PySlice, PyString};
 use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -108,6 +108,25 @@ impl<'py> FromPyObject<'_, 'py> for BlockIn {
     }
 }
 
+/// An argument of a function of the library.
+pub struct ArgumentIn(pub Argument<Operand>);
+
+impl<'py> FromPyObject<'_, 'py> for ArgumentIn {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        Ok(ArgumentIn(if object.is_none() {
+            Argument::None
+        } else if object.is_instance_of::<PyString>() {
+            Argument::Text(object.extract()?)
+        } else if object.is_instance_of::<PyList>() {
+            Argument::List(object.extract::<Vec<ArgumentIn>>()?.into_iter().map(|item| item.0).collect())
+        } else {
+            Argument::One(object.extract::<In>()?.0)
+        }))
+    }
+}
+
 pub struct IndexIn(Index);
 
 impl<'py> FromPyObject<'_, 'py> for IndexIn {
@@ -164,7 +183,6 @@ named!(
     builder::Distribution = "a distribution",
     builder::ScaledFormat = "a format of a scaled product",
     builder::Function = "an elementwise function",
-    builder::Reduction = "a reduction",
     builder::TileProperty = "a property of a tile"
 );
 
@@ -183,6 +201,17 @@ impl Out for Operand {
                 let (dtype, rank) = (builder.dtype(operand).name(), builder.rank(operand));
                 Value { operand, trace: TRACE.get(), dtype, rank }.into_py_any(py)
             }
+        }
+    }
+}
+
+impl Out for Argument<Operand> {
+    fn out(self, builder: &builder::Builder, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        match self {
+            Argument::None => Ok(py.None()),
+            Argument::One(operand) => operand.out(builder, py),
+            Argument::Text(text) => text.into_py_any(py),
+            Argument::List(items) => items.out(builder, py),
         }
     }
 }

@@ -9,6 +9,7 @@ use pyo3::prelude::*;
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(random, module)?)?;
     module.add_function(wrap_pyfunction!(random_offsets, module)?)?;
+    module.add_function(wrap_pyfunction!(own_seed, module)?)?;
     module.add_function(wrap_pyfunction!(inline_asm, module)?)?;
     module.add_function(wrap_pyfunction!(unpack_fp4, module)?)?;
     module.add_function(wrap_pyfunction!(load_groups, module)?)?;
@@ -23,6 +24,11 @@ fn random(builder: &mut Builder, distribution: Named<Distribution>, seed: In, of
 #[pyfunction]
 fn random_offsets(builder: &mut Builder, shape: Vec<In>) -> Object {
     builder.run(|b| b.random_offsets(&operands(&shape)))
+}
+
+#[pyfunction]
+fn own_seed(builder: &mut Builder, seed: In, shape: Vec<In>) -> Object {
+    builder.run(|b| b.own_seed(seed.0, &operands(&shape)))
 }
 
 #[pyfunction]

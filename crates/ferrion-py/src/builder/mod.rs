@@ -1,14 +1,12 @@
-//! The builder, as `_native.pyi` declares it. Each method converts its arguments and makes one call.
+//! The builder, as `_native/builder.pyi` declares it. Each method converts its arguments and makes one call.
 
 mod convert;
 mod low_level;
 mod ranks;
 
 use crate::{IrKernel, raise};
-use convert::{BlockIn, In, IndexIn, Named, Out, TileRange, Value, blocks, operands, subscript};
-use ferrion_ir::builder::{
-    self, Along, Combiner, Function, Memory, Operand, Options, Printed, Reduction, TileProperty,
-};
+use convert::{ArgumentIn, BlockIn, In, IndexIn, Named, Out, TileRange, Value, blocks, operands, subscript};
+use ferrion_ir::builder::{self, Combiner, Function, Memory, Operand, Options, Printed, TileProperty};
 use ferrion_ir::{self as ir, DType, EntityRef, Number};
 use pyo3::prelude::*;
 use std::sync::Arc;
@@ -18,9 +16,15 @@ type Object = PyResult<Py<PyAny>>;
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     low_level::register(module)?;
     ranks::register(module)?;
+    module.add_function(wrap_pyfunction!(function_names, module)?)?;
     module.add_class::<Builder>()?;
     module.add_class::<Value>()?;
     module.add_class::<TileRange>()
+}
+
+#[pyfunction]
+fn function_names() -> Vec<&'static str> {
+    builder::function_names().into_iter().collect()
 }
 
 #[pyclass(module = "ferrion._native")]
@@ -78,9 +82,10 @@ impl Builder {
 impl Builder {
     #[new]
     #[pyo3(signature = (
-        name, *, index_dtype = Named(DType::I32), dot_precision = Named(ir::Precision::Tf32), fast_math = false,
-        few_capacities = false, rounded_lengths = false
+        name, *, index_dtype = Named(DType::I32), dot_precision = Named(ir::Precision::Ieee), fast_math = false,
+        few_capacities = false, rounded_lengths = false, default_float = Named(DType::F32), deterministic = false
     ))]
+    #[expect(clippy::too_many_arguments, reason = "they are keywords")]
     fn new(
         name: &str,
         index_dtype: Named<DType>,
@@ -88,6 +93,8 @@ impl Builder {
         fast_math: bool,
         few_capacities: bool,
         rounded_lengths: bool,
+        default_float: Named<DType>,
+        deterministic: bool,
     ) -> Self {
         convert::begin_trace();
         let options = Options {
@@ -97,7 +104,17 @@ impl Builder {
             few_capacities,
             rounded_lengths,
         };
-        Builder { inner: builder::Builder::new(name, options), combiners: Vec::new() }
+        let mut inner = builder::Builder::new(name, options);
+        inner.follow_pytorch(default_float.0, deterministic);
+        Builder { inner, combiners: Vec::new() }
+    }
+
+    fn default_float(&self) -> &'static str {
+        self.inner.default_float().name()
+    }
+
+    fn read_default_float(&self) -> bool {
+        self.inner.read_default_float()
     }
 
     fn finish(&self) -> PyResult<IrKernel> {
@@ -259,16 +276,20 @@ impl Builder {
         self.run(|b| b.atomic(op.0, memory.into(), &subscript(&index), values, order.0))
     }
 
+    fn call(
+        &mut self,
+        name: &str,
+        positional: Vec<ArgumentIn>,
+        keywords: Vec<(String, ArgumentIn)>,
+    ) -> Object {
+        let positional: Vec<_> = positional.into_iter().map(|argument| argument.0).collect();
+        let keywords: Vec<_> =
+            keywords.into_iter().map(|(keyword, argument)| (keyword, argument.0)).collect();
+        self.run(|b| b.call(name, &positional, &keywords))
+    }
+
     fn apply(&mut self, function: Named<Function>, values: Vec<In>) -> Object {
         self.run(|b| b.apply(function.0, &operands(&values)))
-    }
-
-    fn select(&mut self, condition: In, on_true: In, on_false: In) -> Object {
-        self.run(|b| b.select(condition.0, on_true.0, on_false.0))
-    }
-
-    fn next_after(&mut self, value: In, towards: In) -> Object {
-        self.run(|b| b.next_after(value.0, towards.0))
     }
 
     fn result_dtype(&self, values: Vec<In>) -> &'static str {
@@ -283,41 +304,12 @@ impl Builder {
         self.run(|b| b.item(value.0, like.0))
     }
 
-    fn reinterpret(&mut self, block: BlockIn, dtype: Named<DType>) -> Object {
-        self.run(|b| b.reinterpret(block.0, dtype.0))
-    }
-
     fn shape(&mut self, value: In) -> Object {
         self.run(|b| Ok(b.shape(value.0)))
     }
 
     fn full(&mut self, shape: Vec<In>, fill: In, of: Option<Named<DType>>) -> Object {
         self.run(|b| b.full(&operands(&shape), fill.0, dtype(of)))
-    }
-
-    fn full_like(&mut self, like: BlockIn, fill: In, of: Option<Named<DType>>) -> Object {
-        self.run(|b| b.full_like(like.0, fill.0, dtype(of)))
-    }
-
-    fn arange(&mut self, start: In, stop: In, step: In, of: Option<Named<DType>>) -> Object {
-        self.run(|b| b.arange(start.0, stop.0, step.0, dtype(of)))
-    }
-
-    fn broadcast(&mut self, values: Vec<In>) -> Object {
-        let values = blocks(&mut self.inner, &values);
-        self.run(|b| b.broadcast(&values))
-    }
-
-    fn expand(&mut self, block: BlockIn, shape: Vec<In>) -> Object {
-        self.run(|b| b.expand(block.0, &operands(&shape)))
-    }
-
-    fn reshape(&mut self, block: BlockIn, shape: Vec<In>) -> Object {
-        self.run(|b| b.reshape(block.0, &operands(&shape)))
-    }
-
-    fn flatten(&mut self, block: BlockIn, first: i64, last: i64) -> Object {
-        self.run(|b| b.flatten(block.0, first, last))
     }
 
     fn permute(&mut self, block: BlockIn, order: Vec<i64>) -> Object {
@@ -328,121 +320,8 @@ impl Builder {
         self.run(|b| b.transpose(block.0, first, second))
     }
 
-    fn unsqueeze(&mut self, block: BlockIn, dim: i64) -> Object {
-        self.run(|b| b.unsqueeze(block.0, dim))
-    }
-
-    fn squeeze(&mut self, block: BlockIn, dims: Option<Vec<i64>>) -> Object {
-        self.run(|b| b.squeeze(block.0, dims.as_deref()))
-    }
-
-    fn triangle(&mut self, block: BlockIn, diagonal: In, upper: bool) -> Object {
-        self.run(|b| b.triangle(block.0, diagonal.0, upper))
-    }
-
     fn subscript(&mut self, block: BlockIn, index: Vec<IndexIn>) -> Object {
         self.run(|b| b.subscript(block.0, &subscript(&index)))
-    }
-
-    fn gather(&mut self, block: BlockIn, dim: i64, index: BlockIn) -> Object {
-        self.run(|b| b.gather(block.0, dim, index.0))
-    }
-
-    fn flip(&mut self, block: BlockIn, dim: i64) -> Object {
-        self.run(|b| b.flip(block.0, dim))
-    }
-
-    fn roll(&mut self, block: BlockIn, dim: i64, shift: In) -> Object {
-        self.run(|b| b.roll(block.0, dim, shift.0))
-    }
-
-    fn stack(&mut self, values: Vec<In>, dim: i64) -> Object {
-        let values = blocks(&mut self.inner, &values);
-        self.run(|b| b.stack(&values, dim))
-    }
-
-    fn cat(&mut self, values: Vec<In>, dim: i64) -> Object {
-        let values = blocks(&mut self.inner, &values);
-        self.run(|b| b.cat(&values, dim))
-    }
-
-    fn chunk(&mut self, block: BlockIn, chunks: u64, dim: i64) -> Object {
-        self.run(|b| b.chunk(block.0, chunks, dim))
-    }
-
-    fn reduce(
-        &mut self,
-        kind: Named<Reduction>,
-        block: BlockIn,
-        dims: Vec<i64>,
-        keep: bool,
-        of: Option<Named<DType>>,
-    ) -> Object {
-        self.run(|b| b.reduce(kind.0, block.0, Along { dims: &dims, keep }, dtype(of)))
-    }
-
-    fn extreme(&mut self, kind: Named<Reduction>, block: BlockIn, dim: i64, keep: bool) -> Object {
-        self.run(|b| b.extreme(kind.0, block.0, dim, keep))
-    }
-
-    fn sort(&mut self, block: BlockIn, dim: i64, descending: bool) -> Object {
-        self.run(|b| b.sort(block.0, dim, descending))
-    }
-
-    fn top(&mut self, block: BlockIn, count: In, dim: i64, largest: bool) -> Object {
-        self.run(|b| b.top(block.0, count.0, dim, largest))
-    }
-
-    fn mean(&mut self, block: BlockIn, dims: Vec<i64>, keep: bool) -> Object {
-        self.run(|b| b.mean(block.0, Along { dims: &dims, keep }))
-    }
-
-    fn variance(&mut self, block: BlockIn, dims: Vec<i64>, keep: bool, correction: In, root: bool) -> Object {
-        self.run(|b| b.variance(block.0, Along { dims: &dims, keep }, correction.0, root))
-    }
-
-    fn norm(&mut self, block: BlockIn, order: f64, dims: Vec<i64>, keep: bool) -> Object {
-        self.run(|b| b.norm(block.0, order, Along { dims: &dims, keep }))
-    }
-
-    fn log_sum_exp(&mut self, block: BlockIn, dims: Vec<i64>, keep: bool) -> Object {
-        self.run(|b| b.log_sum_exp(block.0, Along { dims: &dims, keep }))
-    }
-
-    fn softmax(&mut self, block: BlockIn, dim: i64, log: bool) -> Object {
-        self.run(|b| b.softmax(block.0, dim, log))
-    }
-
-    fn normalize(
-        &mut self,
-        block: BlockIn,
-        dims: Vec<i64>,
-        centre: bool,
-        eps: In,
-        weight: Option<BlockIn>,
-        bias: Option<BlockIn>,
-    ) -> Object {
-        let affine = [weight, bias].map(|block| block.map(|block| block.0));
-        self.run(|b| b.normalize(block.0, &dims, centre, eps.0, affine))
-    }
-
-    fn scan(
-        &mut self,
-        kind: Named<Reduction>,
-        block: BlockIn,
-        dim: i64,
-        reverse: bool,
-        of: Option<Named<DType>>,
-    ) -> Object {
-        self.run(|b| b.scan(kind.0, block.0, dim, reverse, dtype(of)))
-    }
-
-    fn running_extreme(&mut self, kind: Named<Reduction>, block: BlockIn, dim: i64) -> Object {
-        self.run(|b| b.running_extreme(kind.0, block.0, dim))
-    }
-
-    fn log_cumsum_exp(&mut self, block: BlockIn, dim: i64) -> Object {
-        self.run(|b| b.log_cumsum_exp(block.0, dim))
     }
 
     fn begin_reduce(&mut self, inputs: Vec<In>, dim: Option<i64>, others: Vec<In>) -> Object {
@@ -465,10 +344,6 @@ impl Builder {
     fn end_scan(&mut self, results: Vec<In>, dim: i64, reverse: bool) -> Object {
         let combiner = self.combiner()?;
         self.run(|b| b.end_scan(combiner, &operands(&results), dim, reverse))
-    }
-
-    fn dot(&mut self, lhs: BlockIn, rhs: BlockIn, acc: Option<BlockIn>, of: Option<Named<DType>>) -> Object {
-        self.run(|b| b.dot(lhs.0, rhs.0, acc.map(|acc| acc.0), dtype(of)))
     }
 
     fn matmul(&mut self, lhs: BlockIn, rhs: BlockIn, of: Option<Named<DType>>) -> Object {

@@ -1,8 +1,8 @@
 //! Blocks, and the operations on them that are not elementwise.
 
-use super::Items;
 use super::trace::{Trace, misuse, step};
-use ferrion_ir::builder::{self, Along, Builder, Function, Operand, Reduction};
+use super::{Call, Items};
+use ferrion_ir::builder::{self, Builder, Function, Operand};
 use ferrion_ir::{DType, Result};
 
 #[derive(Clone, Copy, Debug)]
@@ -106,6 +106,11 @@ pub fn dot(lhs: Block, rhs: Block, total: Block) -> Block {
 /// The elementwise function that PyTorch calls `name`, for those that have no method: `apply("atan2", &[y, x])`.
 #[track_caller]
 pub fn apply(name: &str, operands: &[Block]) -> Block {
+    if operands.len() <= 2
+        && Function::from_name(name).is_some_and(|function| function.arity() == operands.len())
+    {
+        return operands.iter().fold(Call::new(name), |call, &operand| call.with(operand)).block();
+    }
     build(operands, |builder, operands| match Function::from_name(name) {
         Some(function) if function.arity() == operands.len() => builder.apply(function, operands),
         Some(function) => {
@@ -115,12 +120,12 @@ pub fn apply(name: &str, operands: &[Block]) -> Block {
     })
 }
 
-macro_rules! reductions {
-    ($($(#[$doc:meta])* $name:ident = $kind:ident;)*) => {$(
+macro_rules! along_a_dimension {
+    ($($(#[$doc:meta])* $name:ident;)*) => {$(
         $(#[$doc])*
         #[track_caller]
         pub fn $name(self, dim: i64) -> Block {
-            self.map(|builder, block| builder.reduce(Reduction::$kind, block, Along { dims: &[dim], keep: false }, None))
+            Call::new(stringify!($name)).with(self).with(dim).block()
         }
     )*};
 }
@@ -190,38 +195,22 @@ impl Block {
         })
     }
 
-    reductions! {
+    along_a_dimension! {
         /// The sum along `dim`. Like every reduction, it leaves out the lanes past the end of a tile.
-        sum = Sum;
+        sum;
         /// The product along `dim`.
-        prod = Prod;
+        prod;
         /// The greatest value along `dim`.
-        amax = Max;
+        amax;
         /// The least value along `dim`.
-        amin = Min;
-    }
-
-    /// The mean along `dim`.
-    #[track_caller]
-    pub fn mean(self, dim: i64) -> Block {
-        self.map(|builder, block| builder.mean(block, Along { dims: &[dim], keep: false }))
-    }
-
-    /// The first position in the block of the greatest value along `dim`.
-    #[track_caller]
-    pub fn argmax(self, dim: i64) -> Block {
-        self.map(|builder, block| Ok(builder.extreme(Reduction::Max, block, dim, false)?[1]))
-    }
-
-    /// The running sum along `dim`.
-    #[track_caller]
-    pub fn cumsum(self, dim: i64) -> Block {
-        self.map(|builder, block| builder.scan(Reduction::Sum, block, dim, false, None))
-    }
-
-    /// The softmax along `dim`.
-    #[track_caller]
-    pub fn softmax(self, dim: i64) -> Block {
-        self.map(|builder, block| builder.softmax(block, dim, false))
+        amin;
+        /// The mean along `dim`.
+        mean;
+        /// The first position in the block of the greatest value along `dim`.
+        argmax;
+        /// The running sum along `dim`.
+        cumsum;
+        /// The softmax along `dim`.
+        softmax;
     }
 }

@@ -1,34 +1,10 @@
 """PyTorch's functions on blocks. Importing this package fills the registry.
 
-Parameters keep PyTorch's names, since users pass them by keyword.
+The builder's library has what they mean, and binds their arguments by PyTorch's names. Here are the
+spellings that only Python has.
 """
 
-from . import (
-    bessel,
-    creation,
-    elementwise,
-    joining,
-    layers,
-    losses,
-    moving,
-    ordering,
-    polynomials,
-    products,
-    reductions,
-    shapes,
-)
+from . import creation, spellings
+from .library import call
 
-__all__ = [
-    "bessel",
-    "creation",
-    "elementwise",
-    "joining",
-    "layers",
-    "losses",
-    "moving",
-    "ordering",
-    "polynomials",
-    "products",
-    "reductions",
-    "shapes",
-]
+__all__ = ["call", "creation", "spellings"]

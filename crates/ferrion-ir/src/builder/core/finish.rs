@@ -17,8 +17,11 @@ impl Builder {
             return Err(Error::internal("a loop or a branch was left open"));
         }
         let mut kernel = self.kernel.clone();
-        self.gather_composites(&mut kernel);
         self.apply_assumptions(&mut kernel);
+        self.replace_unchanged(&mut kernel);
+        self.check_indices(&mut kernel)?;
+        self.gather_composites(&mut kernel);
+        // Again, for the composites' arguments.
         self.replace_unchanged(&mut kernel);
         kernel.sweep();
         crate::verify(&kernel)

@@ -6,14 +6,22 @@ use crate::{BinaryOp, CompareOp, DType, Number, UnaryOp, Value};
 use std::cell::RefCell;
 use std::ops;
 
-/// Lends the builder to lanes, without the lifetime of its borrow in their type.
-trait Lender {
+/// Lends the builder to lanes and arrays, without the lifetime of its borrow in their type.
+pub(crate) trait Lender {
     fn lend(&self, borrower: &mut dyn FnMut(&mut Builder));
 }
 
 impl Lender for RefCell<&mut Builder> {
     fn lend(&self, borrower: &mut dyn FnMut(&mut Builder)) {
         borrower(&mut self.borrow_mut());
+    }
+}
+
+impl dyn Lender + '_ {
+    pub fn ask<T>(&self, question: impl FnOnce(&mut Builder) -> T) -> T {
+        let (mut question, mut answer) = (Some(question), None);
+        self.lend(&mut |builder| answer = question.take().map(|question| question(builder)));
+        answer.expect("a lender calls its borrower")
     }
 }
 
@@ -75,9 +83,7 @@ macro_rules! methods {
 
 impl<'a> Lane<'a> {
     fn ask<T>(self, question: impl FnOnce(&mut Builder) -> T) -> T {
-        let (mut question, mut answer) = (Some(question), None);
-        self.lender.lend(&mut |builder| answer = question.take().map(|question| question(builder)));
-        answer.expect("a lender calls its borrower")
+        self.lender.ask(question)
     }
 
     fn build(self, build: impl FnOnce(&mut Builder) -> Value) -> Self {
@@ -162,7 +168,7 @@ impl<'a> Lane<'a> {
     }
 
     methods!(unary: abs Abs, round Round, sqrt Sqrt, exp Exp, exp2 Exp2, expm1 Expm1, log Log,
-        log1p Log1p, sin Sin, tanh Tanh, erf Erf, erfc Erfc);
+        log1p Log1p, sin Sin, cos Cos, tanh Tanh, erf Erf, erfc Erfc);
     methods!(binary BinaryOp: min Min, max Max);
     methods!(compare CompareOp: eq Eq, ne Ne, lt Lt, le Le, gt Gt, ge Ge);
 }

@@ -101,8 +101,8 @@ impl Builder {
     fn contract(&mut self, lhs: Block, rhs: Block, start: Block) -> Result<Block> {
         let rank = self.rank(start);
         let (row, column) = (rank - 2, rank - 1);
-        let mut left_masks = self.contraction_masks(lhs, &[column])?;
-        let mut right_masks = self.contraction_masks(rhs, &[row])?;
+        let mut left_masks = self.masks_along(lhs, &[column])?;
+        let mut right_masks = self.masks_along(rhs, &[row])?;
         // Padding of the inner axis on one side must silence the other side too: `0 * inf` is not 0.
         let only = |masks: &[crate::builder::rules::masks::Mask], from: usize, to: usize| -> Vec<_> {
             masks.iter().filter(|mask| mask.dims == [from]).map(|mask| mask.moved(|_| to)).collect()

@@ -7,9 +7,6 @@ use crate::builder::rules::promote::{category, fits, fits_in, promote, widened};
 use crate::builder::{Block, Builder, Operand};
 use crate::{DType, Result, Value};
 
-/// A constant factor from which a product takes 64 bits, whatever the other factor is.
-const HASH_FACTOR: i128 = 1 << 24;
-
 /// The dtypes of one application.
 struct Dtypes {
     /// What the operands are promoted to.
@@ -76,14 +73,14 @@ impl Builder {
         if all_weak(operands) { self.weak_dtype(operands) } else { self.result_dtype(operands) }
     }
 
-    fn dtypes(&self, function: Function, operands: &[Operand]) -> Result<Dtypes> {
+    fn dtypes(&mut self, function: Function, operands: &[Operand]) -> Result<Dtypes> {
         let (rule, weak, promoted) = (function.rule(), all_weak(operands), self.common_dtype(operands));
         let keeps_bool = matches!(function, Function::Maximum | Function::Minimum);
         let negative_power = function == Function::Pow && self.is_negated(operands[1]);
         let common = match rule {
             Rule::Logical => DType::Bool,
             _ if !promoted.is_float() && weak && (rule == Rule::Float || negative_power) => DType::F64,
-            Rule::Float if !promoted.is_float() => DType::F32,
+            Rule::Float if !promoted.is_float() => self.default_float(),
             Rule::Arithmetic | Rule::Numeric if weak && promoted == DType::Bool && !keeps_bool => DType::I32,
             Rule::Numeric if promoted == DType::Bool => {
                 let remedy = "Use `~`, `^` or `logical_not`, or convert it with `.to`.";
@@ -93,7 +90,7 @@ impl Builder {
                 let remedy = "Reinterpret the bits first, as with `.view(torch.int32)`.";
                 return Err(self.misuse(format!("{function} takes integers, not {promoted}")).remedy(remedy));
             }
-            _ if weak && promoted == DType::I32 && self.may_overflow(function, operands) => DType::I64,
+            _ if weak && promoted == DType::I32 && self.may_wrap(function, operands) => DType::I64,
             Rule::Comparison if promoted.is_int() => self.exact_int_dtype(promoted, operands),
             _ => promoted,
         };
@@ -111,38 +108,6 @@ impl Builder {
         self.polynomial(operand).and_then(signs).unwrap_or(false)
     }
 
-    /// Python's ints do not wrap. Scalars are held in 32 bits, but for results that are seen to need more.
-    fn may_overflow(&self, function: Function, operands: &[Operand]) -> bool {
-        let &[a, b] = operands else { return false };
-        let is_hash_factor = |operand| matches!(operand, Operand::Int(factor) if factor.abs() >= HASH_FACTOR);
-        let (a_most, b_most) = (self.magnitude(a).unwrap_or(1), self.magnitude(b).unwrap_or(1));
-        let power = |base: i128| base.saturating_pow(b_most.min(64) as u32);
-        let most = match function {
-            Function::Mul if is_hash_factor(a) || is_hash_factor(b) => return true,
-            Function::Mul => a_most.saturating_mul(b_most),
-            Function::Add | Function::Sub => a_most.saturating_add(b_most),
-            Function::LeftShift => a_most.saturating_mul(power(2)),
-            Function::Pow => power(a_most),
-            _ => 0,
-        };
-        !fits(most, DType::I32)
-    }
-
-    /// A bound on an integer's absolute value in the traced call.
-    fn magnitude(&self, operand: Operand) -> Option<i128> {
-        let known = |value: Value| {
-            let range = self.ranges.get(&value).map(|&(least, most)| least.abs().max(most.abs()));
-            range.or_else(|| self.example_int(Operand::Scalar(value)).map(i128::abs))
-        };
-        operand.value().and_then(known).or_else(|| {
-            self.polynomial(operand)?.terms().try_fold(0i128, |sum, (atoms, factor)| {
-                let term = (atoms.iter())
-                    .try_fold(factor.saturating_abs(), |term, &atom| Some(term.saturating_mul(known(atom)?)));
-                Some(sum.saturating_add(term?))
-            })
-        })
-    }
-
     /// A dtype in which no operand of a comparison wraps, as `300` would beside bytes.
     fn exact_int_dtype(&self, promoted: DType, operands: &[Operand]) -> DType {
         operands.iter().fold(promoted, |dtype, &operand| match operand {
@@ -155,8 +120,9 @@ impl Builder {
 
     /// As `torch.nextafter`, which steps in the dtype of its result, however narrow.
     pub fn next_after(&mut self, from: Operand, towards: Operand) -> Result<Block> {
-        let dtype =
-            Some(self.result_dtype(&[from, towards])).filter(|dtype| dtype.is_float()).unwrap_or(DType::F32);
+        let dtype = Some(self.result_dtype(&[from, towards]))
+            .filter(|dtype| dtype.is_float())
+            .unwrap_or_else(|| self.default_float());
         let blocks = [from, towards].map(|operand| {
             let rounded = self.to(operand, dtype);
             self.to(rounded, widened(dtype))

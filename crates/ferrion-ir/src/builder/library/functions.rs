@@ -1,5 +1,6 @@
 //! The table of elementwise functions: for each, its name, its dtype rule and its formula.
 
+use super::bessel::*;
 use super::formulas::*;
 use super::special::*;
 use crate::builder::core::lane::Lane;
@@ -51,6 +52,15 @@ macro_rules! functions {
     };
 }
 
+impl Function {
+    /// Whether a call by name stays whole: that of any function on numbers that is no operation of the IR.
+    pub(crate) fn is_composite(self) -> bool {
+        matches!(self.rule(), Rule::Arithmetic | Rule::Numeric | Rule::Float)
+            && U::from_name(self.name()).is_none()
+            && B::from_name(self.name()).is_none()
+    }
+}
+
 functions! {
     Arithmetic {
         Add "add" |a, b| a + b;
@@ -100,7 +110,7 @@ functions! {
         Log10 "log10" |x| x.unary(U::Log10);
         Log1p "log1p" |x| x.log1p();
         Sin "sin" |x| x.sin();
-        Cos "cos" |x| x.unary(U::Cos);
+        Cos "cos" |x| x.cos();
         Tan "tan" |x| x.unary(U::Tan);
         Asin "asin" |x| x.unary(U::Asin);
         Acos "acos" |x| x.unary(U::Acos);
@@ -124,10 +134,19 @@ functions! {
         Zeta "zeta" |s, q| in_f64([s, q], zeta);
         Igamma "igamma" |a, x| incomplete_gamma(a, x, false);
         Igammac "igammac" |a, x| incomplete_gamma(a, x, true);
-        I0 "i0" |x| bessel_i(x, 0.0, false);
-        I0e "i0e" |x| bessel_i(x, 0.0, true);
-        I1 "i1" |x| bessel_i(x, 1.0, false);
-        I1e "i1e" |x| bessel_i(x, 1.0, true);
+        I0 "i0" |x| bessel_i(x, 0, false);
+        I0e "i0e" |x| bessel_i(x, 0, true);
+        I1 "i1" |x| bessel_i(x, 1, false);
+        I1e "i1e" |x| bessel_i(x, 1, true);
+        J0 "bessel_j0" |x| bessel_j(x, 0);
+        J1 "bessel_j1" |x| bessel_j(x, 1);
+        Y0 "bessel_y0" |x| bessel_y(x, 0);
+        Y1 "bessel_y1" |x| bessel_y(x, 1);
+        K0 "modified_bessel_k0" |x| bessel_k(x, 0, false);
+        K1 "modified_bessel_k1" |x| bessel_k(x, 1, false);
+        K0e "scaled_modified_bessel_k0" |x| bessel_k(x, 0, true);
+        K1e "scaled_modified_bessel_k1" |x| bessel_k(x, 1, true);
+        SphericalJ0 "spherical_bessel_j0" |x| spherical_j0(x);
         Mantissa "mantissa" |x| in_f64([x], mantissa);
         Exponent "exponent" |x| in_f64([x], binary_exponent);
         Angle "angle" |x| (x.lt(0).to(x.dtype()) * PI).unless(x.is_nan(), x);

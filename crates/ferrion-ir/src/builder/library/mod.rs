@@ -1,5 +1,6 @@
 //! Functions on blocks, composed from the rules.
 
+mod bessel;
 pub(super) mod dot;
 pub(super) mod elementwise;
 pub(super) mod formulas;
@@ -11,13 +12,11 @@ pub(super) mod select;
 pub(super) mod shape;
 pub(super) mod sort;
 pub(super) mod special;
-pub(super) mod statistics;
+pub(super) mod table;
 pub(super) mod whole;
 
 pub use functions::Function;
 pub use packed::{Scaled, ScaledFormat};
 pub use reduce::{Along, Combiner, Reduction};
-
-pub(crate) fn composite_parameters(_name: &str) -> Option<Vec<&'static str>> {
-    None
-}
+pub(crate) use table::composite_parameters;
+pub use table::function_names;

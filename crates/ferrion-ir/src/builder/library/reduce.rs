@@ -30,6 +30,11 @@ impl Reduction {
         }
     }
 
+    /// What changes no result, in the dtype that the reduction computes in.
+    pub(crate) fn identity(self, dtype: DType) -> Number {
+        Number::identity(self.op(dtype), widened(dtype)).expect("each reduction has an identity")
+    }
+
     fn dtype(self, input: DType) -> DType {
         match self {
             Reduction::Any | Reduction::All => DType::Bool,
@@ -82,7 +87,7 @@ impl Builder {
 
     /// The block in the dtype of the computation, with the identity in its invalid lanes.
     fn neutralize(&mut self, block: Block, op: BinaryOp, dims: &[usize]) -> Result<Value> {
-        let masks = self.contraction_masks(block, dims)?;
+        let masks = self.masks_along(block, dims)?;
         let dtype = widened(self.dtype(block));
         let identity = self.constant(Number::identity(op, dtype).unwrap_or(Number::zero(dtype)));
         let wide = self.cast(block.value, dtype);
@@ -106,8 +111,33 @@ impl Builder {
         Ok(self.reduced(value, block, &dims, along.keep))
     }
 
+    /// The block in the dtype that float functions compute in, and the dtype of their result.
+    pub(crate) fn as_wide_float(&mut self, block: Block) -> (Block, DType) {
+        let dtype =
+            Some(self.dtype(block)).filter(|dtype| dtype.is_float()).unwrap_or_else(|| self.default_float());
+        (self.to(block, widened(dtype)), dtype)
+    }
+
+    /// The sum of a wide float over the number of valid lanes, less `correction`.
+    pub(crate) fn average(&mut self, wide: Block, along: Along, correction: Operand) -> Result<Block> {
+        let dims = self.reduced_dims(wide, along.dims)?;
+        let dtype = self.dtype(wide);
+        let sum = self.reduce(Reduction::Sum, wide, Along { keep: false, ..along }, None)?;
+        let (count, correction) = (self.count_along(wide, &dims, dtype)?, self.convert(correction, dtype));
+        let value = self.formula([sum.value, count, correction], |[sum, count, correction]| {
+            sum / if correction.constant() == Some(0.0) { count } else { (count - correction).max(0) }
+        });
+        Ok(self.reduced(value, wide, &dims, along.keep))
+    }
+
     /// The greatest or least value along `dim`, and its first position. NaN beats every number.
-    pub fn extreme(&mut self, kind: Reduction, block: Block, dim: i64, keep: bool) -> Result<[Block; 2]> {
+    pub(crate) fn extreme(
+        &mut self,
+        kind: Reduction,
+        block: Block,
+        dim: i64,
+        keep: bool,
+    ) -> Result<[Block; 2]> {
         let dims = self.reduced_dims(block, &[dim])?;
         let &[dim] = &dims[..] else { return Ok([block, self.to(Operand::Int(0), DType::I64)]) };
         let (dtype, axes) = (self.dtype(block), self.axes_of(block.value));
@@ -166,7 +196,7 @@ impl Builder {
     }
 
     /// As `torch.cummax` or `torch.cummin`: the values, and the last position of each.
-    pub fn running_extreme(&mut self, kind: Reduction, block: Block, dim: i64) -> Result<[Block; 2]> {
+    pub(crate) fn running_extreme(&mut self, kind: Reduction, block: Block, dim: i64) -> Result<[Block; 2]> {
         let best = self.scan(kind, block, dim, false, None)?;
         let &[own] = &self.reduced_dims(block, &[dim])?[..] else {
             return Ok([best, self.to(Operand::Int(0), DType::I64)]);
@@ -180,7 +210,7 @@ impl Builder {
     }
 
     /// As `torch.logcumsumexp`.
-    pub fn log_cumsum_exp(&mut self, block: Block, dim: i64) -> Result<Block> {
+    pub(crate) fn log_cumsum_exp(&mut self, block: Block, dim: i64) -> Result<Block> {
         let (wide, dtype) = self.as_wide_float(block);
         if self.rank(block) == 0 {
             return Ok(self.to(wide, dtype));
@@ -251,7 +281,7 @@ impl Builder {
         }
         for (input, &other) in inputs.iter_mut().zip(others) {
             *input = if dim.is_none() { self.flatten(*input, 0, -1)? } else { *input };
-            let masks = self.contraction_masks(*input, &[self.dim(dim.unwrap_or(0), self.rank(*input))?])?;
+            let masks = self.masks_along(*input, &[self.dim(dim.unwrap_or(0), self.rank(*input))?])?;
             let other = self.item(other, self.dtype(other))?;
             let other = self.convert(other, self.dtype(*input));
             input.value = self.fill_invalid(input.value, &masks, other);

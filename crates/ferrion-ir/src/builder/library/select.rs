@@ -1,6 +1,7 @@
 //! Picking lanes from blocks and joining blocks: subscripts, gathers, `stack` and `cat`.
 
 use crate::builder::core::axes::Monomial;
+use crate::builder::core::lane::Lane;
 use crate::builder::rules::masks::Mask;
 use crate::builder::rules::promote::{promote, widened};
 use crate::builder::{Block, Builder, Index, Operand};
@@ -9,6 +10,8 @@ use crate::{Axis, BinaryOp, CompareOp, DType, ErrorKind, Op, Result, Type, Value
 /// A longer row of 32-bit words may not fit a GPU's shared memory.
 const LONG_ROW: i128 = 1 << 15;
 const FEW_PICKS: u64 = 8;
+/// How many instructions an index is looked through.
+const SEARCH_DEPTH: u32 = 8;
 
 impl Builder {
     /// `block[subscript]`. Each item acts on its own dimension.
@@ -25,23 +28,119 @@ impl Builder {
                 Index::NewAxis => self.insert_axis(block, dim, Axis::UNIT),
                 Index::ALL | Index::Ellipsis => block,
                 Index::Tile(tile) => self.subscript_by_tile(block, dim, tile)?,
-                Index::At(at) => {
-                    let length = self.subscripted_length(block, dim, at.value().is_none())?;
-                    let positions = self.index_block(at, length)?;
-                    self.check_position(at, positions.value, length)?;
-                    let positions = self.count_from_the_end(at, positions, self.axes_of(block.value)[dim]);
-                    self.take(block, dim, positions)?
-                }
+                Index::At(at) => self.subscript_at(block, dim, at)?,
                 Index::Slice { start, stop, step } => {
-                    let constant = [start, stop].into_iter().flatten().all(|bound| bound.value().is_none());
-                    let length = self.subscripted_length(block, dim, constant)?;
-                    let positions = self.slice(length, start, stop, step)?;
-                    self.take(block, dim, positions)?
+                    self.subscript_by_slice(block, dim, [start, stop, step])?
                 }
             };
             dim = self.rank(block) - after;
         }
         Ok(block)
+    }
+
+    /// A negative position counts from the last valid lane.
+    fn subscript_at(&mut self, block: Block, dim: usize, at: Operand) -> Result<Block> {
+        let axis = self.axes_of(block.value)[dim];
+        let length = self.subscripted_length(block, dim, at.value().is_none())?;
+        let mut positions = self.index_block(at, length)?;
+        self.check_position(at, positions.value, length)?;
+        // Positions are left as they are where possible, since the back ends read their pattern.
+        let may_be_negative = match at {
+            Operand::Block(block) => !self.is_natural(block.value, SEARCH_DEPTH),
+            _ => matches!(at, Operand::Int(..0) | Operand::Scalar(_)),
+        };
+        if may_be_negative {
+            self.refuse_jagged(axis, at.value().is_none(), "a position from the end")?;
+            let (dtype, count) = (self.dtype(positions), self.valid_extent(block, dim));
+            let values = [self.convert(at, dtype), self.convert(count, dtype)];
+            positions.value = self.formula(values, |[at, count]| at.lt(0).then(at + count, at));
+        }
+        // A fixed pattern over all lanes, as in `v[3]` or `v[arange(8) ^ 1]`, may pass invalid lanes on as
+        // such.
+        let is_pattern = at.block().is_none_or(|index| {
+            !self.axes_of(index.value).contains(&axis) && self.is_pattern(index.value, SEARCH_DEPTH)
+        });
+        let limit = if is_pattern { length } else { self.valid_extent(block, dim) };
+        if self.scalar_constant(positions.value).is_none() {
+            positions = self.checked_position(positions, limit, "a subscript")?;
+        }
+        self.take(block, dim, positions)
+    }
+
+    fn subscript_by_slice(
+        &mut self,
+        block: Block,
+        dim: usize,
+        [start, stop, step]: [Option<Operand>; 3],
+    ) -> Result<Block> {
+        let constant = [start, stop].into_iter().flatten().all(|bound| bound.value().is_none());
+        let length = self.subscripted_length(block, dim, constant)?;
+        let mut positions = self.slice(length, start, stop, step)?;
+        let [before_start, before_stop] =
+            [start, stop].map(|bound| bound.filter(|bound| matches!(bound, Operand::Int(..0))));
+        if !constant {
+            positions = self.checked_position(positions, length, "a slice")?;
+        } else if before_start.or(before_stop).is_some() && self.is_short(block, dim) {
+            if before_start.is_some() && stop != before_stop {
+                let cause = "in a tile, a slice that starts from the end must also stop from the end";
+                return Err(self.error(
+                    ErrorKind::InvalidIndexingType,
+                    cause,
+                    "Choose lanes with `torch.where`.",
+                ));
+            }
+            self.refuse_jagged(self.axes_of(block.value)[dim], true, "a slice from the end")?;
+            // The slice was cut from all lanes. Its negative bounds count from the last valid one.
+            let (count, dtype) = (self.valid_extent(block, dim), self.dtype(positions));
+            let [start, stop] = [before_start, before_stop].map(|bound| bound.unwrap_or(Operand::Int(0)));
+            let [start, stop, count, lanes] =
+                [start, stop, count, length].map(|each| self.convert(each, dtype));
+            if before_start.is_some() {
+                positions.value = self
+                    .formula([positions.value, start, count, lanes], |[at, start, count, lanes]| {
+                        at + ((count + start).max(0) - (lanes + start).max(0))
+                    });
+            }
+            let valid = self.formula([positions.value, stop, count], |[at, stop, count]| at.lt(count + stop));
+            positions = self.padded(positions.value, [Mask::whole(valid, 1)]);
+        }
+        self.take(block, dim, positions)
+    }
+
+    /// Each row of a jagged axis has its own last lane.
+    fn refuse_jagged(&self, axis: Axis, applies: bool, what: &str) -> Result<()> {
+        if !applies || !self.is_jagged(axis) {
+            return Ok(());
+        }
+        let cause = format!("{what} has no meaning along a jagged tile, whose rows end at different lanes");
+        Err(self.error(
+            ErrorKind::InvalidJaggedTileUsage,
+            cause,
+            "Compute positions from the lengths, and load those.",
+        ))
+    }
+
+    /// One past the last valid lane along `dim`, where that is the same in every row.
+    pub(crate) fn valid_extent(&mut self, block: Block, dim: usize) -> Operand {
+        let axis = self.axes_of(block.value)[dim];
+        let mut masks = self.padding(block);
+        masks.retain(|mask| mask.dims == [dim]);
+        let masks: Vec<_> = masks.iter().map(|mask| mask.moved(|_| 0)).collect();
+        let count = self.valid_count(axis);
+        let Some(valid) = self.conjunction(&masks, &[axis]) else { return count };
+        let iota = self.iota(self.options.index_dtype, axis);
+        let ends = self.formula([valid, iota], |[valid, iota]| valid.then(iota + 1, 0));
+        let end = self.fold(BinaryOp::Max, ends, 0);
+        self.integer(BinaryOp::Min, Operand::Scalar(end), count)
+    }
+
+    /// Whether `dim` has a constant number of lanes, of which the last may be invalid.
+    pub(crate) fn is_short(&mut self, block: Block, dim: usize) -> bool {
+        let axis = self.axes_of(block.value)[dim];
+        self.static_lanes(axis).is_some()
+            && self.bound(axis).is_none()
+            && (self.running_tile(axis).is_some()
+                || self.padding(block).iter().any(|mask| mask.dims == [dim]))
     }
 
     /// Whether `value` is plainly made of lane numbers, by operations that keep it from being negative.
@@ -59,20 +158,15 @@ impl Builder {
         }
     }
 
-    /// A negative run-time position counts from the last valid lane, and so does -1. Other positions are
-    /// left as they are where possible, since the back ends read their pattern.
-    fn count_from_the_end(&mut self, written: Operand, positions: Block, axis: Axis) -> Block {
-        let may_be_negative = match written {
-            Operand::Block(block) => !self.is_natural(block.value, 8),
-            _ => written == Operand::Int(-1) || written.value().is_some(),
-        };
-        if !may_be_negative || self.is_jagged(axis) {
-            return positions;
-        }
-        let (dtype, count) = (self.dtype(positions), self.valid_count(axis));
-        let values = [self.convert(written, dtype), self.convert(count, dtype)];
-        let value = self.formula(values, |[position, count]| position.lt(0).then(position + count, position));
-        Block { value, ..positions }
+    /// Whether `value` is plainly made of lane numbers and constants alone.
+    fn is_pattern(&self, value: Value, depth: u32) -> bool {
+        self.kernel.op(value).is_some_and(|op| {
+            let is_lanewise = op.is_elementwise() || matches!(op, Op::View { .. } | Op::Reshape(_));
+            matches!(op, Op::Iota | Op::Length(_) | Op::Const(_))
+                || is_lanewise
+                    && depth > 0
+                    && op.operands().into_iter().all(|part| self.is_pattern(part, depth - 1))
+        })
     }
 
     /// A tile indexes a whole dimension by position, and leaves its own axis as it is.
@@ -80,8 +174,9 @@ impl Builder {
         if self.axes_of(block.value)[dim] == self.tiles[tile].axis {
             return Ok(block);
         }
-        self.subscripted_length(block, dim, true)?;
-        self.take(block, dim, self.tiles[tile].index.into())
+        let length = self.subscripted_length(block, dim, true)?;
+        let positions = self.checked_position(self.tiles[tile].index.into(), length, "a subscript")?;
+        self.take(block, dim, positions)
     }
 
     /// What a constant position means in a tuned axis would depend on the config.
@@ -110,8 +205,8 @@ impl Builder {
         }
     }
 
-    /// As [`Op::Gather`]. That needs a whole row at once, so a few lanes of a long one are found by a reduction,
-    /// which a back end can run in chunks.
+    /// As [`Op::Gather`]. That needs a whole row at once, so a few lanes of a long one are found by a
+    /// reduction, which a back end can run in chunks.
     pub(crate) fn pick(&mut self, source: Value, dim: usize, index: Value) -> Value {
         let (row, picked, dtype) = (self.axes_of(source)[dim], self.axes_of(index), self.dtype_of(source));
         let is_few = self.static_lanes(picked[dim]).is_some_and(|lanes| lanes <= FEW_PICKS);
@@ -171,8 +266,8 @@ impl Builder {
         Ok(self.padded(value, masks))
     }
 
-    /// As `torch.gather`; dimensions of length 1 also broadcast.
-    pub fn gather(&mut self, source: Block, dim: i64, index: Block) -> Result<Block> {
+    /// As `torch.gather`, without a check of the index; dimensions of length 1 also broadcast.
+    pub(crate) fn gather(&mut self, source: Block, dim: i64, index: Block) -> Result<Block> {
         let (own, mut axes) = (self.axes_of(source.value), self.axes_of(index.value));
         if own.len() != axes.len() {
             let (source, index) = (self.describe(&own), self.describe(&axes));
@@ -196,8 +291,11 @@ impl Builder {
         let index = self.spread_block(index, &places, &axes);
         axes[dim] = own[dim];
         let source = self.spread_block(source, &places, &axes);
-        let mut masks = self.padding(source);
-        masks.retain(|mask| !mask.touches(&[dim]));
+        let (along, mut masks): (Vec<_>, Vec<_>) =
+            self.padding(source).into_iter().partition(|mask| mask.touches(&[dim]));
+        if let Some(valid) = self.conjunction(&along, &axes) {
+            masks.push(Mask::whole(self.pick(valid, dim, index.value), axes.len()));
+        }
         masks.extend(self.padding(index));
         let value = self.pick(source.value, dim, index.value);
         Ok(self.padded(value, masks))
@@ -219,16 +317,18 @@ impl Builder {
         block: Block,
         dim: i64,
         shift: Operand,
-        source: impl for<'a> FnOnce(
-            [crate::builder::core::lane::Lane<'a>; 3],
-        ) -> crate::builder::core::lane::Lane<'a>,
+        source: impl for<'a> FnOnce([Lane<'a>; 3]) -> Lane<'a>,
     ) -> Result<Block> {
         let dim = self.dim(dim, self.rank(block))?;
         let axis = self.axes_of(block.value)[dim];
-        let (dtype, count) = (self.position_dtype(&[shift]), self.valid_count(axis));
+        self.refuse_jagged(axis, true, "a flip or a roll")?;
+        let (dtype, count) = (self.position_dtype(&[shift]), self.valid_extent(block, dim));
         let values = [self.convert(count, dtype), self.iota(dtype, axis), self.convert(shift, dtype)];
         let positions = self.formula(values, source);
-        self.take(block, dim, positions.into())
+        let is_padded = count != self.valid_count(axis);
+        let mask = is_padded.then(|| Mask::whole(self.prefix_mask(axis, count), 1));
+        let positions = self.padded(positions, mask);
+        self.take(block, dim, positions)
     }
 
     fn promote_all(&mut self, blocks: &[Block], what: &str) -> Result<Vec<Block>> {

@@ -11,7 +11,7 @@ impl Builder {
     /// As `torch.full`; without a dtype, the fill decides.
     pub fn full(&mut self, shape: &[Operand], fill: Operand, dtype: Option<DType>) -> Result<Block> {
         let axes = self.axes_for(shape)?;
-        let fill = self.to(fill, dtype.unwrap_or(self.default_dtype(fill)));
+        let fill = self.to(fill, dtype.unwrap_or_else(|| self.default_dtype(fill)));
         let units = self.axes_of(fill.value).into_iter().take_while(|&axis| self.is_unit(axis)).count();
         let fill = self.drop_dims(fill, &(0..units).collect::<Vec<_>>());
         self.fit(fill, &axes, "the fill value does not fit the shape")
@@ -56,7 +56,7 @@ impl Builder {
         let values =
             [self.cast(iota, DType::F64), self.convert(start, DType::F64), self.convert(step, DType::F64)];
         let positions = self.formula(values, |[iota, start, step]| start + iota * step);
-        Ok(self.to(Block::from(positions), dtype.unwrap_or(DType::F32)))
+        Ok(self.to(Block::from(positions), dtype.unwrap_or_else(|| self.default_float())))
     }
 
     /// Dimension `d` of the result is dimension `order[d]` of the block.

@@ -1,17 +1,20 @@
 //! Sorting along a dimension. It is stable, NaN is the greatest number, and invalid lanes go last.
 //!
 //! Each lane gets an integer key in the wanted order, and its position as a tie-break. Only these move; the
-//! values are gathered at the end.
+//! values are gathered at the end. An invalid lane that reaches the result holds the value that loses to
+//! every other, and a position past the valid ones, so that no later step can take it for an element.
 
 use super::formulas::bits_of;
 use crate::builder::core::lane::Lane;
 use crate::builder::rules::masks::Mask;
 use crate::builder::rules::promote::widened;
-use crate::builder::{Block, Builder, Index, MAX_ELEMENTS, Operand};
+use crate::builder::{Block, Builder, MAX_ELEMENTS, Operand, Reduction};
 use crate::{Axis, BinaryOp, DType, Number, Result, Value};
 
 /// Added to the position of an invalid lane. No axis is longer.
 const INVALID: i64 = MAX_ELEMENTS as i64;
+/// The position of a lane that has been chosen already, or that the block does not have.
+const NOWHERE: i64 = i32::MAX as i64;
 /// Up to this many winners are found one at a time, by two reductions each, which is cheaper than a sort.
 const SELECTION_ROUNDS: u64 = 8;
 
@@ -45,24 +48,40 @@ impl Builder {
     }
 
     /// The values at `positions`, and the positions as `I64`.
-    fn arranged(&mut self, block: Block, dim: usize, positions: Value, masked: bool) -> [Block; 2] {
-        let mut masks = self.padding(block);
-        let masked = masked || masks.iter().any(|mask| mask.touches(&[dim]));
-        masks.retain(|mask| !mask.touches(&[dim]));
-        if masked {
-            let value = self.formula([positions], |[at]| at.lt(INVALID));
-            masks.push(Mask::whole(value, self.rank(block)));
+    fn arranged(
+        &mut self,
+        block: Block,
+        dim: usize,
+        positions: Value,
+        descending: bool,
+    ) -> Result<[Block; 2]> {
+        let (axis, dtype) = (self.axes_of(block.value)[dim], self.dtype(block));
+        let (along, mut masks): (Vec<_>, Vec<_>) =
+            self.padding(block).into_iter().partition(|mask| mask.touches(&[dim]));
+        let keeps_axis = self.axes_of(positions)[dim] == axis;
+        let lanes = self.formula([positions], |[at]| at & (INVALID - 1));
+        let mut values = self.pick(block.value, dim, lanes);
+        // The spare lanes of a dynamic slice can be reached by nothing.
+        if !along.is_empty() || self.covered(axis).is_none() && !self.masks_along(block, &[dim])?.is_empty() {
+            let loser = if descending { Reduction::Max } else { Reduction::Min }.identity(dtype);
+            let (loser, valid) =
+                (self.constant(loser.cast(dtype)), self.formula([positions], |[at]| at.lt(INVALID)));
+            values = self.choose(valid, values, loser);
+            masks.extend((!keeps_axis || !along.is_empty()).then(|| Mask::whole(valid, self.rank(block))));
         }
-        let positions = self.formula([positions], |[at]| at & (INVALID - 1));
-        let results = [self.pick(block.value, dim, positions), self.cast(positions, DType::I64)];
-        results.map(|value| self.padded(value, masks.clone()))
+        Ok([values, self.cast(lanes, DType::I64)].map(|value| self.padded(value, masks.clone())))
     }
 
     /// The sorted values, and their former positions.
-    pub fn sort(&mut self, block: Block, dim: i64, descending: bool) -> Result<[Block; 2]> {
+    pub(crate) fn sort(&mut self, block: Block, dim: i64, descending: bool) -> Result<[Block; 2]> {
         let &[dim] = &self.reduced_dims(block, &[dim])?[..] else {
             return Ok([block, self.to(Operand::Int(0), DType::I64)]);
         };
+        let positions = self.sorted_positions(block, dim, descending)?;
+        self.arranged(block, dim, positions, descending)
+    }
+
+    fn sorted_positions(&mut self, block: Block, dim: usize, descending: bool) -> Result<Value> {
         let state = self.ranked(block, dim, descending)?;
         let axis = self.axes_of(block.value)[dim];
         let lanes = self.lane_count(axis);
@@ -80,7 +99,7 @@ impl Builder {
                 b.exchange(state, dim, distance, lanes)
             })
         });
-        Ok(self.arranged(block, dim, positions, false))
+        Ok(positions)
     }
 
     /// One step of a bitonic network in which every comparator puts the lesser first, so that lanes past the
@@ -102,7 +121,13 @@ impl Builder {
     }
 
     /// The first `count` lanes of [`Builder::sort`].
-    pub fn top(&mut self, block: Block, count: Operand, dim: i64, largest: bool) -> Result<[Block; 2]> {
+    pub(crate) fn top(
+        &mut self,
+        block: Block,
+        count: Operand,
+        dim: i64,
+        largest: bool,
+    ) -> Result<[Block; 2]> {
         let &[own] = &self.reduced_dims(block, &[dim])?[..] else { return self.sort(block, dim, largest) };
         let axes = self.axes_of(block.value);
         let (count, length) = (self.require_int(count, "the k of topk")?, self.length(axes[own]));
@@ -112,14 +137,21 @@ impl Builder {
         }
         let axis = self.axis(Operand::Int(count))?;
         if !matches!(axis, Axis::Fixed(..=SELECTION_ROUNDS)) {
-            let mut subscript = vec![Index::ALL; own];
-            subscript.push(Index::At(Block::from(self.iota(DType::I32, axis)).into()));
-            let [values, positions] = self.sort(block, dim, largest)?;
-            return Ok([self.subscript(values, &subscript)?, self.subscript(positions, &subscript)?]);
+            let sorted = self.sorted_positions(block, own, largest)?;
+            let mut axes = axes;
+            let lanes = self.lane_count(std::mem::replace(&mut axes[own], axis));
+            let values = [self.positions(DType::I32, &axes, own), self.cast(lanes, DType::I32)];
+            let mut first = self.pick(sorted, own, values[0]);
+            if self.static_lanes(self.axes_of(sorted)[own]).is_none_or(|lanes| count > lanes.into()) {
+                first = self.formula([first, values[0], values[1]], |[first, at, lanes]| {
+                    first.unless(at.ge(lanes), NOWHERE)
+                });
+            }
+            return self.arranged(block, own, first, largest);
         }
 
         let [mut keys, mut positions] = self.ranked(block, own, largest)?;
-        let (no_key, nowhere) = (self.greatest(keys), self.int(DType::I32, INVALID.into()));
+        let (no_key, nowhere) = (self.greatest(keys), self.int(DType::I32, NOWHERE.into()));
         let mut winners = Vec::new();
         for _ in 0..count {
             let best = self.fold(BinaryOp::Min, keys, own);
@@ -134,7 +166,6 @@ impl Builder {
             (keys, positions) = (self.choose(taken, no_key, keys), self.choose(taken, nowhere, positions));
         }
         let winners = self.stack(&winners, own as i64)?;
-        let masked = self.running_tile(axes[own]).is_some();
-        Ok(self.arranged(block, own, winners.value, masked))
+        self.arranged(block, own, winners.value, largest)
     }
 }

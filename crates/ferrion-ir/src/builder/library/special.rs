@@ -19,7 +19,7 @@ pub(crate) fn in_f64<'a, const N: usize>(
 }
 
 /// `c0 + c1 * x + ...`, where `c0` is 1 and `ratio(k)` is `ck / c(k-1)`.
-fn series(x: Lane, terms: u32, ratio: impl Fn(f64) -> f64) -> Lane {
+pub(crate) fn series(x: Lane, terms: u32, ratio: impl Fn(f64) -> f64) -> Lane {
     (1..terms).rev().fold(x.like(1), |tail, k| 1.0 + tail * x * ratio(f64::from(k)))
 }
 
@@ -92,21 +92,6 @@ pub(crate) fn zeta([s, q]: [Lane; 2]) -> Lane {
     let negative = s.like(-1).binary(BinaryOp::Pow, s) * negative;
     let sum = positive_zeta(s, q.unless(q.lt(0), fraction)) + negative.unless(q.gt(0), 0);
     sum.unless(q.le(0) & fraction.eq(0) | s.eq(1), f64::INFINITY).unless(s.lt(1), f64::NAN)
-}
-
-/// The modified Bessel function of order 0 or 1, times `exp(-|x|)` if `scaled`.
-pub(crate) fn bessel_i(x: Lane, order: f64, scaled: bool) -> Lane {
-    in_f64([x], |[x]| {
-        let size = x.abs();
-        // The power series, and Hankel's expansion.
-        let near = series(x * x * 0.25, 36, |k| 1.0 / (k * (k + order)));
-        let near = if order == 0.0 { near } else { near * size * 0.5 };
-        let ratio = |k: f64| ((2.0 * k - 1.0).powi(2) - 4.0 * order * order) / (8.0 * k);
-        let far = series(1.0 / size, 20, ratio) / (size * (2.0 * PI)).sqrt();
-        let (near, far) = if scaled { (near * (-size).exp(), far) } else { (near, far * size.exp()) };
-        let value = size.lt(18).then(near, far);
-        if order == 0.0 { value } else { copysign(value, x) }
-    })
 }
 
 /// The regularised incomplete gamma function: the lower one, or the `upper`.

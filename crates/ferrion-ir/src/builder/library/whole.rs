@@ -1,5 +1,6 @@
-//! Keeping functions whole. While it builds, the builder sees their formulas as any other instructions, so its rules
-//! need not know of composites. It notes each call, and at the end gathers the formula into an [`Op::Composite`].
+//! Keeping functions whole. While it builds, the builder sees their formulas as any other instructions, so
+//! its rules need not know of composites. It notes each call, and at the end gathers the formula into an
+//! [`Op::Composite`].
 
 use crate::builder::{Builder, Operand};
 use crate::{
@@ -69,7 +70,7 @@ impl Builder {
         let mut gatherer = Gatherer::default();
         // Each result of a formula, its composite's, and the first instruction that reads the latter.
         let mut renamed = SecondaryMap::<Value, Option<(Value, Inst)>>::new();
-        let mut bodies = Vec::new();
+        let (mut bodies, added) = (Vec::new(), self.kernel.insts.next_key()..kernel.insts.next_key());
         for call in &self.whole_calls {
             let body = kernel.add_region([]);
             let op =
@@ -88,8 +89,14 @@ impl Builder {
             }
             bodies.push(body);
         }
+        // What was added after the builder's last instruction may stand anywhere, so it keeps reading the
+        // formula.
         let rename = |value: &mut Value, reader: Option<Inst>| match renamed[*value] {
-            Some((result, from)) if reader.is_none_or(|reader| reader >= from) => *value = result,
+            Some((result, from))
+                if reader.is_none_or(|reader| reader >= from && !added.contains(&reader)) =>
+            {
+                *value = result
+            }
             _ => {}
         };
         for (inst, data) in &mut kernel.insts {
