@@ -136,7 +136,7 @@ def test_a_reshaped_tile_fills_a_padded_buffer():
     assert_close(run(kernel, x, blocks=()), F.pad(x, (0, 5)).view(2, 2, 4))
 
 
-def test_every_lane_counts_once_its_loop_has_ended():
+def test_invalid_lanes_add_nothing_to_a_carried_block():
     def kernel(x):
         width = hl.register_block_size(x.size(1))
         plain, shifted, reduced = x.new_empty(3, x.size(0))
@@ -150,7 +150,7 @@ def test_every_lane_counts_once_its_loop_has_ended():
         return plain, shifted, reduced
 
     x = randn(5, 11)
-    assert_close(run(kernel, x, blocks=(8, 4)), (x.sum(1), x.sum(1) + 16, x.sum(1) + 11))
+    assert_close(run(kernel, x, blocks=(8, 4)), (x.sum(1), x.sum(1) + 11, x.sum(1) + 11))
 
 
 @pytest.mark.parametrize("flag", [True, False])

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import EllipsisType
 from typing import Literal, TypeAlias
 
@@ -45,13 +45,12 @@ class Builder:
         fast_math: bool = False,
         few_capacities: bool = False,
         rounded_lengths: bool = False,
-        default_float: str = "f32",
-        deterministic: bool = False,
     ) -> None: ...
-    def default_float(self) -> str: ...
+    def follow_pytorch(self, default_float: str, deterministic: bool) -> None: ...
     def read_default_float(self) -> bool:
         """Whether the trace depends on PyTorch's default dtype. If so, guard that."""
-    def finish(self) -> IrKernel: ...
+    def finish(self, addresses: Sequence[int] = (), registered: Mapping[int, int] = ...) -> IrKernel:
+        """Takes each tensor's first byte, and the block sizes that host code was given, by site."""
     def locate(self, file: str, line: int, column: int, text: str) -> None:
         """Sets the place of the instructions and errors that follow."""
     def name(self, value: Operand, name: str) -> None:
@@ -74,7 +73,6 @@ class Builder:
     def set_alias_set(self, tensor: int, alias_set: int) -> None: ...
     def specialize(self, value: Operand) -> bool | int | float | None:
         """The value in this call, if parameters alone decide it. They are then listed in `pinned`."""
-    def warnings(self) -> list[Warning]: ...
     def pinned(self) -> list[int]:
         """The scalar parameters that must keep their example's value. Guard them."""
     def equated(self) -> list[tuple[int, int]]:
@@ -121,6 +119,8 @@ class Builder:
         """Merges the values that the two arms left, pair by pair."""
     def truth(self, value: Operand) -> Operand:
         """`bool(value)` as a scalar, for `and`, `or` and `not`."""
+    def require(self, condition: Operand, message: str) -> None:
+        """The user's `assert`, over the valid lanes."""
     def print(self, parts: Sequence[str | Operand]) -> None: ...
     # Operations. `ferrion_ir::builder` documents them.
     def load(self, memory: MemoryParam, index: Sequence[Index], mask: Operand | None) -> Value: ...

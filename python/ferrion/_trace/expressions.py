@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from .. import exc
-from .device_builtins import BUILTINS, StandIn, Text, formatted, host_type
+from .device_builtins import BUILTINS, Text, formatted
 from .dtypes import ir_dtype
 from .intrinsics import associative_scan
 from .values import Block, Memory, Scalar, apply, builder, unwrap, wrap
@@ -58,9 +57,7 @@ class Expressions:
         return _logical([functools.partial(link, *each) for each in links], stop_at=False)
 
     def convert(self, kind: type, value: Any) -> Any:
-        """`int(value)`, `float(value)`, `bool(value)` or `type(value)`."""
-        if kind is type:
-            return host_type(value)
+        """`int(value)`, `float(value)` or `bool(value)`."""
         if not isinstance(value, (Block, Scalar)):
             return kind(value)
         return wrap(builder().item(unwrap(value), ir_dtype(kind)))
@@ -69,17 +66,6 @@ class Expressions:
         if isinstance(item, (Block, Scalar)) and isinstance(container, (tuple, list, set, frozenset)):
             return BUILTINS["any"](item == each for each in container)
         return item in container
-
-    def identical(self, one: Any, other: Any) -> bool:
-        """`one is other`, as it would be for the host's own objects."""
-        if one is other or one is None or other is None:
-            return one is other
-        if host_type(one) is host_type(other) is bool:
-            return bool(one) == bool(other)
-        if all(isinstance(each, (Memory, StandIn)) for each in (one, other)):
-            cause = "device code cannot tell whether two objects of the host are the same"
-            raise exc.NotAllowedOnDevice(cause, "Compare them before the loop.")
-        return False
 
     def torch_scan(
         self, combine_fn: Any, xs: Any, dim: int, reverse: bool = False, combine_mode: str = ""

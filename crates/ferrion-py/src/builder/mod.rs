@@ -9,7 +9,7 @@ use convert::{ArgumentIn, BlockIn, In, IndexIn, Named, Out, TileRange, Value, bl
 use ferrion_ir::builder::{self, Combiner, Function, Memory, Operand, Options, Printed, TileProperty};
 use ferrion_ir::{self as ir, DType, EntityRef, Number};
 use pyo3::prelude::*;
-use std::sync::Arc;
+use std::collections::BTreeMap;
 
 type Object = PyResult<Py<PyAny>>;
 
@@ -83,9 +83,8 @@ impl Builder {
     #[new]
     #[pyo3(signature = (
         name, *, index_dtype = Named(DType::I32), dot_precision = Named(ir::Precision::Ieee), fast_math = false,
-        few_capacities = false, rounded_lengths = false, default_float = Named(DType::F32), deterministic = false
+        few_capacities = false, rounded_lengths = false
     ))]
-    #[expect(clippy::too_many_arguments, reason = "they are keywords")]
     fn new(
         name: &str,
         index_dtype: Named<DType>,
@@ -93,8 +92,6 @@ impl Builder {
         fast_math: bool,
         few_capacities: bool,
         rounded_lengths: bool,
-        default_float: Named<DType>,
-        deterministic: bool,
     ) -> Self {
         convert::begin_trace();
         let options = Options {
@@ -104,21 +101,20 @@ impl Builder {
             few_capacities,
             rounded_lengths,
         };
-        let mut inner = builder::Builder::new(name, options);
-        inner.follow_pytorch(default_float.0, deterministic);
-        Builder { inner, combiners: Vec::new() }
+        Builder { inner: builder::Builder::new(name, options), combiners: Vec::new() }
     }
 
-    fn default_float(&self) -> &'static str {
-        self.inner.default_float().name()
+    fn follow_pytorch(&mut self, default_float: Named<DType>, deterministic: bool) {
+        self.inner.follow_pytorch(default_float.0, deterministic);
     }
 
     fn read_default_float(&self) -> bool {
         self.inner.read_default_float()
     }
 
-    fn finish(&self) -> PyResult<IrKernel> {
-        Ok(IrKernel(Arc::new(self.inner.finish().map_err(raise)?)))
+    #[pyo3(signature = (addresses = Vec::new(), registered = BTreeMap::new()))]
+    fn finish(&self, addresses: Vec<u64>, registered: BTreeMap<ir::Site, u64>) -> PyResult<IrKernel> {
+        IrKernel::new(&self.inner, addresses, registered)
     }
 
     fn locate(&mut self, file: String, line: u32, column: u32, text: String) {
@@ -170,10 +166,6 @@ impl Builder {
 
     fn example(&mut self, value: In) -> Object {
         self.run(|b| Ok(b.example(value.0)))
-    }
-
-    fn warnings(&self, py: Python<'_>) -> Vec<Py<PyAny>> {
-        self.inner.warnings().iter().map(|warning| raise(warning.clone()).into_value(py).into_any()).collect()
     }
 
     fn pinned(&self) -> Vec<usize> {
@@ -244,6 +236,10 @@ impl Builder {
 
     fn truth(&mut self, value: In) -> Object {
         self.run(|b| b.truth(value.0))
+    }
+
+    fn require(&mut self, condition: In, message: String) -> Object {
+        self.run(|b| b.assert(condition.0, message))
     }
 
     fn print(&mut self, parts: Vec<PrintedIn>) -> Object {

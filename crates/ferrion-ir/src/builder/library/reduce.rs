@@ -111,6 +111,14 @@ impl Builder {
         Ok(self.reduced(value, block, &dims, along.keep))
     }
 
+    /// Fails the launch unless `condition` holds in all its valid lanes.
+    pub fn assert(&mut self, condition: Operand, message: String) -> Result<()> {
+        let block = self.to(condition, DType::Bool);
+        let condition = self.neutralize(block, BinaryOp::And, &Vec::from_iter(0..self.rank(block)))?;
+        self.append(Op::Assert { condition, kind: ErrorKind::AssertionFailed, message }, Vec::new());
+        Ok(())
+    }
+
     /// The block in the dtype that float functions compute in, and the dtype of their result.
     pub(crate) fn as_wide_float(&mut self, block: Block) -> (Block, DType) {
         let dtype =
