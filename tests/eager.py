@@ -28,9 +28,8 @@ def _store(functions, blocks, outs, tile):
         assert (result.dtype, result.ndim) == (out.dtype, out.ndim), (
             f"gives {result.dtype}, rank {result.ndim}"
         )
-        out[tuple(slice(None) if tile is None or type(size) is int else tile for size in result.shape)] = (
-            result
-        )
+        is_tile = [tile is not None and size == tile.block_size for size in result.shape]
+        out[tuple(tile if each else slice(None) for each in is_tile)] = result
 
 
 def _whole(functions, inputs, outs):
