@@ -64,9 +64,7 @@ struct Checker<'a> {
 impl Builder {
     /// `index`, whose lanes must lie in `0..length` unless what is computed from them is discarded.
     pub(crate) fn checked_position(&mut self, index: Block, length: Operand, what: &str) -> Result<Block> {
-        let axes = self.axes_of(index.value);
-        let masks = (0..axes.len()).filter_map(|dim| self.dim_mask(&axes, dim).ok()?).collect();
-        let valid = self.conjunction(&[masks, self.padding(index)].concat(), &axes);
+        let valid = self.valid_lanes(index);
         let length = self.convert(length, self.weak_int_dtype(&[length]));
         let value = self.append(Op::Cast(index.value), vec![self.type_of(index.value)])[0];
         self.positions.push(Position { value, length, valid, what: what.into() });

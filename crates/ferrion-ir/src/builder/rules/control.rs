@@ -362,6 +362,15 @@ impl Builder {
         self.error(ErrorKind::ControlFlowTensorMismatch, cause, "Give it one dtype and shape in both arms.")
     }
 
+    /// Python's `assert`: fails the launch unless `condition` holds in all its valid lanes.
+    pub fn require(&mut self, condition: Operand, message: String) {
+        let holds = self.to(condition, DType::Bool);
+        let valid = self.valid_lanes(holds);
+        let unless = |valid| self.formula([holds.value, valid], |[holds, valid]| holds | !valid);
+        let condition = valid.map_or(holds.value, unless);
+        self.append(Op::Assert { condition, kind: ErrorKind::AssertionFailed, message }, Vec::new());
+    }
+
     /// Prints one line per program.
     pub fn print(&mut self, parts: Vec<Printed>) {
         let part = |part| match part {

@@ -190,6 +190,13 @@ impl Builder {
         self.masks_along(block, dims)
     }
 
+    /// Which lanes of `block` are valid; `None` if all are. A jagged axis without its parent has no mask.
+    pub(crate) fn valid_lanes(&mut self, block: Block) -> Option<Value> {
+        let axes = self.axes_of(block.value);
+        let masks = (0..axes.len()).filter_map(|dim| self.dim_mask(&axes, dim).ok()?).collect();
+        self.conjunction(&[masks, self.padding(block)].concat(), &axes)
+    }
+
     /// Where all the masks hold, in a block with these axes.
     pub(crate) fn conjunction(&mut self, masks: &[Mask], axes: &[Axis]) -> Option<Value> {
         let spread: Vec<Value> = masks.iter().map(|mask| self.spread(mask.value, &mask.dims, axes)).collect();
