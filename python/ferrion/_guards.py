@@ -81,6 +81,8 @@ class Shared(NamedTuple):
     """Its `_ranks.launch.Link`."""
     facts: dict[str, Any]
     """What all of them must agree on."""
+    views: frozenset[Path]
+    """The tensors that Ferrion lends it, such as the other ranks' parts of an input."""
 
 
 @dataclass(frozen=True)

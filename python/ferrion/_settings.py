@@ -6,7 +6,7 @@ import dataclasses
 import enum
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ _PRECISIONS = {
     "tf32x3": "tf32x3",
     "ieee": "ieee",
 }
+_CHOICES: dict[str, Iterable[str]] = {"autotune_effort": EFFORTS, "dot_precision": _PRECISIONS}
 _FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 _INDEX_DTYPES = {"int32": torch.int32, "int64": torch.int64, "auto": None}
 
@@ -114,16 +115,18 @@ class Settings:
     autotune_log_level: int = logging.INFO
 
     def __init__(self, **settings: Any) -> None:
-        known = [*self.__dataclass_fields__, *_HELION_ONLY]
-        for name in settings.keys() - known:
-            import difflib
-
-            close = difflib.get_close_matches(name, known, n=1)
-            raise TypeError(
-                f"there is no setting {name!r}" + (f". Did you mean {close[0]!r}?" if close else "")
-            )
+        self._check_names(settings)
         vars(self).update(_HELION_ONLY | _from_environment(skip=settings) | settings)
         self.check()
+
+    def __setattr__(self, name: str, value: object) -> None:
+        self._check_names([name])
+        super().__setattr__(name, value)
+
+    def _check_names(self, names: Iterable[str]) -> None:
+        known = [*self.__dataclass_fields__, *_HELION_ONLY]
+        for name in set(names).difference(known):
+            raise TypeError(f"there is no setting {name!r}. {_nearest(name, known)}".rstrip(". "))
 
     def check(self) -> None:
         budget, jobs = self.autotune_budget_seconds, self.autotune_precompile_jobs
@@ -137,7 +140,9 @@ class Settings:
             ("autotune_config_overrides", isinstance(self.autotune_config_overrides, Mapping), "a dict"),
         ]:
             if not is_valid:
-                raise exc.InvalidSetting(f"the setting {name} is {getattr(self, name)!r}", f"Give {wanted}.")
+                given = getattr(self, name)
+                remedy = f"Give {wanted}. {_nearest(str(given), _CHOICES.get(name, ()))}".rstrip()
+                raise exc.InvalidSetting(f"the setting {name} is {given!r}", remedy)
 
     @property
     def precision(self) -> str | None:
@@ -146,6 +151,14 @@ class Settings:
 
     def to_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in (*self.__dataclass_fields__, *_HELION_ONLY)}
+
+
+def _nearest(mistyped: str, known: Iterable[str]) -> str:
+    import difflib
+
+    return "".join(
+        f"Did you mean {close!r}?" for close in difflib.get_close_matches(mistyped, list(known), n=1)
+    )
 
 
 def _is_at_least(value: object, least: float) -> bool:

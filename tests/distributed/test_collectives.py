@@ -194,3 +194,11 @@ def test_two_nodes_take_the_path_through_gloo(r):
     check_products(r, 1)
     with pytest.raises(exc.NotSymmetric, match="rank 2 is on another node"):
         symm_mem.rendezvous(symm_mem.empty(4, device=DEVICE), r.group)
+
+
+@on_ranks(2)
+def test_a_gradient_is_refused_and_leaves_no_history_in_the_workspace(r):
+    x = whole_numbers(r, 37)[r.rank].clone().requires_grad_()
+    with pytest.raises(exc.NoDerivative, match="all_reduce"):
+        (collectives.all_reduce(x, r.group) + x).sum().backward()
+    assert not collectives.all_reduce(x.detach(), r.group).requires_grad

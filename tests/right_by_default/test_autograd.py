@@ -184,3 +184,19 @@ def test_views_written_beside_each_other():
         return doubled, halved
 
     check(torch.stack(both(ones(2, 1, requires_grad=True))).detach(), [[[2], [2]], [[0.5], [0.5]]])
+
+
+def test_a_function_with_a_rule_for_forward_mode():
+    class Forward(Square):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_forward(x)
+            return squared(x)
+
+        @staticmethod
+        def jvp(ctx, tangent):
+            return 2 * ctx.saved_tensors[0] * tangent
+
+    with forward_ad.dual_level():
+        result = Forward.apply(forward_ad.make_dual(ones(4) * 3, ones(4)))
+        check(forward_ad.unpack_dual(result).tangent, [6] * 4)

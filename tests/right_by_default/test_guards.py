@@ -430,3 +430,35 @@ def test_a_modules_hooks():
     hook = torch.nn.modules.module.register_module_forward_hook(lambda module, inputs, output: -output)
     with hook, pytest.raises(exc.Untraceable, match="hook"):
         kernel(apply)(ones(2), module)
+
+
+def test_an_enum_that_holds_a_helper(rescale):
+    class Activation(enum.Enum):
+        SCALED = functools.partial(lambda v: v * SCALE), "scaled"
+
+    follows(lambda v: Activation.SCALED.value[0](v), rescale)
+
+
+def test_tensors_are_not_compared_or_looked_up_as_their_stand_ins():
+    weight = ones(())
+    gains = {weight: 2.0}
+    with pytest.raises(exc.Untraceable):
+        kernel(apply)(ones(2), lambda v: v * gains.get(weight, 1.0))
+    with pytest.raises(exc.HostTensorDirectUsage):
+        kernel(apply)(ones(2), lambda v: v * (weight == 1))
+
+
+@pytest.mark.parametrize("terms", [350, 600])
+def test_a_long_sum(tmp_path, terms):
+    (path := tmp_path / "long.py").write_text(f"""import ferrion.language as hl
+def total(x):
+    for t in hl.tile(x.size(0)):
+        x[t] = {" + ".join(["x[t]"] * terms)}
+    return x
+""")
+    run = kernel(runpy.run_path(str(path))["total"])
+    if terms < 400:
+        check(run(ones(2)), [terms] * 2)
+    else:
+        with pytest.raises(exc.LimitExceeded, match="line 4"):
+            run(ones(2))

@@ -72,3 +72,31 @@ def test_a_kernel_without_a_product_reads_no_setting():
     torch.set_float32_matmul_precision("high")
     kernel(ones(4))
     assert _debug.compiled_variants(kernel) == 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda v: v / 7,
+        lambda v: v * 0.1,
+        torch.sqrt,
+        lambda v: v + torch.full([], 0.1),
+        lambda v: v + torch.tensor(0.1),
+    ],
+    ids=["division", "float", "sqrt", "full", "tensor"],
+)
+def test_default_dtype(function):
+    @ferrion.kernel(autotune_effort="none")
+    def wide(x):
+        out = torch.empty(x.shape, dtype=torch.float64)
+        for t in hl.tile(x.size(0)):
+            out[t] = function(x[t])
+        return out
+
+    x = torch.arange(1, 5, device=DEVICE)
+    try:
+        for dtype, tolerance in (torch.float32, 1e-6), (torch.float64, 1e-14):
+            torch.set_default_dtype(dtype)
+            torch.testing.assert_close(wide(x), function(x).double(), rtol=tolerance, atol=0)
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -92,10 +92,21 @@ class DeviceRewriter(Questions):
                 if isinstance(inner, (ast.Nonlocal, ast.Global)):
                     return self._statement(inner)
             return [Questions().visit(node)]
+        if isinstance(node, ast.Assert):
+            return [self._assert(node)] if __debug__ else [ast.Pass()]
         if isinstance(node, ast.AnnAssign):
             plain = ast.Assign([node.target], node.value) if node.value else ast.Pass()
             return self._statement(ast.copy_location(plain, node))
         return self._simple(node)
+
+    def _assert(self, node: ast.Assert) -> ast.stmt:
+        """A message that is no literal is known only if the condition fails while tracing."""
+        is_literal = isinstance(node.msg, ast.Constant) and isinstance(node.msg.value, str)
+        text = (
+            ast.literal_eval(node.msg) if node.msg and is_literal else f"`{ast.unparse(node.test)}` is false"
+        )
+        message = thunk(self.visit(node.msg) if node.msg else ast.Constant(text))
+        return ast.Expr(method_call(CONTROL, "require", self.visit(node.test), text, message))
 
     def _simple(self, node: ast.stmt) -> list[ast.stmt]:
         names = bound_by([node])

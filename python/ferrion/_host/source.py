@@ -16,6 +16,9 @@ from .._trace.definitions import compiles_to
 from .._trace.errors import location
 from .._trace.root import MISSING
 
+MAX_DEPTH = 400
+"""Of the syntax tree. The rewrites take two of Python's 1,000 frames for each level."""
+
 
 class Source:
     """A function with the lines that its file had when it was decorated."""
@@ -41,11 +44,21 @@ class Source:
             definition = definition.body[0]
         if not isinstance(definition, ast.FunctionDef) or definition.name != code.co_name:
             raise exc.SourceUnavailable(f"the source of `{code.co_name}` cannot be read from {self.file}")
-        if not self._is_checked and not compiles_to(definition, code):
+        if not self._is_checked:
+            self._check(definition)
+            self._is_checked = True
+        return definition
+
+    def _check(self, definition: ast.FunctionDef) -> None:
+        level: list[ast.AST] = [definition]
+        for _ in range(MAX_DEPTH):
+            level = [child for node in level for child in ast.iter_child_nodes(node)]
+        if deep := next((node for node in level if isinstance(node, ast.expr)), None):
+            cause = f"an expression is nested more than {MAX_DEPTH} deep, as a sum of so many terms is"
+            raise exc.LimitExceeded(cause, "Split it into statements, or use a loop.", self.locate(deep))
+        if not compiles_to(definition, code := self.function.__code__):
             cause = f"{self.file} has been edited since `{code.co_name}` was imported"
             raise exc.SourceUnavailable(cause, "Import it again, or restart.", self.locate(definition))
-        self._is_checked = True
-        return definition
 
     def locate(self, node: ast.stmt | ast.expr) -> exc.Location:
         return location(self.file, node.lineno, node.col_offset, self.lines[node.lineno - 1])

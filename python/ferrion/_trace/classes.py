@@ -10,11 +10,14 @@ import functools
 import types
 from typing import Any, NoReturn
 
+import torch
+
 from .. import exc
 from .._guards import path_to
 from .device_builtins import host_type
 from .libraries import is_library
 from .places import Finder, Place
+from .root import CONSTANT
 
 _NOT_MIRRORED = (
     "__dict__",
@@ -24,6 +27,7 @@ _NOT_MIRRORED = (
     "__abstractmethods__",
     "_abc_impl",
 )
+_PLAIN = (int, float, str, type(None), torch.dtype)
 _WRAPPERS = (staticmethod, classmethod, property, functools.cached_property)
 
 
@@ -148,7 +152,10 @@ def _members(finder: Finder, kind: type) -> dict[str, Any]:
 def mirror(finder: Finder, kind: type) -> type:
     """For a class whose metaclass is a library's. Being no subclass of `kind`, it runs none of its hooks."""
     if issubclass(kind, enum.Enum):
-        return _mirror_enum(finder, kind) if has_methods(kind) else kind
+        is_plain = all(
+            not _attributes(each) and isinstance(each.value, _PLAIN) for each in kind.__members__.values()
+        )
+        return kind if is_plain and not has_methods(kind) else _mirror_enum(finder, kind)
     members = _members(finder, kind) | {"__qualname__": kind.__qualname__}
     if not hasattr(kind, "__getattr__"):
         members["__getattr__"] = _lacks
@@ -156,6 +163,16 @@ def mirror(finder: Finder, kind: type) -> type:
     made: type = _metaclass(type(kind))(kind.__name__, bases, members)
     made.__mirrored__ = finder, kind  # type: ignore[attr-defined]
     return made
+
+
+def _attributes(member: enum.Enum) -> list[str]:
+    """Those that its class has given it."""
+    return [name for name in vars(member) if not name.endswith("_")]
+
+
+def member_of(kind: Any, like: enum.Enum) -> Any:
+    """The member of an enum or of its mirror for that of the other. A combination of flags has no name."""
+    return kind[like.name] if like.name in kind.__members__ else kind(like.value)
 
 
 def _mirror_enum(finder: Finder, kind: Any) -> type:
@@ -167,14 +184,17 @@ def _mirror_enum(finder: Finder, kind: Any) -> type:
         if _is_method(vars(base)[name]) and not _is_from_enum(name)
     }
     base: Any = next(each for each in kind.__mro__ if is_library(each) and issubclass(each, enum.Enum))
-    values = [(name, member.value) for name, member in kind.__members__.items()]
+
+    def stand_in(member: enum.Enum, name: str) -> Any:
+        place = Place.of(member, member.name).step(("attr", name), origin=CONSTANT)
+        return finder.stand_in(place, getattr(member, name))
+
+    values = [(name, stand_in(member, "_value_")) for name, member in kind.__members__.items()]
     mixed = None if kind._member_type_ is base._member_type_ else kind._member_type_
     made: Any = base(kind.__name__, values, module=kind.__module__, type=mixed)
     for name, method in methods.items():
         setattr(made, name, method)
     for name, member in kind.__members__.items():
-        place = Place.of(member, name)
-        own = {key: value for key, value in vars(member).items() if not key.endswith("_")}
-        vars(made[name]).update({key: finder.stand_in(place.step(("attr", key)), own[key]) for key in own})
+        vars(made[name]).update({key: stand_in(member, key) for key in _attributes(member)})
     made.__mirrored__ = finder, kind
     return made  # type: ignore[no-any-return]

@@ -70,6 +70,15 @@ class Control(Expressions):
     def refuse(self, index: int) -> NoReturn:
         raise copy.copy(self._root.refusals[index])
 
+    def require(self, condition: Any, text: str, message: Callable[[], object]) -> None:
+        """`assert`. A constant that is false fails the trace, unless only a branch at run time leads here."""
+        if is_run_time(condition):
+            builder().require(unwrap(condition), text)
+        elif not condition:
+            if not any(frame.kind == "branch" for frame in self._frames):
+                raise exc.AssertionFailed(message())
+            builder().require(False, text)
+
     def name(self, *names: str) -> None:
         for name in names:
             value = self._variables.get(name)

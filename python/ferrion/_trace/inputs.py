@@ -36,7 +36,7 @@ from .parameters import HostTensor, Parameters, is_symbolic, marked_sizes
 from .places import Place
 from .root import CONSTANT, MISSING, OUTER, SIZE, Origin, Role, Root
 from .sites import BlockSize
-from .values import Block, Memory, Proxy, Scalar, Shape
+from .values import Block, Memory, Scalar, Shape, constant
 
 MAX_VALUES = 1 << 14
 
@@ -166,7 +166,7 @@ class Inputs:
     def original(self, stand_in: Any) -> Any:
         kind = type(stand_in)
         if kind is Scalar:
-            return registry.constant(stand_in)
+            return constant(stand_in)
         if issubclass(kind, HostObject):
             place = self._places[id(stand_in)]
             self.guard(place.path, "is", self.value_at(place))
@@ -175,7 +175,7 @@ class Inputs:
             items = tuple(map(self.original, stand_in))
             return MISSING if any(item is MISSING for item in items) else items
         if issubclass(kind, enum.Enum):
-            return classes.original(kind)(stand_in.value)
+            return classes.member_of(classes.original(kind), stand_in)
         if issubclass(kind, type):
             return classes.original(stand_in)
         return (
@@ -223,7 +223,7 @@ class Inputs:
         if isinstance(value, enum.Enum):
             self.guard(place.path, "is", value)
             mirror = self.class_of(kind)
-            return mirror(value.value) if classes.original(mirror) is not mirror else value
+            return classes.member_of(mirror, value) if classes.original(mirror) is not mirror else value
         if value is MISSING or isinstance(value, _SINGLETONS) or kind is object or is_own_module(value):
             return self._fixed(place, value, value)
         if isinstance(value, type):
@@ -233,11 +233,9 @@ class Inputs:
         if kind is constexpr:
             self.guard(place.path, "type", constexpr)
             return self.stand_in(place.step(("item", 0), name=place.name, origin=CONSTANT), value.value)
-        if (kind in _CONTAINERS and value is not sys.modules) or (
-            isinstance(value, tuple) and hasattr(kind, "_make")
-        ):
+        if _is_copied(value):
             return self._container(place, value)
-        if kind in (set, frozenset):
+        if kind in (set, frozenset) and not any(isinstance(each, torch.Tensor) for each in value):
             self.guard(place.path, "equals", kind(value))
             return self._copy(place, kind(map(self._key, value)))
         if is_library(kind) or not (classes.has_methods(kind) or getattr(value, "__dict__", None)):
@@ -289,7 +287,7 @@ class Inputs:
             and not isinstance(value, bool)
             and (place.is_bound or SIZE in place.origin)
         ):
-            multiples = self._multiples.get(value, (16, 4)) if SIZE in place.origin and not is_symbol else ()
+            multiples = self._multiples.get(value, (16, 4)) if SIZE in place.origin else ()
             return self._parameters.index(place.path, place.name, value, multiples)
         return self._parameters.scalar(place.path, place.name, value)
 
@@ -378,6 +376,14 @@ class Inputs:
         return MethodType(getattr(type(owner), name), owner) if is_special else reading_method(owner, name)
 
 
+def _is_copied(value: Any) -> bool:
+    if isinstance(value, dict) and (
+        value is sys.modules or any(isinstance(key, torch.Tensor) for key in value)
+    ):
+        return False
+    return type(value) in _CONTAINERS or (isinstance(value, tuple) and hasattr(value, "_make"))
+
+
 def _contents(container: Any) -> list[object]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
@@ -404,4 +410,4 @@ def _subject(value: Any) -> Any:
         raise exc.Untraceable("`match` asks for the class of a tensor", "Use `isinstance`.")
     if type(value) in (tuple, list):
         return type(value)(map(_subject, value))
-    return registry.constant(value) if isinstance(value, Proxy) else value
+    return constant(value)

@@ -15,9 +15,8 @@ import torch
 from .. import exc
 from .._native import Value
 from .context import current
-from .functions import creation, joining, products, reductions, shapes
-from .registry import constant
-from .values import Block, Memory, as_block, builder, unwrap
+from .functions import call, creation
+from .values import Block, Memory, as_block, builder, constant, unwrap
 from .values import subscript as _subscript
 
 if TYPE_CHECKING:
@@ -69,7 +68,7 @@ def dot(mat1: Any, mat2: Any, acc: Any = None, out_dtype: torch.dtype | None = N
     """`acc + mat1 @ mat2`, summed in float32, or in int32 for int8. The result has `out_dtype`, else the
     dtype of `acc`, else that of the sum.
     """
-    return products.dot(mat1, mat2, acc, out_dtype)
+    return call("hl_dot", mat1, mat2, acc, out_dtype)
 
 
 def subscript(tensor: Any, index: Sequence[Any]) -> Any:
@@ -83,7 +82,7 @@ def split(tensor: Any) -> tuple[Any, ...]:
         raise exc.ShapeMismatch(
             "`hl.split` needs a last dimension of length 2", "Reshape to `[..., 2]` first."
         )
-    return joining.unbind(tensor, -1)
+    return call("unbind", tensor, -1)
 
 
 def join(tensor0: Any, tensor1: Any) -> Any:
@@ -91,7 +90,7 @@ def join(tensor0: Any, tensor1: Any) -> Any:
     if tensor0.dtype != tensor1.dtype:
         cause = f"`hl.join` needs one dtype, not {tensor0.dtype} and {tensor1.dtype}"
         raise exc.TypeInferenceError(cause, "Convert one of them with `.to`.")
-    return joining.stack([tensor0, tensor1], -1)
+    return call("stack", [tensor0, tensor1], -1)
 
 
 class StackTensor(Memory):
@@ -213,7 +212,7 @@ def reduce(
     results = [Block(value) for value in builder().end_reduce(combined, dim)]
     if keep_dims:
         dims = [0] * max(each.rank for each in inputs) if dim is None else [dim]
-        results = [functools.reduce(shapes.unsqueeze, dims, result) for result in results]
+        results = [functools.reduce(functools.partial(call, "unsqueeze"), dims, result) for result in results]
     return _like(input_tensor, results)
 
 
@@ -227,7 +226,7 @@ def associative_scan(combine_fn: Any, input_tensor: Any, dim: int, reverse: bool
 
 def _scan(kind: str, block: Block, dim: int, reverse: bool, dtype: torch.dtype | None) -> Any:
     dtype = dtype or (None if block.dtype == torch.bool else block.dtype)
-    return reductions.scan(kind, block, constant(dim), dtype=dtype, reverse=bool(reverse))
+    return call("hl_scan", block, kind, dim, reverse, dtype)
 
 
 def cumsum(input_tensor: Any, dim: int, reverse: bool = False, *, dtype: torch.dtype | None = None) -> Any:

@@ -127,7 +127,8 @@ class Parameters:
     def finish(self) -> Trace:
         for index, alias_set in enumerate(_native.alias_sets([each.facts for each in self._tensors])):
             self.builder.set_alias_set(index, alias_set)
-        kernel = self.builder.finish()
+        registered = {site: int(size) for site, (size, _) in self._block_sizes.items()}
+        kernel = self.builder.finish([each.span.start for each in self._tensors], registered)
         for tensor in self.seen:
             tensor.guard_metadata()
         paths = tuple(path for path, _ in self._scalars)
@@ -241,9 +242,9 @@ class HostTensor(Memory):
         if key not in self._dims:
             value, parameters = self.actual[kind][dim], self._parameters
             constant = value == 1 or (value == 0 and kind == "stride") or value in parameters.specialized
-            is_symbol = self._is_symbolic[kind][dim]
+            is_symbol = self._is_symbolic[kind][dim] and value != 1
             if is_symbol or not (constant or parameters.options.static_shapes):
-                matters = not is_symbol and (kind == "stride" or self.actual["stride"][dim] == 1)
+                matters = kind == "stride" or self.actual["stride"][dim] == 1
                 multiples = _native.vector_multiples(self._dtype.itemsize) if matters else ()
                 value = parameters.index((*self.path, key), f"{self.name}_{kind}{key[1]}", value, multiples)
             self._dims[key] = value

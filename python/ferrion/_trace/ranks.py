@@ -144,7 +144,9 @@ class Ranks:
                 shapes[tensor.name] = f"{tensor._dtype}{list(tensor.actual['size'])}"
         bounds = [parameters.builder.example(each) for each in _native.grid_bounds(parameters.builder)]
         facts = {"the bounds of its loop": bounds, "its symmetric tensors": sorted(shapes.values())}
-        return dataclasses.replace(parameters.finish(), shared=Shared(self.link, facts))
+        return dataclasses.replace(
+            parameters.finish(), shared=Shared(self.link, facts, frozenset(self._tensors))
+        )
 
     # Parameters
 

@@ -10,6 +10,7 @@ import torch
 
 from .. import _native
 from .._guards import Guard, Trace, follow, path_to
+from .dtypes import ir_dtype
 from .root import Options
 
 
@@ -24,13 +25,18 @@ class TorchSettings:
         self._options = options
         # Every spelling of the setting ends up here, and reading it so runs no Python.
         self._matmul = _reading(torch._C._get_fp32_precision_getter, "cuda", "matmul")
+        self._dtype = _reading(torch.get_default_dtype)
+        self._deterministic = _reading(torch._C._get_deterministic_algorithms)
 
     @property
     def dot_precision(self) -> str:
         return self._options.dot_precision or ("tf32" if self._matmul.expected == "tf32" else "ieee")
 
-    def guarded(self, trace: Trace) -> Trace:
-        guards = []
+    def apply_to(self, builder: _native.Builder) -> None:
+        builder.follow_pytorch(ir_dtype(self._dtype.expected), bool(self._deterministic.expected))
+
+    def guarded(self, trace: Trace, builder: _native.Builder) -> Trace:
+        guards = [self._dtype] if builder.read_default_float() else []
         if self._options.dot_precision is None and _native.has_float32_product(trace.kernel):
             guards.append(self._matmul)
         return dataclasses.replace(trace, guards=(*trace.guards, *guards))

@@ -49,6 +49,7 @@ def _attempt(
         few_capacities=options.generality > Generality.EXACT,
         rounded_lengths=options.rounded_lengths,
     )
+    settings.apply_to(builder)
     builder.locate(*root.location)
     parameters = Parameters(builder, options, lessons, root.location)
     inputs = Inputs(parameters, history)
@@ -63,7 +64,7 @@ def _attempt(
             exec(root.code, variables)
             check_updates_were_read()
             inputs.check_unchanged()
-        return settings.guarded((ranks or parameters).finish())
+        return settings.guarded((ranks or parameters).finish(), builder)
     except Exception as error:
         if control.learn_from(error) or parameters.learn_from(error):
             raise Retrace from None

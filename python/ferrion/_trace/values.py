@@ -25,7 +25,17 @@ if TYPE_CHECKING:
     from .._native import Index, MemoryParam, Operand
 
 __all__ = ["IR_DTYPES", "Block", "Memory", "Scalar", "TileLike", "apply", "as_block", "builder", "building"]
-__all__ += ["is_building", "length", "lengths", "maximum", "minimum", "subscript", "unwrap", "wrap"]
+__all__ += [
+    "constant",
+    "is_building",
+    "length",
+    "lengths",
+    "maximum",
+    "minimum",
+    "subscript",
+    "unwrap",
+    "wrap",
+]
 
 _ARITHMETIC = {
     "add": "add",
@@ -105,13 +115,13 @@ class Scalar(_Computed):
         return self._value
 
     def _constant(self, use: str) -> bool | int | float:
-        constant = builder().specialize(self.value)
-        if constant is None:
+        known = builder().specialize(self.value)
+        if known is None:
             raise exc.NotAllowedOnDevice(
                 f"this number is not known until the kernel runs, but it is used as {use}",
                 "Use `torch` functions on it, and put `if` and `range` in the kernel's own body.",
             )
-        return constant
+        return known
 
     def __bool__(self) -> bool:
         return bool(self._constant("a Python condition"))
@@ -367,7 +377,7 @@ def _operator(function: str, reflected: bool = False) -> Callable[..., Any]:
 for _class in (_Computed, TileLike, Memory):
     _operators = {name: _operator(function) for name, function in (_ARITHMETIC | _UNARY).items()}
     _operators |= {f"r{name}": _operator(function, reflected=True) for name, function in _ARITHMETIC.items()}
-    _operators |= {name: _operator(name) for name in _COMPARISONS[0 if _class is _Computed else 2 :]}
+    _operators |= {name: _operator(name) for name in _COMPARISONS[2 if _class is TileLike else 0 :]}
     for _name, _function in _operators.items():
         if f"__{_name}__" not in vars(_class):
             setattr(_class, f"__{_name}__", _function)
@@ -401,6 +411,11 @@ def unwrap(value: object) -> Operand:
     raise exc.TypeInferenceError(f"expected a block or a number, not {type(value).__name__}")
 
 
+def constant(value: Any) -> Any:
+    """A run-time number is compiled in; anything else is left alone."""
+    return value._constant("a constant") if type(value) is Scalar else value
+
+
 def as_block(value: object) -> Value:
     """A number becomes a block of rank 0."""
     operand = unwrap(value)
@@ -414,7 +429,7 @@ def length(value: object) -> Operand:
     if isinstance(value, TileLike):
         return builder().tile_property(value._tile_range(), "block_size")
     is_negative = isinstance(value, Scalar) and (builder().example(value.value) or 0) < 0
-    return unwrap(registry.constant(value) if is_negative else value)
+    return unwrap(constant(value) if is_negative else value)
 
 
 def _flattened(items: object) -> Iterator[object]:

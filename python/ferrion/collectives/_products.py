@@ -11,6 +11,7 @@ import torch
 
 from .. import exc, nvshmem
 from .. import language as hl
+from .._autograd import as_one_launch
 from .._integers import cdiv
 from .._kernel import between_graphs, kernel
 from .._ranks.group import resolve
@@ -95,6 +96,7 @@ def _checked(
 
 
 @between_graphs
+@as_one_launch
 def matmul_reduce_scatter(
     a: torch.Tensor,
     b: torch.Tensor,
@@ -131,6 +133,7 @@ def matmul_reduce_scatter(
 
 
 @between_graphs
+@as_one_launch
 def all_gather_matmul(
     a: torch.Tensor,
     b: torch.Tensor,

@@ -12,6 +12,7 @@ import torch
 
 from .. import exc, nvshmem
 from .. import language as hl
+from .._autograd import as_one_launch
 from .._integers import cdiv
 from .._kernel import between_graphs, kernel
 from .._ranks.group import Group, resolve
@@ -175,6 +176,7 @@ def _takes_one_shot(algorithm: Algorithm, group: Group, size: int) -> bool:
 
 
 @between_graphs
+@as_one_launch
 def all_reduce(
     x: torch.Tensor,
     group: Any = None,
@@ -197,8 +199,8 @@ def all_reduce(
     flat, flat_out = (x, out) if x.ndim == 1 else (x.reshape(count), out.view(count))
     if ranks.stranger() is not None:
         rows = x.new_zeros((cdiv(count, _SHARE_MULTIPLE), _SHARE_MULTIPLE))
-        rows.view(-1)[:count] = flat.detach()
-        flat_out.detach().copy_(_across_nodes(ranks, rows, sum_inbox).view(-1)[:count])
+        rows.view(-1)[:count] = flat
+        flat_out.copy_(_across_nodes(ranks, rows, sum_inbox).view(-1)[:count])
         return out
     (parts,) = carve(ranks, (((count,), x.dtype),), workspace, x, out).buffers
     (one_shot_all_reduce if one_shot else two_shot_all_reduce)(flat, flat_out, parts, ranks.name)
@@ -206,6 +208,7 @@ def all_reduce(
 
 
 @between_graphs
+@as_one_launch
 def all_reduce_bias_rmsnorm(
     x: torch.Tensor,
     bias: torch.Tensor | None,

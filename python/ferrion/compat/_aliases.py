@@ -17,7 +17,9 @@ from .. import autotuner, exc, language
 from .._bound import BoundKernel
 from .._trace.remote import symm_mem_sync
 from ..autotuner import config_fragment
-from . import _testing
+from . import _frameworks, _testing
+
+_SEARCHES = ("DifferentialEvolutionSearch", "LFBOPatternSearch", "PatternSearch", "RandomSearch")
 
 
 def get_num_sm(device: torch.device, *, reserved_sms: int = 0) -> int:
@@ -53,11 +55,14 @@ def _public(module: ModuleType) -> dict[str, Any]:
 def modules() -> dict[str, ModuleType]:
     runtime: dict[str, Any] = {name: getattr(ferrion, name) for name in ("Config", "Kernel", "Settings")}
     runtime |= {"BoundKernel": BoundKernel, "kernel": _KERNEL}
+    searches = dict.fromkeys(_SEARCHES, _frameworks.Search)
+    launching = {name: getattr(_frameworks, name) for name in ("default_launcher", "set_triton_allocator")}
     contents: dict[str, ModuleType | dict[str, Any]] = {
         "helion": {**_public(ferrion), **_DECORATORS, "__ferrion__": True},
         "helion._compat": {"use_tileir_tunables": lambda: False},
         "helion._testing": _public(_testing),
-        "helion.autotuner": _public(autotuner),
+        "helion.autotuner": _public(autotuner) | searches,
+        "helion.autotuner.base_search": {"BaseAutotuner": _frameworks.BaseAutotuner},
         "helion.autotuner.benchmarking": {
             "do_bench": _testing.do_bench,
             "do_bench_generic": _testing.do_bench,
@@ -66,11 +71,15 @@ def modules() -> dict[str, ModuleType]:
         "helion.exc": exc,
         "helion.experimental": {"aot_kernel": _AOT_KERNEL},
         "helion.language": language,
-        "helion.runtime": {**runtime, "get_num_sm": get_num_sm},
+        "helion.runtime": {**runtime, **launching, "get_num_sm": get_num_sm},
         "helion.runtime.config": {"Config": ferrion.Config},
         "helion.runtime.kernel": runtime,
         # Kernels that branch on the back end should take their GPU path.
-        "helion.runtime.settings": {"Settings": ferrion.Settings, "_get_backend": lambda: "triton"},
+        "helion.runtime.settings": {
+            "Settings": ferrion.Settings,
+            "default_autotuner_fn": _frameworks.Search,
+            "_get_backend": lambda: "triton",
+        },
         "helion.runtime.dist_utils": {"symm_mem_sync": symm_mem_sync},
         "helion.runtime.triton": {},
         "helion.runtime.triton.dist_utils": {"symm_mem_sync": symm_mem_sync},
