@@ -304,12 +304,8 @@ fn rings(context: &Context<'_>, dots: &BTreeMap<Inst, DotPlan>, streams: Vec<Str
             Some(_) => context.choices.outer_stages,
             None => 1,
         };
-        // The copies of one load that peeling a loop makes take turns in one ring.
-        let alike = |a: &Stream, b: &Stream| {
-            let source = |stream: &Stream| {
-                (context.kernel.insts[stream.load].loc, stream.tensor_box.as_ref().map(|b| b.map.clone()))
-            };
-            a.layout == b.layout && a.multicast == b.multicast && source(a) == source(b)
+        let source = |stream: &Stream| {
+            (context.kernel.insts[stream.load].loc, stream.tensor_box.as_ref().map(|b| b.map.clone()))
         };
         let is_over = |earlier: &Vec<Stream>| {
             let (region, _, end) = span(&earlier[0]);
@@ -324,10 +320,17 @@ fn rings(context: &Context<'_>, dots: &BTreeMap<Inst, DotPlan>, streams: Vec<Str
         let takes = |ring: &&mut Ring| {
             let first = &ring.turns[0];
             first.len() == turn.len()
-                && first.iter().zip(&turn).all(|(a, b)| alike(a, b))
+                && first.iter().zip(&turn).all(|(a, b)| a.layout == b.layout && a.multicast == b.multicast)
                 && ring.turns.iter().all(is_over)
         };
-        match rings.iter_mut().find(takes) {
+        // The copies of one load that peeling a loop makes take turns in one ring, and so do consecutive loops.
+        let is_peeled = |ring: &Ring| ring.turns[0].iter().map(source).eq(turn.iter().map(source));
+        let follows = |ring: &Ring| {
+            loops.first().is_some_and(is_innermost)
+                && context.loops_around(ring.turns[0][0].load).first().is_some_and(is_innermost)
+        };
+        let fitting = rings.iter_mut().filter(takes).filter(|ring| is_peeled(ring) || follows(ring));
+        match fitting.min_by_key(|ring| !is_peeled(ring)) {
             Some(ring) => {
                 ring.depth = ring.depth.max(depth);
                 ring.turns.push(turn);

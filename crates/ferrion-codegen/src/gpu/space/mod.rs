@@ -11,7 +11,7 @@ use super::compile::RESIDENT_LANES;
 use super::{Feature, Target};
 use crate::{BlockSizes, Schedule};
 use estimate::{Estimate, estimate};
-use ferrion_ir::{Axis, Kernel, Op, Site, Symbol, SymbolDef};
+use ferrion_ir::{Axis, Kernel, Op, Site, Step, Symbol, SymbolDef};
 use profile::{Profile, Profiler};
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -19,6 +19,8 @@ use std::ops::RangeInclusive;
 /// How many sets of block sizes the model looks around before it stops.
 const EXPANSIONS: usize = 40;
 const MOST_CANDIDATES: usize = 96;
+const MOST_LONE_SITES: usize = 8;
+const INNER_GROUPS: usize = 3;
 const LARGEST_BLOCK: u64 = 1 << 15;
 /// A scan starts anew in each tile. Helion's default tile holds a range this short, and kernels count on that.
 const SHORT_SCAN: u64 = 32;
@@ -42,30 +44,39 @@ fn ranges(kernel: &Kernel, pinned: &BlockSizes) -> BTreeMap<Site, RangeInclusive
     kernel.symbols.iter().filter_map(range).collect()
 }
 
-/// `sizes` with one doubled, one halved, or both.
-fn nearby(sizes: &BlockSizes, ranges: &BTreeMap<Site, RangeInclusive<u64>>) -> Vec<BlockSizes> {
-    let sites = || ranges.keys().map(Some).chain([None]);
-    let moves = sites().flat_map(|up| sites().map(move |down| (up, down))).filter(|(up, down)| up != down);
-    let moved = moves.map(|(up, down)| {
-        let size = |(site, &size): (&Site, &u64)| {
-            (
-                *site,
-                if up == Some(site) {
-                    size * 2
-                } else if down == Some(site) {
-                    size / 2
-                } else {
-                    size
-                },
-            )
-        };
-        sizes.iter().map(size).collect::<BlockSizes>()
-    });
-    moved
-        .filter(|sizes| {
-            ranges.iter().all(|(site, range)| sizes.get(site).is_some_and(|size| range.contains(size)))
+/// The sites whose sizes move together. Each is alone, unless there are so many that the pairs of them could not
+/// all be tried: then inner loops of like lengths go together.
+fn groups(kernel: &Kernel, ranges: &BTreeMap<Site, RangeInclusive<u64>>) -> Vec<Vec<Site>> {
+    let tiles_grid = |site: Site| {
+        kernel.grid.iter().any(|dim| {
+            matches!(dim.step, Step::Tile(Axis::Symbol(symbol))
+                if matches!(kernel.symbols[symbol], SymbolDef::Tuned { site: own, .. } if own == site))
         })
-        .collect()
+    };
+    let (alone, mut inner): (Vec<Site>, Vec<Site>) =
+        ranges.keys().partition(|&&site| ranges.len() <= MOST_LONE_SITES || tiles_grid(site));
+    inner.sort_by_key(|site| ranges[site].end());
+    let together = inner.chunks(inner.len().div_ceil(INNER_GROUPS).max(1));
+    alone.chunks(1).chain(together).map(<[Site]>::to_vec).collect()
+}
+
+/// `sizes` with one group doubled, one halved, or both.
+fn nearby(
+    sizes: &BlockSizes,
+    groups: &[Vec<Site>],
+    ranges: &BTreeMap<Site, RangeInclusive<u64>>,
+) -> Vec<BlockSizes> {
+    let moved = |sizes: &BlockSizes, group: Option<&Vec<Site>>, change: fn(u64) -> u64| {
+        let mut moved = sizes.clone();
+        for site in group.into_iter().flatten() {
+            let size = change(*sizes.get(site)?);
+            moved.extend(ranges[site].contains(&size).then_some((*site, size)));
+        }
+        (group.is_none() || moved != *sizes).then_some(moved)
+    };
+    let all = || groups.iter().map(Some).chain([None]);
+    let moves = all().flat_map(|up| all().map(move |down| (up, down))).filter(|(up, down)| up != down);
+    moves.filter_map(|(up, down)| moved(&moved(sizes, up, |size| size * 2)?, down, |size| size / 2)).collect()
 }
 
 /// How many blocks can share a program.
@@ -100,6 +111,7 @@ fn rate(profiler: &Profiler, sizes: &BlockSizes, target: &Target, least: &Profil
 
 pub fn candidates(kernel: &Kernel, target: &Target, pinned: &BlockSizes) -> Vec<Schedule> {
     let (ranges, profiler) = (ranges(kernel, pinned), Profiler::new(kernel, target));
+    let groups = groups(kernel, &ranges);
     let all_near = |size: u64| {
         ranges.iter().map(|(&site, range)| (site, size.clamp(*range.start(), *range.end()))).collect()
     };
@@ -116,7 +128,7 @@ pub fn candidates(kernel: &Kernel, target: &Target, pinned: &BlockSizes) -> Vec<
             break;
         };
         *expanded = true;
-        pending = nearby(sizes, &ranges);
+        pending = nearby(sizes, &groups, &ranges);
     }
     let mut estimates: Vec<Estimate> = rated.into_values().flat_map(|(estimates, _)| estimates).collect();
     estimates.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
@@ -190,7 +202,8 @@ pub fn neighbours(kernel: &Kernel, target: &Target, schedule: &Schedule) -> Vec<
             }
         });
     }
-    for sizes in nearby(&schedule.block_sizes, &ranges(kernel, &BlockSizes::new())) {
+    let ranges = ranges(kernel, &BlockSizes::new());
+    for sizes in nearby(&schedule.block_sizes, &groups(kernel, &ranges), &ranges) {
         if profiler.profile(&sizes, team).is_some_and(|profile| estimate::fits(&profile, target, warps)) {
             vary(&|s| s.block_sizes = sizes.clone());
         }

@@ -5,6 +5,8 @@ mod legalise;
 mod sink;
 mod skew;
 mod split;
+#[cfg(test)]
+mod tests;
 mod zero_adds;
 
 pub use grid::linearise;
