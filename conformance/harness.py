@@ -13,7 +13,7 @@ import unittest
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import ferrion
@@ -24,7 +24,7 @@ import support
 import torch
 from ferrion._bound import BoundKernel
 from ferrion._config_spec import ConfigSpec
-from ferrion._host import Program
+from ferrion._host import HostCode
 from ferrion.compat import _testing
 from suites import Job, Outcome
 
@@ -103,15 +103,15 @@ class Runner:
         self._compile = torch.compile
 
     def _record_traces(self) -> None:
-        trace = Program.trace
+        trace = HostCode.trace
 
-        def recording(program: Program, *arguments: Any, **options: Any) -> Any:
-            code = program.host.__code__
+        def recording(program: HostCode, *arguments: Any, **options: Any) -> Any:
+            code = program.body
             if Path(code.co_filename).is_relative_to(self._checkout):
                 self._traced.add(f"{Path(code.co_filename).relative_to(self._checkout)}::{code.co_name}")
             return trace(program, *arguments, **options)
 
-        Program.trace = recording  # type: ignore[method-assign]
+        HostCode.trace = recording  # type: ignore[method-assign]
 
     def _serve_modules(self) -> None:
         ferrion.compat.install()
@@ -132,8 +132,8 @@ class Runner:
         # Some tests ask for the source only to compile, and some patch or filter what one back end supports.
         BoundKernel.to_triton_code = BoundKernel._debug_str = BoundKernel.to_code
         ConfigSpec.unsupported_config_keys = lambda *_: []
-        ferrion.Kernel._bound_kernels = property(lambda kernel: kernel._bindings)
-        ferrion.language.loops._supports_warp_specialize = None
+        ferrion.Kernel._bound_kernels = property(lambda kernel: kernel.bindings)
+        ferrion.language.loops = SimpleNamespace(_supports_warp_specialize=None)
         raises = pytest.raises
         pytest.raises = lambda expected_exception, match=None: raises(expected_exception)
         if not support.ON_GPU:

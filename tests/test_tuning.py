@@ -13,7 +13,6 @@ import ferrion.language as hl
 import pytest
 import torch
 from ferrion import Config, exc
-from ferrion._tuning.compare import Mismatch, compare
 from ferrion._tuning.session import Session
 from ferrion.autotuner import EnumFragment
 from torch.testing import assert_close
@@ -121,12 +120,14 @@ def staged_times(monkeypatch):
 def test_wrong_and_failing_candidates_are_dropped_and_the_fastest_wins(device, tmp_path, staged_times):
     x, configs = torch.randn(100, device=device), [Config(block_sizes=[], flaw=flaw) for flaw in (0, 1, 2, 4)]
     kernel = ferrion.kernel(with_flaws, configs=configs, autotune_log=tmp_path / "log")
-    assert_close(kernel(x), x * 2)
+    with pytest.warns(exc.ConfigsDisagree, match="2 in all, for differing from .*flaw=0"):
+        assert_close(kernel(x), x * 2)
     assert kernel.bind([x]).config["flaw"] == 4
-    assert sum("got nan" in reason for reason in dropped(tmp_path / "log")) == 1
-    assert len(ElementTree.parse(tmp_path / "log.svg").findall("{*}circle")) == 2
+    assert sum("got NaN" in reason for reason in dropped(tmp_path / "log")) == 1
+    assert len(ElementTree.parse(tmp_path / "log.svg").findall(".//*[@id='configs']//{*}use")) == 2
 
 
+@pytest.mark.filterwarnings("ignore::ferrion.exc.ConfigsDisagree")
 def test_the_search_covers_tunables_and_prints_its_winner(device, capsys, staged_times):
     x = torch.randn(100, device=device)
     assert_close(quickly(with_flaws)(x), x * 2)
@@ -140,6 +141,7 @@ def test_overrides_hold_for_every_candidate(device):
     assert (config["flaw"], config["num_warps"]) == (0, 1)
 
 
+@pytest.mark.filterwarnings("ignore::ferrion.exc.ConfigsDisagree")
 def test_a_baseline_overrules_the_first_candidate(device):
     x, configs = torch.randn(100, device=device), [Config(block_sizes=[], flaw=flaw) for flaw in (2, 0)]
     assert_close(ferrion.kernel(with_flaws, configs=configs, autotune_baseline_fn=lambda x: x * 2)(x), x * 2)
@@ -149,16 +151,6 @@ def test_a_baseline_overrules_the_first_candidate(device):
         double, configs=TWO, autotune_baseline_fn=lambda x: x * 2 + 0.5, autotune_baseline_atol=0.6
     )
     assert_close(lenient(x), x * 2)
-
-
-def test_rounding_in_large_rows_passes_but_a_small_error_everywhere_does_not():
-    want = torch.cat([torch.randn(2, 64), torch.randn(500, 64) / 100])
-    want[0, 0] = 0.0005
-    rounded = want.clone()
-    rounded[0, 0] = 0.002
-    compare(rounded.bfloat16(), want.bfloat16(), None, None)
-    with pytest.raises(Mismatch, match="on average"):
-        compare((want + 0.002).bfloat16(), want.bfloat16(), None, None)
 
 
 def test_a_block_size_that_sizes_a_buffer_is_tuned(device):
@@ -173,24 +165,26 @@ def test_a_block_size_that_sizes_a_buffer_is_tuned(device):
     assert_close(quickly(total)(x), x.sum())
 
 
-def test_an_interrupt_restores_the_inputs_and_costs_nothing_later(device, request):
+def test_an_interrupt_leaves_the_inputs_alone_and_costs_nothing_later(device, request):
     # A background job starts with the signal ignored.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
-    calls = []
+    checks = []
 
-    @ferrion.kernel(configs=TWO)
+    def interrupt_the_second(got, expected):
+        checks.append(None)
+        if len(checks) == 2:
+            signal.raise_signal(signal.SIGINT)
+
+    @ferrion.kernel(configs=TWO, autotune_baseline_accuracy_check_fn=interrupt_the_second)
     def increment(x):
         for t in hl.tile(x.size(0)):
             x[t] += 1
-        calls.append(None)
-        if len(calls) == 2:
-            signal.raise_signal(signal.SIGINT)
 
     x = torch.zeros(100, device=device)
     with pytest.raises(KeyboardInterrupt):
         increment(x)
-    assert (len(calls), x.unique().tolist()) == (2, [0])
+    assert (len(checks), x.unique().tolist()) == (2, [0])
     increment(x)
     assert x.unique().tolist() == [1]
 

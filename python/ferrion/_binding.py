@@ -3,27 +3,33 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import threading
-import warnings
 import weakref
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from . import _native, exc
 from ._backend import gpu_of
 from ._config import Config
+from ._definition import Definition
 from ._guards import Trace
 from ._host import Site
-from ._journal import is_capturing
-from ._ranks.tuning import open_session
+from ._log import logger
+from ._record import HostValues
+from ._record.recorder import check_tunable, unrecorded
+from ._record.rehearsal import Finished, NoLoopReached, Scene, Unrehearsable
+from ._record.sandbox import with_own_containers
 from ._trace.root import Generality
-from ._tuning.report import say
-from ._tuning.session import HostValues, NoLoopReached, Session
+from ._tuning.ahead import unseen
+from ._tuning.outline import Choice, Outline
+from ._tuning.ranks import session_kind
+from ._tuning.session import Session, is_capturing
 from .autotuner import ConfigSpecFragment
-
-if TYPE_CHECKING:
-    from ._kernel import Kernel
 
 Args = tuple[Any, ...]
 
@@ -31,7 +37,7 @@ _EXACT_VARIANTS = 3
 _VECTORISED_VARIANTS = 9
 
 
-class _Turns:
+class _Compiling:
     """One thread at a time compiles and tunes, since two searches would spoil each other's timings."""
 
     lock = threading.RLock()
@@ -41,114 +47,119 @@ class _Turns:
         cls.lock = threading.RLock()
 
 
+@contextlib.contextmanager
+def _compiling() -> Iterator[None]:
+    """What is done inside is no part of the call, so no mode of the caller's sees it."""
+    modes = _disable_current_modes if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext
+    with _Compiling.lock, unrecorded(), modes():
+        yield
+
+
 def is_compiling() -> bool:
     """Whether this thread is tracing, compiling or tuning a kernel."""
-    return _Turns.lock._is_owned()  # type: ignore[attr-defined,no-any-return]
+    return _Compiling.lock._is_owned()  # type: ignore[attr-defined,no-any-return]
 
 
 # A compiler that a search left behind must not be cut off by an exit, nor copied half-way by a fork.
 atexit.register(_native.wait_for_compilers)
-os.register_at_fork(before=_native.wait_for_compilers, after_in_child=_Turns.start_afresh)
+os.register_at_fork(before=_native.wait_for_compilers, after_in_child=_Compiling.start_afresh)
 
 
 class Binding(_native.Binding):
     """The state of one kernel for one kind of arguments. What its host code has been told never changes."""
 
-    def __init__(
-        self, kernel: Kernel[Any], configs: Sequence[Config], host: HostValues | None = None
-    ) -> None:
+    def __init__(self, kernel: Definition, configs: Sequence[Config], told: Outline | None = None) -> None:
         # The dispatcher's table refers to this, and only the kernel to that table.
         self._owner = weakref.ref(kernel)
         self.configs = configs
-        self.configs_may_be_stale = False
         self.config: Config | None = None
         """The config that was chosen last."""
-        self.executables: dict[tuple[int, int], _native.Executable] = {}
-        self._host = host or HostValues({}, {})
+        self.outline: Outline | None = None
+        """What that was chosen for."""
+        self.executables: dict[tuple[int, int, torch.device | None], _native.Executable] = {}
+        self._told = told or Outline()
+        self._sizes: dict[int, int] = {}
         self._gpu: int | None = None
+        self._changes: dict[str, Any] = {}
         self._in_capture: Binding | None = None
         self._with_larger_minimum: dict[object, Binding] = {}
 
     @property
-    def _kernel(self) -> Kernel[Any]:
+    def _kernel(self) -> Definition:
         kernel = self._owner()
         assert kernel is not None, "a kernel outlives its calls"
         return kernel
 
+    # The dispatcher calls the next three, while host code waits.
+
     def trace(self, args: Args, kwargs: dict[str, Any], root: int, inputs: Args) -> Binding:
-        with _Turns.lock:
-            binding = self._current()
+        with _compiling():
+            binding, code = self._current(), self._kernel.host_code
             if binding.has_variant(root, inputs):
                 return binding
-            program = self._kernel._started()
             for generality in range(binding._generality() + 1):
-                trace = program.trace(root, inputs, Generality(generality))
-                if not generality:
-                    self._warn(trace)
-                if (key := (root, _native.fingerprint(trace.kernel))) in binding.executables:
+                trace = code.trace(root, inputs, Generality(generality))
+                if (key := _key_of(root, trace)) in binding.executables:
                     break
             else:
-                is_whole = program.roots == 1 and not program.needs_config
-                binding, sizes = binding._settle(args, kwargs, trace if is_whole else None)
+                scene = Scene(code, args, kwargs).catch_up({root: inputs})
+                with contextlib.suppress(Unrehearsable, NoLoopReached):
+                    binding = binding._settle(scene, [trace] if code.roots == 1 else [])
                 if key not in binding.executables:
-                    # Host code took another way in the rehearsal, so only the block sizes carry over.
-                    session = Session(self._kernel, args, kwargs, (), HostValues(sizes, {}), trace)
-                    binding.executables[key] = session.choose(effort="none", overrides="{}")[0].executables[0]
-                    binding._gpu = session.gpu
+                    binding.executables[key] = binding._build_alone(trace)
             gpu = gpu_of(trace.device) if trace.device else binding._gpu
             binding.add(root, trace, binding.executables[key], gpu, inputs)
             return binding
 
-    def _warn(self, trace: Trace) -> None:
-        for warning in trace.warnings:
-            if not isinstance(warning, tuple(self._kernel.settings.ignore_warnings or ())):
-                warnings.warn(warning, stacklevel=3)
-
     def choose_block_size(self, args: Args, kwargs: dict[str, Any], slot: object, details: Args) -> Binding:
         site = Site.register(details[0], *details[1])
-        with _Turns.lock:
+        with _compiling():
             binding = self._current()
-            if binding._host.sizes.get(site.id, site.min) < site.min:
-                earlier = {id: size for id, size in binding._host.sizes.items() if id < site.id}
-                other = binding._derived(HostValues(earlier, dict(binding._host.tunables)))
-                binding = binding._with_larger_minimum.setdefault(slot, other)
-            if site.id not in binding._host.sizes:
-                binding = binding._settle(args, kwargs)[0]
-            if site.id not in binding._host.sizes:
-                binding = binding._derived()
-                binding._host.sizes[site.id] = site.min
-            binding.answers[slot] = site.value(binding._host.sizes[site.id])
+            if binding._told.given.sizes.get(site.id, site.min) < site.min:
+                binding = binding._with_larger_minimum.setdefault(slot, binding._derived(without=site.id))
+            if site.id not in binding._told.given.sizes:
+                binding = binding._settle_numbers(args, kwargs)
+            if site.id not in binding._told.given.sizes:
+                earlier = sum(each < site.id for each in self._kernel.host_code.registered_sites)
+                size = binding._stated_size(earlier) or binding._told.given.size(site)
+                binding._tell(
+                    Outline((), {site.id: site}, {}, HostValues({site.id: max(size, site.min)}, {}))
+                )
+            binding.answers[slot] = site.value(binding._told.given.sizes[site.id])
             return binding
 
     def choose_tunable(
         self, args: Args, kwargs: dict[str, Any], name: str, fragment: ConfigSpecFragment
     ) -> Binding:
-        with _Turns.lock:
+        check_tunable(name, fragment)
+        with _compiling():
             binding = self._current()
-            if not isinstance(name, str) or name not in binding._host.tunables:
-                binding = binding._settle(args, kwargs)[0]
-            if name not in binding._host.tunables:
-                binding = binding._derived()
-                stated = self.configs[0] if self.configs else Config()
-                binding._host.tunables[name] = stated.get(name, fragment.default())
-            binding.answers[name] = binding._host.tunables[name]
+            if name not in binding._told.tunables:
+                binding = binding._settle_numbers(args, kwargs)
+            if name not in binding._told.tunables:
+                value = binding._stated().get(name, fragment.default())
+                binding._tell(Outline((), {}, {name: fragment}, HostValues({}, {name: value})))
+            binding.answers[name] = binding._told.given.tunables[name]
             return binding
 
-    def tune(self, args: Args, kwargs: dict[str, Any], **changes: Any) -> Config:
-        """Chooses the config ahead of a call."""
-        with _Turns.lock:
-            session = open_session(self._kernel, args, kwargs, self.configs, self._host)
-            built = session.choose(**changes)[0]
-            self.adopt(built, session.traces(built), session.gpu)
-            return Config.from_json(built.config)
-
-    def adopt(self, built: _native.Built, traces: Sequence[Trace], gpu: int | None) -> None:
-        chosen = HostValues.of(built)
-        self._host.sizes.update(chosen.sizes)
-        self._host.tunables.update(chosen.tunables)
-        self.config, self._gpu = Config.from_json(built.config), gpu
-        for root, (trace, executable) in enumerate(zip(traces, built.executables, strict=True)):
-            self.executables.setdefault((root, _native.fingerprint(trace.kernel)), executable)
+    def tune(self, args: Args, **changes: Any) -> None:
+        """Chooses the config ahead of a call. Host code runs only if a search needs that."""
+        kernel, is_timed = self._kernel, changes["effort"] != "none" or not self.configs
+        with _compiling(), contextlib.suppress(Unrehearsable):
+            session = session_kind(kernel)(kernel, Scene(kernel.host_code, args, {}), self.configs)
+            if session.is_faithful or not is_timed:
+                self._adopt(session.choose(**changes), session.gpu)
+                return
+        if not is_timed:
+            self.config = self.configs[0]
+            return
+        self._changes = changes
+        try:
+            with unseen(kernel) as rehearsal, rehearsal:
+                kernel.host_code.host(_Ahead(self, args), *with_own_containers(args))
+                raise NoLoopReached(f"`{kernel.name}` returns before its first loop with these arguments")
+        finally:
+            self._changes = {}
 
     def _generality(self) -> Generality:
         """The first few variants fit their arguments exactly. Once shapes have shown that they keep changing,
@@ -156,48 +167,119 @@ class Binding(_native.Binding):
         """
         if self._kernel.settings.static_shapes:
             return Generality.EXACT
-        variants = sum(root == 0 for root, _ in self.executables)
+        variants = sum(root == 0 for root, *_ in self.executables)
         return Generality((variants >= _EXACT_VARIANTS) + (variants >= _VECTORISED_VARIANTS))
 
     def _current(self) -> Binding:
         """A capture goes on with what it took untuned, and leaves this binding free to tune later."""
-        other = self._in_capture
-        agrees = other and self._host.sizes.items() <= other._host.sizes.items()
-        agrees = other and agrees and self._host.tunables.items() <= other._host.tunables.items()
-        return other if other and agrees and is_capturing(other._gpu) else self
+        if (other := self._in_capture) is None:
+            return self
+        pairs = zip(self._told.given, other._told.given, strict=True)
+        agrees = all(ours.items() <= theirs.items() for ours, theirs in pairs)  # type: ignore[attr-defined]
+        return other if agrees and is_capturing(other._gpu) else self
 
-    def _derived(self, host: HostValues | None = None) -> Binding:
-        host = host or HostValues(dict(self._host.sizes), dict(self._host.tunables))
-        binding = Binding(self._kernel, self.configs, host)
-        binding.configs_may_be_stale = self.configs_may_be_stale
+    def _derived(self, without: int | None = None) -> Binding:
+        given = self._told.given
+        sizes = {site: size for site, size in given.sizes.items() if site != without}
+        return Binding(self._kernel, self.configs, self._told._replace(given=given._replace(sizes=sizes)))
+
+    def _tell(self, outline: Outline) -> None:
+        self._told = self._told.joined(outline)
+
+    def _stated(self) -> Config:
+        return (
+            self.configs[0]
+            if self.configs
+            else Config.from_dict(self._kernel.settings.autotune_config_overrides)
+        )
+
+    def _stated_size(self, position: int) -> int | None:
+        sizes = _native.check_config(self._stated().to_json())
+        return sizes[position] if position < len(sizes) else None
+
+    def _settle_numbers(self, args: Args, kwargs: dict[str, Any]) -> Binding:
+        """It leaves a number open if the rehearsal does not get as far as the loops that would decide it."""
+        try:
+            return self._settle(Scene(self._kernel.host_code, args, kwargs).catch_up({}))
+        except NoLoopReached:
+            return self._derived()
+        except Unrehearsable:
+            return self
+
+    def _settle(self, scene: Scene, traces: Sequence[Trace] = ()) -> Binding:
+        """Builds every root loop under the best config, and gives the binding that took them."""
+        kernel, changes = self._kernel, self._changes
+        # One rank alone may need a new variant, so a distributed kernel keeps the config agreed on.
+        agreed = [self.config] if self.config is not None and kernel.host_code.distribution else None
+        known = self._told._replace(traces=traces)
+        session = (Session if agreed else session_kind(kernel))(
+            kernel, scene, agreed or self.configs, known, self._generality()
+        )
+        if not changes and torch.are_deterministic_algorithms_enabled():
+            changes = session.untimed()
+        try:
+            if not (session.is_faithful or scene.is_launching):
+                # Only the numbers are taken, from the cost model. The rest is tuned at the launch.
+                self._tell(Session.choose(session, **session.untimed()).outline)
+                return self
+            choice = session.choose(**changes)
+        except (exc.InvalidConfig, exc.LimitExceeded, exc.TileDependence, exc.RacingStores) as error:
+            if not (kernel.table and self.configs and self.configs[0].origin == "table"):
+                raise
+            kernel.table.is_stale(error.cause, kernel.settings.strict_table)
+            self.configs = ()
+            return self._settle(scene, traces)
+        binding = self
+        if choice.config.origin == "provisional":
+            binding = self._in_capture = self._derived()
+        binding._adopt(choice, session.gpu)
         return binding
 
-    def _settle(
-        self, args: Args, kwargs: dict[str, Any], trace: Trace | None = None
-    ) -> tuple[Binding, dict[int, int]]:
-        """Builds every root loop under the best config. Gives the binding that took them, and the sizes."""
-        kernel = self._kernel
-        try:
-            # One rank alone may need a new variant, so a distributed kernel keeps the config agreed on.
-            agreed = [self.config] if self.config is not None and kernel._started().distribution else None
-            session = (Session if agreed else open_session)(
-                kernel, args, kwargs, agreed or self.configs, self._host, trace, self._generality()
-            )
-            built, origin = session.choose()
-        except NoLoopReached:
-            return self, dict(self._host.sizes)
-        except (exc.InvalidConfig, exc.LimitExceeded) as error:
-            if not self.configs_may_be_stale:
-                raise
-            cause = f"the table's config for `{kernel.name}` no longer fits it: {error.cause}"
-            warnings.warn(exc.SlowFallback(cause, "Run `ferrion tune` again."), stacklevel=1)
-            self.configs, self.configs_may_be_stale = (), False
-            return self._settle(args, kwargs, trace)
-        binding = self
-        if origin == "provisional":
-            binding = self._in_capture = self._derived()
-        binding.adopt(built, session.traces(built), session.gpu)
-        if kernel.settings.print_output_code:
-            for executable in built.executables:
-                say(f"// config={binding.config!r}\n{executable.source}")
-        return binding, binding._host.sizes | built.all_sizes
+    def _adopt(self, choice: Choice, gpu: int | None) -> None:
+        self._tell(choice.outline)
+        self.config, self.outline, self._gpu = choice.config, choice.outline, gpu
+        self._sizes = choice.built.all_sizes
+        for root, (trace, executable) in enumerate(
+            zip(choice.outline.traces, choice.built.executables, strict=True)
+        ):
+            self.executables.setdefault(_key_of(root, trace), executable)
+            if self._kernel.settings.print_output_code:
+                logger.warning("the code for config=%r:\n%s", choice.config, executable.source)
+
+    def _build_alone(self, trace: Trace) -> _native.Executable:
+        """For a loop that no rehearsal has shown as it is. Of a config, only the block sizes carry over."""
+        sites = {site.id: site for site in Outline([trace]).sites()}
+        order = sorted({*self._sizes, *self._told.registered, *sites})
+        stated = {at: size for position, at in enumerate(order) if (size := self._stated_size(position))}
+        sizes = {at: max(size, sites[at].min) for at, size in (stated | self._sizes).items() if at in sites}
+        known = Outline([trace], given=HostValues(sizes | self._told.given.sizes, {}))
+        session = Session(self._kernel, None, (), known)
+        choice = session.choose(effort="none", overrides="{}")
+        self._sizes |= self._told.given.sizes | choice.built.all_sizes
+        if self.outline is None:
+            sizes_in_order = [size for _, size in sorted(self._sizes.items())]
+            self.config = Config(block_sizes=sizes_in_order, **self._told.given.tunables)
+            self.config.origin = self.configs[0].origin if self.configs else "model"
+        self._gpu = session.gpu
+        return choice.built.executables[0]
+
+
+def _key_of(root: int, trace: Trace) -> tuple[int, int, torch.device | None]:
+    return root, _native.fingerprint(trace.kernel), trace.device
+
+
+class _Ahead:
+    """The `call` of host code that runs only until its binding has a config."""
+
+    def __init__(self, binding: Binding, args: Args) -> None:
+        self._binding, self._args = binding, args
+
+    def launch(self, root: int, inputs: Args) -> None:
+        self._binding.trace(self._args, {}, root, inputs)
+        raise Finished
+
+    def block_size(self, site_id: int, *bounds: Any) -> object:
+        return self._binding.choose_block_size(self._args, {}, None, (site_id, bounds)).answers.pop(None)
+
+    def tunable(self, name: str, fragment: ConfigSpecFragment) -> object:
+        return self._binding.choose_tunable(self._args, {}, name, fragment).answers[name]

@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
-from . import _native, exc
+from . import exc
 from ._binding import Binding
 from ._config import Config, ConfigLike
 from ._config_spec import BlockSizeSpec, ConfigSpec
+from ._dispatch import Dispatcher
+from ._record.rehearsal import NoLoopReached
 from ._settings import RefMode, Settings
+from ._tuning.ahead import session_for
+from ._tuning.outline import Outline
 from ._tuning.session import Session
-
-if TYPE_CHECKING:
-    from ._kernel import Kernel
 
 _R = TypeVar("_R")
 
 
 class BoundKernel(Generic[_R]):
-    def __init__(self, kernel: Kernel[_R], args: tuple[Any, ...]) -> None:
+    def __init__(self, kernel: Dispatcher, args: tuple[Any, ...]) -> None:
         self.kernel, self._args = kernel, args
 
     def __call__(self, *args: Any) -> _R:
-        return self.kernel(*args)
+        result: _R = self.kernel(*args)
+        return result
 
     @property
     def settings(self) -> Settings:
@@ -36,23 +38,29 @@ class BoundKernel(Generic[_R]):
     @property
     def config(self) -> Config | None:
         """The config that calls use, once one has been chosen."""
-        return self.kernel._binding_for(self._args, {}).config
+        return self.kernel.binding(self._args, {}).config
 
     @property
     def config_spec(self) -> ConfigSpec:
-        found = self.kernel._started().discover(self._args, {})
-        sites, tunables = (found.sites, found.tunables) if found else ([], {})
-        block_sizes = [BlockSizeSpec(site.min, site.max, site.extent) for site in sites]
-        return ConfigSpec(block_sizes, tunables, self.default_config)
+        try:
+            outline = self.session().first_outline
+        except NoLoopReached:
+            outline = Outline()
+        block_sizes = [BlockSizeSpec(site.min, site.max, site.extent) for site in outline.sites()]
+        return ConfigSpec(block_sizes, dict(outline.tunables), self.default_config)
+
+    def session(self, configs: Sequence[Config] = ()) -> Session:
+        return session_for(self.kernel, self._args, configs, self.kernel.binding(self._args, {}).outline)
 
     def default_config(self) -> Config:
         """The cost model's choice."""
-        return Config.from_json(self._build([]).config)
+        return self.session().choose(effort="none").config
 
     def to_code(self, config: ConfigLike | None = None, **_options: Any) -> str:
         """The generated source, for `config` or else for the one that an untuned call would use."""
         config = self.config if config is None else config
-        built = self._build(self.configs[:1] if config is None else [Config.from_dict(config)])
+        session = self.session(self.configs[:1] if config is None else [Config.from_dict(config)])
+        built = session.choose(effort="none").built
         return "\n".join(executable.source for executable in built.executables)
 
     def to_triton_code(self, *_args: Any, **_options: Any) -> NoReturn:
@@ -65,7 +73,7 @@ class BoundKernel(Generic[_R]):
         kernel, binding = self.kernel, self._binding(config)
 
         def run(*args: Any, **kwargs: Any) -> _R:
-            result: _R = binding.run(kernel._started().host, args, kwargs)
+            result: _R = binding.run(kernel.host_code.host, args, kwargs)
             return result
 
         return run
@@ -75,18 +83,16 @@ class BoundKernel(Generic[_R]):
         settings = Settings(
             **self.settings.to_dict() | {"ref_mode": RefMode.EAGER, "autotune_effort": "none"}
         )
-        return type(self.kernel)(self.kernel.fn, configs=self.configs[:1], settings=settings)(*args)
+        result: _R = type(self.kernel)(self.kernel.fn, configs=self.configs[:1], settings=settings)(*args)
+        return result
 
     def set_config(self, config: ConfigLike) -> None:
-        self.kernel._rebind(self._args, self._binding(config))
+        self.kernel.rebind(self._args, self._binding(config))
 
     def autotune(self, args: Sequence[Any], *, force: bool = True, **_options: Any) -> Config:
         return self.kernel.autotune(args, force=force)
 
     def _binding(self, config: ConfigLike | None) -> Binding:
         binding = Binding(self.kernel, self.configs[:1] if config is None else [Config.from_dict(config)])
-        binding.tune(self._args, {}, effort="none")
+        binding.tune(self._args, effort="none")
         return binding
-
-    def _build(self, configs: Sequence[Config]) -> _native.Built:
-        return Session(self.kernel, self._args, {}, configs).choose(effort="none")[0]

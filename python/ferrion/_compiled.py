@@ -12,15 +12,19 @@ from ._backend import backend_for, offer_pytorchs_nvrtc
 from ._config import Config, ConfigLike
 from ._guards import Trace
 from ._kernel import Kernel
-from ._record import Recorder
-from ._tuning.session import Outline, Session
+from ._record import HostValues, Recorder
+from ._tuning.ahead import session_for
+from ._tuning.outline import Outline
+from ._tuning.session import Session
 
 if hasattr(_torch, "show_to_dynamo"):
     _torch.show_to_dynamo(Kernel)
     Kernel.on_creation.append(lambda kernel: vars(kernel).update(_token=_torch.register(kernel, kernel.fn)))
     Kernel.call_traced = staticmethod(lambda kernel, *rest: _torch.call_if_tracing(kernel._token, *rest))
 
-TARGETS = ("sm_80", "sm_90")
+
+
+TARGETS = _native.TARGETS
 
 
 class Compiled(NamedTuple):
@@ -30,7 +34,15 @@ class Compiled(NamedTuple):
     traces: Sequence[Trace]
     hardware: str
     session: Session
-    engine: _native.Backend
+    backend: _native.Backend
+
+    @property
+    def values(self) -> HostValues:
+        return HostValues.of(self.built)
+
+    @property
+    def engine(self) -> _native.Backend:
+        return self.backend
 
     @classmethod
     def of(
@@ -43,17 +55,17 @@ class Compiled(NamedTuple):
         tune: bool,
     ) -> Compiled:
         """Without `tune` nothing runs, and a config that was tuned earlier is still found."""
-        if target not in (None, *TARGETS):
+        if target not in (None, *_native.TARGETS):
             raise exc.InvalidAPIUsage(
-                f"there is no target {target!r}", f"Choose one of {', '.join(TARGETS)}."
+                f"there is no target {target!r}", f"Choose one of {', '.join(_native.TARGETS)}."
             )
-        session = Session(kernel, args, {}, configs)
+        session = session_for(kernel, args, configs, kernel.binding(args, {}).outline)
         if target:
-            engine = backend_for(torch.device("cpu"), target, nvrtc=_has_nvrtc())
+            backend = backend_for(torch.device("cpu"), target, nvrtc=_has_nvrtc())
         else:
-            engine = backend_for(session.device, "native")
-        built, origin = session.choose(engine=engine, may_time=tune)
-        return cls(built, origin, session.traces(built), target or engine.name, session, engine)
+            backend = backend_for(session.device, "native")
+        built, config, outline = session.choose(backend=backend, may_time=tune)
+        return cls(built, config.origin, outline.traces, target or backend.name, session, backend)
 
 
 def build(
@@ -66,13 +78,9 @@ def build(
     """Compiles `traces`, one for each root loop, under the first of `configs` or else the cost model's
     choice. The block sizes and tunables that `recorder` gave to host code stay as they are.
     """
-    recorder = recorder or Recorder(kernel.name)
-    sites, values = list(recorder.sites.values()), recorder.values
-    tunables = {name: values.tunables.get(name, each.default()) for name, each in recorder.tunables.items()}
-    values = values._replace(sizes={site.id: values.size(site) for site in sites}, tunables=tunables)
-    outline = Outline(traces, sites, recorder.tunables, values)
-    session = Session(kernel, (), {}, configs[:1], values, outline=outline)
-    return session.choose(engine=backend, effort="none", key="")[0]
+    told = Outline().continued_by(recorder) if recorder else Outline()
+    session = Session(kernel, None, configs[:1], told._replace(traces=traces))
+    return session.choose(backend=backend, effort="none").built
 
 
 def configs_for(kernel: Kernel[Any], args: tuple[Any, ...], config: ConfigLike | None) -> Sequence[Config]:
@@ -81,7 +89,7 @@ def configs_for(kernel: Kernel[Any], args: tuple[Any, ...], config: ConfigLike |
         raise exc.InvalidAPIUsage(f"{kernel!r} is not a kernel", "Decorate it with `@ferrion.kernel`.")
     if config is not None:
         return [Config.from_dict(config)]
-    binding = kernel._binding_for(args, {})
+    binding = kernel.binding(args, {})
     return [binding.config] if binding.config else binding.configs
 
 

@@ -23,6 +23,8 @@ class Config(Mapping[str, Any]):
     """
 
     config: dict[str, Any]
+    origin = "given"
+    """Where it came from: "given", "table", "model", "provisional", "cache" or "search"."""
 
     def __init__(self, **keys: Any) -> None:
         # Here and not in `load`, since people also write `Config(**json.load(file))`.

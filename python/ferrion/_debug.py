@@ -17,7 +17,9 @@ import torch
 
 from . import _backend, _native
 from ._config import Config, ConfigLike
+from ._guards import Trace
 from ._kernel import Kernel
+from ._tuning.ahead import session_for
 from ._tuning.session import Session
 
 
@@ -86,9 +88,13 @@ def code(
     return [Code.of(executable) for executable in built.executables]
 
 
+def traces(fn: Callable[..., Any], args: Sequence[Any]) -> Sequence[Trace]:
+    return session_for(_kernel(fn), tuple(args)).first_outline.traces
+
+
 def ir(fn: Callable[..., Any], args: Sequence[Any]) -> list[str]:
     """Each root loop as traced, in the IR's text form."""
-    return [_native.ir_text(kernel) for kernel in Session(_kernel(fn), tuple(args), {}).outline({}, {})[1]]
+    return [_native.ir_text(trace.kernel) for trace in traces(fn, args)]
 
 
 def candidates(fn: Callable[..., Any], args: Sequence[Any], target: str | None = None) -> list[Config]:
@@ -113,7 +119,7 @@ def sweep(
     """Compiles `configs` (by default all candidates) in parallel, and gives their outcomes in order.
 
     Unless `rounds` is 0, as it is by default with a `target`, each is also checked against `baseline(*args)`
-    or the first, and timed that many times in turns.
+    or the first, and timed that many times side by side.
     """
     configs = candidates(fn, args, target) if configs is None else configs
     rounds = (0 if target else 10) if rounds is None else rounds
@@ -124,6 +130,7 @@ def sweep(
     session, tuner = _tuner(kernel, args, configs, target, nvrtc=True)
     outcomes, runnable = [], {}
     with contextlib.closing(session):
+        rounds = rounds if rounds and session.prepare() else 0
         for index, (config, built) in enumerate(zip(configs, tuner.build_all(), strict=True)):
             outcome = Outcome(Config.from_dict(config), [])
             try:
@@ -144,9 +151,7 @@ def sweep(
 
 def compiled_variants(kernel: Kernel[Any]) -> int:
     """How many different pieces of code its calls have used."""
-    return len(
-        {each.source for binding in kernel._bindings.values() for each in binding.executables.values()}
-    )
+    return len({each.source for binding in kernel.bindings.values() for each in binding.executables.values()})
 
 
 def _kernel(fn: Callable[..., Any]) -> Kernel[Any]:
@@ -160,6 +165,6 @@ def _tuner(
     target: str | None,
     nvrtc: bool = False,
 ) -> tuple[Session, _native.Tuner]:
-    session = Session(_kernel(fn), tuple(args), {}, [Config.from_dict(config) for config in configs])
+    session = session_for(_kernel(fn), tuple(args), [Config.from_dict(config) for config in configs])
     chosen = _backend.backend_for(torch.device("cpu"), target, nvrtc) if target else None
     return session, session.tuner(chosen, effort="none")

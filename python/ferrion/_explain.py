@@ -43,7 +43,7 @@ def explain(
     compiled = Compiled.of(kernel, args, configs_for(kernel, args, config), target, tune=tune)
     lines = [f"{kernel.name} on {compiled.hardware}", f"Config ({_ORIGINS[compiled.origin]}):"]
     lines += [f"  {compiled.built.config}", *_config_space(compiled, "configs" in show)]
-    roots = zip(kernel._started().locations, compiled.traces, compiled.built.executables, strict=True)
+    roots = zip(kernel.host_code.locations, compiled.traces, compiled.built.executables, strict=True)
     for location, trace, executable in roots:
         lines += [
             "",
@@ -52,14 +52,14 @@ def explain(
         ]
         lines += _remarks(executable, trace.kernel)
         lines += ["", "Tile IR:", _native.ir_text(trace.kernel).rstrip()] if "ir" in show else []
-        for name, text in executable.stages(compiled.engine, trace.kernel) if "stages" in show else ():
+        for name, text in executable.stages(compiled.backend, trace.kernel) if "stages" in show else ():
             lines += ["", f"After {name}:", text.rstrip()]
         lines += ["", "Source:", executable.source.rstrip()] if "source" in show else []
     return "\n".join(lines)
 
 
 def _config_space(compiled: Compiled, in_full: bool) -> Iterator[str]:
-    candidates = compiled.session.tuner(compiled.engine, configs=[]).configs()
+    candidates = compiled.session.tuner(compiled.backend, configs=[]).configs()
     values: dict[str, dict[str, Any]] = {}
     for key, value in (item for text in candidates for item in json.loads(text).items()):
         parts = enumerate(value) if key == "block_sizes" else [(None, value)]

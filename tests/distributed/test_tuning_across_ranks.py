@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ferrion import exc
-from ferrion._ranks.tuning import GroupSession
+from ferrion._tuning.ranks import GroupSession
 from ranks import on_ranks
 
 

@@ -4,15 +4,15 @@
 //! The search compiles the best-ranked points in parallel, checks and times each as it arrives, races the
 //! fast ones by successive halving, and then repeats that around the winner while it keeps improving.
 
+mod dice;
 mod effort;
 mod pool;
 mod search;
 
+pub use dice::Dice;
 pub use effort::{Effort, Limits};
 pub use pool::{Job, run_all, wait_for_workers};
 pub use search::{Findings, Trial, search};
-
-use std::time::Duration;
 
 /// What the search must know of a compiled point before it runs it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +30,6 @@ pub struct Progress {
     pub done: usize,
     pub planned: usize,
     pub best_seconds: Option<f64>,
-    pub elapsed: Duration,
 }
 
 /// What compiling a point gives.
@@ -53,7 +52,7 @@ pub trait Space {
     /// Runs it once and compares its results with those of the first point that passed.
     fn check(&mut self, built: &Self::Built) -> Result<(), Self::Error>;
 
-    /// Runs each `rounds` times, taking turns, and gives each one's times in seconds.
+    /// Runs each `rounds` times, alternating, and gives each one's times in seconds.
     fn time(&mut self, built: &[&Self::Built], rounds: usize) -> Result<Vec<Vec<f64>>, Self::Error>;
 
     fn neighbours(&mut self, point: &Self::Point) -> Result<Vec<Self::Point>, Self::Error>;

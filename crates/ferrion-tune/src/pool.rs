@@ -1,40 +1,47 @@
 //! Runs jobs on threads that nobody has to wait for, since a compiler cannot be stopped half-way.
 
-use std::collections::VecDeque;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
 pub type Job<T> = Box<dyn FnOnce() -> T + Send>;
 
-type Queue<T> = Mutex<VecDeque<(usize, Job<T>)>>;
-
 const STACK_BYTES: usize = 32 << 20;
-pub(crate) const POLL: Duration = Duration::from_millis(40);
+const POLL: Duration = Duration::from_millis(40);
 
-static WORKERS: AtomicUsize = AtomicUsize::new(0);
+/// The id of the process, and in the low half how many of its jobs have not ended. A forked child has none of its
+/// parent's threads, so it must not wait for their jobs.
+static PENDING: AtomicU64 = AtomicU64::new(0);
 
-/// Counts a worker for as long as it lives.
-struct Alive;
+fn this_process() -> u64 {
+    u64::from(std::process::id()) << 32
+}
 
-impl Alive {
-    fn new() -> Alive {
-        WORKERS.fetch_add(1, Ordering::SeqCst);
-        Alive
+fn own(pending: u64) -> u64 {
+    if pending >> 32 == this_process() >> 32 { pending } else { this_process() }
+}
+
+/// Counts a job until it is dropped.
+struct Pending;
+
+impl Pending {
+    fn new() -> Pending {
+        let _ = PENDING.fetch_update(SeqCst, SeqCst, |pending| Some(own(pending) + 1));
+        Pending
     }
 }
 
-impl Drop for Alive {
+impl Drop for Pending {
     fn drop(&mut self) {
-        WORKERS.fetch_sub(1, Ordering::SeqCst);
+        PENDING.fetch_sub(1, SeqCst);
     }
 }
 
 /// Waits, for at most `patience`, for compilers that a search left running.
 pub fn wait_for_workers(patience: Duration) {
     let start = Instant::now();
-    while WORKERS.load(Ordering::SeqCst) > 0 && start.elapsed() < patience {
+    while own(PENDING.load(SeqCst)) != this_process() && start.elapsed() < patience {
         std::thread::sleep(Duration::from_millis(2));
     }
 }
@@ -47,28 +54,33 @@ pub(crate) enum Arrival<T> {
 
 /// Jobs start in order. Dropping the pool cancels those that have not started.
 pub(crate) struct Pool<T> {
-    queue: Arc<Queue<T>>,
+    is_cancelled: Arc<AtomicBool>,
     results: Receiver<(usize, T)>,
 }
 
 impl<T: Send + 'static> Pool<T> {
+    /// The threads are its own, since rayon's global ones do not survive a fork. They end with the last job.
     pub fn start(jobs: Vec<(usize, Job<T>)>, threads: usize) -> Pool<T> {
-        let threads = threads.clamp(1, jobs.len().max(1));
-        let queue = Arc::new(Mutex::new(VecDeque::from(jobs)));
-        let (sender, results) = channel();
-        let spawn = |_: &usize| {
-            let (queue, sender, alive) = (queue.clone(), sender.clone(), Alive::new());
-            let thread = std::thread::Builder::new().name("ferrion-compile".into()).stack_size(STACK_BYTES);
-            let started = thread.spawn(move || {
-                work(&queue, sender);
-                drop(alive);
-            });
-            started.is_ok()
-        };
-        if (0..threads).filter(spawn).count() == 0 {
-            work(&queue, sender);
+        let threads = rayon::ThreadPoolBuilder::new()
+            .num_threads(threads.clamp(1, jobs.len().max(1)))
+            .thread_name(|_| "ferrion-compile".into())
+            .stack_size(STACK_BYTES)
+            .build();
+        let (is_cancelled, (sender, results)) = (Arc::new(AtomicBool::new(false)), channel());
+        for (index, job) in jobs {
+            let (is_cancelled, sender, pending) = (is_cancelled.clone(), sender.clone(), Pending::new());
+            let work = move || {
+                if !is_cancelled.load(SeqCst) {
+                    let _ = sender.send((index, job()));
+                }
+                drop(pending);
+            };
+            match &threads {
+                Ok(threads) => threads.spawn_fifo(work),
+                Err(_) => work(),
+            }
         }
-        Pool { queue, results }
+        Pool { is_cancelled, results }
     }
 
     pub fn next(&self) -> Arrival<T> {
@@ -82,20 +94,13 @@ impl<T: Send + 'static> Pool<T> {
 
 impl<T> Pool<T> {
     pub fn cancel(&self) {
-        self.queue.lock().unwrap_or_else(PoisonError::into_inner).clear();
+        self.is_cancelled.store(true, SeqCst);
     }
 }
 
 impl<T> Drop for Pool<T> {
     fn drop(&mut self) {
         self.cancel();
-    }
-}
-
-fn work<T>(queue: &Queue<T>, results: Sender<(usize, T)>) {
-    let take = || queue.lock().unwrap_or_else(PoisonError::into_inner).pop_front();
-    while let Some((index, job)) = take() {
-        let _ = results.send((index, job()));
     }
 }
 

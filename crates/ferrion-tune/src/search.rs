@@ -1,7 +1,7 @@
 //! The search itself.
 
 use crate::pool::{Arrival, Pool};
-use crate::{Compiled, Limits, Progress, Space};
+use crate::{Compiled, Dice, Limits, Progress, Space};
 use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
@@ -45,7 +45,7 @@ struct Search<'a, S: Space> {
     space: &'a mut S,
     limits: &'a Limits,
     start: Instant,
-    random: u64,
+    dice: Dice,
     planned: usize,
     seen: BTreeSet<S::Point>,
     identities: BTreeSet<u128>,
@@ -67,7 +67,7 @@ pub fn search<S: Space>(
         space,
         limits,
         start: Instant::now(),
-        random: limits.seed,
+        dice: Dice(limits.seed),
         planned: 0,
         seen: BTreeSet::new(),
         identities: BTreeSet::new(),
@@ -123,7 +123,7 @@ impl<S: Space> Search<'_, S> {
             };
             around.retain(|point| !self.seen.contains(point) && !points.contains(point));
             while points.len() + around.len() > self.limits.neighbours {
-                around.remove(self.random_below(around.len()));
+                around.remove(self.dice.below(around.len()));
             }
             points.append(&mut around);
         }
@@ -229,7 +229,7 @@ impl<S: Space> Search<'_, S> {
     }
 
     /// Successive halving among the fastest runners. Times drift with a device's clocks, so only those taken
-    /// in turns, within this race, are compared.
+    /// side by side, within this race, are compared.
     fn race(&mut self, incumbent: Option<usize>) -> Result<(), S::Error> {
         let handicap = |runner: &Runner<_>| if incumbent == Some(runner.trial) { 1.0 } else { MARGIN };
         let is_challenger = |runner: &Runner<_>| incumbent != Some(runner.trial);
@@ -287,12 +287,7 @@ impl<S: Space> Search<'_, S> {
 
     fn report(&mut self) -> Result<(), S::Error> {
         let (done, best_seconds) = (self.trials.len() + self.doubtful.len(), self.best());
-        self.space.report(Progress {
-            done,
-            planned: self.planned,
-            best_seconds,
-            elapsed: self.start.elapsed(),
-        })
+        self.space.report(Progress { done, planned: self.planned, best_seconds })
     }
 
     fn best(&self) -> Option<f64> {
@@ -301,12 +296,6 @@ impl<S: Space> Search<'_, S> {
 
     fn is_past(&self, deadline: Duration) -> bool {
         self.start.elapsed() > deadline
-    }
-
-    fn random_below(&mut self, bound: usize) -> usize {
-        // Knuth's linear congruential generator, whose high bits are the good ones.
-        self.random = self.random.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
-        (self.random >> 33) as usize % bound
     }
 }
 

@@ -1,16 +1,13 @@
-//! Views of `cudarc`'s buffers, and the timing that tuning needs on their stream.
+//! Views of `cudarc`'s buffers.
 
 use crate::arguments::Call;
 use crate::{Element, View};
-use cudarc::driver::sys::{CUevent_flags, CUstreamCaptureStatus};
-use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DriverError, SyncOnDrop};
+use cudarc::driver::sys::CUstreamCaptureStatus;
+use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop};
 use ferrion_ir::{Error, ErrorKind, Result};
 use ferrion_runtime::Device;
 use smallvec::SmallVec;
 use std::sync::Arc;
-
-/// Well over any L2 cache. Writing it also keeps the GPU busy while the next launch is queued.
-const FLUSH_BYTES: usize = 1 << 28;
 
 /// The stream that a view is used on. Dropping it tells cudarc that the uses have been queued.
 pub struct Queue<'a> {
@@ -86,28 +83,4 @@ impl Call<'_> {
         let idle = Ok(CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE);
         self.queues.stream.is_some_and(|stream| stream.capture_status() != idle)
     }
-}
-
-/// The seconds that each turn's `run` takes with a cold L2 cache.
-pub fn time<T>(
-    stream: &Arc<CudaStream>,
-    turns: &[T],
-    reset: impl Fn() -> Result<()>,
-    run: impl Fn(&T) -> Result<()>,
-) -> Result<Vec<f64>> {
-    let failed =
-        |error: DriverError| Error::new(ErrorKind::DeviceError, format!("could not time a kernel: {error}"));
-    let mark = || stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT)).map_err(failed);
-    // With little memory free, a warm cache is better than no tuning.
-    let mut flush =
-        stream.alloc_zeros::<u8>(FLUSH_BYTES).or_else(|_| stream.alloc_zeros(1)).map_err(failed)?;
-    let mut events = Vec::new();
-    for turn in turns {
-        reset()?;
-        stream.memset_zeros(&mut flush).map_err(failed)?;
-        let start = mark()?;
-        run(turn)?;
-        events.push((start, mark()?));
-    }
-    events.iter().map(|(start, end)| Ok(f64::from(start.elapsed_ms(end).map_err(failed)?) * 1e-3)).collect()
 }

@@ -67,7 +67,7 @@ impl<P> Kernel<P> {
         Kernel { effort: Some(effort), ..self.afresh() }
     }
 
-    /// How a GPU multiplies `f32` blocks; by default in TF32.
+    /// How a GPU multiplies `f32` blocks; by default in full precision.
     pub fn dot_precision(self, dot_precision: Precision) -> Self {
         Kernel { options: Options { dot_precision, ..self.options }, ..self.afresh() }
     }
@@ -90,7 +90,7 @@ impl<P> Kernel<P> {
 
     /// Runs the kernel on tensors in the CPU's memory, and returns when it has ended.
     ///
-    /// Tuning runs it many times, and restores what it writes. An index outside a tensor reads 0 and writes
+    /// Tuning runs it many times, on copies of what it writes. An index outside a tensor reads 0 and writes
     /// nothing.
     pub fn run<'a>(&self, arguments: impl Arguments<'a, P>) -> Result<()> {
         let mut call = Call::default();
@@ -205,7 +205,7 @@ impl Call<'_> {
         let mut key = Key::new();
         key.push(if let Device::Cuda(ordinal) = self.device() { ordinal.into() } else { -1 });
         for (tensor, &is_mutable) in self.tensors.iter().zip(&self.are_mutable) {
-            let flags = i64::from(is_mutable) << 1 | i64::from(trace::is_aligned(tensor));
+            let flags = i64::from(is_mutable) << 7 | i64::from(tensor.alignment());
             key.push((tensor.sizes.len() as i64) << 16 | (tensor.dtype as i64) << 8 | flags);
             key.extend_from_slice(&tensor.sizes);
             key.extend_from_slice(&tensor.strides);

@@ -43,7 +43,6 @@ mod arguments;
 mod cuda;
 mod kernel;
 mod language;
-mod snapshot;
 mod tuning;
 mod view;
 mod workspace;

@@ -1,156 +1,220 @@
-//! Lets the runtime's tuner check and time candidates on a call's own arguments, which it leaves as they were.
+//! Lets the runtime's tuner check and time candidates, on private copies of the tensors that a call writes.
 
 use crate::arguments::Call;
 use crate::language::trace::Root;
-use crate::snapshot::{Part, Snapshot};
-use ferrion_ir::{EntityRef, Error, ErrorKind, Op, Result};
-use ferrion_runtime::cuda::nvrtc;
-use ferrion_runtime::tuning::{Built, HostValues, Outline, Policy, Subject, Tuner};
-use ferrion_runtime::{Backend, Cache, TensorArgument};
+use crate::workspace::Lent;
+use ferrion_ir::program::{Buffer, BufferData, Expr, Program, Step, View, Work};
+use ferrion_ir::{EntityRef, Error, ErrorKind, Location, Result};
+use ferrion_runtime::cuda::{Gpu, nvrtc};
+use ferrion_runtime::tuning::{
+    Bench, Buffers, Built, FLUSH_BYTES, HostValues, Outline, Policy, Queue, Replay, Severity, Subject,
+    Tolerance, Tuner,
+};
+use ferrion_runtime::{Backend, Cache, Device, TensorArgument};
 use ferrion_tune::{Progress, wait_for_workers};
-use std::collections::BTreeSet;
-use std::time::{Duration, Instant};
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
 
-const SHORTEST_SAMPLE: Duration = Duration::from_micros(50);
+/// A copy keeps its tensor's address modulo this, and so its alignment.
+const ALIGNMENT: u64 = 256;
 
 /// # Safety
 /// As for [`Call::launch`].
 pub unsafe fn choose(
     roots: &[Root],
     call: &Call,
-    backend: std::sync::Arc<dyn Backend>,
+    backend: Arc<dyn Backend>,
     policy: &Policy,
     threads: usize,
 ) -> Result<Built> {
-    let mut bench = Bench::new(roots, call, threads);
-    let choice = Tuner::new(&mut bench, backend, &Cache::from_environment(), policy).choose();
+    let queue = Queue { device: call.device(), stream: call.stream(), threads };
+    let private = Private { call, copies: BTreeMap::new(), workspace: RefCell::default() };
+    let mut session = Session { program: program(roots, call), queue, private, bench: None };
+    let choice = Tuner::new(&mut session, backend, &Cache::from_environment(), policy).choose();
     // A program that exits while the search's last compilations run may crash in NVRTC.
     nvrtc::cancel_all();
     wait_for_workers(Duration::MAX);
-    let restored = bench.restore(Part::Whole);
-    choice.and_then(|choice| restored.map(|()| choice.built))
+    Ok(choice?.built)
 }
 
-struct Bench<'a, 'call> {
-    roots: &'a [Root],
+/// Here a call is its launches, and each of its tensors a given buffer.
+fn program(roots: &[Root], call: &Call) -> Program {
+    let exprs = |numbers: &[i64]| numbers.iter().map(|&number| Expr::from(number)).collect();
+    let view = |&at: &usize| {
+        let TensorArgument { dtype, sizes, strides, .. } = &call.tensors[at];
+        View {
+            buffer: Buffer::new(at),
+            dtype: *dtype,
+            offset: 0.into(),
+            sizes: exprs(sizes),
+            strides: exprs(strides),
+        }
+    };
+    let launch = |(kernel, root): (usize, &Root)| {
+        let scalars = root.numbers.iter().map(|&at| Expr::Number(call.numbers[at])).collect();
+        let work = Work::Launch { kernel, tensors: root.tensors.iter().map(view).collect(), scalars };
+        Step { work, location: Location::default() }
+    };
+    let buffer =
+        |tensor| BufferData { name: String::new(), bytes: (span(tensor) as i64).into(), is_given: true };
+    Program {
+        buffers: call.tensors.iter().map(buffer).collect(),
+        kernels: roots.iter().map(|root| root.kernel.clone()).collect(),
+        steps: roots.iter().enumerate().map(launch).collect(),
+        ..Program::default()
+    }
+}
+
+fn span(tensor: &TensorArgument) -> u64 {
+    tensor.bytes().end - tensor.address
+}
+
+struct Private<'a, 'call> {
     call: &'a Call<'call>,
-    threads: usize,
-    written: Vec<&'a TensorArgument>,
-    /// Whether a run depends on what earlier runs wrote.
-    reads_own_writes: bool,
-    /// Each [`Part`] of the written tensors before any run, and their samples after the first candidate's.
-    original: Option<[Vec<Snapshot>; 2]>,
-    expected: Option<Vec<Snapshot>>,
+    /// The address of each written tensor's copy.
+    copies: BTreeMap<Buffer, (u64, Lent)>,
+    workspace: RefCell<Lent>,
 }
 
-impl<'a, 'call> Bench<'a, 'call> {
-    fn new(roots: &'a [Root], call: &'a Call<'call>, threads: usize) -> Self {
-        let (mut written, mut read) = (BTreeSet::new(), BTreeSet::new());
-        for Root { kernel, tensors, .. } in roots {
-            for op in kernel.walk(kernel.body).into_iter().map(|inst| &kernel.insts[inst].op) {
-                let Some(tensor) = op.access().map(|access| tensors[access.tensor.index()]) else { continue };
-                written.extend(matches!(op, Op::Store(..) | Op::Atomic { .. }).then_some(tensor));
-                read.extend((!matches!(op, Op::Store(..))).then_some(tensor));
+impl Private<'_, '_> {
+    fn add(&mut self, buffer: Buffer) -> Result<()> {
+        let tensor = &self.call.tensors[buffer.index()];
+        let (lent, bytes) = (Lent::new(self.call, span(tensor) + ALIGNMENT)?, span(tensor));
+        let start = lent.address + tensor.address.wrapping_sub(lent.address) % ALIGNMENT;
+        // SAFETY: the bytes have just been lent. Its gaps are compared too, so they need a value.
+        unsafe {
+            match tensor.device {
+                Device::Cpu => (start as *mut u8).write_bytes(0, bytes as usize),
+                Device::Cuda(ordinal) => Gpu::get(ordinal)?.zero(start, bytes, self.call.stream())?,
             }
         }
-        let reads_own_writes = !written.is_disjoint(&read);
-        let written = written.into_iter().map(|index| &call.tensors[index]).collect();
-        Bench { roots, call, threads, written, reads_own_writes, original: None, expected: None }
+        self.copies.insert(buffer, (start, lent));
+        Ok(())
     }
 
-    /// Saves the arguments, unless a run has needed that before.
-    fn save(&mut self) -> Result<()> {
-        if self.original.is_none() {
-            self.original = Some([self.copy(Part::Whole)?, self.copy(Part::Sample)?]);
+    fn reset(&self, buffer: Buffer) -> Result<()> {
+        let tensor = &self.call.tensors[buffer.index()];
+        // On the CPU, the gaps between a tensor's runs may belong to another borrow.
+        let (offsets, length) =
+            if tensor.device == Device::Cpu { runs(tensor) } else { (vec![0], span(tensor)) };
+        for offset in offsets {
+            let (to, from) = (self.copies[&buffer].0 + offset, tensor.address + offset);
+            // SAFETY: the call has borrowed the tensor, and its copy is laid out alike.
+            unsafe {
+                match tensor.device {
+                    Device::Cpu => (to as *mut u8).copy_from(from as *const u8, length as usize),
+                    Device::Cuda(ordinal) => Gpu::get(ordinal)?.copy(to, from, length, self.call.stream())?,
+                }
+            }
         }
         Ok(())
     }
 
-    fn copy(&self, part: Part) -> Result<Vec<Snapshot>> {
-        self.written.iter().map(|tensor| Snapshot::take(self.call, tensor, part)).collect()
-    }
-
-    fn restore(&self, part: Part) -> Result<()> {
-        self.original.iter().flat_map(|copies| &copies[part as usize]).try_for_each(|copy| {
-            // SAFETY: it is of a written tensor, which tracing has seen to be borrowed mutably.
-            unsafe { copy.put_back(self.call) }
-        })
-    }
-
-    fn run(&self, built: &Built) -> Result<()> {
-        // SAFETY: the caller of `choose` vouches for it.
-        unsafe { self.call.launch(self.roots, built, self.threads) }
-    }
-
-    fn reset_for_timing(&self) -> Result<()> {
-        if self.reads_own_writes { self.restore(Part::Whole) } else { Ok(()) }
-    }
-
-    fn time_turns(&self, turns: &[&Built]) -> Result<Vec<f64>> {
-        #[cfg(feature = "cudarc")]
-        if let Some(stream) = self.call.queues.stream {
-            return crate::cuda::time(stream, turns, || self.reset_for_timing(), |built| self.run(built));
-        }
-        let time = |built: &&Built| {
-            self.reset_for_timing()?;
-            let (start, mut calls) = (Instant::now(), 0.0);
-            while calls == 0.0 || (start.elapsed() < SHORTEST_SAMPLE && !self.reads_own_writes) {
-                self.run(built)?;
-                calls += 1.0;
-            }
-            Ok(start.elapsed().as_secs_f64() / calls)
+    /// Each copy as one row.
+    fn results(&self) -> Vec<TensorArgument> {
+        let row = |(buffer, &(address, _)): (&Buffer, &(u64, Lent))| {
+            let tensor = &self.call.tensors[buffer.index()];
+            let elements = (span(tensor) / u64::from(tensor.dtype.bytes())) as i64;
+            TensorArgument { address, sizes: vec![elements].into(), strides: vec![1].into(), ..*tensor }
         };
-        turns.iter().map(time).collect()
+        self.copies.iter().map(row).collect()
     }
 }
 
-impl Subject for Bench<'_, '_> {
+/// A tensor's memory as runs of equal length: their offsets and that length, in bytes.
+fn runs(tensor: &TensorArgument) -> (Vec<u64>, u64) {
+    let mut dims: Vec<_> =
+        tensor.strides.iter().zip(&tensor.sizes).map(|(&a, &b)| (a as u64, b as u64)).collect();
+    dims.sort_unstable();
+    let element = u64::from(tensor.dtype.bytes());
+    let (mut starts, mut length) = (vec![0], 1);
+    for (stride, size) in dims {
+        if stride == length {
+            length *= size;
+        } else {
+            starts = (0..size)
+                .flat_map(|at| starts.iter().map(move |start| start + at * stride * element))
+                .collect();
+        }
+    }
+    (starts, length * element)
+}
+
+// SAFETY: the call has borrowed its tensors, each written one has a copy, and a workspace is freed in the order of
+// the stream.
+unsafe impl Buffers for Private<'_, '_> {
     type Error = Error;
 
-    fn is_fatal(error: &Error) -> bool {
-        matches!(error.kind, ErrorKind::MissingDependency | ErrorKind::DeviceError)
+    fn place(&self, buffers: &[Buffer], workspace_bytes: u64) -> Result<Vec<u64>> {
+        self.workspace.replace(Lent::new(self.call, workspace_bytes)?);
+        let start =
+            |it: &Buffer| self.copies.get(it).map_or(self.call.tensors[it.index()].address, |copy| copy.0);
+        Ok(buffers.iter().map(start).chain([self.workspace.borrow().address]).collect())
     }
 
-    fn is_misfit(error: &Error) -> bool {
-        matches!(error.kind, ErrorKind::InvalidConfig | ErrorKind::LimitExceeded)
+    fn perform(&self, _step: usize) -> Result<()> {
+        Err(Error::internal("a call from Rust has only launches"))
+    }
+
+    fn poll(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+struct Session<'a, 'call> {
+    program: Program,
+    queue: Queue,
+    private: Private<'a, 'call>,
+    /// With the memory that it flushes.
+    bench: Option<(Bench, Lent)>,
+}
+
+impl Subject for Session<'_, '_> {
+    type Error = Error;
+
+    fn severity(error: &Error) -> Severity {
+        Severity::of(error.kind)
     }
 
     fn outline(&mut self, _host: &HostValues) -> Result<Outline> {
-        Ok(Outline::new(
-            0,
-            self.roots.iter().map(|root| root.kernel.clone()).collect(),
-            Vec::new(),
-            Vec::new(),
-        ))
+        Ok(Outline::new(0, self.program.kernels.clone(), Vec::new(), Vec::new()))
+    }
+
+    fn prepare(&mut self) -> Result<bool> {
+        if self.program.written().into_iter().any(|buffer| self.private.add(buffer).is_err()) {
+            return Ok(false);
+        }
+        let wanted = if self.queue.device == Device::Cpu { 0 } else { FLUSH_BYTES };
+        let (flush, bytes) =
+            Lent::new(self.private.call, wanted).map_or_else(|_| Default::default(), |it| (it, wanted));
+        // SAFETY: the memory is kept beside the bench.
+        let bench =
+            unsafe { Bench::new(self.queue, Tolerance::default(), flush.address..flush.address + bytes, 0) };
+        self.bench = Some((bench, flush));
+        Ok(true)
     }
 
     fn check(&mut self, built: &Built) -> Result<()> {
-        self.save()?;
-        self.restore(if self.reads_own_writes { Part::Whole } else { Part::Sample })?;
-        self.run(built)?;
-        let found = self.copy(Part::Sample)?;
-        let Some(expected) = &self.expected else {
-            self.expected = Some(found);
-            return Ok(());
-        };
-        if found.iter().zip(expected).all(|(found, expected)| found.agrees_with(expected)) {
-            return Ok(());
-        }
-        Err(Error::new(ErrorKind::InvalidConfig, "its results differ from the first candidate's"))
+        self.private.copies.keys().try_for_each(|&buffer| self.private.reset(buffer))?;
+        Replay::new(&self.program, &built.executables)?.run(self.queue, &self.private)?;
+        let (bench, _) = self.bench.as_mut().expect("the search is prepared");
+        // SAFETY: the results are the copies.
+        let Some(difference) = unsafe { bench.judge(&self.private.results()) }? else { return Ok(()) };
+        built.warn_of(&difference);
+        Err(Error::new(ErrorKind::InvalidConfig, difference))
     }
 
     fn time(&mut self, built: &[&Built], rounds: usize) -> Result<Vec<Vec<f64>>> {
-        self.save()?;
-        // Each round starts one further on, so that no candidate always follows the same one.
-        let order: Vec<usize> =
-            (0..rounds).flat_map(|round| (round..round + built.len()).map(|at| at % built.len())).collect();
-        let turns: Vec<&Built> = order.iter().map(|&index| built[index]).collect();
-        let mut times = vec![Vec::new(); built.len()];
-        order
-            .into_iter()
-            .zip(self.time_turns(&turns)?)
-            .for_each(|(index, seconds)| times[index].push(seconds));
-        Ok(times)
+        let replays =
+            built.iter().map(|it| Replay::new(&self.program, &it.executables)).collect::<Result<Vec<_>>>()?;
+        let reset = |index: usize| {
+            let spoiled = &replays[index].spoiled;
+            spoiled.iter().try_for_each(|&buffer| self.private.reset(buffer)).map(|()| !spoiled.is_empty())
+        };
+        let (bench, _) = self.bench.as_mut().expect("the search is prepared");
+        bench.time(built.len(), rounds, reset, |index| replays[index].run(self.queue, &self.private))
     }
 
     fn report(&mut self, _progress: Progress) -> Result<()> {

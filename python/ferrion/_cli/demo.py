@@ -11,9 +11,9 @@ from collections.abc import Callable
 import torch
 
 from .. import Settings, kernel
-from .._backend import backend_for, gpu_of
+from .._backend import backend_for
 from .._settings import EFFORTS
-from .._tuning.bench import Bench
+from .._tuning.bench import native_bench
 from .._tuning.report import duration
 from . import demo_kernels
 from .devices import add_device_option, chosen_device
@@ -56,8 +56,8 @@ def run(options: argparse.Namespace) -> int:
         want = reference(*args).float()
         error = float((got - want).norm() / want.norm())
         all_right &= error < _TOLERANCE[device.type]
-        bench = Bench(settings, gpu_of(device), args, None)
-        samples = bench.time([functools.partial(each, *args) for each in (ours, reference)], rounds=15)
+        runs = [(lambda: False, functools.partial(each, *args)) for each in (ours, reference)]
+        samples = native_bench(settings, device).time(runs, rounds=15)
         mine, theirs = map(statistics.median, samples)
         inputs = f"{str(dtype).removeprefix('torch.')}{shapes[device.type]}"
         times = (duration(mine), duration(theirs), f"{theirs / mine:.2f}x", f"{first_call:.2f} s")

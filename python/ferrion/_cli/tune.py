@@ -16,7 +16,7 @@ from typing import Any
 
 from .. import Kernel, exc
 from .._settings import EFFORTS
-from .._tuning.table import Table
+from .._table import Table
 from .calls import check_arguments, kernels_in, parse_arguments, split_target
 from .devices import add_device_option, chosen_device
 
@@ -46,8 +46,9 @@ def run(options: argparse.Namespace) -> int:
             )
         for args in calls:
             check_arguments(kernel, args)
-            row = table.record(kernel, args, kernel.autotune(args))
-            print(f"{table.path}: {row.kernel}({', '.join(row.arguments)}) on {row.device}", flush=True)
+            row = kernel.table_row(args, {})._replace(config=kernel.autotune(args))
+            table.record(row)
+            print(f"{table.path}: {row}", flush=True)
     return 0
 
 

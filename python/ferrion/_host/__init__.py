@@ -2,8 +2,7 @@
 
 from .._trace.sites import Site
 from .code import HostCode
-from .discovery import Discovery
 from .source import Source, remember_source
 
 Program = HostCode
-__all__ = ["Discovery", "HostCode", "Program", "Site", "Source", "remember_source"]
+__all__ = ["HostCode", "Program", "Site", "Source", "remember_source"]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+import ast
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,9 +13,9 @@ from .._integers import next_power_of_2
 from .._ranks.launch import with_ranks
 from .._trace.root import Generality, Options, Role
 from .._trace.tracer import trace
-from .discovery import Discovery, discover, first_inputs
 from .distribution import Distribution, distribution, remote_copies
-from .host_rewrite import HostRewriter
+from .host_rewrite import CALL, HostRewriter
+from .postpone import questions
 from .source import Source, remember_source
 
 
@@ -37,7 +37,7 @@ class HostCode:
     ) -> None:
         source = source or remember_source(function)
         rewritten = HostRewriter(source)
-        self.host = rewritten.function
+        self.function, self.statements = rewritten.function, rewritten.statements
         self.body = rewritten.function.__code__
         """What the frames of host code run."""
         self.roots = len(rewritten.roots)
@@ -46,15 +46,26 @@ class HostCode:
         self.locations = [root.location for root in rewritten.roots]
         self._roots = rewritten.roots
         self.distribution = distribution(source, distributed)
+        self.host = self.with_ranks(self.function)
         if self.distribution:
-            has_phases = self.distribution >= Distribution.COLLECTIVE and self.roots > 1
-            self.host = with_ranks(self.host, has_phases, self.distribution is Distribution.PEER_VIEWS)
             self._roots = [root._replace(copies=remote_copies(source)) for root in self._roots]
         rounds = next_power_of_2.__name__ in function.__code__.co_names
         self._options = Options(
             function.__name__, static_shapes, index_dtype, dot_precision, fast_math, rounds
         )
         self._histories: list[dict[object, object]] = [{} for _ in self._roots]
+
+    @property
+    def specialized_inputs(self) -> list[int]:
+        """Where the arguments of `hl.specialize` are among the first loop's inputs."""
+        return [
+            position for position, given in enumerate(self._roots[0].inputs) if given.role is Role.SPECIALIZED
+        ]
+
+    @property
+    def registered_sites(self) -> list[int]:
+        asked = [each for statement in self.statements for each in questions(statement, CALL)]
+        return [ast.literal_eval(node.args[0]) for kind, node in asked if kind == "block_size"]
 
     def trace(self, root: int, inputs: Sequence[Any], generality: Generality = Generality.EXACT) -> Trace:
         options = self._options._replace(generality=generality)
@@ -67,18 +78,9 @@ class HostCode:
             return str(getattr(index, "__name__", "<global>"))
         return inputs[index].name if index < len(inputs) else "<symmetric memory>"
 
-    def specialized(self, args: Sequence[Any]) -> tuple[str, ...]:
-        """What host code gives to `hl.specialize` for these arguments."""
-        marked = [given.role is Role.SPECIALIZED for given in self._roots[0].inputs]
-        return tuple(map(repr, itertools.compress(first_inputs(self, args), marked))) if any(marked) else ()
-
-    def discover(
-        self,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        block_sizes: Mapping[int, int] | None = None,
-        tunables: Mapping[str, Any] | None = None,
-        generality: Generality = Generality.EXACT,
-    ) -> Discovery | None:
-        """Traces every root and launches none. Gives `None` if host code returns before the first."""
-        return discover(self, args, kwargs, block_sizes or {}, tunables or {}, generality)
+    def with_ranks(self, host: Callable[..., Any]) -> Callable[..., Any]:
+        """`host`, with what the launches of a distributed kernel need to reach other ranks."""
+        if not self.distribution:
+            return host
+        has_phases = self.distribution >= Distribution.COLLECTIVE and self.roots > 1
+        return with_ranks(host, has_phases, self.distribution is Distribution.PEER_VIEWS)

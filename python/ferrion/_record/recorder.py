@@ -6,6 +6,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import json
 import linecache
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -40,9 +41,24 @@ class HostValues(NamedTuple):
     sizes: dict[int, int]
     tunables: dict[str, Any]
 
+    @classmethod
+    def of(cls, built: _native.Built) -> HostValues:
+        return cls.from_json(built.host_sizes, built.tunables)
+
+    @classmethod
+    def from_json(cls, sizes: dict[int, int], tunables: Mapping[str, str]) -> HostValues:
+        return cls(sizes, {name: json.loads(text) for name, text in tunables.items()})
+
     def size(self, site: Site) -> int:
         provisional = max(site.min, min(_PROVISIONAL_BLOCK_SIZE, next_power_of_2(site.extent or 1)))
         return self.sizes.get(site.id, provisional)
+
+
+def check_tunable(name: object, fragment: object) -> None:
+    if not isinstance(name, str) or not isinstance(fragment, ConfigSpecFragment):
+        raise exc.RegisterTunableArgTypes("`hl.register_tunable` takes a name and a fragment")
+    if not fragment.values() or not isinstance(fragment.default(), (int, float)):
+        raise exc.TunableTypeNotSupported(f"the tunable {name!r} has no numbers to choose from")
 
 
 class DispatchMode(TorchDispatchMode):
@@ -130,13 +146,10 @@ class Recorder(DispatchMode):
         site = self.sites[site_id] = Site.register(site_id, *bounds)
         return site.value(self.values.size(site))
 
-    def tunable(self, name: object, fragment: object) -> Any:
-        if not isinstance(name, str) or not isinstance(fragment, ConfigSpecFragment):
-            raise exc.RegisterTunableArgTypes("`hl.register_tunable` takes a name and a fragment")
+    def tunable(self, name: str, fragment: ConfigSpecFragment) -> Any:
+        check_tunable(name, fragment)
         if name in self.tunables:
             raise exc.TunableNameConflict(f"the tunable {name!r} is registered twice")
-        if not fragment.values() or not isinstance(fragment.default(), (int, float)):
-            raise exc.TunableTypeNotSupported(f"the tunable {name!r} has no numbers to choose from")
         self.tunables[name] = fragment
         return self.values.tunables.get(name, fragment.default())
 

@@ -1,145 +1,145 @@
-"""Checks and times candidates on the user's own arguments, and leaves those as it found them."""
+"""Hands candidates and their results to the native bench, which checks and times them."""
 
 from __future__ import annotations
 
 import contextlib
-import random
-import time
-from collections.abc import Callable, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from .. import exc
-from .._journal import Journal, find
+from .. import _native, exc
+from .._backend import gpu_of
+from .._record import View
+from .._record.private import PrivateMemory, allocate, span_of
+from .._record.recording import is_plain
+from .._record.rehearsal import Rehearsal
+from .._record.replay import Replay, queue_of
+from .._record.sandbox import with_own_containers
 from .._settings import Settings
-from .compare import Mismatch, compare
+from .._tensors import find, replace, storage_of
+from .._trace.dtypes import IR_DTYPES
 
-Run = Callable[[], Any]
 
-_FLUSH_BYTES = 1 << 28
-"""Well over any L2 cache. Writing it also keeps the GPU busy while the host queues the next launch."""
-_SHORTEST_CPU_SAMPLE = 50e-6
+class Mismatch(Exception):
+    pass
+
+
+class Candidate(NamedTuple):
+    replay: Replay
+    native: _native.Replay
+
+
+def native_bench(settings: Settings, device: torch.device) -> _native.Bench:
+    flush = allocate(0, device)
+    with contextlib.suppress(torch.OutOfMemoryError):
+        flush = allocate(_native.Bench.FLUSH_BYTES * (device.type == "cuda"), device)
+    tolerances = (settings.autotune_baseline_atol, settings.autotune_baseline_rtol)
+    return _native.Bench(queue_of(device), flush, *tolerances, settings.autotune_random_seed % (1 << 64))
 
 
 class Bench:
-    def __init__(self, settings: Settings, gpu: int | None, arguments: object, baseline: Run | None) -> None:
-        self._settings, self._gpu, self._baseline = settings, gpu, baseline
-        self._journal = Journal(arguments)
-        self._dice = random.Random(settings.autotune_random_seed)
-        self._expected: tuple[Any, list[torch.Tensor]] | None = None
-        self._flush: torch.Tensor | None = None
+    def __init__(
+        self, settings: Settings, device: torch.device, memory: PrivateMemory, args: tuple[Any, ...]
+    ) -> None:
+        self._settings, self._memory, self._args = settings, memory, args
+        self._native = native_bench(settings, device)
+        self._baseline = settings.autotune_baseline_fn
+        self._expected: list[Any] = []
+        """The baseline's result, or else the first candidate's where the user's function compares them."""
+        self._has_judged = False
 
-    def close(self) -> None:
-        self._expected = self._flush = None
-        self._journal.restore()
-
-    def check(self, run: Run, name: str) -> None:
-        """Raises unless `run` gives what the baseline does, or else what the first candidate did."""
-        settings = self._settings
-        if self._baseline and self._expected is None and settings.autotune_accuracy_check:
-            try:
-                self._expected = self._keep(*self._rehearse(self._baseline))
-            except Exception as error:
-                raise exc.AutotuneError(f"autotune_baseline_fn failed: {error!r}", "Correct it.") from error
+    def run(self, work: Callable[[], Any]) -> Any:
+        """Does `work` to its end, from the state in which the call has left the user's tensors."""
+        self._memory.reset()
         try:
-            result, written = self._rehearse(run)
+            return work()
         finally:
-            self._wait(name)
+            self._native.wait()
+
+    def check(self, candidate: Candidate) -> None:
+        """Raises `Mismatch` unless it gives what the baseline does, or else what the first candidate did."""
+        settings, replay = self._settings, candidate.replay
+        if self._baseline and settings.autotune_accuracy_check and not self._expected:
+            self._expected = [self.run(self._run_baseline)]
+        self.run(functools.partial(replay.run, candidate.native, poisons=True))
         if not settings.autotune_accuracy_check:
             return
-        if self._expected is None:
-            self._expected = self._keep(result, written)
-            return
-        want, want_written = self._expected
-        tolerances = (settings.autotune_baseline_atol, settings.autotune_baseline_rtol)
-        if settings.autotune_baseline_accuracy_check_fn:
-            settings.autotune_baseline_accuracy_check_fn(result, want)
-        else:
-            compare(result, want, *tolerances)
-        if not self._baseline:
+        result = replace(View, replay.result, replay.tensor)
+        tensors = list(find(torch.Tensor, result))
+        updated = [] if self._baseline else self._updated(replay, all_of_them=not tensors)
+        if compare := settings.autotune_baseline_accuracy_check_fn:
+            self._expected = self._expected or [replace(torch.Tensor, result, torch.clone)]
             try:
-                compare(written, want_written, *tolerances)
-            except Mismatch as error:
-                raise Mismatch(f"in a tensor that it updates, {error}") from None
+                compare(result, self._expected[0])
+            except Exception as error:
+                raise Mismatch(f"was refused with {error!r}") from error
+            tensors = []
+        elif self._baseline:
+            pairs = list(_pairs(result, self._expected[0]))
+            tensors = [got for got, _ in pairs]
+            if not self._has_judged:
+                self._judge([wanted for _, wanted in pairs])
+        self._judge(tensors + updated)
 
-    def time(self, runs: Sequence[Run], rounds: int) -> list[list[float]]:
-        # A kernel that draws much power slows the next one down, so each round has another order.
-        order = [index for _ in range(rounds) for index in self._dice.sample(range(len(runs)), len(runs))]
-        turns = [runs[index] for index in order]
-        seconds = [self._time_on_cpu(run) for run in turns] if self._gpu is None else self._time_on_gpu(turns)
-        samples: list[list[float]] = [[] for _ in runs]
-        for index, each in zip(order, seconds, strict=True):
-            samples[index].append(each)
-        return samples
+    def time(self, candidates: Sequence[Candidate], rounds: int) -> list[list[float]]:
+        steps = [(replay.reset, replay.run, native) for replay, native in candidates]
+        pairs = [(functools.partial(reset, it), functools.partial(run, it)) for reset, run, it in steps]
+        return self._native.time(pairs, rounds)
 
-    def _rehearse(self, run: Run) -> tuple[Any, list[torch.Tensor]]:
-        self._journal.restore()
-        with self._journal.watching(poison=True) as written:
-            return run(), written
-
-    def _keep(self, result: Any, written: list[torch.Tensor]) -> tuple[Any, list[torch.Tensor]]:
-        """Copies whatever the next run would overwrite, each tensor once."""
-        copies = {_place(tensor): tensor.clone() for tensor in written}
-        reused = {tensor.untyped_storage().data_ptr() for tensor in written}
-
-        def detached(value: Any) -> Any:
-            if isinstance(value, torch.Tensor):
-                if value.layout != torch.strided or value.untyped_storage().data_ptr() not in reused:
-                    return value.detach()
-                return copies[_place(value)] if _place(value) in copies else value.detach().clone()
-            if type(value) in (tuple, list):
-                return type(value)(map(detached, value))
-            if type(value) is dict:
-                return {key: detached(item) for key, item in value.items()}
-            if any(each.untyped_storage().data_ptr() in reused for each in find(torch.Tensor, value)):
-                return None  # What it holds of the inputs is compared among those.
-            return value
-
-        return detached(result), list(copies.values())
-
-    def _time_on_cpu(self, run: Run) -> float:
-        self._journal.restore_tensors()
-        start, calls = time.perf_counter(), 0
-        while True:
-            run()
-            calls += 1
-            elapsed = time.perf_counter() - start
-            if elapsed > _SHORTEST_CPU_SAMPLE or self._journal.has_writes:
-                return elapsed / calls
-
-    def _time_on_gpu(self, turns: Sequence[Run]) -> list[float]:
-        with torch.cuda.device(self._gpu):
-            flush, stream = self._flush_buffer(), torch.cuda.current_stream()
-            events: list[Any] = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in turns]  # type: ignore[no-untyped-call]
-            for run, (start, end) in zip(turns, events, strict=True):
-                self._journal.restore_tensors()
-                flush.zero_()
-                start.record(stream)
-                run()
-                end.record(stream)
-            self._wait("one of the candidates")
-            return [start.elapsed_time(end) * 1e-3 for start, end in events]
-
-    def _flush_buffer(self) -> torch.Tensor:
-        size = _FLUSH_BYTES
-        while self._flush is None:
-            with contextlib.suppress(torch.OutOfMemoryError):
-                self._flush = torch.empty(size, dtype=torch.uint8, device=f"cuda:{self._gpu}")
-            size //= 4
-        return self._flush
-
-    def _wait(self, name: str) -> None:
-        if self._gpu is None:
-            return
+    def _run_baseline(self) -> Any:
+        assert self._baseline
         try:
-            torch.cuda.current_stream(self._gpu).synchronize()
-        except RuntimeError as error:
-            raise exc.AutotuneError(
-                f"the GPU faulted while it ran {name}: {error}",
-                "Look for an index out of range: FERRION_SIMULATE=sm_90 names the line.",
-            ) from error
+            with Rehearsal("autotune_baseline_fn", self._memory) as rehearsal:
+                result = self._baseline(*with_own_containers(self._args))
+        except Exception as error:
+            raise exc.AutotuneError(f"autotune_baseline_fn failed: {error!r}", "Correct it.") from error
+
+        def kept(tensor: torch.Tensor) -> torch.Tensor:
+            private = rehearsal.private(tensor).detach()
+            return private if is_plain(tensor) and not rehearsal.recording.writes(tensor) else private.clone()
+
+        return replace(torch.Tensor, result, kept)
+
+    def _updated(self, replay: Replay, all_of_them: bool) -> list[torch.Tensor]:
+        """What it wrote to older tensors. Beside a result only arguments count: the rest may be scratch."""
+        arguments = {storage_of(each) for each in find(torch.Tensor, self._args) if is_plain(each)}
+        views = {
+            (storage._cdata, view.dtype, view.offset, view.sizes, view.strides): view
+            for view in replay.written
+            if (storage := replay.given.get(view.buffer)) is not None
+            and (all_of_them or storage._cdata in arguments)
+            and self._memory.is_compared(storage, span_of(view))
+        }
+        return [replay.tensor(view) for view in views.values()]
+
+    def _judge(self, tensors: Sequence[torch.Tensor]) -> None:
+        tensors = [torch.view_as_real(each) if each.is_complex() else each for each in tensors]
+        tensors = [each if each.is_cpu else each.contiguous() for each in tensors if each.dtype in IR_DTYPES]
+        described = [
+            (gpu_of(each.device), each.data_ptr(), IR_DTYPES[each.dtype], each.shape, each.stride())
+            for each in tensors
+        ]
+        self._has_judged = True
+        if difference := self._native.judge(described):
+            raise Mismatch(difference)
 
 
-def _place(tensor: torch.Tensor) -> object:
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+def _pairs(got: Any, wanted: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """The tensors to compare. Where either side has `None`, there is nothing to compare."""
+    if got is None:
+        return
+    if isinstance(wanted, torch.Tensor):
+        if not isinstance(got, torch.Tensor):
+            raise Mismatch(f"got no tensor where one of shape {list(wanted.shape)} was expected")
+        yield from [(got, wanted)] if is_plain(wanted) else []
+    elif isinstance(wanted, Mapping):
+        yield from _pairs([got.get(key) for key in wanted], list(wanted.values()))
+    elif isinstance(wanted, (tuple, list)):
+        if not isinstance(got, (tuple, list)) or len(got) != len(wanted):
+            raise Mismatch(f"did not give the {len(wanted)} results that were expected")
+        for pair in zip(got, wanted, strict=True):
+            yield from _pairs(*pair)
+    elif fields := getattr(type(wanted), "__dataclass_fields__", None):
+        yield from _pairs(*([getattr(each, name) for name in fields] for each in (got, wanted)))

@@ -4,22 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import csv
-import html
 import itertools
 import logging
-import math
 import os
 import sys
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from tqdm import tqdm
 
 from .._config import Config
+from .._log import logger
 from .._settings import Settings
-
-_BAR_WIDTH = 24
-_PLOT_WIDTH, _PLOT_HEIGHT, _MARGIN = 720, 360, 70
 
 
 class Trial(NamedTuple):
@@ -34,49 +31,47 @@ def duration(seconds: float) -> str:
     return f"{seconds / scale:.4g} {unit}"
 
 
-def say(text: str, end: str = "\n") -> None:
-    """A closed or missing standard error must not cost the user a result."""
-    if sys.stderr is not None:
-        with contextlib.suppress(OSError, ValueError):
-            print(text, end=end, file=sys.stderr, flush=True)
-
-
 class Report:
     def __init__(self, name: str, settings: Settings) -> None:
         self._name, self._settings = name, settings
-        self._speaks = settings.autotune_log_level <= logging.INFO
-        self._bar = ""
+        self._speaks = settings.autotune_log_level <= logging.INFO and logger.isEnabledFor(logging.INFO)
+        self._bar: Any = None
 
-    def progress(self, done: int, planned: int, best: float | None, elapsed: float) -> None:
+    def say(self, message: str, *values: object) -> None:
+        if self._speaks:
+            logger.info(message, *values)
+
+    def progress(self, done: int, planned: int, best: float | None) -> None:
         if not (self._speaks and self._settings.autotune_progress_bar and _is_terminal()):
             return
-        filled = _BAR_WIDTH * done // max(planned, done, 1)
-        bar = f"tuning {self._name[:20]} [{'#' * filled:<{_BAR_WIDTH}}] {done}/{planned} {elapsed:.1f} s"
-        bar += f", best {duration(best)}" if best else ""
-        if bar != self._bar:
-            say(f"\r{bar}\033[K", end="")
-        self._bar = bar
+        if self._bar is None:
+            self._bar = tqdm(desc=f"tuning {self._name}", unit="config", leave=False, miniters=0)
+        self._bar.total = max(planned, done)
+        self._bar.set_postfix_str(f"best {duration(best)}" if best else "", refresh=False)
+        self._bar.update(done - self._bar.n)
 
     def close(self) -> None:
-        if self._bar:
-            say("\r\033[K", end="")
+        if self._bar is not None:
+            self._bar.close()
 
     def finish(self, config: Config, seconds: float, elapsed: float, trials: Sequence[Trial]) -> None:
-        if self._speaks:
-            timed = sum(trial.seconds is not None for trial in trials)
-            summary = f"{duration(seconds)}, the best of {timed} in {elapsed:.1f} s"
-            say(f"ferrion: tuned {self._name} ({summary}): config={config!r}")
+        timed = [trial for trial in trials if trial.seconds]
+        summary = f"{duration(seconds)}, the best of {len(timed)} in {elapsed:.1f} s"
+        self.say("tuned %s (%s): config=%r", self._name, summary, config)
         if self._settings.autotune_log:
             stem = os.fspath(self._settings.autotune_log).removesuffix(".csv")
             try:
                 Path(stem).parent.mkdir(parents=True, exist_ok=True)
                 _append_log(Path(f"{stem}.csv"), self._name, trials)
-                Path(f"{stem}.svg").write_text(_plot(self._name, trials), encoding="utf-8")
+                _plot(Path(f"{stem}.svg"), self._name, timed)
             except OSError as error:
-                warnings.warn(f"the tuning log was not written: {error}", stacklevel=1)
+                logger.warning("the tuning log was not written: %s", error)
+            except ImportError as error:
+                logger.warning("the tuning log has no plot (%s). Install ferrion[plot].", error)
 
 
 def _is_terminal() -> bool:
+    """Asking tqdm would make its lock between processes, which a forked child may find taken."""
     with contextlib.suppress(AttributeError, ValueError):
         return sys.stderr.isatty()
     return False
@@ -92,32 +87,14 @@ def _append_log(path: Path, name: str, trials: Sequence[Trial]) -> None:
             writer.writerow([name, f"{trial.at:.3f}", time_us, trial.problem or "", trial.config])
 
 
-def _plot(name: str, trials: Sequence[Trial]) -> str:
-    """Each config's time against when it was tried, with a line for the best so far."""
-    timed = [(trial.at, trial.seconds, trial.config) for trial in trials if trial.seconds]
-    times = [seconds for _, seconds, _ in timed]
-    last, low, high = max(trials[-1].at, 1e-3), min(times) / 1.05, max(times) * 1.05
-    left, right, top, bottom = _MARGIN, _PLOT_WIDTH - 20, 40, _PLOT_HEIGHT - 40
+def _plot(path: Path, name: str, timed: Sequence[Trial]) -> None:
+    from matplotlib.figure import Figure
 
-    def x(at: float) -> str:
-        return f"{left + (right - left) * at / last:.1f}"
-
-    def y(seconds: float) -> str:
-        return f"{bottom - (bottom - top) * math.log(seconds / low) / math.log(high / low):.1f}"
-
-    best = zip(timed, itertools.accumulate(times, min), strict=True)
-    steps = "".join(f"H{x(at)}V{y(seconds)}" for (at, _, _), seconds in best)
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_PLOT_WIDTH} {_PLOT_HEIGHT}" font-size="12" '
-        'font-family="sans-serif"><rect width="100%" height="100%" fill="white"/>',
-        f'<text x="{left}" y="22">{html.escape(name)}: the time of each config, and the best so far</text>',
-        f'<path d="M{left} {top}V{bottom}H{right}" fill="none" stroke="gray"/>',
-        f'<path d="M{x(timed[0][0])} {y(times[0])}{steps}H{right}" fill="none" stroke="darkorange"/>',
-        f'<text x="{right}" y="{bottom + 20}" text-anchor="end">{last:.1f} s of tuning</text>',
-    ]
-    for seconds in (min(times), max(times)):
-        parts.append(f'<text x="{left - 6}" y="{y(seconds)}" text-anchor="end">{duration(seconds)}</text>')
-    for at, seconds, config in timed:
-        title = f"<title>{html.escape(config)}</title>"
-        parts.append(f'<circle cx="{x(at)}" cy="{y(seconds)}" r="3" fill="steelblue">{title}</circle>')
-    return "\n".join([*parts, "</svg>\n"])
+    moments, times = [trial.at for trial in timed], [(trial.seconds or 0) * 1e6 for trial in timed]
+    figure = Figure(figsize=(7, 3.5), layout="constrained")
+    axes = figure.add_subplot(xlabel="seconds of tuning", ylabel="microseconds", yscale="log")
+    axes.set_title(name, parse_math=False)
+    axes.plot(moments, times, "o", label="each config", gid="configs")
+    axes.step(moments, list(itertools.accumulate(times, min)), where="post", label="the best so far")
+    axes.legend()
+    figure.savefig(path)

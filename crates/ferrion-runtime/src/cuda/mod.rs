@@ -27,10 +27,12 @@ mod function;
 mod lines;
 pub mod nvrtc;
 mod nvshmem;
+mod timing;
 
 pub use device::{Gpu, Stream};
 pub use function::Function;
 pub(crate) use function::MapShape;
+pub(crate) use timing::Event;
 
 fn open_for_good(path: &std::path::Path) -> Result<&'static libloading::Library, String> {
     // SAFETY: NVIDIA's libraries ask nothing of their loader, and they are never unloaded.

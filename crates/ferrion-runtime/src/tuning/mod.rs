@@ -1,32 +1,61 @@
 //! Chooses a function's config: the user's, a remembered one, the cost model's, or the fastest of a search.
 
-mod memory;
+mod bench;
 mod outline;
 mod points;
+mod remembered;
+mod replay;
+mod sample;
 
+pub use bench::{Bench, FLUSH_BYTES};
 pub use outline::{BlockSite, HostValues, Outline, Tunable, fingerprint};
+pub use replay::{Buffers, Queue, Replay};
+pub use sample::Tolerance;
 
 use crate::config::Config;
 use crate::{Backend, Cache, Executable, Key};
-use ferrion_ir::{Error, Op};
+use ferrion_ir::{Error, ErrorKind, Op};
 use ferrion_tune::{Effort, Job, Limits, Progress, Space, Traits, Trial};
-use memory::Memory;
 use points::{Point, Points};
+use remembered::Remembered;
 use std::sync::Arc;
 use std::time::Duration;
+
+/// What an error means for the choice of a config.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Severity {
+    /// One config does not fit the kernel or the device.
+    Misfit,
+    /// One config has failed in another way.
+    Failure,
+    /// No candidate can be run, as when memory is short. The config is then chosen untimed.
+    Untunable,
+    Fatal,
+}
+
+impl Severity {
+    pub fn of(kind: ErrorKind) -> Severity {
+        match kind {
+            ErrorKind::InvalidConfig | ErrorKind::LimitExceeded => Severity::Misfit,
+            // The arguments are at fault, and the call itself will say so.
+            ErrorKind::AssertionFailed | ErrorKind::IndexOutOfRange => Severity::Untunable,
+            ErrorKind::MissingDependency | ErrorKind::DeviceError => Severity::Fatal,
+            _ => Severity::Failure,
+        }
+    }
+}
 
 /// A function with its arguments, as a front end holds it.
 pub trait Subject {
     type Error: From<Error> + std::fmt::Display + Send + 'static;
 
-    /// Whether the error ends a search, rather than dropping one config.
-    fn is_fatal(error: &Self::Error) -> bool;
-
-    /// Whether the error says only that a config does not fit the kernel or the device.
-    fn is_misfit(error: &Self::Error) -> bool;
+    fn severity(error: &Self::Error) -> Severity;
 
     /// Traces every root loop, the host code being given these values or else provisional ones.
     fn outline(&mut self, host: &HostValues) -> Result<Outline, Self::Error>;
+
+    /// Readies the private memory on which candidates run, or says that they cannot run.
+    fn prepare(&mut self) -> Result<bool, Self::Error>;
 
     /// See [`Space::check`].
     fn check(&mut self, built: &Built) -> Result<(), Self::Error>;
@@ -50,6 +79,19 @@ pub struct Built {
     pub outline: Arc<Outline>,
     /// One for each root loop.
     pub executables: Vec<Arc<Executable>>,
+}
+
+impl Built {
+    /// Logs that its results differ from those of the first candidate.
+    pub fn warn_of(&self, difference: &str) {
+        let (name, config) =
+            (self.outline.roots.first().map_or("", |root| &root.name), self.config.to_json());
+        log::warn!(
+            target: "ferrion",
+            "the result of `{name}` depends on its config: with {config} it {difference}. That config was dropped, \
+             yet it may be the right one. Look for a race, a missing store or a use of a block size."
+        );
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -121,8 +163,8 @@ impl<'a, S: Subject> Tuner<'a, S> {
         if !tunes || !is_repeatable(&*self.points.first_outline()?) {
             return Ok(untimed(self.first_that_builds()?, origin));
         }
-        let memory = Memory::new(self.cache, &*self.backend, policy, &*self.points.first_outline()?)?;
-        if let Some(config) = memory.recall().filter(|_| !policy.force)
+        let remembered = Remembered::new(self.cache, &*self.backend, policy, &*self.points.first_outline()?)?;
+        if let Some(config) = remembered.recall().filter(|_| !policy.force)
             && let Some(built) =
                 Self::unless_fatal(self.points.resolve(&config).and_then(|p| self.build(&p)))?
         {
@@ -134,9 +176,14 @@ impl<'a, S: Subject> Tuner<'a, S> {
         if !policy.may_time {
             return Ok(untimed(self.first_that_builds()?, Origin::Provisional));
         }
-        let choice = self.search(memory.nearest())?;
-        memory.remember(&choice.built.config);
-        Ok(choice)
+        match self.points.subject.prepare()?.then(|| self.search(remembered.nearest())).transpose() {
+            Ok(Some(choice)) => {
+                remembered.remember(&choice.built.config);
+                Ok(choice)
+            }
+            Err(error) if S::severity(&error) != Severity::Untunable => Err(error),
+            _ => Ok(untimed(self.first_that_builds()?, origin)),
+        }
     }
 
     /// The configs that a search would start from, best first.
@@ -199,8 +246,15 @@ impl<'a, S: Subject> Tuner<'a, S> {
         }
     }
 
+    /// The given configs, without those whose block sizes would reach the result, unless all are such.
     fn given(&mut self) -> Result<Vec<Point>, S::Error> {
-        self.policy.configs.iter().map(|config| self.points.resolve(config)).collect()
+        let mut points: Vec<_> =
+            self.policy.configs.iter().map(|config| self.points.resolve(config)).collect();
+        if points.iter().any(Result::is_ok) {
+            points
+                .retain(|point| !point.as_ref().is_err_and(|error| S::severity(error) == Severity::Failure));
+        }
+        points.into_iter().collect()
     }
 
     fn first_that_builds(&mut self) -> Result<Built, S::Error> {
@@ -210,7 +264,7 @@ impl<'a, S: Subject> Tuner<'a, S> {
             points.truncate(FALLBACKS);
         }
         let first_error = match self.build(&points[0]) {
-            Err(error) if S::is_misfit(&error) => error,
+            Err(error) if S::severity(&error) == Severity::Misfit => error,
             result => return result,
         };
         for point in &points[1..] {
@@ -218,7 +272,14 @@ impl<'a, S: Subject> Tuner<'a, S> {
                 return Ok(built);
             }
         }
-        Err(first_error)
+        // A tile that has to cover its axis is why none fits.
+        let outline = self.points.first_outline()?;
+        let rule = outline
+            .roots
+            .iter()
+            .flat_map(|kernel| &kernel.tile_rules)
+            .find(|_| self.policy.configs.is_empty());
+        Err(rule.map_or(first_error, |rule| rule.error.clone().into()))
     }
 
     /// Compiles on another thread, which has a stack of known size and leaves this one free to be interrupted.
@@ -229,7 +290,7 @@ impl<'a, S: Subject> Tuner<'a, S> {
 
     fn unless_fatal<T>(result: Result<T, S::Error>) -> Result<Option<T>, S::Error> {
         match result {
-            Err(error) if S::is_fatal(&error) => Err(error),
+            Err(error) if S::severity(&error) == Severity::Fatal => Err(error),
             result => Ok(result.ok()),
         }
     }
@@ -241,7 +302,7 @@ impl<S: Subject> Space for Tuner<'_, S> {
     type Error = S::Error;
 
     fn is_fatal(error: &S::Error) -> bool {
-        S::is_fatal(error)
+        S::severity(error) >= Severity::Untunable
     }
 
     fn job(&mut self, point: &Point) -> Result<Job<Result<Built, S::Error>>, S::Error> {
@@ -288,7 +349,7 @@ impl<S: Subject> Space for Tuner<'_, S> {
 /// A few spilled registers are often outside the hot loop, and timing them is cheaper than guessing.
 const TOLERATED_SPILL_BYTES: u64 = 64;
 
-/// Whether extra runs can be undone: not if they print, or write through addresses of their own.
+/// Whether extra runs can be kept private: not if they print, or write through addresses of their own.
 fn is_repeatable(outline: &Outline) -> bool {
     outline.roots.iter().all(|kernel| {
         kernel.walk(kernel.body).into_iter().all(|inst| match &kernel.insts[inst].op {

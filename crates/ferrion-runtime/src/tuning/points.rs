@@ -1,7 +1,7 @@
 //! The configs of a whole function, made from each root loop's schedules and the host's own choices.
 
 use super::outline::sites_of;
-use super::{BlockSite, HostValues, Outline, Policy, Subject};
+use super::{BlockSite, HostValues, Outline, Policy, Severity, Subject};
 use crate::Backend;
 use crate::config::{Config, invalid, unknown_key};
 use ferrion_codegen::{BlockSizes, Schedule};
@@ -73,7 +73,7 @@ impl<'a, S: Subject> Points<'a, S> {
         for tunables in if explore { self.sampled_tunables(&outline, &points[0]) } else { Vec::new() } {
             match self.outline_for(&tunables).and_then(|other| self.modelled(&other, &tunables, &fixed, 1)) {
                 Ok(mut best) => points.insert(position.min(points.len()), best.remove(0)),
-                Err(error) if S::is_fatal(&error) => return Err(error),
+                Err(error) if S::severity(&error) == Severity::Fatal => return Err(error),
                 Err(_) => continue,
             }
             position += 2;
@@ -178,6 +178,13 @@ impl<'a, S: Subject> Points<'a, S> {
         let names: Vec<_> = outline.tunables.iter().map(|tunable| tunable.name.as_str()).collect();
         if let Some(key) = config.tunables.keys().find(|key| !names.contains(&key.as_str())) {
             return Err(at_first_loop(unknown_key(key, &names)));
+        }
+        let stated = config.block_sizes.as_ref();
+        if stated.is_none_or(|stated| stated.len() == outline.sites.len()) {
+            for (position, site) in outline.sites.iter().enumerate() {
+                let size = stated.map(|stated| stated[position]);
+                outline.roots.iter().try_for_each(|kernel| kernel.check_block_size(site.id, size))?;
+            }
         }
         let mut sizes = BlockSizes::new();
         if let Some(stated) = &config.block_sizes {

@@ -1,12 +1,14 @@
 //! Lets the runtime's tuner choose and build a config for a Python function.
 
+mod bench;
+
 use crate::backend::{Backend, Executable};
 use crate::{IrKernel, raise};
 use ferrion_codegen::BlockSizes;
 use ferrion_ir::{Error, ErrorKind};
 use ferrion_runtime::config::Config;
 use ferrion_runtime::cuda::nvrtc;
-use ferrion_runtime::tuning::{self, BlockSite, HostValues, Outline, Policy, Subject, Tunable};
+use ferrion_runtime::tuning::{self, BlockSite, HostValues, Outline, Policy, Severity, Subject, Tunable};
 use ferrion_runtime::{self as runtime, Cache};
 use ferrion_tune::{Effort, Progress};
 use pyo3::exceptions::PyException;
@@ -16,8 +18,17 @@ use std::time::Duration;
 
 pyo3::import_exception!(ferrion.exc, AutotuneError);
 pyo3::import_exception!(ferrion.exc, InvalidConfig);
+pyo3::create_exception!(
+    ferrion._native,
+    Untunable,
+    PyException,
+    "Ends a search: the config is chosen untimed."
+);
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("Untunable", module.py().get_type::<Untunable>())?;
+    module.add_class::<bench::Bench>()?;
+    module.add_class::<bench::Replay>()?;
     module.add_class::<Built>()?;
     module.add_class::<Tuner>()?;
     module.add_function(wrap_pyfunction!(check_config, module)?)?;
@@ -27,9 +38,10 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(wait_for_compilers, module)?)
 }
 
+/// Gives the block sizes that it states.
 #[pyfunction]
-fn check_config(config: &str) -> PyResult<()> {
-    Config::parse(config).map(drop).map_err(raise)
+fn check_config(config: &str) -> PyResult<Vec<u64>> {
+    Config::parse(config).map(|config| config.block_sizes.unwrap_or_default()).map_err(raise)
 }
 
 #[pyfunction]
@@ -256,24 +268,23 @@ impl Session<'_> {
 impl Subject for Session<'_> {
     type Error = Failure;
 
-    fn is_fatal(failure: &Failure) -> bool {
+    fn severity(failure: &Failure) -> Severity {
         match failure {
-            Failure::Native(error) => error.kind == ErrorKind::MissingDependency,
+            Failure::Native(error) => Severity::of(error.kind),
             Failure::Python(error) => Python::attach(|py| {
-                !error.is_instance_of::<PyException>(py) || error.is_instance_of::<AutotuneError>(py)
-            }),
-        }
-    }
-
-    fn is_misfit(failure: &Failure) -> bool {
-        match failure {
-            Failure::Native(error) => {
-                matches!(error.kind, ErrorKind::InvalidConfig | ErrorKind::LimitExceeded)
-            }
-            // Host code may assert that a block size suits it.
-            Failure::Python(error) => Python::attach(|py| {
-                error.is_instance_of::<InvalidConfig>(py)
-                    || error.is_instance_of::<pyo3::exceptions::PyAssertionError>(py)
+                let kind =
+                    error.get_type(py).name().ok().and_then(|it| ErrorKind::from_name(&it.to_string()));
+                if error.is_instance_of::<Untunable>(py) {
+                    Severity::Untunable
+                } else if !error.is_instance_of::<PyException>(py)
+                    || error.is_instance_of::<AutotuneError>(py)
+                {
+                    Severity::Fatal
+                } else if error.is_instance_of::<InvalidConfig>(py) {
+                    Severity::Misfit
+                } else {
+                    kind.map_or(Severity::Failure, Severity::of)
+                }
             }),
         }
     }
@@ -295,6 +306,10 @@ impl Subject for Session<'_> {
         })
     }
 
+    fn prepare(&mut self) -> Result<bool, Failure> {
+        self.ask(|session| session.call_method0("prepare")?.extract())
+    }
+
     fn check(&mut self, built: &tuning::Built) -> Result<(), Failure> {
         self.ask(|session| session.call_method1("check", (Built(built.clone()),)).map(drop))
     }
@@ -305,10 +320,8 @@ impl Subject for Session<'_> {
     }
 
     fn report(&mut self, progress: Progress) -> Result<(), Failure> {
-        let Progress { done, planned, best_seconds, elapsed } = progress;
-        self.ask(|session| {
-            session.call_method1("report", (done, planned, best_seconds, elapsed.as_secs_f64())).map(drop)
-        })
+        let Progress { done, planned, best_seconds } = progress;
+        self.ask(|session| session.call_method1("report", (done, planned, best_seconds)).map(drop))
     }
 
     fn poll(&mut self) -> Result<(), Failure> {

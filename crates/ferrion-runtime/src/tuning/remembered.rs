@@ -6,7 +6,8 @@ use crate::environment::log;
 use crate::{Backend, Cache, Key, Kind};
 use ferrion_ir::Result;
 use ferrion_tune::Effort;
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 
 /// The parts of the key, coarsest first, each with what it means when that part has changed.
 const PARTS: [(&str, &str); 6] = [
@@ -20,8 +21,17 @@ const PARTS: [(&str, &str); 6] = [
 /// Entries that agree in this many parts differ only in their arguments.
 const SAME_FUNCTION: usize = 4;
 
+#[derive(Serialize, Deserialize)]
+struct Entry {
+    config: serde_json::Value,
+    effort: String,
+    sizes: Vec<u64>,
+    #[serde(flatten)]
+    parts: BTreeMap<String, String>,
+}
+
 /// The entry of one function for one kind of arguments.
-pub struct Memory<'a> {
+pub struct Remembered<'a> {
     cache: &'a Cache,
     policy: &'a Policy,
     device: String,
@@ -29,7 +39,7 @@ pub struct Memory<'a> {
     key: Key,
 }
 
-impl<'a> Memory<'a> {
+impl<'a> Remembered<'a> {
     pub fn new(
         cache: &'a Cache,
         backend: &dyn Backend,
@@ -47,7 +57,7 @@ impl<'a> Memory<'a> {
             policy.key.clone(),
         ];
         let key = Key::of(&parts.each_ref().map(String::as_str)).within(&policy.name);
-        Ok(Memory { cache, policy, device: backend.name(), parts, key })
+        Ok(Remembered { cache, policy, device: backend.name(), parts, key })
     }
 
     /// The config that a search of at least this effort found.
@@ -57,39 +67,39 @@ impl<'a> Memory<'a> {
             log(|| format!("{name} has no tuned config: {}", self.explain_miss()));
             return None;
         };
-        let entry: Value = serde_json::from_slice(&stored).ok()?;
-        let effort = Effort::from_name(entry["effort"].as_str()?)?;
+        let entry: Entry = serde_json::from_slice(&stored).ok()?;
+        let effort = Effort::from_name(&entry.effort)?;
         if effort < self.policy.effort && self.policy.configs.is_empty() {
             log(|| format!("{name} has no tuned config: it was tuned with the effort {}", effort.name()));
             return None;
         }
-        Config::from_json(&entry["config"]).ok()
+        Config::from_json(&entry.config).ok()
     }
 
     /// The winner for the arguments whose sizes are closest to these.
     pub fn nearest(&self) -> Option<Config> {
-        let distance = |entry: &Value| {
-            let sizes = entry["sizes"].as_array().filter(|sizes| sizes.len() == self.policy.sizes.len())?;
-            let apart = |(a, &b): (&Value, &u64)| Some(((a.as_f64()? + 1.0) / (b as f64 + 1.0)).ln().abs());
-            sizes.iter().zip(&self.policy.sizes).map(apart).sum::<Option<f64>>()
+        let distance = |Entry { sizes, .. }: &Entry| {
+            let apart = |(&a, &b): (&u64, &u64)| ((a as f64 + 1.0) / (b as f64 + 1.0)).ln().abs();
+            let sum = sizes.iter().zip(&self.policy.sizes).map(apart).sum::<f64>();
+            (sizes.len() == self.policy.sizes.len()).then_some(sum)
         };
         let relatives = self.relatives();
         let (_, entry) = (relatives.iter().filter(|entry| self.agreement(entry) >= SAME_FUNCTION))
             .filter(|entry| !self.policy.force || self.agreement(entry) < PARTS.len())
             .filter_map(|entry| Some((distance(entry)?, entry)))
             .min_by(|a, b| a.0.total_cmp(&b.0))?;
-        log(|| format!("{} starts from the config for the sizes {}", self.policy.name, entry["sizes"]));
-        Config::from_json(&entry["config"]).ok()
+        log(|| format!("{} starts from the config for the sizes {:?}", self.policy.name, entry.sizes));
+        Config::from_json(&entry.config).ok()
     }
 
     pub fn remember(&self, config: &Config) {
         let Policy { name, sizes, effort, .. } = self.policy;
-        let mut entry = json!({"config": config.to_json(), "effort": effort.name(), "sizes": sizes});
-        for ((part, _), value) in PARTS.iter().zip(&self.parts) {
-            entry[part] = value.as_str().into();
-        }
-        let label = format!("{name} {sizes:?} on {}: {}", self.device, entry["config"]);
-        self.cache.store(Kind::Config, self.key, &label, entry.to_string().as_bytes());
+        let parts = PARTS.iter().map(|(part, _)| part.to_string()).zip(self.parts.clone()).collect();
+        let entry =
+            Entry { config: config.to_json(), effort: effort.name().into(), sizes: sizes.clone(), parts };
+        let label = format!("{name} {sizes:?} on {}: {}", self.device, entry.config);
+        let text = serde_json::to_vec(&entry).expect("an entry is plain data");
+        self.cache.store(Kind::Config, self.key, &label, &text);
     }
 
     fn explain_miss(&self) -> String {
@@ -105,13 +115,17 @@ impl<'a> Memory<'a> {
         }
     }
 
-    fn relatives(&self) -> Vec<Value> {
+    fn relatives(&self) -> Vec<Entry> {
         let stored = self.cache.relatives(Kind::Config, self.key);
         stored.iter().filter_map(|entry| serde_json::from_slice(entry).ok()).collect()
     }
 
     /// How many parts of the key `entry` shares, before the first that differs.
-    fn agreement(&self, entry: &Value) -> usize {
-        PARTS.iter().zip(&self.parts).take_while(|((part, _), value)| entry[part] == **value).count()
+    fn agreement(&self, entry: &Entry) -> usize {
+        PARTS
+            .iter()
+            .zip(&self.parts)
+            .take_while(|((part, _), value)| entry.parts.get(*part) == Some(value))
+            .count()
     }
 }

@@ -8,42 +8,47 @@ anywhere is dropped everywhere. Symmetric tensors are never cloned for use, only
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 
 from .. import _native, exc
 from .._config import Config
+from .._definition import Definition
 from .._host.distribution import Distribution
-from .._journal import Journal
-from .._tuning.bench import Bench, Run
-from .._tuning.session import Session
-from . import handle
-
-if TYPE_CHECKING:
-    from .._kernel import Kernel
-    from .launch import Link
+from .._ranks import handle
+from .._ranks.launch import Link
+from .._record.private import PrivateMemory
+from .._record.recorder import unrecorded
+from .bench import Bench
+from .outline import Choice
+from .session import Session, is_capturing
 
 _COMPILER_PATIENCE = 10
 """How many times the group's timeout a rank waits for one that may be compiling."""
 
 
-def open_session(kernel: Kernel[Any], *arguments: Any) -> Session:
-    """The session that suits the kernel. It takes the arguments of `Session`."""
+def session_kind(kernel: Definition) -> type[Session]:
     kinds = {Distribution.NONE: Session, Distribution.ONE_SIDED: _UntimedSession}
-    return kinds.get(kernel._started().distribution, GroupSession)(kernel, *arguments)
+    return kinds.get(kernel.host_code.distribution, GroupSession)
 
 
 class _UntimedSession(Session):
     """An extra run would signal ranks that do not expect it."""
 
-    def choose(self, **changes: Any) -> tuple[_native.Built, str]:
-        return super().choose(**changes | _untimed(self._configs))
+    def choose(self, **changes: Any) -> Choice:
+        return super().choose(**changes | self.untimed())
 
 
-def _untimed(configs: Sequence[Config]) -> dict[str, Any]:
-    return {"effort": "none", "configs": [config.to_json() for config in configs[:1]]}
+@contextlib.contextmanager
+def _with_barriers() -> Iterator[None]:
+    """A rehearsal of host code leaves barriers out, but those of tuning itself are real."""
+    before, handle.rehearsal.is_running = handle.rehearsal.is_running, False
+    try:
+        yield
+    finally:
+        handle.rehearsal.is_running = before
 
 
 class _Votes:
@@ -82,76 +87,67 @@ class _Votes:
         raise exc.AutotuneError(cause) if is_fatal else exc.RankError(cause, "See that rank's own error.")
 
 
-class _GroupJournal(Journal):
+class _GroupMemory(PrivateMemory):
     """Each rank puts back its own symmetric memory, whoever wrote it, while no kernel of the group runs."""
 
-    def __init__(self, arguments: object, links: Sequence[Link]) -> None:
-        super().__init__(arguments)
-        self.meets = True
+    def __init__(self, links: Sequence[Link]) -> None:
+        super().__init__()
         self._control = links[0].control
         handles = dict.fromkeys(each for link in links for each in link.handles[1:])
-        self.buffers = [each.get_buffer(each.rank, [each.buffer_size], torch.uint8) for each in handles]
-        self._contents = [buffer.clone() for buffer in self.buffers]
+        buffers = [each.get_buffer(each.rank, [each.buffer_size], torch.uint8).data for each in handles]
+        self._saved = [(buffer, buffer.clone()) for buffer in buffers]
 
-    @property
-    def has_writes(self) -> bool:
-        """So a sample is one call on every rank."""
-        return True
+    def own(self, storage: torch.UntypedStorage, span: range) -> None:
+        if handle.registry.find(storage.data_ptr() + span.start) is None:
+            super().own(storage, span)
 
-    def restore_tensors(self) -> None:
-        self._meet()
-        for place, (tensor, _) in list(self._saved.items()):
-            if _is_symmetric(tensor):
-                del self._saved[place]
-        super().restore_tensors()
-        for buffer, contents in zip(self.buffers, self._contents, strict=True):
-            buffer.copy_(contents)
-        self._meet()
+    def reset(self, storages: Iterable[torch.UntypedStorage] | None = None) -> bool:
+        self.after_launch()
+        super().reset(storages)
+        self._put_back()
+        self.after_launch()
+        return True  # So a sample is one call on every rank.
 
-    def _meet(self) -> None:
-        if self.meets:
+    def is_compared(self, storage: torch.UntypedStorage, span: range) -> bool:
+        """Signals are not. Other ranks' memory is: all have finished, and none resets before all meet."""
+        region = handle.registry.find(storage.data_ptr() + span.start)
+        controls = region.handle.group.controls.values() if region else ()
+        return not (region and (region.is_pad or any(region.handle is each.handle for each in controls)))
+
+    def after_launch(self) -> None:
+        with _with_barriers(), unrecorded():
             self._control.handle.barrier()
 
+    def close(self) -> None:
+        self._put_back()
+        super().close()
+        if self._saved:
+            self._saved = []
+            self._control.handle.group.synchronize()
 
-def _is_symmetric(tensor: torch.Tensor) -> bool:
-    return handle.registry.find(tensor.data_ptr()) is not None
-
-
-def _is_signal(tensor: torch.Tensor) -> bool:
-    region = handle.registry.find(tensor.data_ptr())
-    if region is None:
-        return False
-    return region.is_pad or any(
-        region.handle is each.handle for each in region.handle.group.controls.values()
-    )
+    def _put_back(self) -> None:
+        for buffer, contents in self._saved:
+            buffer.copy_(contents)
 
 
 class _GroupBench(Bench):
-    def join(self, votes: _Votes, journal: _GroupJournal) -> None:
-        self._votes = votes
-        self._journal = self._shared = journal
+    votes: _Votes
 
-    def close(self) -> None:
-        self._shared.meets = False
-        super().close()
-        self._votes.group.synchronize()
-
-    def _rehearse(self, run: Run) -> tuple[Any, list[torch.Tensor]]:
-        with self._votes.together("to run a candidate", launches=True):
-            result, written = super()._rehearse(run)
-        # What it wrote to other ranks is compared too: all have finished, and none restores before all meet.
-        return result, [tensor for tensor in written if not _is_signal(tensor)]
+    def run(self, work: Callable[[], Any]) -> Any:
+        with self.votes.together("to run a candidate", launches=True):
+            return super().run(work)
 
 
 class GroupSession(Session):
-    def choose(self, **changes: Any) -> tuple[_native.Built, str]:
-        self._shared = [trace.shared for trace in self._outlines[0].traces if trace.shared]
+    def choose(self, **changes: Any) -> Choice:
+        self._shared = [trace.shared for trace in self.first_outline.traces if trace.shared]
         self._votes = _Votes(self._shared[0].link)
         self._built: dict[str, _native.Built] = {}
         if self._votes.group.spans_nodes:
-            changes |= _untimed(self._configs)  # A candidate that fails could not end the other nodes' waits.
-        self._agree(changes)
-        return self._lead(changes) if self._votes.group.board.rank == 0 else self._follow()
+            changes |= self.untimed()  # A candidate that fails could not end the other nodes' waits.
+        with _with_barriers():
+            self._agree(changes)
+            return self._lead(changes) if self._votes.group.board.rank == 0 else self._follow()
 
     def _agree(self, changes: dict[str, Any]) -> None:
         group = self._votes.group
@@ -160,35 +156,32 @@ class GroupSession(Session):
         }
         facts |= {
             "its configs": [repr(config) for config in self._configs],
-            "the device": self.engine().name,
+            "the device": self.backend().name,
         }
         if self.gpu is not None:  # It decides which block runs which program.
             facts["its multiprocessors"] = torch.cuda.get_device_properties(self.gpu).multi_processor_count
         # Earlier kernels of a peer may write this rank's memory until the peer has got here.
-        if changes.get("effort") != "none" and self._may_time():
+        if changes.get("effort") != "none" and not is_capturing(self.gpu):
             group.synchronize()
         group.board.agree(f"to compile `{self._kernel.name}`", facts, group.timeout)
 
-    def _may_time(self) -> bool:
-        return not (self.device.type == "cuda" and torch.cuda.is_current_stream_capturing())
-
-    def _lead(self, changes: dict[str, Any]) -> tuple[_native.Built, str]:
-        kernel, size = self._kernel, self._votes.group.size
-        key = f"{size} ranks {kernel._user_key(*self._args, **self._kwargs) if kernel.key else ''!r}"
+    def _lead(self, changes: dict[str, Any]) -> Choice:
         try:
-            built, origin = super().choose(**changes | {"key": key})
+            choice = super().choose(**changes | {"key": f"{self._votes.group.size} ranks {self._user_key()}"})
         except Exception as error:
             self._command("fail", type(error).__name__, getattr(error, "cause", str(error)))
             raise
-        self._command("take", built.config, origin)
+        self._command("take", choice.built.config, choice.config.origin)
         try:
-            return self._take(built.config, built), origin
+            self._take(choice.built.config, choice.built)
         except exc.RankError:
-            if origin != "cache" or self._votes.group.board.failure:
+            if choice.config.origin != "cache" or self._votes.group.board.failure:
                 raise
             return self._lead(changes | {"force": True})
+        return choice
 
-    def _follow(self) -> tuple[_native.Built, str]:
+    def _follow(self) -> Choice:
+        steps: dict[str, Any] = {"prepare": self._prepare, "check": self._check, "time": self._time}
         with contextlib.closing(self):
             while True:
                 action, *details = self._command()
@@ -197,12 +190,15 @@ class GroupSession(Session):
                     raise kind(f"rank 0 found no config for `{self._kernel.name}`: {details[1]}")
                 try:
                     if action == "take":
-                        return self._take(details[0]), details[1]
-                    (self._check if action == "check" else self._time)(*details)
+                        built = self._take(details[0])
+                        break
+                    steps[action](*details)
                 except Exception:
                     # All have voted, so rank 0 says how to go on, unless that was its last word.
                     if self._votes.group.board.failure or (action == "take" and details[1] != "cache"):
                         raise
+        self._warn_of_disagreements()
+        return self.choice(built, details[1])
 
     def _command(self, *command: Any) -> Any:
         return self._votes.exchange(f"to tune `{self._kernel.name}`", command)[0]
@@ -217,7 +213,11 @@ class GroupSession(Session):
                 raise exc.AutotuneError(error.cause) from error  # Any other error would only drop a config.
             raise
 
-    # The native tuner calls the next two, on rank 0.
+    # The native tuner calls the next three, on rank 0.
+
+    def prepare(self) -> bool:
+        with self._leading("prepare"):
+            return self._prepare()
 
     def check(self, built: _native.Built) -> None:
         self._built[built.config] = built
@@ -230,6 +230,12 @@ class GroupSession(Session):
             return self._time(configs, rounds)
 
     # All ranks take these steps together.
+
+    def _prepare(self) -> bool:
+        with self._votes.together("to prepare for tuning"):
+            self._memory = _GroupMemory([each.link for each in self._shared])
+            is_ready = super().prepare()
+        return all(self._votes.exchange("to start tuning", is_ready))
 
     def _build(self, config: str) -> _native.Built:
         if config not in self._built:
@@ -246,7 +252,6 @@ class GroupSession(Session):
     def _check(self, config: str) -> None:
         with self._votes.together("to compile a candidate"):
             built = self._build(config)
-            self._open_bench()
         with self._votes.together("to check a candidate"):
             super().check(built)
 
@@ -259,7 +264,7 @@ class GroupSession(Session):
             [max(samples) for samples in zip(*times, strict=True)] for times in zip(*each_rank, strict=True)
         ]
 
-    def _new_bench(self, *arguments: Any) -> Bench:
-        bench, links = _GroupBench(*arguments), [each.link for each in self._shared]
-        bench.join(self._votes, _GroupJournal([self._args, self._kwargs], links))
+    def _new_bench(self) -> Bench:
+        bench = _GroupBench(self._settings, self.device, self._memory, self._args)
+        bench.votes = self._votes
         return bench

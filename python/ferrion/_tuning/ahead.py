@@ -1,0 +1,58 @@
+"""Looks at a kernel for example arguments, outside any call."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from .. import exc
+from .._config import Config
+from .._definition import Definition
+from .._host import HostCode
+from .._record import HostValues
+from .._record.private import PrivateMemory
+from .._record.rehearsal import Finished, NoLoopReached, Rehearsal, Scene, Unrehearsable
+from .._record.sandbox import with_own_containers
+from .outline import Outline
+from .session import Session
+
+
+def session_for(
+    kernel: Definition, args: tuple[Any, ...], configs: Sequence[Config] = (), earlier: Outline | None = None
+) -> Session:
+    """Host code really runs only if it cannot be rehearsed, and no `earlier` call has left its outline."""
+    scene = Scene(kernel.host_code, args, {})
+    with contextlib.suppress(Unrehearsable):
+        return Session(kernel, scene, configs)
+    if earlier is None:
+        with unseen(kernel, HostValues({}, dict(configs[0] if configs else {}))) as rehearsal:
+            rehearsal.run(kernel.host_code, with_own_containers(args), {})
+            raise NoLoopReached(f"`{kernel.name}` returns before its first loop with these arguments")
+        earlier = Outline().continued_by(rehearsal)
+    return Session(kernel, scene, configs, earlier._replace(given=HostValues({}, {})))
+
+
+@contextlib.contextmanager
+def unseen(kernel: Definition, values: HostValues | None = None) -> Iterator[Rehearsal]:
+    """For host code that runs outside a sandbox. Its tensors and generators are still left alone."""
+    with contextlib.closing(PrivateMemory()) as memory, contextlib.suppress(Finished):
+        yield Rehearsal(kernel.name, memory, values)
+
+
+class _UpToTheFirstLoop(Rehearsal):
+    inputs: tuple[Any, ...] = ()
+
+    def launch(self, root: int, inputs: tuple[Any, ...]) -> None:
+        self.inputs = inputs
+        raise Finished
+
+
+def specialized(code: HostCode, args: tuple[Any, ...]) -> tuple[str, ...]:
+    """What host code gives to `hl.specialize` for these arguments, as far as a rehearsal shows."""
+    if not code.specialized_inputs:
+        return ()
+    rehearsal = _UpToTheFirstLoop(code.body.co_name, PrivateMemory())
+    with contextlib.suppress(exc.InvalidConfig):
+        Scene(code, args, {}).rehearse(rehearsal)
+    return tuple(repr(rehearsal.inputs[position]) for position in code.specialized_inputs if rehearsal.inputs)
