@@ -4,6 +4,7 @@
 pub mod cpu;
 pub mod gpu;
 mod remark;
+mod scalar;
 pub mod text;
 
 pub use ferrion_opt::{BlockSizes, Schedule};

@@ -214,6 +214,17 @@ impl Number {
         }
     }
 
+    /// `self * factor + addend` in `F32` or `F64`, rounded once.
+    pub fn multiply_add(self, factor: Number, addend: Number) -> Self {
+        let [a, b, c] = [self, factor, addend].map(Number::as_float);
+        let sum = if self.dtype == DType::F32 {
+            (a as f32).mul_add(b as f32, c as f32).into()
+        } else {
+            a.mul_add(b, c)
+        };
+        Number::from_float(self.dtype, sum)
+    }
+
     pub fn compare(self, op: CompareOp, other: Number) -> bool {
         let order = if self.dtype.is_float() {
             self.as_float().partial_cmp(&other.as_float())

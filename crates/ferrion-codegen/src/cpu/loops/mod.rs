@@ -2,41 +2,47 @@
 //!
 //! Every vector has the target's lane count, whatever its dtype. Registers hold only `Bool` and the types
 //! of 32 and 64 bits: a narrower integer is extended to `I32`, and a narrow float is its bits in an `I32`.
-//! No expression can trap, so any may be computed ahead of the test that guards its use.
+//! A pointer is to an integer type, `F32` or `F64`.
 
 mod arithmetic;
 mod builder;
 
+pub use crate::scalar::{Expr, Ty};
 pub use arithmetic::{in_memory, in_register};
-pub use builder::Builder;
 
-use cranelift_entity::{PrimaryMap, entity_impl};
-use ferrion_ir::{AtomicOp, BinaryOp, CompareOp, DType, MemoryOrder, Number, UnaryOp};
+use crate::scalar::{self, ExprData, Language, Operation};
+use cranelift_entity::PrimaryMap;
+use ferrion_ir::algebra::fits;
+use ferrion_ir::{AtomicOp, BinaryOp, DType, MemoryOrder};
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Expr(u32);
-entity_impl!(Expr, "e");
+pub type Builder = scalar::Builder<Loops>;
+pub type Node = scalar::Node<Own>;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Ty {
-    Scalar(DType),
-    Vector(DType),
-    /// To an integer type, `F32` or `F64`.
-    Pointer(DType),
+pub struct Loops {
+    lanes: u64,
 }
 
-impl Ty {
-    pub fn dtype(self) -> DType {
-        let (Ty::Scalar(dtype) | Ty::Vector(dtype) | Ty::Pointer(dtype)) = self;
-        dtype
+impl Language for Loops {
+    type Own = Own;
+    type Stmt = Stmt;
+
+    fn definition(expr: Expr) -> Stmt {
+        Stmt::Let(expr)
     }
 
-    pub fn is_vector(self) -> bool {
-        matches!(self, Ty::Vector(_))
-    }
-
-    fn with_dtype(self, dtype: DType) -> Ty {
-        if self.is_vector() { Ty::Vector(dtype) } else { Ty::Scalar(dtype) }
+    /// No CPU divides vectors of integers, but `F64` gives every quotient of 32-bit ones exactly.
+    fn quotient(code: &mut Builder, dividend: Expr, divisor: Expr) -> Expr {
+        let is_vector = code.ty(dividend).is_vector() || code.ty(divisor).is_vector();
+        if !is_vector || code.dtype(dividend) != DType::U32 {
+            return code.binary(BinaryOp::Div, dividend, divisor);
+        }
+        // Signed conversions are the quicker.
+        let narrow = if fits(code.interval(dividend), DType::I32) { DType::I32 } else { DType::U32 };
+        let dividend = code.cast(dividend, narrow);
+        let [x, y] = [dividend, divisor].map(|operand| code.cast(operand, DType::F64));
+        let quotient = code.binary(BinaryOp::Div, x, y);
+        let quotient = code.cast(quotient, narrow);
+        code.cast(quotient, DType::U32)
     }
 }
 
@@ -79,29 +85,16 @@ pub enum Product {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Node {
-    Const(Number),
+pub enum Own {
     Text(String),
-    /// A function's parameter, a loop's index or a variable. Only `Read` and `Assign` may name a variable.
-    Name,
+    /// Only this and `Assign` may name a variable.
     Read(Expr),
     /// `0, 1, 2, ...`
     Iota,
-    Splat(Expr),
     FirstLane(Expr),
     AnyLane(Expr),
     /// For each lane, the lane of the operand that it takes.
     Shuffle(Expr, Vec<u64>),
-    /// Floats only.
-    Unary(UnaryOp, Expr),
-    /// As in C with wrapping, but that `Min` and `Max` pass NaN on. Divisors and shift counts are valid.
-    Binary(BinaryOp, Expr, Expr),
-    Compare(CompareOp, Expr, Expr),
-    /// The condition may be a scalar when the rest are vectors.
-    Select(Expr, Expr, Expr),
-    /// As in C, pointers included.
-    Cast(Expr),
-    Bitcast(Expr),
     /// From the bits of a narrow float to `F32`.
     Widen(DType, Expr),
     Narrow(DType, Expr),
@@ -130,42 +123,24 @@ impl Place {
     }
 }
 
-impl Node {
-    pub fn operands(&self) -> Vec<Expr> {
+impl Operation for Own {
+    fn operands(&self) -> Vec<Expr> {
         match *self {
-            Node::Const(_) | Node::Text(_) | Node::Name | Node::Iota => Vec::new(),
-            Node::Read(a)
-            | Node::Splat(a)
-            | Node::FirstLane(a)
-            | Node::AnyLane(a)
-            | Node::Shuffle(a, _)
-            | Node::Unary(_, a)
-            | Node::Cast(a)
-            | Node::Bitcast(a)
-            | Node::Widen(_, a)
-            | Node::Narrow(_, a)
-            | Node::Pause(a)
-            | Node::Peek(a) => vec![a],
-            Node::Binary(_, a, b) | Node::Compare(_, a, b) | Node::Offset(a, b) | Node::Append(a, b) => {
-                vec![a, b]
-            }
-            Node::Select(a, b, c) | Node::MultiplyAdd(_, [a, b, c]) => vec![a, b, c],
-            Node::Load(place) => place.operands(),
-            Node::Atomic(_, _, ref operands) => operands.clone(),
+            Own::Text(_) | Own::Iota => Vec::new(),
+            Own::Read(a) | Own::FirstLane(a) | Own::AnyLane(a) | Own::Shuffle(a, _) => vec![a],
+            Own::Widen(_, a) | Own::Narrow(_, a) | Own::Pause(a) | Own::Peek(a) => vec![a],
+            Own::Offset(a, b) | Own::Append(a, b) => vec![a, b],
+            Own::MultiplyAdd(_, operands) => operands.to_vec(),
+            Own::Load(place) => place.operands(),
+            Own::Atomic(_, _, ref operands) => operands.clone(),
         }
-    }
-
-    pub fn has_effect(&self) -> bool {
-        matches!(self, Node::Atomic(..) | Node::Append(..) | Node::Pause(_))
     }
 }
 
-#[derive(Clone, Debug)]
-pub struct ExprData {
-    pub node: Node,
-    pub ty: Ty,
-    /// Any text; the printer makes an identifier of it.
-    pub name: Option<String>,
+impl Node {
+    pub fn has_effect(&self) -> bool {
+        matches!(self, Node::Own(Own::Atomic(..) | Own::Append(..) | Own::Pause(_)))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -236,7 +211,7 @@ pub struct Function {
     pub name: String,
     pub params: Vec<Expr>,
     pub body: Block,
-    pub exprs: PrimaryMap<Expr, ExprData>,
+    pub exprs: PrimaryMap<Expr, ExprData<Own>>,
 }
 
 #[derive(Clone, Debug)]

@@ -5,7 +5,7 @@ use super::nest::{Extent, with_coordinate};
 use super::transpose::is_worth_transposing;
 use super::{Home, Lowering};
 use crate::cpu::layout::{SHORTEST_VECTOR, access_stride, default_dim};
-use crate::cpu::loops::{Expr, Node, Place, Spread, Ty, in_memory};
+use crate::cpu::loops::{Expr, Own, Place, Spread, Ty, in_memory};
 use ferrion_ir::{BinaryOp, DType, Op, Value};
 use std::collections::BTreeMap;
 
@@ -136,7 +136,7 @@ impl Lowering<'_> {
     pub(super) fn reserve(&mut self, name: &str, dtype: DType, elements: u64) -> Buffer {
         let start = self.arena.take(elements * u64::from(dtype.bytes()));
         let offset = self.code.index(start);
-        let bytes = self.code.pinned(Node::Offset(self.scratch, offset), Ty::Pointer(DType::U8));
+        let bytes = self.code.pinned(Own::Offset(self.scratch, offset), Ty::Pointer(DType::U8));
         let pointer = self.code.point_to(bytes, in_memory(dtype));
         self.code.suggest(pointer, name);
         let (lengths, strides) = (vec![elements], vec![1]);

@@ -3,23 +3,14 @@
 use super::evaluate::Lanes;
 use super::nest::Extent;
 use super::{Home, Lowering};
-use crate::cpu::loops::{Callee, Expr, Node, Stmt, Ty, in_register};
+use crate::cpu::loops::{Callee, Expr, Own, Stmt, Ty, in_register};
+use crate::scalar::unsigned;
 use ferrion_ir::{
     AtomicOp, BinaryOp, CompareOp, DType, Error, Inst, MemoryOrder, Number, Op, PrintPart, Value,
 };
 
 /// More than any number takes to print, with its separator.
 const NUMBER_BYTES: u64 = 40;
-
-/// The unsigned integer of the same size.
-fn word(dtype: DType) -> DType {
-    match dtype.bytes() {
-        1 => DType::U8,
-        2 => DType::U16,
-        4 => DType::U32,
-        _ => DType::U64,
-    }
-}
 
 impl Lowering<'_> {
     pub(super) fn atomic(&mut self, inst: Inst) {
@@ -49,7 +40,7 @@ impl Lowering<'_> {
             let is_touched = place.mask.unwrap_or_else(|| this.code.literal(Number::from_bool(true)));
             this.when(is_touched, |this| {
                 let pointer = this.code.offset(place.pointer, place.index);
-                let pointer = this.code.point_to(pointer, word(dtype));
+                let pointer = this.code.point_to(pointer, unsigned(dtype));
                 let found = this.update((op, order), dtype, pointer, &operands);
                 let found = this.decode(dtype, found);
                 this.code.assign(old, found);
@@ -74,7 +65,7 @@ impl Lowering<'_> {
             let mut fails = this.code.not(holds);
             if this.code.ty(fails).is_vector() {
                 fails = this.live_lanes().map_or(fails, |live| this.code.and(fails, live));
-                fails = this.code.pure(Node::AnyLane(fails), Ty::Scalar(DType::Bool));
+                fails = this.code.pure(Own::AnyLane(fails), Ty::Scalar(DType::Bool));
             }
             this.when(fails, |this| this.code.push(Stmt::Return(status)));
         });
@@ -84,7 +75,7 @@ impl Lowering<'_> {
     pub(super) fn give_up_if_told(&mut self) {
         let position = self.code.index(self.kernel.grid.len() as u64);
         let word = self.code.offset(self.counts, position);
-        let word = self.code.pinned(Node::Peek(word), Ty::Scalar(DType::I64));
+        let word = self.code.pinned(Own::Peek(word), Ty::Scalar(DType::I64));
         let is_abandoned = self.code.compare_int(CompareOp::Ne, word, 0);
         self.when(is_abandoned, |this| this.code.push(Stmt::Return(0)));
     }
@@ -95,7 +86,7 @@ impl Lowering<'_> {
 
     pub(super) fn pause(&mut self, nanoseconds: Value, clock: Value) {
         let nanoseconds = self.scalar(nanoseconds);
-        let now = self.code.pinned(Node::Pause(nanoseconds), Ty::Scalar(DType::I64));
+        let now = self.code.pinned(Own::Pause(nanoseconds), Ty::Scalar(DType::I64));
         self.homes[clock] = Home::Register(Lanes::Plain(now));
     }
 
@@ -103,7 +94,7 @@ impl Lowering<'_> {
         if dtype == DType::Bool {
             self.code.tile_cast(dtype, DType::U8, value)
         } else {
-            self.code.tile_bitcast(word(dtype), value)
+            self.code.tile_bitcast(unsigned(dtype), value)
         }
     }
 
@@ -123,7 +114,7 @@ impl Lowering<'_> {
         pointer: Expr,
         operands: &[Expr],
     ) -> Expr {
-        let ty = Ty::Scalar(in_register(word(dtype)));
+        let ty = Ty::Scalar(in_register(unsigned(dtype)));
         let arithmetic = match op {
             AtomicOp::Add if !dtype.is_int() => BinaryOp::Add,
             AtomicOp::Min => BinaryOp::Min,
@@ -131,7 +122,7 @@ impl Lowering<'_> {
             _ => {
                 let bits = operands.iter().map(|&operand| self.encode(dtype, operand));
                 let operands = [pointer].into_iter().chain(bits).collect();
-                return self.code.pinned(Node::Atomic(op, order, operands), ty);
+                return self.code.pinned(Own::Atomic(op, order, operands), ty);
             }
         };
         let wide = match dtype {
@@ -139,7 +130,7 @@ impl Lowering<'_> {
             _ if dtype.is_narrow_float() => DType::F32,
             _ => dtype,
         };
-        let guess = self.code.pinned(Node::Peek(pointer), ty);
+        let guess = self.code.pinned(Own::Peek(pointer), ty);
         let seen = self.code.declare(guess, "seen");
         let retry = self.block(|this| {
             let guess = this.code.read(seen);
@@ -148,7 +139,7 @@ impl Lowering<'_> {
             let wanted = this.code.tile_binary(arithmetic, wide, a, b);
             let wanted = this.code.tile_cast(wide, dtype, wanted);
             let operands = vec![pointer, this.encode(dtype, wanted), guess];
-            let found = this.code.pinned(Node::Atomic(AtomicOp::CompareExchange, order, operands), ty);
+            let found = this.code.pinned(Own::Atomic(AtomicOp::CompareExchange, order, operands), ty);
             this.code.assign(seen, found);
             let has_lost = this.code.compare(CompareOp::Ne, found, guess);
             this.break_unless(has_lost);
@@ -181,12 +172,12 @@ impl Lowering<'_> {
 
     fn append(&mut self, cursor: Expr, item: Expr) {
         let position = self.code.read(cursor);
-        let end = self.code.pinned(Node::Append(position, item), Ty::Pointer(DType::U8));
+        let end = self.code.pinned(Own::Append(position, item), Ty::Pointer(DType::U8));
         self.code.assign(cursor, end);
     }
 
     fn append_text(&mut self, cursor: Expr, text: &str) {
-        let text = self.code.pure(Node::Text(text.to_owned()), Ty::Pointer(DType::U8));
+        let text = self.code.pure(Own::Text(text.to_owned()), Ty::Pointer(DType::U8));
         self.append(cursor, text);
     }
 

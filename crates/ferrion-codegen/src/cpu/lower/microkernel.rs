@@ -1,7 +1,7 @@
 //! The innermost part of a dot: a few rows of the result stay in registers for the whole of the sum.
 
 use super::buffer::CACHE_LINE;
-use crate::cpu::loops::{Builder, Callee, Expr, Function, Node, Place, Product, Spread, Stmt, Ty, in_memory};
+use crate::cpu::loops::{Builder, Callee, Expr, Function, Own, Place, Product, Spread, Stmt, Ty, in_memory};
 use crate::cpu::{Isa, Target};
 use ferrion_ir::{BinaryOp, DType, Number};
 
@@ -98,7 +98,7 @@ fn place(code: &mut Builder, pointer: Expr, offset: i64, spread: Spread) -> Plac
 impl Microkernel {
     /// A function of the pointers `a`, `b` and `c`.
     pub fn build(&self, lanes: u64) -> Function {
-        let mut builder = Builder::new(lanes);
+        let mut builder = Builder::with_lanes(lanes);
         let code = &mut builder;
         let Arithmetic { product, result, .. } = self.arithmetic;
         let types = [("a", self.arithmetic.lane()), ("b", self.arithmetic.lane()), ("c", result)];
@@ -180,9 +180,7 @@ impl Microkernel {
         for (&sum, &right) in sums.iter().zip(right) {
             let so_far = code.read(sum);
             let next = match self.arithmetic.product {
-                Some(product) => {
-                    code.pure(Node::MultiplyAdd(product, [left, right, so_far]), code.ty(so_far))
-                }
+                Some(product) => code.pure(Own::MultiplyAdd(product, [left, right, so_far]), code.ty(so_far)),
                 None => {
                     let term = code.binary(BinaryOp::Mul, left, right);
                     code.binary(BinaryOp::Add, so_far, term)

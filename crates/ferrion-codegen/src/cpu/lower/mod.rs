@@ -86,7 +86,7 @@ pub fn lower(facts: &Analysis) -> Result<Lowered> {
             .at(kernel.location(inst)));
     }
     let lanes = facts.target.isa.lanes();
-    let mut code = Builder::new(lanes);
+    let mut code = Builder::with_lanes(lanes);
     let (words, int) = (Ty::Pointer(DType::U64), Ty::Scalar(DType::I64));
     let params = [
         (words, "tensors"),

@@ -5,7 +5,7 @@ use super::evaluate::{Lanes, Ramp};
 use super::nest::{Extent, Sweep, with_coordinate};
 use super::{Home, Lowering};
 use crate::cpu::layout::default_dim;
-use crate::cpu::loops::{Expr, Node, Ty};
+use crate::cpu::loops::{Expr, Own, Ty};
 use ferrion_ir::{BinaryOp, Combine, CompareOp, DType, Inst, Number, Op, Value};
 
 /// How many elements are combined with each other before they join the total, which hides its latency.
@@ -122,7 +122,7 @@ impl Lowering<'_> {
         let order: Vec<_> = (0..self.lanes).map(source_of).collect();
         let one = |&expr: &Expr| {
             let vector = self.code.splat(expr);
-            self.code.pure(Node::Shuffle(vector, order.clone()), self.code.ty(vector))
+            self.code.pure(Own::Shuffle(vector, order.clone()), self.code.ty(vector))
         };
         tuple.iter().map(one).collect()
     }
@@ -196,7 +196,7 @@ impl Lowering<'_> {
                 total = this.combine(fold, &total, &partner);
             }
             let first_lane = |&expr: &Expr| match this.code.ty(expr) {
-                Ty::Vector(dtype) => this.code.pure(Node::FirstLane(expr), Ty::Scalar(dtype)),
+                Ty::Vector(dtype) => this.code.pure(Own::FirstLane(expr), Ty::Scalar(dtype)),
                 _ => expr,
             };
             let total: Tuple = total.iter().map(first_lane).collect();

@@ -2,7 +2,7 @@
 
 use super::Printer;
 use super::library::listed;
-use crate::cpu::loops::{Expr, Node, Place, Product, Spread, Ty};
+use crate::cpu::loops::{Expr, Node, Own, Place, Product, Spread, Ty};
 use crate::text::string_literal;
 use ferrion_ir::{AtomicOp, BinaryOp, CompareOp, DType, MemoryOrder, Number, UnaryOp};
 
@@ -109,7 +109,7 @@ impl Printer<'_> {
 
     fn mention(&mut self, expr: Expr) -> Code {
         if self.constant(expr).is_some()
-            || matches!(self.function.exprs[expr].node, Node::Iota | Node::Text(_))
+            || matches!(self.function.exprs[expr].node, Node::Own(Own::Iota | Own::Text(_)))
         {
             return self.compute(expr);
         }
@@ -206,29 +206,10 @@ impl Printer<'_> {
         let dtype = ty.dtype();
         match self.function.exprs[expr].node {
             Node::Const(number) => literal(number),
-            Node::Text(ref text) => tight(string_literal(text)),
             Node::Name => tight(self.name(expr)),
-            Node::Read(variable) => tight(self.name(variable)),
-            Node::Iota => tight(self.library.require(&format!("iota_{dtype}"))),
             Node::Splat(scalar) => self.helper("splat", dtype, &[scalar]),
-            Node::FirstLane(vector) => tight(format!(
-                "{}{}[0]",
-                self.operand(vector),
-                if is_wide(self.ty(vector)) { ".low" } else { "" }
-            )),
-            Node::AnyLane(mask) => {
-                let name = self.library.require("any_lane");
-                self.call(name, &[mask])
-            }
-            Node::Shuffle(vector, ref order) => {
-                let (low, high) = order.split_at(order.len() / 2);
-                let [low, high] = [low, high].map(|half| listed(half.iter().copied()));
-                let order = if is_wide(ty) { format!("({low}), ({high})") } else { format!("{low}, {high}") };
-                let name = self.library.require(&format!("shuffle_{dtype}"));
-                tight(format!("{name}({}, {order})", self.whole(vector)))
-            }
             Node::Unary(op, a) => self.unary(op, a),
-            Node::Binary(op, a, b) => self.binary(op, a, b),
+            Node::Binary(op, _, a, b) => self.binary(op, a, b),
             Node::Compare(op, a, b) if is_wide(self.ty(a)) => {
                 self.helper(op.name(), self.ty(a).dtype(), &[a, b])
             }
@@ -256,32 +237,58 @@ impl Printer<'_> {
                 let text = format!("({}){}", type_name(ty), self.operand(a));
                 Code { text, is_tight: matches!(ty, Ty::Scalar(_)) }
             }
-            Node::Widen(narrow, a) => self.by_vector("widen", narrow, a),
-            Node::Narrow(narrow, a) => self.by_vector("narrow", narrow, a),
-            Node::MultiplyAdd(product, operands) => match product {
+            Node::Own(ref own) => self.own(own, ty),
+        }
+    }
+
+    fn own(&mut self, own: &Own, ty: Ty) -> Code {
+        let dtype = ty.dtype();
+        match *own {
+            Own::Text(ref text) => tight(string_literal(text)),
+            Own::Read(variable) => tight(self.name(variable)),
+            Own::Iota => tight(self.library.require(&format!("iota_{dtype}"))),
+            Own::FirstLane(vector) => tight(format!(
+                "{}{}[0]",
+                self.operand(vector),
+                if is_wide(self.ty(vector)) { ".low" } else { "" }
+            )),
+            Own::AnyLane(mask) => {
+                let name = self.library.require("any_lane");
+                self.call(name, &[mask])
+            }
+            Own::Shuffle(vector, ref order) => {
+                let (low, high) = order.split_at(order.len() / 2);
+                let [low, high] = [low, high].map(|half| listed(half.iter().copied()));
+                let order = if is_wide(ty) { format!("({low}), ({high})") } else { format!("{low}, {high}") };
+                let name = self.library.require(&format!("shuffle_{dtype}"));
+                tight(format!("{name}({}, {order})", self.whole(vector)))
+            }
+            Own::Widen(narrow, a) => self.by_vector("widen", narrow, a),
+            Own::Narrow(narrow, a) => self.by_vector("narrow", narrow, a),
+            Own::MultiplyAdd(product, operands) => match product {
                 Product::Fused => self.helper("fma", dtype, &operands),
                 Product::Bf16Pairs => self.helper("dot_pairs", DType::BF16, &operands),
                 Product::I16Pairs => self.helper("dot_pairs", DType::I16, &operands),
                 Product::I8Quads => self.helper("dot_quads", DType::I8, &operands),
                 Product::U8I8Quads => self.helper("dot_quads", DType::U8, &operands),
             },
-            Node::Offset(pointer, index) => self.offset(pointer, index),
-            Node::Load(ref place) if ty.is_vector() => self.vector_access(place, None),
-            Node::Load(ref place) => {
+            Own::Offset(pointer, index) => self.offset(pointer, index),
+            Own::Load(ref place) if ty.is_vector() => self.vector_access(place, None),
+            Own::Load(ref place) => {
                 let element = self.element(place);
                 place.mask.map_or(tight(element.clone()), |mask| {
                     loose(format!("{} ? {element} : 0", self.operand(mask)))
                 })
             }
-            Node::Pause(nanoseconds) => {
+            Own::Pause(nanoseconds) => {
                 tight(format!("{}({})", self.library.require("pause_for"), self.whole(nanoseconds)))
             }
-            Node::Peek(pointer) => {
+            Own::Peek(pointer) => {
                 tight(format!("__atomic_load_n({}, __ATOMIC_RELAXED)", self.whole(pointer)))
             }
-            Node::Atomic(op, order, ref operands) => self.atomic(op, order, operands),
-            Node::Append(cursor, item) => match self.function.exprs[item].node {
-                Node::Text(ref text) => {
+            Own::Atomic(op, order, ref operands) => self.atomic(op, order, operands),
+            Own::Append(cursor, item) => match self.function.exprs[item].node {
+                Node::Own(Own::Text(ref text)) => {
                     let name = self.library.require("append_text");
                     tight(format!("{name}({}, {}, {})", self.whole(cursor), self.whole(item), text.len()))
                 }

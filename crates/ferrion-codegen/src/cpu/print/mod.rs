@@ -4,7 +4,7 @@ mod expression;
 mod library;
 
 use super::Target;
-use super::loops::{Block, Callee, Expr, Function, Module, Node, Spread, Stmt, Ty};
+use super::loops::{Block, Callee, Expr, Function, Module, Node, Own, Spread, Stmt, Ty};
 use crate::text::{self, comment, identifier};
 use cranelift_entity::{EntityRef, SecondaryMap};
 use library::Library;
@@ -128,7 +128,7 @@ impl<'a> Printer<'a> {
             Stmt::Let(expr) if !self.is_live(*expr) => return,
             Stmt::Let(expr) => {
                 let code = self.compute(*expr);
-                let is_alias = matches!(self.function.exprs[*expr].node, Node::Read(_));
+                let is_alias = matches!(self.function.exprs[*expr].node, Node::Own(Own::Read(_)));
                 if self.foldable[*expr] && (is_alias || code.text.len() <= LONGEST_INLINE) {
                     return self.folded[*expr] = Some(code);
                 }

@@ -1,7 +1,7 @@
 //! Collects statements.
 
 use super::Lowering;
-use crate::gpu::thread::{Expr, Node, Stmt, Var, VarData};
+use crate::gpu::thread::{Expr, Node, Stmt, Var, VarData, share};
 use ferrion_ir::{DType, Loc, PrimaryMap};
 
 #[derive(Default)]
@@ -11,8 +11,9 @@ pub struct Code {
 }
 
 impl Code {
-    pub fn finish(self) -> (PrimaryMap<Var, VarData>, Vec<Stmt>) {
-        (self.vars, self.body)
+    pub fn finish(mut self) -> (PrimaryMap<Var, VarData>, Vec<Stmt>) {
+        let body = share(&mut self.vars, self.body);
+        (self.vars, body)
     }
 
     pub fn push(&mut self, stmt: Stmt) {

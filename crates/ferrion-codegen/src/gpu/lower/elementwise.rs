@@ -48,6 +48,12 @@ impl Lowering<'_> {
             Op::Param(scalar) => Expr::new(dtype, Node::Param(scalar)),
             Op::Iota => self.position(layout, &register).cast(dtype),
             Op::Unary(op, a) => Expr::new(dtype, Node::Unary(op, self.care(value), of(a))),
+            Op::Binary(op @ (BinaryOp::Div | BinaryOp::Rem | BinaryOp::FloorDiv | BinaryOp::Mod), a, b)
+                if dtype.is_int() =>
+            {
+                let [a, b] = [a, b].map(|it| of(it).natural_if(self.cx.indices[it].range.0 >= 0));
+                a.binary(op, self.care(value), b)
+            }
             Op::Binary(op, a, b) => of(a).binary(op, self.care(value), of(b)),
             Op::Compare(op, a, b) => of(a).compare(op, of(b)),
             Op::Select { condition, on_true, on_false } => of(condition).select(of(on_true), of(on_false)),
@@ -58,6 +64,9 @@ impl Lowering<'_> {
     }
 
     fn care(&self, value: Value) -> Care {
+        if self.cx.must_not_fuse(value) {
+            return Care::Unfused;
+        }
         let relaxed = match self.cx.kernel.dtype(value) {
             DType::F32 => !self.decided.exact[value],
             dtype => dtype.is_int() && self.cx.indices[value].exact,

@@ -83,7 +83,10 @@ impl Printer<'_> {
             Node::Var(var) => self.var_name(*var),
             Node::Element(var, index) => format!("{}[{}]", self.var_name(*var), self.expr(index)),
             Node::Unary(op, care, a) => self.unary(*op, *care, a),
-            Node::Binary(op, care, a, b) => self.binary(*op, *care, a, b),
+            Node::Binary(op, care, a, b) => match expr.as_multiply_add() {
+                Some(operands) => self.apply(&maths("fma", dtype), &operands),
+                None => self.binary(*op, *care, a, b),
+            },
             Node::Compare(op, a, b) => {
                 let symbol = match op {
                     CompareOp::Eq => "==",
@@ -181,12 +184,12 @@ impl Printer<'_> {
                 None => self.apply("fast_divide", [a, b]),
             };
         }
-        let right = b.constant().map(Number::as_int);
-        let is_safe = match op {
-            BinaryOp::Div | BinaryOp::Rem => right.is_some_and(|divisor| divisor > 0),
-            BinaryOp::Shr => right.is_some_and(|count| (0..dtype.bits().into()).contains(&count)),
-            _ => matches!(op, BinaryOp::And | BinaryOp::Or | BinaryOp::Xor),
-        };
+        if care == Care::Unfused {
+            return self.apply(&format!("__{}{op}_rn", if dtype == DType::F32 { 'f' } else { 'd' }), [a, b]);
+        }
+        // Only signed overflow is undefined, and narrower integers are promoted to `int`.
+        let is_safe = matches!(dtype, DType::U32 | DType::U64)
+            || !matches!(op, BinaryOp::Add | BinaryOp::Sub | BinaryOp::Mul | BinaryOp::Shl);
         // A sum's left operand and a product within a sum need no brackets.
         let needs_no_brackets = |x: &Expr, is_left: bool| {
             let is_plain =
@@ -218,8 +221,7 @@ impl Printer<'_> {
             BinaryOp::Max => format!("greatest<{name}>"),
             BinaryOp::Rem if dtype.is_float() => maths("fmod", dtype),
             BinaryOp::Pow | BinaryOp::Atan2 => maths(op.name(), dtype),
-            BinaryOp::Add | BinaryOp::Sub | BinaryOp::Mul => format!("wrap_{op}<{name}>"),
-            _ => format!("int_{op}<{name}>"),
+            _ => format!("wrap_{op}<{name}>"),
         };
         self.call(&function, &operands)
     }

@@ -1,11 +1,13 @@
 //! Expressions, with constructors that fold what is constant.
 
 use super::Var;
+pub use crate::scalar::Care;
+use ferrion_ir::algebra::{Folded, Known, fold_binary};
 use ferrion_ir::{BinaryOp, CompareOp, DType, Number, Scalar, Tensor, UnaryOp};
 use std::sync::Arc;
 
 /// All are `I32`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Special {
     ThreadId,
     BlockId,
@@ -15,7 +17,7 @@ pub enum Special {
     SharedBase,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Space {
     Global,
     /// Global memory that nothing writes during the launch.
@@ -27,17 +29,8 @@ pub enum Space {
     Peer(u32),
 }
 
-/// How much of the tile IR's meaning the printed operation must keep. The simulator computes all alike.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Care {
-    Full,
-    /// Integers: nothing overflows, a divisor is above 0 and a shift's count is in range.
-    /// Floats: a few units in the last place do not matter.
-    Relaxed,
-}
-
 /// `shfl.sync` over the whole warp.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Shuffle {
     /// From the lane whose number is this one's XOR the operand.
     Butterfly,
@@ -45,7 +38,7 @@ pub enum Shuffle {
     Index,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, PartialEq, Eq, Hash)]
 pub enum Node {
     Const(Number),
     Special(Special),
@@ -75,15 +68,32 @@ pub enum Node {
     Shuffle(Shuffle, Expr, Expr),
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Expr {
     pub dtype: DType,
     pub node: Arc<Node>,
     /// The bits that an `I32` may have set.
     reach: u32,
+    is_natural: bool,
 }
 
 impl Node {
+    pub fn operands(&self) -> Vec<&Expr> {
+        match self {
+            Node::Const(_) | Node::Special(_) | Node::Param(_) | Node::Address(_) | Node::Var(_) => {
+                Vec::new()
+            }
+            Node::Element(_, a) | Node::Unary(_, _, a) | Node::Cast(a) | Node::Bitcast(a) => vec![a],
+            Node::Binary(_, _, a, b)
+            | Node::Compare(_, a, b)
+            | Node::Unpack(a, b)
+            | Node::Shuffle(_, a, b) => vec![a, b],
+            Node::Select(a, b, c) => vec![a, b, c],
+            Node::Pack(parts) => parts.iter().collect(),
+            Node::Load { address, predicate, .. } => [address].into_iter().chain(predicate).collect(),
+        }
+    }
+
     fn reach(&self) -> Option<u32> {
         let natural = |x: &Expr| x.constant().and_then(|x| u32::try_from(x.as_int()).ok());
         let reach = match self {
@@ -117,7 +127,50 @@ impl From<Special> for Expr {
 impl Expr {
     pub fn new(dtype: DType, node: Node) -> Expr {
         let reach = if dtype == DType::I32 { node.reach().unwrap_or(u32::MAX) } else { u32::MAX };
-        Expr { dtype, node: Arc::new(node), reach }
+        Expr { dtype, node: Arc::new(node), reach, is_natural: false }
+    }
+
+    /// The same operation on what `next` gives for each operand in order.
+    pub fn with_operands(&self, mut next: impl FnMut() -> Expr) -> Expr {
+        let node = match *self.node {
+            Node::Const(_) | Node::Special(_) | Node::Param(_) | Node::Address(_) | Node::Var(_) => {
+                return self.clone();
+            }
+            Node::Element(var, _) => Node::Element(var, next()),
+            Node::Unary(op, care, _) => Node::Unary(op, care, next()),
+            Node::Binary(op, care, ..) => Node::Binary(op, care, next(), next()),
+            Node::Compare(op, ..) => Node::Compare(op, next(), next()),
+            Node::Select(..) => Node::Select(next(), next(), next()),
+            Node::Cast(_) => Node::Cast(next()),
+            Node::Bitcast(_) => Node::Bitcast(next()),
+            Node::Pack(ref parts) => Node::Pack(parts.iter().map(|_| next()).collect()),
+            Node::Unpack(..) => Node::Unpack(next(), next()),
+            Node::Load { space, ref predicate, .. } => {
+                Node::Load { space, address: next(), predicate: predicate.as_ref().map(|_| next()) }
+            }
+            Node::Shuffle(mode, ..) => Node::Shuffle(mode, next(), next()),
+        };
+        Expr::new(self.dtype, node)
+    }
+
+    /// The same integer, with what the caller knows: whether it is never negative.
+    pub fn natural_if(self, is_natural: bool) -> Expr {
+        Expr { is_natural, ..self }
+    }
+
+    pub fn is_natural(&self) -> bool {
+        self.is_natural
+    }
+
+    /// `[a, b, c]`, if this is a sum of floats that is rounded once, as `a * b + c`.
+    pub fn as_multiply_add(&self) -> Option<[Expr; 3]> {
+        let Node::Binary(BinaryOp::Add, care, left, right) = &*self.node else { return None };
+        let fused = |(product, addend): (&Expr, &Expr)| match &*product.node {
+            Node::Binary(BinaryOp::Mul, _, a, b) => Some([a, b, addend].map(Expr::clone)),
+            _ => None,
+        };
+        let may_fuse = self.dtype.is_float() && *care != Care::Unfused;
+        [(left, right), (right, left)].into_iter().filter(|_| may_fuse).find_map(fused)
     }
 
     /// The same `I32`, which the caller knows to lie in `0..count`.
@@ -162,23 +215,13 @@ impl Expr {
     }
 
     pub fn binary(self, op: BinaryOp, care: Care, other: Expr) -> Expr {
-        use BinaryOp::*;
-        if !self.dtype.is_float() {
-            let neutral = match op {
-                Sub | Shl | Shr => Some(Number::zero(self.dtype)),
-                Div => Number::identity(Mul, self.dtype),
-                _ => Number::identity(op, self.dtype),
-            };
-            match (self.constant(), other.constant()) {
-                (Some(a), Some(b)) => return a.binary(op, b).into(),
-                (_, Some(b)) if Some(b) == neutral => return self,
-                (Some(a), _) if Some(a) == Number::identity(op, self.dtype) => return other,
-                (Some(x), _) | (_, Some(x)) if matches!(op, Mul | And) && x.bits() == 0 => return x.into(),
-                (_, Some(b)) if op == Rem && b.bits() == 1 => return self.like(0),
-                _ => {}
-            }
+        let [a, b] = [&self, &other].map(|it| Known::new(it.dtype, it.constant()));
+        match fold_binary(op, a, b, false) {
+            Some(Folded::Left) => self,
+            Some(Folded::Right) => other,
+            Some(Folded::Constant(number)) => number.into(),
+            None => Expr::new(self.dtype, Node::Binary(op, care, self, other)),
         }
-        Expr::new(self.dtype, Node::Binary(op, care, self, other))
     }
 
     pub fn compare(self, op: CompareOp, other: impl Operand) -> Expr {
