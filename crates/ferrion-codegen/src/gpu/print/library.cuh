@@ -10,19 +10,7 @@ template <class T> DEVICE T wrap_neg(T a) { return (T)(0 - (u64)a); }
 
 template <class T> DEVICE T wrap_abs(T a) { return a > 0 ? a : wrap_neg(a); }
 
-template <class T> DEVICE bool is_negative(T a) { return !(a > 0) && a != 0; }
-
-template <class T> DEVICE T int_div(T a, T b) { return b == 0 ? 0 : is_negative(b) && b == (T)-1 ? wrap_neg(a) : a / b; }
-
-template <class T> DEVICE T int_rem(T a, T b) { return wrap_sub(b == 0 ? b : a, wrap_mul(int_div(a, b), b)); }
-
-template <class T> DEVICE T int_floordiv(T a, T b) { return int_div(a, b) - (int_rem(a, b) != 0 && is_negative((T)(a ^ b))); }
-
-template <class T> DEVICE T int_mod(T a, T b) { T r = int_rem(a, b); return r != 0 && is_negative((T)(a ^ b)) ? r + b : r; }
-
-template <class T> DEVICE T int_shl(T a, T b) { return (u64)b < 8 * sizeof(T) ? (T)((u64)a << b) : 0; }
-
-template <class T> DEVICE T int_shr(T a, T b) { return (u64)b < 8 * sizeof(T) ? a >> b : is_negative(a) ? (T)-1 : 0; }
+template <class T> DEVICE T wrap_shl(T a, T b) { return (T)((u64)a << b); }
 
 template <class T> DEVICE T least(T a, T b) { return a < b || a != a ? a : b; }
 

@@ -28,6 +28,7 @@ pub(super) enum Function {
     Binary(BinaryOp),
     Compare(CompareOp),
     Select,
+    MultiplyAdd,
     Cast,
     Bitcast,
     /// Puts the first argument into the second, from this bit on.
@@ -61,6 +62,10 @@ impl Formula {
             Function::Unary(op) => lanes::unary(op, to, a, out),
             Function::Binary(op) => lanes::binary(op, to, a, b, out),
             Function::Compare(op) => lanes::compare(op, from, a, b, out),
+            Function::MultiplyAdd => each(&|lane| {
+                let [a, b, c] = [a, b, c].map(|factor| Number::from_bits(to, factor[lane]));
+                a.multiply_add(b, c).bits()
+            }),
             Function::Select => lanes::select(a, b, c, out),
             Function::Cast => lanes::cast(from, to, a, out),
             Function::Bitcast => lanes::bitcast(to, a, out),
@@ -310,6 +315,11 @@ impl<'a> Flattener<'a> {
     }
 
     fn evaluate_afresh(&mut self, expr: &Expr) -> Outcome<Operand> {
+        if let Some([a, b, c]) = expr.as_multiply_add() {
+            let arguments = [self.evaluate(&a)?, self.evaluate(&b)?, self.evaluate(&c)?];
+            let formula = Formula { function: Function::MultiplyAdd, from: expr.dtype, to: expr.dtype };
+            return Ok(self.compute(formula, arguments));
+        }
         let (function, arguments): (Function, &[&Expr]) = match &*expr.node {
             Node::Const(number) => return Ok(Operand::Const(*number)),
             Node::Special(special) => return Ok(Operand::Reg(self.preset(Preset::Special(*special)))),

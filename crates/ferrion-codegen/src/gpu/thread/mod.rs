@@ -7,9 +7,11 @@
 //! Each hardware statement means what the PTX instruction named beside it does.
 
 mod expr;
+mod share;
 mod stmt;
 
 pub use expr::{Care, Expr, Node, Shuffle, Space, Special};
+pub use share::share;
 pub use stmt::{Mma, Stmt, Wgmma, WgmmaLhs};
 
 use cranelift_entity::{PrimaryMap, entity_impl};
