@@ -131,7 +131,7 @@ class Case:
         return replace(self, tensors=list(map(changed, self.tensors)), scalars=scalars)
 
     def calls(self):
-        """The calls that one kernel gets. A later one must not take code that relies on facts of the first."""
+        """The calls of one kernel. The second must not take code that relies on facts of the first."""
         return {0: [self, self.shifted()], 1: [self.shifted(), self]}.get(self.seed % 11, [self])
 
     def parameters(self):

@@ -118,7 +118,7 @@ def mismatch(call, kernel, world, expected, device):
     if expected.raises != raised:
         return "wrong result\nan index was out of range, and nothing was raised"
     if world.history() != expected.history:
-        return f"wrong result\nhost code left {world.history()[0]}, not {expected.history[0]}, or drew other numbers"
+        return f"wrong result\nhost code's effects are {world.history()[0]}, not {expected.history[0]}"
     # After an error only the memory around the tensors is settled.
     compared = call.padding() if raised else dict.fromkeys(storages, slice(None))
     tolerances = {spec.name: spec.tolerance for spec in call.tensors}

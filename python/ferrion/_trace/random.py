@@ -10,7 +10,7 @@ import torch
 from .. import _native, exc
 from .context import current
 from .registry import implements
-from .values import Block, builder, lengths, unwrap
+from .values import Block, builder, lengths, unwrap, wrap
 
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15 - (1 << 64)
 """An odd step, so that its multiples are distinct seeds."""
@@ -44,43 +44,33 @@ def randint(shape: Sequence[Any], low: Any, high: Any, seed: Any, device: object
 
 
 class Seeds:
-    """Hands out the seeds that host code drew, one for each call of a random function.
+    """Hands out the seeds that host code drew, one for each call of a random function."""
 
-    `loop_indices` follows the loops that are open: the index of each grid loop, and `None` for a `while`.
-    """
-
-    def __init__(self, drawn: Any, loop_indices: Sequence[Any]) -> None:
-        self._drawn, self._loop_indices = drawn, loop_indices
-        self._calls = 0
+    def __init__(self, drawn: Any, *_: object) -> None:
+        self._drawn, self._calls = drawn, 0
 
     def next(self) -> Any:
-        if any(index is None for index in self._loop_indices):
-            remedy = "Count the turns, and pass the count to `hl.rand` in its seed or its offsets."
-            raise exc.NotAllowedOnDevice("PyTorch's random functions would repeat in a `while` loop", remedy)
-        count = int(self._drawn.size(0))
-        seed = self._drawn[self._calls % count]
-        # The offsets tell tiles apart, but not the turns of an unrolled loop or of a loop over indices.
-        for turn in (self._calls // count, *self._loop_indices):
-            seed = seed if isinstance(turn, int) and turn == 0 else (seed + turn) * _GOLDEN_RATIO
+        rounds, position = divmod(self._calls, int(self._drawn.size(0)))
         self._calls += 1
-        return seed
+        # An unrolled loop makes more calls than host code saw.
+        return (self._drawn[position] + rounds) * _GOLDEN_RATIO if rounds else self._drawn[position]
 
 
-def _fresh_seed() -> Any:
+def _fresh_seed(shape: Any) -> Any:
     seeds = current().seeds
     if seeds is None:
         remedy = "Call it in the kernel, or in a function that the kernel itself calls; or use `hl.rand`."
         raise exc.NotAllowedOnDevice(
             "this random function was not seen in time to draw a seed for it", remedy
         )
-    return seeds.next()
+    return wrap(_native.own_seed(builder(), unwrap(seeds.next()), lengths(shape)))
 
 
 def _floats(distribution: str, shape: Any, dtype: Any) -> Any:
     dtype = dtype or torch.float32
     if not dtype.is_floating_point:
         raise exc.TypeInferenceError(f"random floats cannot have the dtype {dtype}", "Use `torch.randint`.")
-    numbers = _sample(distribution, _fresh_seed(), _offsets(shape))[0]
+    numbers = _sample(distribution, _fresh_seed(shape), _offsets(shape))[0]
     if distribution == "uniform" and dtype.itemsize < 4:
         numbers = numbers.clamp(max=1 - torch.finfo(dtype).eps / 2)  # Or it could round up to 1.
     return numbers.to(dtype)
@@ -111,7 +101,7 @@ def _randint(*arguments: Any, dtype: Any = None, **named: Any) -> Any:
     given = [*arguments, *(named[name] for name in ("low", "high", "size") if name in named)]
     *bounds, shape = given
     low, high = bounds if len(bounds) == 2 else [0, *bounds]
-    return randint(shape, low, high, _fresh_seed()).to(dtype or torch.int64)
+    return randint(shape, low, high, _fresh_seed(shape)).to(dtype or torch.int64)
 
 
 @implements("randint_like")

@@ -198,10 +198,11 @@ pub struct Builder {
 
     /// The beginning, the end and the step of each loop, by its index.
     loops: HashMap<Value, [Operand; 3]>,
+    /// The parameters that count the turns of `while` loops, for the regions that have asked for one.
+    turns: HashMap<Region, Value>,
     /// The positions in tiles, which are taken not to wrap.
     unwrapped: HashSet<Value>,
     positions: Vec<bounds::Position>,
-    ranges: HashMap<Value, (i128, i128)>,
 }
 
 impl Builder {
@@ -234,14 +235,10 @@ impl Builder {
             zeroed: HashMap::new(),
             axis_masks: HashSet::new(),
             loops: HashMap::new(),
+            turns: HashMap::new(),
             unwrapped: HashSet::new(),
             positions: Vec::new(),
-            ranges: HashMap::new(),
         }
-    }
-
-    pub fn warnings(&self) -> &[Error] {
-        &[]
     }
 
     pub fn options(&self) -> Options {

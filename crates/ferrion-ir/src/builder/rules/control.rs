@@ -3,7 +3,9 @@
 use super::masks::Mask;
 use super::promote::{category, fits_in};
 use crate::builder::{Block, Builder, MAX_NESTING, Operand, Scope};
-use crate::{DType, Definition, Error, ErrorKind, Op, PrintPart, Region, Result, Type, Value};
+use crate::{
+    BinaryOp, DType, Definition, Error, ErrorKind, Op, PrintPart, Region, Result, Type, Value, ValueData,
+};
 
 /// What an open region is part of.
 pub(crate) enum Construct {
@@ -154,6 +156,38 @@ impl Builder {
         Ok(self.open_loop(construct, None, &carried)?.1)
     }
 
+    /// How many turns each open `while` loop has made.
+    pub(crate) fn while_turns(&mut self) -> Vec<Value> {
+        let is_while = |it: &Scope| {
+            matches!(it.construct, Construct::WhileCondition { .. } | Construct::WhileBody { .. })
+        };
+        let depths: Vec<usize> =
+            (0..self.scopes.len()).filter(|&depth| is_while(&self.scopes[depth])).collect();
+        depths.into_iter().map(|depth| self.turn(depth, self.scopes[depth].region)).collect()
+    }
+
+    /// It joins the region's parameters when the loop is closed.
+    fn turn(&mut self, depth: usize, region: Region) -> Value {
+        let data =
+            ValueData { ty: Type::scalar(DType::I64), definition: Definition::Param(region, 0), name: None };
+        let turn = *self.turns.entry(region).or_insert_with(|| self.kernel.values.push(data));
+        self.homes[turn] = Some((depth, region));
+        turn
+    }
+
+    /// If the innermost loop is a `while` whose turns were asked for, what its count starts at and becomes.
+    fn count_turns(&mut self) -> Option<[Value; 2]> {
+        let (&Construct::WhileBody { condition, .. }, depth) = (self.construct(), self.scopes.len() - 1)
+        else {
+            return None;
+        };
+        let regions = [condition, self.scopes[depth].region];
+        regions.iter().any(|region| self.turns.contains_key(region)).then_some(())?;
+        let ([_, turn], [zero, one]) =
+            (regions.map(|it| self.turn(depth, it)), [0, 1].map(|it| self.int(DType::I64, it)));
+        Some([zero, self.binary(BinaryOp::Add, turn, one)])
+    }
+
     /// Closes the innermost loop, and gives the last carried values. `names` are theirs, for errors.
     pub fn end_loop(&mut self, successors: &[Operand], names: &[String]) -> Result<Vec<Operand>> {
         let (Construct::For { carried, .. } | Construct::WhileBody { carried, .. }) = self.construct() else {
@@ -173,10 +207,13 @@ impl Builder {
             yields.push(Block { value: self.where_valid(next, params[at]), ..next });
         }
 
-        let scope = self.close(yields.iter().map(|block| block.value).collect())?;
+        let count = self.count_turns();
+        let scope =
+            self.close(yields.iter().map(|block| block.value).chain(count.map(|it| it[1])).collect())?;
         self.loc = scope.loc;
         self.prune(scope.region, &carried, &changed);
-        let inits: Vec<Value> = changed.iter().map(|&at| carried[at].value).collect();
+        let inits: Vec<Value> =
+            changed.iter().map(|&at| carried[at].value).chain(count.map(|it| it[0])).collect();
         let types = inits.iter().map(|&init| self.type_of(init)).collect();
         let op = match scope.construct {
             Construct::For { range: [begin, end, step], .. } => {
@@ -210,6 +247,10 @@ impl Builder {
             } else {
                 self.replaced.insert(param, carried[at].value);
             }
+        }
+        if let Some(&turn) = self.turns.get(&region) {
+            self.kernel.values[turn].definition = Definition::Param(region, params.len());
+            params.push(turn);
         }
         self.kernel.regions[region].params = params;
     }

@@ -186,10 +186,6 @@ impl Builder {
         Ok(distinct(masks))
     }
 
-    pub(crate) fn contraction_masks(&mut self, block: Block, dims: &[usize]) -> Result<Vec<Mask>> {
-        self.masks_along(block, dims)
-    }
-
     /// Which lanes of `block` are valid; `None` if all are. A jagged axis without its parent has no mask.
     pub(crate) fn valid_lanes(&mut self, block: Block) -> Option<Value> {
         let axes = self.axes_of(block.value);

@@ -1,7 +1,6 @@
 //! Random numbers: Philox 4x32 with 10 rounds (Salmon et al., SC 2011), a pure function of a seed and an
 //! offset. An element's offset is its position in the whole iteration space, so block sizes do not matter.
 
-use super::control::Construct;
 use crate::builder::core::lane::Lane;
 use crate::builder::{Block, Builder, Operand, Tile};
 use crate::{Axis, BinaryOp, DType, ErrorKind, Result, UnaryOp, Value, named_enum};
@@ -107,15 +106,6 @@ impl Builder {
 
     /// `seed`, made different for each program and each turn that the offsets of `shape` do not tell apart.
     pub fn own_seed(&mut self, seed: Operand, shape: &[Operand]) -> Result<Operand> {
-        if self
-            .scopes
-            .iter()
-            .any(|it| matches!(it.construct, Construct::WhileCondition { .. } | Construct::WhileBody { .. }))
-        {
-            let remedy = "Count the turns, and pass the count to `hl.rand` in its seed or its offsets.";
-            let cause = "PyTorch's random functions would repeat in a `while` loop";
-            return Err(self.error(ErrorKind::NotAllowedOnDevice, cause, remedy));
-        }
         let mut counted = Vec::new();
         for tile in self.axes_for(shape)?.into_iter().filter_map(|axis| self.running_tile(axis)) {
             counted.push(tile);
@@ -131,7 +121,7 @@ impl Builder {
         let open =
             self.loops.keys().copied().filter(|&index| self.depth(index).is_some() && !is_counted(index));
         let (open, mut seed) = (BTreeSet::from_iter(open), self.convert(seed, DType::I64));
-        for index in open {
+        for index in open.into_iter().chain(self.while_turns()) {
             let index = self.cast(index, DType::I64);
             seed = self.formula([seed, index], |[seed, index]| (seed + index) * GOLDEN_RATIO);
         }
