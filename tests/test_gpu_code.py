@@ -1,8 +1,8 @@
 """The benchmarks' default kernels compile to the machine code that they are meant to. No GPU is needed."""
 
 import importlib.util
-import math
 import re
+import runpy
 import sys
 from pathlib import Path
 
@@ -59,22 +59,39 @@ def test_other_gpus_use_what_they_have(target, name, used, unused):
     assert [text for text in used + unused if text in code.source] == used
 
 
-def test_indices_full_of_divisions_get_few_lanes_for_each_thread():
-    """With more, NVRTC takes up to a minute."""
+def checked_product(a, b, tags):
+    out = torch.empty([a.size(0), b.size(1)], device=a.device)
+    for i, j in hl.tile(out.size()):
+        acc = hl.zeros([i, j])
+        for k in hl.tile(a.size(1)):
+            assert tags[k.id] >= 0, 'a "tag" is 100% negative'
+            acc = hl.dot(a[i, k], b[k, j], acc=acc)
+        out[i, j] = acc
+    return out
 
-    def scrambled(out, x, radices):
-        for t in hl.tile(out.size(0)):
-            total = hl.zeros([t])
-            for turn in hl.tile(x.size(0)):
-                index = t.index[:, None] + turn.index[None, :]
-                for radix in radices:
-                    index = index // radix + index % radix
-                total = total + x[index].sum(1)
-            out[t] = total
 
-    arguments = torch.empty(1 << 20, device="meta"), torch.empty(4096, device="meta"), (3,) * 6
-    config = _debug.candidates(scrambled, arguments, "sm_90")[0]
-    assert math.prod(config.block_sizes) <= 4 * 32 * config.num_warps
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_an_assertion_names_its_line_and_serialises_no_product(target):
+    a, tags = torch.empty(4096, 4096, device="meta").half(), torch.empty(4096, device="meta").int()
+    (code,) = _debug.code(checked_product, (a, a, tags), target=target)
+    assert b': a "tag" is 100% negative' in code.cubin and __file__.encode() in code.cubin
+    assert "C75" not in code.log and code.spilled_bytes == 0
+    assert ("report_failure" in code.source) == (target == "sm_90")
+
+
+def test_the_block_sizes_of_many_loops_are_searched_in_groups(tmp_path):
+    loops = "".join(
+        f"        for k{n} in hl.tile(512):\n            s += x[t, k{n}].sum(1)\n" for n in range(40)
+    )
+    path = tmp_path / "many_loops.py"
+    path.write_text(
+        "import ferrion.language as hl\ndef sums(x):\n    for t in hl.tile(64):\n        s = hl.zeros([t])\n"
+        f"{loops}        x[t, 0] = s\n"
+    )
+    sums, x = runpy.run_path(str(path))["sums"], torch.empty(64, 512, device="meta")
+    config = {"block_sizes": [4] + [64] * 40}
+    sizes = {tuple(other["block_sizes"]) for other in _debug.neighbours(sums, [x], config, "sm_90")}
+    assert 8 < len(sizes) < 40
 
 
 def test_a_short_scanned_range_is_one_tile():

@@ -13,7 +13,7 @@ impl Printer<'_> {
         let program = self.program;
         let case = |(number, error): (usize, &Error)| {
             let at = error.location.clone().unwrap_or_default();
-            let message = string_literal(&format!("{}: {}, in {}", error.kind, error.cause, at.text.trim()));
+            let message = string_literal(&format!("{} at {}: {}", error.kind, at.text.trim(), error.cause));
             let (file, function) = (string_literal(&at.file), string_literal(&program.name));
             format!(
                 "  if (number == {number}) __assertfail({message}, {file}, {}, {function}, 1);\n",

@@ -44,8 +44,6 @@ const REDUCTION_INSTRUCTIONS: f64 = 10.0;
 const CROSSING_INSTRUCTIONS: f64 = 4.0;
 /// To bring a row's and a column's element from shared memory for ordinary multiply-adds.
 const OPERAND_INSTRUCTIONS: f64 = 4.0;
-/// A thread's code with this many run-time divisions takes NVRTC about 3 s, and with eight times as many a minute.
-const MOST_DIVISIONS: f64 = 512.0;
 
 // Registers of each thread.
 const ADDRESS_REGISTERS: f64 = 24.0;
@@ -366,6 +364,5 @@ fn cycles(profile: &Profile, target: &Target, way: Way) -> f64 {
     let bulk = PER_REGISTER * (registers - LIGHT_REGISTERS).max(0.0) + PER_INSTRUCTION * code;
     let bulk = if profile.dots.is_empty() { bulk } else { 0.0 };
     let unwieldy = 1.0 + bulk + PER_MISSING_WARP * (SCHEDULERS - warps).max(0.0);
-    let excess = excess.max(profile.written_divisions / (threads * MOST_DIVISIONS));
     (blend(&[memory, each * busy, rounds * alone]) + tail) * unwieldy * excess.powi(3)
 }

@@ -48,8 +48,6 @@ pub struct Profile {
     pub special_operations: f64,
     /// Instructions that every thread runs whatever the block's size.
     pub scalar_operations: f64,
-    /// Divisions by run-time integers in the code, where each use of an index or a mask works it out anew.
-    pub written_divisions: f64,
     /// Reductions, and the lanes of their results.
     pub reductions: f64,
     pub reduced_lanes: f64,
@@ -93,8 +91,6 @@ pub struct Profiler {
     /// The dimensions of each block along which it varies, and whether a dot went into it.
     varies: SecondaryMap<Value, u32>,
     from_dot: SecondaryMap<Value, bool>,
-    /// The divisions by run-time integers that one lane of an index or a mask takes.
-    divisions: SecondaryMap<Value, f64>,
 }
 
 impl Profiler {
@@ -104,17 +100,12 @@ impl Profiler {
         let (mut is_free, mut varies, mut from_dot) =
             (SecondaryMap::new(), SecondaryMap::with_default(u32::MAX), SecondaryMap::new());
         let mut is_formula: SecondaryMap<Value, bool> = SecondaryMap::new();
-        let mut divisions: SecondaryMap<Value, f64> = SecondaryMap::new();
         for inst in kernel.walk(kernel.body) {
             let (op, operands) = (&kernel.insts[inst].op, kernel.insts[inst].op.operands());
             for &result in &kernel.insts[inst].results {
                 let is_view = matches!(op, Op::View { .. } | Op::Reshape(_));
                 let of_formulas = operands.iter().all(|&x| is_formula[x] || kernel.ty(x).rank() == 0);
                 is_formula[result] = of_formulas && (is_view || op.is_elementwise() || *op == Op::Iota);
-                if is_formula[result] && kernel.ty(result).rank() > 0 {
-                    let inherited: f64 = operands.iter().map(|&x| divisions[x]).sum();
-                    divisions[result] = (inherited + f64::from(divides_at_run_time(&kernel, op))).min(1e3);
-                }
                 is_free[result] = is_formula[result]
                     || is_view
                     || (matches!(op, Op::Load(_)) && feeds_only_dots(&kernel, &uses, result));
@@ -143,7 +134,6 @@ impl Profiler {
             is_free,
             varies,
             from_dot,
-            divisions,
         }
     }
 
@@ -171,7 +161,6 @@ impl Profiler {
             &mut profile.scattered_bytes,
             &mut profile.lane_operations,
             &mut profile.special_operations,
-            &mut profile.written_divisions,
             &mut profile.streamed_bytes,
             &mut profile.loaded_bytes,
             &mut profile.live_words,
@@ -181,17 +170,6 @@ impl Profiler {
         }
         Some(profile)
     }
-}
-
-fn divides_at_run_time(kernel: &Kernel, op: &Op) -> bool {
-    let Op::Binary(BinaryOp::Div | BinaryOp::FloorDiv | BinaryOp::Rem | BinaryOp::Mod, _, mut divisor) = *op
-    else {
-        return false;
-    };
-    while let Some(&Op::View { source, .. }) = kernel.op(divisor) {
-        divisor = source;
-    }
-    !kernel.dtype(divisor).is_float() && !matches!(kernel.op(divisor), Some(Op::Const(_) | Op::Length(_)))
 }
 
 fn feeds_only_dots(kernel: &Kernel, uses: &Uses, value: Value) -> bool {
@@ -356,10 +334,6 @@ impl Count<'_> {
         let lanes = self.lanes(block);
         self.profile.largest = self.profile.largest.max(self.resident_lanes(block));
         self.profile.scalar_operations += repeats;
-        if data.results.iter().all(|&result| self.of.divisions[result] == 0.0) {
-            let each: f64 = data.op.operands().iter().map(|&x| self.of.divisions[x]).sum();
-            self.profile.written_divisions += each * self.resident_lanes(block);
-        }
         let (mut plain, mut special) = (if self.of.is_free[block] { 0.0 } else { 1.0 }, 0.0);
         match data.op {
             Op::For { begin, end, step, body, .. } => {
