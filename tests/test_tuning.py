@@ -220,6 +220,34 @@ def test_the_log_explains_a_miss_and_a_new_shape_starts_from_the_nearest(device,
     assert "starts from the config for the sizes [1000]" in log
 
 
+def test_a_config_says_where_it_came_from(device):
+    x = torch.randn(100, device=device)
+    for settings, origin in [
+        ({"config": TWO[0]}, "given"),
+        ({"autotune_effort": "none"}, "model"),
+        ({"configs": TWO}, "search"),
+        ({"configs": TWO}, "cache"),
+    ]:
+        (kernel := ferrion.kernel(double, **settings))(x)
+        assert kernel.bind([x]).config.origin == origin
+    assert "Config (tuned earlier)" in ferrion.explain(kernel, [x])
+
+
+def test_a_miss_in_a_table_is_logged_once_or_else_raises(device, tmp_path, caplog):
+    x, path = torch.randn(100, device=device), tmp_path / "table.json"
+    kernel = ferrion.aot_kernel(double, table=path)
+    kernel.table.record(kernel.table_row([x], {})._replace(config=TWO[0]))
+    for each in (x, x[:50], x[:50]):
+        assert_close(kernel(each), each * 2)
+    assert [kernel.bind([each]).config.origin for each in (x, x[:50])] == ["table", "model"]
+    (message,) = caplog.messages
+    assert "table.json has no config for double(float32[50])" in message
+    strict = ferrion.aot_kernel(double, table=path, strict_table=True)
+    assert_close(strict(x), x * 2)
+    with pytest.raises(exc.NotInTable, match=r"float32\[50\]"):
+        strict(x[:50])
+
+
 def test_a_changed_helper_is_tuned_anew(device, capsys):
     def apply(x, helper):
         out = torch.empty_like(x)

@@ -23,7 +23,6 @@ if hasattr(_torch, "show_to_dynamo"):
     Kernel.call_traced = staticmethod(lambda kernel, *rest: _torch.call_if_tracing(kernel._token, *rest))
 
 
-
 TARGETS = _native.TARGETS
 
 

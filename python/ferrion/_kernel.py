@@ -54,7 +54,11 @@ class Kernel(Dispatcher, Generic[_R]):
     ) -> None:
         super().__init__(fn, configs=configs, settings=settings, key=key)
         functools.update_wrapper(self, fn, updated=())
-        vars(self).update(vars(fn) | vars(self))
+        # `torch.library` reads these four to infer a schema.
+        borrowed = {
+            name: getattr(fn, name) for name in ("__code__", "__defaults__", "__globals__", "__kwdefaults__")
+        }
+        vars(self).update(vars(fn) | borrowed | vars(self))
         # Each holds its example tensors, which the kernel must not keep alive.
         self._bound: weakref.WeakValueDictionary[Hashable, BoundKernel[_R]] = weakref.WeakValueDictionary()
         for extend in self.on_creation:

@@ -142,6 +142,24 @@ def test_a_number_that_an_effect_may_depend_on_takes_the_cost_models_choice():
     assert list(seen) == kernel.bind([x]).config.block_sizes == kernel.bind([x]).default_config().block_sizes
 
 
+def test_a_module_with_state_whose_result_the_loop_reads():
+    def normalised_relu(x, norm):
+        y = norm(x)
+        out = torch.empty_like(y)
+        for i in hl.tile(y.size(0)):
+            out[i, :] = y[i, :].relu()
+        return out
+
+    norm = torch.nn.BatchNorm1d(10, device=DEVICE).requires_grad_(False)
+    kernel, args, calls = tuned(normalised_relu), (ones(200, 10) * 5, norm), []
+    norm.register_forward_hook(lambda *_: calls.append(None))
+    kernel.bind(args).to_code()
+    kernel.autotune(args, force=False)
+    kernel(*args)
+    check(norm.running_mean, ones(10) * 0.5)
+    assert len(calls) == norm.num_batches_tracked == 1
+
+
 def test_a_python_counter_in_an_argument():
     def step(weight, state):
         state["step"] += 1

@@ -71,8 +71,8 @@ class PrivateMemory:
         """Whether candidates must agree on what they write there."""
         return True
 
-    def after_launch(self) -> None:
-        """Is called between a launch and the next step."""
+    def before_step(self, launches: bool) -> None:
+        """Memory that other ranks share must know where launches end."""
 
     def close(self) -> None:
         self._copies.clear()

@@ -67,7 +67,6 @@ class Rehearsal(Recorder):
         self.is_faithful = True
         """Whether every statement up to the last loop has run."""
         self._generality, self._traces = generality, traces
-        self._has_launched = False
 
     def launch(self, root: int, inputs: tuple[Any, ...]) -> None:
         super().launch(root, inputs)
@@ -91,7 +90,7 @@ class Rehearsal(Recorder):
     ) -> Any:
         if overload.is_view or torch.Tag.inplace_view in overload.tags:
             return overload(*args, **kwargs)
-        self._begin_step(launches=False)
+        self.memory.before_step(launches=False)
         tensors = list(find(torch.Tensor, [args, kwargs]))
         self.own([self.recording.view(tensors[at]) for at in written if is_plain(tensors[at])])
         originals = {
@@ -125,17 +124,11 @@ class Rehearsal(Recorder):
 
     def _run(self, step: Launch, executable: _native.Executable) -> None:
         with unrecorded():
-            self._begin_step(launches=True)
             self.own(written_by(step))
             alone = Recording(self.recording.name)
             alone.steps.append(alone.launch(None, 0, step.inputs, step.trace))
             replay = Replay(alone, self.memory, step.trace.device or torch.device("cpu"))
             replay.run(_native.Replay(replay.program, [executable]))
-
-    def _begin_step(self, launches: bool) -> None:
-        if self._has_launched:
-            self.memory.after_launch()
-        self._has_launched = launches
 
 
 def _frames() -> list[FrameType]:

@@ -56,11 +56,11 @@ class Replay:
             if span := span_of(view):
                 known = self._spans.get(view.buffer, span)
                 self._spans[view.buffer] = range(min(span.start, known.start), max(span.stop, known.stop))
-        self._poisons = self._has_launched = False
+        self._poisons = False
 
     def run(self, native: _native.Replay, poisons: bool = False) -> None:
         self._memory.made.clear()
-        self._poisons, self._has_launched = poisons, False
+        self._poisons = poisons
         native.run(self._queue, self)
 
     def reset(self, native: _native.Replay) -> bool:
@@ -73,7 +73,7 @@ class Replay:
     # The native replay calls the next two.
 
     def place(self, buffers: Sequence[int], workspace_bytes: int) -> list[int]:
-        self._begin_step(launches=True)
+        self._memory.before_step(launches=True)
         found = [self._memory.find(self._storage(at), self._spans.get(at, range(0))) for at in buffers]
         starts = [storage.data_ptr() - start for storage, start in found]
         if not workspace_bytes:
@@ -82,7 +82,7 @@ class Replay:
         return [*starts, workspace.data_ptr()]
 
     def perform(self, position: int) -> None:
-        self._begin_step(launches=False)
+        self._memory.before_step(launches=False)
         step, made = self._steps[position], self._memory.made
         if isinstance(step, Allocate):
             made[step.view.buffer] = allocate(*self._sizes[step.view.buffer])
@@ -99,11 +99,6 @@ class Replay:
                 made[view.buffer] = results[at].untyped_storage()
                 if made[view.buffer].nbytes() < span_of(view).stop:
                     raise ValueError(f"{step.overload} gave a smaller result than under the first config")
-
-    def _begin_step(self, launches: bool) -> None:
-        if self._has_launched:
-            self._memory.after_launch()
-        self._has_launched = launches
 
     def _storage(self, buffer: int) -> torch.UntypedStorage:
         return self.given[buffer] if buffer in self.given else self._memory.made[buffer]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +29,12 @@ class Candidate(NamedTuple):
     replay: Replay
     native: _native.Replay
 
+    def reset(self) -> bool:
+        return self.replay.reset(self.native)
+
+    def run(self, poisons: bool = False) -> None:
+        self.replay.run(self.native, poisons)
+
 
 def native_bench(settings: Settings, device: torch.device) -> _native.Bench:
     flush = allocate(0, device)
@@ -41,7 +46,7 @@ def native_bench(settings: Settings, device: torch.device) -> _native.Bench:
 
 class Bench:
     def __init__(
-        self, settings: Settings, device: torch.device, memory: PrivateMemory, args: tuple[Any, ...]
+        self, memory: PrivateMemory, settings: Settings, device: torch.device, args: tuple[Any, ...]
     ) -> None:
         self._settings, self._memory, self._args = settings, memory, args
         self._native = native_bench(settings, device)
@@ -63,7 +68,7 @@ class Bench:
         settings, replay = self._settings, candidate.replay
         if self._baseline and settings.autotune_accuracy_check and not self._expected:
             self._expected = [self.run(self._run_baseline)]
-        self.run(functools.partial(replay.run, candidate.native, poisons=True))
+        self.run(lambda: candidate.run(poisons=True))
         if not settings.autotune_accuracy_check:
             return
         result = replace(View, replay.result, replay.tensor)
@@ -84,9 +89,7 @@ class Bench:
         self._judge(tensors + updated)
 
     def time(self, candidates: Sequence[Candidate], rounds: int) -> list[list[float]]:
-        steps = [(replay.reset, replay.run, native) for replay, native in candidates]
-        pairs = [(functools.partial(reset, it), functools.partial(run, it)) for reset, run, it in steps]
-        return self._native.time(pairs, rounds)
+        return self._native.time([(each.reset, each.run) for each in candidates], rounds)
 
     def _run_baseline(self) -> Any:
         assert self._baseline

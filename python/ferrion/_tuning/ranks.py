@@ -21,7 +21,7 @@ from .._ranks import handle
 from .._ranks.launch import Link
 from .._record.private import PrivateMemory
 from .._record.recorder import unrecorded
-from .bench import Bench
+from .bench import Bench, Candidate
 from .outline import Choice
 from .session import Session, is_capturing
 
@@ -92,7 +92,7 @@ class _GroupMemory(PrivateMemory):
 
     def __init__(self, links: Sequence[Link]) -> None:
         super().__init__()
-        self._control = links[0].control
+        self._control, self.owes_a_meeting = links[0].control, False
         handles = dict.fromkeys(each for link in links for each in link.handles[1:])
         buffers = [each.get_buffer(each.rank, [each.buffer_size], torch.uint8).data for each in handles]
         self._saved = [(buffer, buffer.clone()) for buffer in buffers]
@@ -102,10 +102,11 @@ class _GroupMemory(PrivateMemory):
             super().own(storage, span)
 
     def reset(self, storages: Iterable[torch.UntypedStorage] | None = None) -> bool:
-        self.after_launch()
+        self.before_step(launches=False)
+        self._meet()
         super().reset(storages)
         self._put_back()
-        self.after_launch()
+        self._meet()
         return True  # So a sample is one call on every rank.
 
     def is_compared(self, storage: torch.UntypedStorage, span: range) -> bool:
@@ -114,7 +115,13 @@ class _GroupMemory(PrivateMemory):
         controls = region.handle.group.controls.values() if region else ()
         return not (region and (region.is_pad or any(region.handle is each.handle for each in controls)))
 
-    def after_launch(self) -> None:
+    def before_step(self, launches: bool) -> None:
+        """All ranks meet once after each launch, as late as they can so that it is not timed."""
+        if self.owes_a_meeting:
+            self._meet()
+        self.owes_a_meeting = launches
+
+    def _meet(self) -> None:
         with _with_barriers(), unrecorded():
             self._control.handle.barrier()
 
@@ -131,11 +138,25 @@ class _GroupMemory(PrivateMemory):
 
 
 class _GroupBench(Bench):
-    votes: _Votes
+    def __init__(self, votes: _Votes, memory: _GroupMemory, *others: Any) -> None:
+        super().__init__(memory, *others)
+        self._votes, self._shared = votes, memory
 
     def run(self, work: Callable[[], Any]) -> Any:
-        with self.votes.together("to run a candidate", launches=True):
+        with self._together("to run a candidate"):
             return super().run(work)
+
+    def time(self, candidates: Sequence[Candidate], rounds: int) -> list[list[float]]:
+        with self._together("to time candidates"):
+            return super().time(candidates, rounds)
+
+    @contextlib.contextmanager
+    def _together(self, topic: str) -> Iterator[None]:
+        with self._votes.together(topic, launches=True):
+            self._shared.owes_a_meeting = False
+            yield
+            self._shared.before_step(launches=False)
+            self._native.wait()
 
 
 class GroupSession(Session):
@@ -233,7 +254,6 @@ class GroupSession(Session):
 
     def _prepare(self) -> bool:
         with self._votes.together("to prepare for tuning"):
-            self._memory = _GroupMemory([each.link for each in self._shared])
             is_ready = super().prepare()
         return all(self._votes.exchange("to start tuning", is_ready))
 
@@ -257,14 +277,12 @@ class GroupSession(Session):
 
     def _time(self, configs: list[str], rounds: int) -> list[list[float]]:
         """A sample is the slowest rank's."""
-        with self._votes.together("to time candidates", launches=True):
-            own = super().time([self._build(config) for config in configs], rounds)
+        own = super().time([self._build(config) for config in configs], rounds)
         each_rank = self._votes.exchange("to compare times", own)
         return [
             [max(samples) for samples in zip(*times, strict=True)] for times in zip(*each_rank, strict=True)
         ]
 
     def _new_bench(self) -> Bench:
-        bench = _GroupBench(self._settings, self.device, self._memory, self._args)
-        bench.votes = self._votes
-        return bench
+        memory = self._memory = _GroupMemory([each.link for each in self._shared])
+        return _GroupBench(self._votes, memory, self._settings, self.device, self._args)

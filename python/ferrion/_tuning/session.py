@@ -16,7 +16,7 @@ from .. import _native, exc
 from .._backend import backend_for, gpu_of
 from .._config import Config
 from .._definition import Definition
-from .._record import HostValues, Recorder
+from .._record import HostValues
 from .._record.private import PrivateMemory
 from .._record.recording import written_by
 from .._record.rehearsal import Rehearsal, Scene
@@ -185,10 +185,10 @@ class Session:
                 scene = self._scene if self._rehearse(PrivateMemory(), outline.given).is_faithful else scene
             self._scene = scene
         try:
+            self._bench = self._new_bench()
             rehearsal = self._rehearse(self._memory, outline.given, outline)
             for step in rehearsal.recording.steps:
                 rehearsal.own(written_by(step))
-            self._bench = self._new_bench()
         except RuntimeError as error:
             return self._give_up(error)
         return rehearsal.is_faithful or self._give_up("some of its host code cannot be rehearsed")
@@ -263,9 +263,7 @@ class Session:
         assert self._bench
         if built.outline not in self._replays:
             outline = self._outlines[built.outline]
-            recorder: Recorder = self._bench.run(
-                lambda: self._rehearse(self._memory, outline.given, outline, built)
-            )
+            recorder = self._bench.run(lambda: self._rehearse(self._memory, outline.given, outline, built))
             self._replays[built.outline] = Replay(recorder.recording, self._memory, self.device)
         if built.config not in self._candidates:
             replay = self._replays[built.outline]
@@ -275,7 +273,7 @@ class Session:
         return self._candidates[built.config]
 
     def _new_bench(self) -> Bench:
-        return Bench(self._settings, self.device, self._memory, self._args)
+        return Bench(self._memory, self._settings, self.device, self._args)
 
     def _warn_of_disagreements(self) -> None:
         ignored = issubclass(exc.ConfigsDisagree, tuple(self._settings.ignore_warnings or ()))

@@ -27,9 +27,6 @@
 mod evaluate;
 mod expr;
 mod interpret;
-#[path = "../text/lex.rs"]
-#[allow(dead_code, clippy::duplicate_mod)]
-mod lex;
 mod text;
 mod verify;
 

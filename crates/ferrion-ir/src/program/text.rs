@@ -1,7 +1,7 @@
 //! The text form: one line for each entry of the program's tables, and then its kernels in their own.
 
-use super::lex::Cursor;
 use super::{BufferData, Condition, Expr, Function, Parameter, Program, Step, VariableData, View, Work};
+use crate::text::{lex::Cursor, list};
 use crate::{DType, Number, Result};
 use std::fmt::{self, Display, Formatter};
 use std::sync::Arc;
@@ -172,8 +172,4 @@ fn nested(text: &mut Cursor, depth: usize) -> Result<Expr> {
         token.parse().ok().map(Number::from_bool).or_else(int).or_else(float).map(Expr::Number)
     };
     text.try_entity("n").map_or_else(|| text.read("an expression", number), |it| Ok(Expr::Variable(it)))
-}
-
-fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }

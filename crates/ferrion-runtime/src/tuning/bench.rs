@@ -67,8 +67,10 @@ impl Bench {
         for index in (0..rounds).flat_map(|_| self.dice.order(count)) {
             let runs_once = reset(index)?;
             if let Some(gpu) = gpu {
-                // SAFETY: the caller of `new` vouches for the memory.
-                unsafe { gpu.zero(self.flush.start, self.flush.end - self.flush.start, stream) }?;
+                if !self.flush.is_empty() {
+                    // SAFETY: the caller of `new` vouches for the memory.
+                    unsafe { gpu.zero(self.flush.start, self.flush.end - self.flush.start, stream) }?;
+                }
                 let start = Event::record(gpu, stream)?;
                 run(index)?;
                 marks.push((index, start, Event::record(gpu, stream)?));
