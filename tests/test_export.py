@@ -13,7 +13,7 @@ from ferrion._cli import demo_kernels, main
 from torch.testing import assert_close
 
 NVCC = os.environ.get("FERRION_TEST_NVCC") or shutil.which("nvcc")
-DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16"}
+DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.int64: "I64"}
 kernel = ferrion.kernel(autotune_effort="none")
 
 PRELUDE = r"""
@@ -146,15 +146,172 @@ def test_host_code_with_temporaries_views_and_numbers(buildable, tmp_path):
     assert log.tolist() == [0] * 4 + [2] * 111
 
 
+SIZED = """
+#define ROWS(tensor, count) (tensor##_sizes[0] = (count), tensor)
+#define SPARE(f, ...) allocate(f##_workspace_bytes(__VA_ARGS__) < 0 ? 0 : f##_workspace_bytes(__VA_ARGS__))
+"""
+
+
+def test_one_export_serves_every_batch_size(buildable, tmp_path):
+    @kernel
+    def centred(x, scale):
+        """Partial sums that the host adds up, and a branch on the size."""
+        assert x.size(0) != 7
+        size = hl.register_block_size(x.size(0))
+        partial, out = x.new_empty(ferrion.cdiv(x.size(0), size), x.size(1)), torch.empty_like(x)
+        for tile in hl.tile(x.size(0), block_size=size):
+            partial[tile.id, :] = x[tile, :].sum(0)
+            out[tile, :] = x[tile, :] * scale
+        return out - partial.sum(0) if x.size(0) < 50 else out
+
+    x, batches = torch.randn(300, 24, device=buildable), [0, 1, 2, 37, 64, 300]
+    exported = ferrion.export(
+        centred, [x[:32], 1.0], tmp_path, dynamic_shapes={"x": {0: "B"}}, config={"block_sizes": [8]}
+    )
+    outs = {f"y{count}": torch.zeros_like(x) for count in batches}
+    call = "CALL(centred, ROWS(x, {0}), 3, ROWS(y{1}, {2}), SPARE(centred, {0}))\n".format
+    statements = SIZED + "".join(call(count, count, count) for count in batches)
+    statements += call(7, 0, 7) + call(-1, 0, -1) + call(37, 0, 36)
+    assert run_program(tmp_path, [exported], {"x": x, **outs}, statements) == [
+        *["done"] * len(batches),
+        "centred: host code raises AssertionError for these sizes, in line "
+        f"{centred.fn.__code__.co_firstlineno + 3}: assert x.size(0) != 7",
+        "centred: it has no code for these sizes; centred.h lists those that it takes",
+        "centred: `result` must be f32[B, 24] with strides [24, 1]",
+    ]
+    for count, y in zip(batches, outs.values(), strict=True):
+        assert_close(y[:count], x[:count] * 3 - x[:count].sum(0) * (count < 50))
+        assert not y[count:].any()
+
+
+def test_a_split_product_with_tensor_maps_at_two_sizes(buildable, tmp_path):
+    a, b = (torch.randn(shape, device=buildable).bfloat16() for shape in [(300, 512), (512, 136)])
+    c, d = a.new_zeros(2, 300, 136)
+    config = {"block_sizes": [64, 64, 64], "loop_parts": 3}
+    matmul = kernel(demo_kernels.matmul)
+    exported = ferrion.export(matmul, [a[:129], b], tmp_path, dynamic_shapes=[["M", None]], config=config)
+    statements = SIZED + "CALL(matmul, a, b, c, SPARE(matmul, 300))"
+    statements += "CALL(matmul, ROWS(a, 5), b, ROWS(d, 5), SPARE(matmul, 5))"
+    statements += "int64_t few = matmul_workspace_bytes(5), many = matmul_workspace_bytes(300);"
+    statements += 'printf("%d", 0 < few && few < many);'
+    assert run_program(tmp_path, [exported], {"a": a, "b": b, "c": c, "d": d}, statements) == [
+        "done",
+        "done",
+        "1",
+    ]
+    expected = (a.double() @ b.double()).bfloat16()
+    assert_close((c, d[:5]), (expected, expected[:5]))
+
+
+def host_work(x):
+    y = x.T.contiguous().to(torch.bfloat16).float()
+    y.mul_(2).add_(torch.arange(5, device=x.device), alpha=3)
+    y[1:3] = torch.tensor([1.0, 2, 3, 4, 5], device=x.device)
+    y[:, 0].fill_(0.5)
+    rows = [
+        y.softmax(0),
+        torch.where(y > 0, y, 0.25).cumsum(1),
+        y.mean((0, 1)).expand(1, 5),
+        y.max(0).values[None],
+    ]
+    return torch.cat(rows)[1:]
+
+
+def test_simple_host_work_becomes_kernels(buildable, tmp_path):
+    @kernel
+    def working(x):
+        out = torch.empty_like(x)
+        for tile in hl.tile(x.size()):
+            out[tile] = x[tile] + 1
+        return host_work(out)
+
+    x, y = torch.randn(5, 7, device=buildable), torch.zeros(15, 5, device=buildable)
+    exported = ferrion.export(working, [x], tmp_path)
+    statements = "CALL(working, x, y, allocate(WORKING_WORKSPACE_BYTES))"
+    assert run_program(tmp_path, [exported], {"x": x, "y": y}, statements) == ["done"]
+    assert_close(y, host_work(x + 1))
+
+
+def test_random_numbers_follow_the_seed(buildable, tmp_path):
+    @kernel
+    def noise(x):
+        out = torch.empty_like(x)
+        for tile in hl.tile(x.size(0)):
+            out[tile] = torch.rand_like(x[tile])
+        return out
+
+    tensors = dict(zip("xabc", torch.zeros(4, 1000, device=buildable), strict=True))
+    exported = ferrion.export(noise, [tensors["x"]], tmp_path)
+    call = "CALL(noise, x, {}, {}, allocate(noise_workspace_bytes()))".format
+    assert (
+        run_program(tmp_path, [exported], tensors, call("a", 1) + call("b", 1) + call("c", -2))
+        == ["done"] * 3
+    )
+    _, a, b, c = tensors.values()
+    assert torch.equal(a, b) and (a != c).sum() > 990
+    assert all(each.min() >= 0 and each.max() < 1 and abs(each.mean() - 0.5) < 0.05 for each in (a, c))
+
+
+def test_names_and_comments_stay_text(buildable, tmp_path):
+    def memcpy(größe, workspace):
+        for int in hl.tile(größe.size(0)):  # Really??/
+            workspace[int] = größe[int] + 1  # */ ??/
+
+    x, exports, statements = torch.zeros(37, device=buildable), [], ""
+    tensors = {"x": x, **{f"y{at}": torch.zeros_like(x) for at in range(5)}}
+    names = {
+        "memcpy": "memcpy_kernel",
+        "index": "index_kernel",
+        "double": "double_kernel",
+        "größe": "gr_e_kernel",
+    }
+    for at, (name, function) in enumerate({**names, "transpose": "transpose"}.items()):
+        named = kernel(memcpy)
+        named.name = name
+        exports.append(ferrion.export(named, [x, x.clone()], tmp_path))
+        statements += f"CALL({function}, x, y{at})"
+    assert run_program(tmp_path, exports, tensors, statements) == ["done"] * 5
+    assert all(y.eq(1).all() for y in list(tensors.values())[1:])
+
+
+@pytest.mark.skipif(
+    os.environ.get("FERRION_TEST_DEVICE", "cpu") != "cpu", reason="a GPU's assertion ends the process"
+)
+def test_no_size_or_index_takes_an_access_out_of_its_tensor(tmp_path):
+    @kernel
+    def take(x, index, scale):
+        out = x.new_empty(index.size(0))
+        for t in hl.tile(index.size(0)):
+            out[t] = x[index[t]] * scale[t]
+        return out
+
+    x, index, out = torch.arange(9.0), torch.tensor([0, 8, -1, 3, 9]), torch.zeros(5)
+    exported = ferrion.export(take, [x, index * 0, x.clone()], tmp_path, dynamic_shapes=[None, ["N"], ["M"]])
+    call = "CALL(take, x, ROWS(i, {0}), ROWS(s, {1}), ROWS(out, {0}), 0)".format
+    tensors = {"x": x, "i": index, "s": x + 1, "out": out}
+    outside, short, done = run_program(
+        tmp_path, [exported], tensors, SIZED + call(5, 5) + call(4, 3) + call(4, 4)
+    )
+    assert "x[index[t]]" in outside and "no code for these sizes" in short and done == "done"
+    assert out[:4].tolist() == [0, 16, 24, 12]
+
+
+def test_a_size_that_must_be_compiled_in_is_refused(device, tmp_path):
+    @kernel
+    def fill(x):
+        width = hl.specialize(x.size(1))
+        for tile in hl.tile(x.size(0)):
+            x[tile, :] = hl.zeros([tile, width])
+
+    x = torch.zeros(5, 8, device=device)
+    with pytest.raises(exc.Unsupported, match="needs the value of the size W"):
+        ferrion.export(fill, [x], tmp_path, dynamic_shapes=[["H", "W"]])
+    with pytest.raises(exc.InvalidAPIUsage, match="N is both 5 and 8"):
+        ferrion.export(fill, [x], tmp_path, dynamic_shapes=[["N", "N"]])
+
+
 @pytest.mark.parametrize(
-    "work",
-    [
-        torch.relu,
-        lambda x: x.T.contiguous(),
-        lambda x: x.add_(1),
-        lambda x: x[0, 0].item(),
-        torch.Tensor.tolist,
-    ],
+    "work", [lambda x: x @ x.T, lambda x: x[0, 0].item(), torch.Tensor.tolist, torch.nonzero]
 )
 def test_other_host_work_is_refused_by_line(device, tmp_path, work):
     @kernel
@@ -188,7 +345,7 @@ def test_tensors_that_a_caller_could_not_give_are_refused(device, tmp_path):
 def test_the_command_writes_cuda_without_a_gpu_and_overwrites_only_exports(tmp_path, capsys):
     file = tmp_path / "kernels.py"
     file.write_text("import ferrion._cli.demo_kernels as d, ferrion\nmatmul = ferrion.kernel(d.matmul)\n")
-    command = ["export", str(file), "--args", "bfloat16[512, 256] bfloat16[256, 512]", "--target", "sm_90"]
+    command = ["export", str(file), "--args", "bfloat16[M=513, 256] bfloat16[256, 512]", "--target", "sm_90"]
     command += ["--output", str(tmp_path), "--config", '{"block_sizes": [128, 128, 64]}']
     assert main(command) == main(command) == 0
     assert "compute_90a" in capsys.readouterr().out
@@ -202,3 +359,9 @@ def test_the_command_writes_cuda_without_a_gpu_and_overwrites_only_exports(tmp_p
         assert main([*command, "--name", name]) == 1
         assert complaint in capsys.readouterr().err
     assert (tmp_path / "mine.h").read_text() == "mine"
+    for args, complaint in [
+        ("float32[4,096] float32[96, 4]", "'096' in"),
+        ("float32[4 096] 1", "not a size"),
+    ]:
+        assert main([*command, "--args", args]) == 1
+        assert complaint in capsys.readouterr().err

@@ -1,7 +1,9 @@
 """Kernels under `torch.compile` and `torch.export`. Each test's kernels are first called inside the graph."""
 
+import contextlib
 import dataclasses
 import functools
+import importlib
 import io
 import subprocess
 import sys
@@ -14,6 +16,7 @@ import pytest
 import torch
 from ferrion import exc
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 kernel = ferrion.kernel(autotune_effort="none", static_shapes=False)
@@ -292,3 +295,31 @@ def test_export_reports_a_kernels_own_error(device):
 
     with pytest.raises(exc.RankMismatch):
         torch.export.export(Wrong(), (torch.ones(37, device=device),))
+
+
+def test_a_program_that_the_first_release_saved(monkeypatch):
+    folder = Path(__file__).with_name("saved_programs")
+    monkeypatch.syspath_prepend(folder)
+    importlib.import_module("saved_kernels")
+    program = torch.export.load(folder / "format1.pt2")
+    for each in (program, program.run_decompositions()):
+        total, x = torch.randn(50), torch.randn(50, 19)
+        before, after = total.clone(), total + x.sum(1) * 2
+        assert_close((each.module()(total, x), total), (before + after, after))
+
+
+@pytest.mark.parametrize("kind", ["meta", "fake"])
+def test_tensors_without_memory_give_the_results_shapes(device, kind):
+    @ferrion.kernel(config={"block_sizes": [8]})
+    def partial_sums(x):
+        size = hl.register_block_size(x.size(0))
+        out = torch.empty(ferrion.cdiv(x.size(0), size), 3, dtype=torch.float64)
+        for tile in hl.tile(x.size(0), block_size=size):
+            out[tile.id, :] = x[tile, :].sum(0)
+        return out, row_sums(x)
+
+    with FakeTensorMode() if kind == "fake" else contextlib.nullcontext():
+        x = torch.empty(37, 3, device=device if kind == "fake" else "meta")
+    out, sums = partial_sums(x)
+    assert (out.shape, out.dtype, out.device, type(out)) == ((5, 3), torch.float64, x.device, type(x))
+    assert sums.shape == (37,)

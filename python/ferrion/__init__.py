@@ -1,6 +1,7 @@
 """Ferrion compiles machine-learning kernels, written as PyTorch over tiles, for NVIDIA GPUs and CPUs."""
 
 from . import _log as _log
+from . import _torch as _torch
 from . import exc, language, symm_mem
 from ._config import Config
 from ._explain import explain

@@ -1,8 +1,9 @@
 """Tune a kernel, and write it as a C header and one C or CUDA source file.
 
-    ferrion export kernels.py:softmax --args 'float32[512, 1000]' --output build
+    ferrion export kernels.py:softmax --args 'float32[B, 1000]' --output build
 
-It prints the command that compiles the source.
+A size with a name may change from call to call; B=512 tunes for that value.
+The command that compiles the source is printed.
 """
 
 from __future__ import annotations
@@ -22,9 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    kernel, args, keywords = chosen_call(options)
+    shapes: list[object] = []
+    kernel, args, keywords = chosen_call(options, shapes)
     try:
-        exported = export(kernel, args, options.output, name=options.name, **keywords)
+        exported = export(kernel, args, options.output, name=options.name, dynamic_shapes=shapes, **keywords)
     except OSError as error:
         raise exc.InvalidAPIUsage(
             f"the files cannot be written: {error}", "Choose another --output."

@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 
 from .. import _native, exc
 from .._compiled import Compiled, configs_for
-from .._config import ConfigLike
+from .._config import Config, ConfigLike
 from .._files import write_atomically
 from .._kernel import Kernel
-from .._tuning.session import HostValues
-from .host import Recording
-from .interface import Interface
+from .interface import DynamicShapes, Interface
 
 
 class Exported(NamedTuple):
@@ -32,36 +30,48 @@ def export(
     name: str | None = None,
     config: ConfigLike | None = None,
     target: str | None = None,
+    dynamic_shapes: DynamicShapes | None = None,
 ) -> Exported:
     """Tunes the kernel for these arguments, and writes it as the C function `name`, by default the kernel's.
 
+    `dynamic_shapes` names the sizes that may change, as in `{"x": {0: "B"}}`. A name used twice is one size.
     `target`, "sm_80" or "sm_90", writes CUDA for a GPU that need not be here, and does not tune.
     """
-    args, name = tuple(args), kernel.name if name is None else name
+    from .cases import Cases
+
+    args = tuple(args)
+    configs = configs_for(kernel, args, config)
+    function, file = _native.export_names(kernel.name if name is None else name, name is not None)
     fixed = Kernel(kernel.fn, settings=copy.copy(kernel.settings), key=kernel.key)
     fixed.settings.static_shapes = True
-    configs = configs_for(kernel, args, config)
+    interface = Interface(fixed, args, dynamic_shapes or {})
+    if not interface.sizes and not any(
+        "loop_parts" in each for each in (kernel.configs if config is None else configs)
+    ):
+        # A split loop needs a workspace, so tuning would decide whether the function has that parameter.
+        fixed.settings.autotune_config_overrides = {
+            **kernel.settings.autotune_config_overrides,
+            "loop_parts": 1,
+        }
+        configs = [Config.from_dict({**each, "loop_parts": 1}) for each in configs]
     # Whatever cannot be exported is refused before the wait for tuning.
-    for tune in (False, True):
-        compiled = Compiled.of(fixed, args, configs, target, tune=tune)
-        header, source, extension, command = _files(name, fixed, args, compiled)
-    exported = Exported(Path(directory, f"{name}.h"), Path(directory, f"{name}.{extension}"), command)
+    untuned = Compiled.of(fixed, args, configs, target, tune=False)
+    cases = Cases(interface, untuned)
+    compiled = Compiled.of(fixed, args, configs, target, tune=True)
+    if compiled.built.config != untuned.built.config:
+        cases = Cases(interface, compiled)
+    cases.explore()
+    notes = [f"Kernel: {kernel.name}, for {compiled.hardware}", f"Config: {compiled.built.config}"]
+    notes += [f"Compiled in: {each}" for each in interface.compiled_in(cases.free)]
+    header, source, extension, command = _native.export_files(
+        (function, file), notes, cases.all, cases.general, cases.seed
+    )
+    exported = Exported(Path(directory, f"{file}.h"), Path(directory, f"{file}.{extension}"), command)
     for path in exported[:2]:
         _check_replaceable(path)
     write_atomically(exported.header, header)
     write_atomically(exported.source, source)
     return exported
-
-
-def _files(
-    name: str, kernel: Kernel[Any], args: Sequence[Any], compiled: Compiled
-) -> tuple[str, str, str, list[str]]:
-    recording = Recording(kernel._started(), HostValues.of(compiled.built), args)
-    interface = Interface(kernel, args, recording, compiled.traces)
-    notes = [f"Kernel: {kernel.name}, for {compiled.hardware}", f"Config: {compiled.built.config}"]
-    notes += [f"Compiled in: {each}" for each in interface.compiled_in]
-    steps = interface.steps(compiled.built.executables)
-    return _native.export_files(name, notes, interface.parameters, interface.workspace_bytes, steps)
 
 
 def _check_replaceable(path: Path) -> None:

@@ -1,9 +1,18 @@
 from collections.abc import Sequence
-from typing import Any
 
+from .backend import Executable
 from .kernel import IrKernel
+from .program import Program
+
+class Case:
+    def __init__(
+        self, program: Program, sizes: int, executables: Sequence[Executable], refusal: str | None
+    ) -> None: ...
+    def holds(self, sizes: Sequence[int]) -> bool: ...
+    def landmarks(self) -> set[int]: ...
 
 def free_scalars(kernel: IrKernel) -> list[int]: ...
+def export_names(name: str, chose: bool) -> tuple[str, str]: ...
 def export_files(
-    name: str, notes: list[str], parameters: Sequence[Any], workspace_bytes: int, steps: Sequence[Any]
+    names: tuple[str, str], notes: list[str], cases: Sequence[Case], general: Case, seed: int | None
 ) -> tuple[str, str, str, list[str]]: ...

@@ -1,36 +1,64 @@
-"""Kernels in PyTorch's graphs: a call under `torch.compile` or `torch.export` becomes one custom operator.
+"""Kernels in PyTorch's graphs: a call under `torch.compile`, `torch.export` or `make_fx` becomes one custom
+operator. That makes an ordinary call, so results, tuning and caching are the same in and out of a graph.
 
-The operator makes an ordinary eager call, so results, tuning and caching are the same in and out of a graph.
+Importing this adds all that to `Kernel`.
 """
 
 from __future__ import annotations
 
+import contextlib
 import gc
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
 
-from .. import _native
-from .._journal import find
-from .operators import record_call
+from .. import _native, exc
+from .._kernel import Kernel
+from .._record import HostValues, Launch, Recorder
+from .._tensors import find
+from .operators import is_making_graph, record_call
 from .packing import Leaves, pack
 from .tokens import register
 
-__all__ = ["call_if_tracing", "register", "show_to_dynamo"]
 
-
-def call_if_tracing(token: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """For a call that has tensors without memory. `NotImplemented` unless a tracer made them."""
-    from torch._subclasses.fake_tensor import is_fake
-
-    if not any(map(is_fake, find(torch.Tensor, [args, kwargs]))):
+def _call_traced(kernel: Kernel[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """For a call under a mode, or on tensors without memory. `NotImplemented` if it should run as usual."""
+    if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+        cause = f"`torch.jit.trace` cannot record the kernel `{kernel.name}`"
+        raise exc.Unsupported(
+            cause, "Use `torch.export.export` or `torch.compile`.", kernel.host_code.locations[0]
+        )
+    empty = [each for each in find(torch.Tensor, [args, kwargs]) if each.is_meta or is_fake(each)]
+    if is_making_graph() or not all(map(_has_fixed_sizes, empty)):
+        leaves = Leaves()
+        return record_call(kernel.token, pack((args, kwargs), leaves), leaves.tensors, leaves.numbers)
+    if not empty:
         return NotImplemented
-    leaves = Leaves()
-    return record_call(token, pack((args, kwargs), leaves), leaves.tensors, leaves.numbers)
+    with getattr(empty[0], "fake_mode", contextlib.nullcontext()):
+        return _shapes_only(kernel, args, kwargs)
 
 
-def show_to_dynamo(kernel_class: type) -> None:
-    """Gives the class a `__call__` in Python, for Dynamo to trace, and keeps the native one for eager calls.
+def _has_fixed_sizes(tensor: torch.Tensor) -> bool:
+    """Whether it is a meta tensor, or a fake one that no tracer made."""
+    return tensor.fake_mode.shape_env is None if isinstance(tensor, FakeTensor) else not is_fake(tensor)
+
+
+def _shapes_only(kernel: Kernel[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs host code, under the kernel's first config if it has one, and launches nothing."""
+    config = kernel.configs[0] if kernel.configs else {}
+    recorder = Recorder(kernel.name, [args, kwargs], HostValues({}, dict(config)))
+    result = recorder.run(kernel.host_code, args, kwargs)
+    if not recorder.sites or "block_sizes" not in config:
+        return result
+    traces = [step.trace for step in recorder.recording.steps if isinstance(step, Launch)]
+    sites = sorted({*recorder.sites, *(site for trace in traces for site, *_ in trace.kernel.sites())})
+    values = HostValues(dict(zip(sites, config["block_sizes"], strict=False)), dict(config))
+    return Recorder(kernel.name, [args, kwargs], values).run(kernel.host_code, args, kwargs)
+
+
+def _show_to_dynamo() -> None:
+    """Gives `Kernel` a `__call__` in Python, for Dynamo to trace, and keeps the native one for eager calls.
 
     Assigning the attribute would replace the type's call slot too, and slow every call down.
     """
@@ -40,10 +68,14 @@ def show_to_dynamo(kernel_class: type) -> None:
             # Not before, since it imports Dynamo, which takes seconds.
             from .dynamo import call
 
-            return call(self._token, args, kwargs)
+            return call(self.token, args, kwargs)
         return _native.Dispatcher.__call__(self, *args, **kwargs)
 
-    (namespace,) = gc.get_referents(vars(kernel_class))
+    (namespace,) = gc.get_referents(vars(Kernel))
     namespace["__call__"] = __call__
-    # Any assignment clears the interpreter's cache of the class's attributes.
-    kernel_class.__doc__ = kernel_class.__doc__
+
+
+_show_to_dynamo()
+Kernel.on_creation.append(register)
+# This assignment also clears the interpreter's cache of the class's attributes.
+Kernel.call_traced = staticmethod(_call_traced)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import CellType, FunctionType
 from typing import Any
 
@@ -18,6 +18,12 @@ from .tokens import recall, remember, remember_code
 
 Form = Sequence[Any]
 """A kind, such as "tuple", and then what that kind needs."""
+
+
+class NotInGraph(exc.Unsupported, NotImplementedError):
+    """For its second base, Dynamo ends the graph at the call, which then runs as an ordinary one."""
+
+    remedy = "Call it between graphs, as `torch.compile` does without `fullgraph`."
 
 
 class Leaves:
@@ -122,6 +128,17 @@ def unpack(form: Form, tensors: Sequence[Any], numbers: Sequence[Any]) -> Any:
         case "function", parts, token:
             return _rebuild_function(recall(token), *each(parts))
     raise exc.InvalidAPIUsage(f"a kernel's call in this program is damaged: {form!r:.80}", "Export it again.")
+
+
+def named_in(form: Any) -> Iterator[str]:
+    """The tokens of the functions in a form."""
+    match form:
+        case "named", str(token):
+            yield token
+        case "function", parts, str(token):
+            yield from (token, *named_in(parts))
+        case [*items]:
+            yield from (token for item in items for token in named_in(item))
 
 
 def _rebuild_dataclass(kind: type, fields: dict[str, Any]) -> Any:

@@ -10,14 +10,11 @@ import gc
 import sys
 import uuid
 import weakref
-from collections.abc import Callable
 from types import CellType, CodeType, FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .. import exc
-
-if TYPE_CHECKING:
-    from .._kernel import Kernel
+from .._kernel import Kernel
 
 _PROCESS = uuid.uuid4().hex[:8]
 
@@ -27,12 +24,11 @@ _in_graphs: dict[str, Any] = {}
 """A graph may outlive every other reference to what it names."""
 
 
-def register(kernel: Kernel[Any], fn: Callable[..., Any]) -> str:
-    name = f"{fn.__module__}:{fn.__qualname__}"
-    token = f"{name}#{_kernels_made[name]}" + (f"@{_PROCESS}" if "<locals>" in name else "")
+def register(kernel: Kernel[Any]) -> None:
+    name = f"{kernel.fn.__module__}:{kernel.fn.__qualname__}"
+    kernel.token = f"{name}#{_kernels_made[name]}" + (f"@{_PROCESS}" if "<locals>" in name else "")
     _kernels_made[name] += 1
-    _kernels[token] = kernel
-    return token
+    _kernels[kernel.token] = kernel
 
 
 def remember(definition: Any) -> str:

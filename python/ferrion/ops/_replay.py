@@ -1,6 +1,6 @@
 """Spares repeated calls of a built-in operator its host code, which takes longer than a small kernel does.
 
-This is the recorder for `ferrion-py/src/dispatch/replay.rs`.
+`ferrion-py/src/dispatch/replay.rs` runs the program that is recorded here.
 """
 
 from __future__ import annotations
@@ -13,50 +13,41 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from ._judge.cases import storage_id
-from ._modes import DispatchMode
-from ._names import ALLOCATIONS, Overload, name_of
+from .._backend import gpu_of
+from .._record import Allocate, Launch, Recorder, Recording
+from .._tensors import storage_of
 
 
 class Recipe(NamedTuple):
-    allocations: list[Tensor]
+    program: _native.Program
+    launches: list[tuple[Any, ...]]
     allocators: list[Callable[[], Tensor]]
     results: list[int | None]
     """Positions among the tensor arguments and then the allocations."""
     is_tuple: bool
 
 
-class _Allocations(DispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.made: list[Tensor] = []
-        self.does_more = False
-
-    def __torch_dispatch__(self, overload: Overload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = overload(*args, **kwargs or {})
-        if name_of(overload).partition(".")[0] in ALLOCATIONS:
-            self.made.append(result)
-        elif not overload.is_view and overload is not torch.ops.aten.promote_types.default:
-            self.does_more = True
-        return result
-
-
 def _record(
     function: Callable[..., Any], args: Any, kwargs: Any, given: Sequence[Tensor]
 ) -> tuple[Any, Recipe | None]:
-    with _Allocations() as seen:
+    with Recorder(function.__name__, given) as recorder:
         result = function(*args, **kwargs or {})
     is_blind = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
-    return result, None if seen.does_more or is_blind else _recipe(result, given, seen.made)
+    recording = recorder.recording
+    does_more = not recording.is_whole or not all(
+        isinstance(step, (Allocate, Launch)) for step in recording.steps
+    )
+    return result, None if does_more or is_blind else _recipe(recording, result, given)
 
 
-def _recipe(result: Any, given: Sequence[Tensor], made: list[Tensor]) -> Recipe | None:
-    unclaimed = {storage_id(x): at for at, x in enumerate(made)}
+def _recipe(recording: Recording, result: Any, given: Sequence[Tensor]) -> Recipe | None:
+    made = [step.tensor for step in recording.steps if isinstance(step, Allocate)]
+    unclaimed = {storage_of(x): at for at, x in enumerate(made)}
     positions: list[int | None] = []
     for y in result if isinstance(result, tuple) else (result,):
         position = next((at for at, x in enumerate(given) if x is y), None)
         if y is not None and position is None:
-            at = unclaimed.pop(storage_id(y), None)
+            at = unclaimed.pop(storage_of(y), None)
             if at is None or y.storage_offset():
                 return None
             # A result may be a view of its allocation, and is then allocated as it is returned.
@@ -66,7 +57,14 @@ def _recipe(result: Any, given: Sequence[Tensor], made: list[Tensor]) -> Recipe 
         functools.partial(torch.empty_strided, x.shape, x.stride(), dtype=x.dtype, device=x.device)
         for x in made
     ]
-    return Recipe(made, allocators, positions, isinstance(result, tuple))
+    launches = [
+        (step.trace, step.executable, gpu_of(step.trace.device) if step.trace.device else None)
+        for step in recording.steps
+        if isinstance(step, Launch)
+    ]
+    recording.result = made
+    program = recording.program(parameters=[(str(at), x) for at, x in enumerate(given)])
+    return Recipe(program, launches, allocators, positions, isinstance(result, tuple))
 
 
 def _settings() -> tuple[object, ...]:

@@ -1,4 +1,4 @@
-//! Repeats a function's allocations and launches without running its Python.
+//! Runs a function's recorded program, in place of its Python.
 //!
 //! A function qualifies if all that it does follows from its arguments' shapes, dtypes and plain values. The
 //! first call with a given description of those runs as it is, the second is recorded, and later ones are
@@ -7,14 +7,16 @@
 use super::torch::Torch;
 use super::variant::{Variant, tell_watcher};
 use super::{SALT, lock};
+use crate::backend::Executable;
+use crate::program::{Program, is_observed};
 use crate::raise;
-use ferrion_ir::Error;
+use ferrion_ir::program::{Parameter, View, Work};
+use ferrion_ir::{Error, Number};
 use ferrion_runtime::{Device, TensorArgument};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use smallvec::SmallVec;
-use std::cell::RefCell;
 use std::collections::HashMap;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
@@ -26,26 +28,6 @@ const MOST_WORDS: usize = 1 << 10;
 const ALIGNMENT: u64 = 16;
 /// Stands for the distance between two tensors that share no memory.
 const APART: u64 = 1 << 63;
-
-/// A launch, with the tensors and scalars that it was given.
-pub struct Taped {
-    pub variant: Arc<Variant>,
-    pub tensors: Option<Vec<TensorArgument>>,
-    pub scalars: Vec<u64>,
-}
-
-thread_local! {
-    static TAPE: RefCell<Option<Vec<Taped>>> = const { RefCell::new(None) };
-}
-
-/// Adds a launch to the recording, if this thread is making one.
-#[inline]
-pub fn note(launch: impl FnOnce() -> Taped) {
-    if TAPE.with_borrow(Option::is_some) {
-        let launch = launch();
-        TAPE.with_borrow_mut(|tape| tape.as_mut().map(|tape| tape.push(launch)));
-    }
-}
 
 /// The tensors of one call: its arguments, and then its allocations.
 #[derive(Default)]
@@ -59,16 +41,6 @@ impl<'py> Slots<'py> {
         self.tensors.push(torch.tensor(&object)?);
         self.objects.push(object);
         self.tensors.last()
-    }
-
-    /// The slot that holds all of `view`, and the bytes by which `view` starts later.
-    fn place_of(&self, view: &TensorArgument) -> Option<(usize, u64)> {
-        let inner = view.bytes();
-        let slot = self.tensors.iter().position(|tensor| {
-            let outer = tensor.bytes();
-            tensor.device == view.device && outer.start <= inner.start && inner.end <= outer.end
-        })?;
-        Some((slot, view.address - self.tensors[slot].address))
     }
 }
 
@@ -114,9 +86,8 @@ impl<'py> Description<'py> {
     }
 
     fn add_tensor(&mut self, torch: &Torch, value: &Bound<'py, PyAny>) -> Option<()> {
-        let is_negated = value.call_method0(intern!(value.py(), "is_neg")).ok()?.is_truthy().ok()?;
         let Description { words, slots } = self;
-        slots.push(torch, value.clone()).filter(|_| !is_negated)?;
+        slots.push(torch, value.clone())?;
         let (tensor, earlier) = slots.tensors.split_last()?;
         let device = match tensor.device {
             Device::Cpu => 0,
@@ -136,40 +107,67 @@ impl<'py> Description<'py> {
 }
 
 struct Step {
-    variant: Arc<Variant>,
-    tensors: Vec<TensorArgument>,
-    places: Vec<(usize, u64)>,
+    variant: Variant,
+    /// Each view, with the slot that holds all of it and the bytes by which it starts later.
+    tensors: Vec<(TensorArgument, usize, u64)>,
     scalars: Vec<u64>,
 }
 
-/// What the recorder in Python found.
+/// What `ferrion.ops._replay` recorded.
 #[derive(FromPyObject)]
 struct Recipe<'py> {
-    allocations: Vec<Bound<'py, PyAny>>,
+    /// It only allocates and launches. Its parameters, and then its results, are the slots.
+    program: Bound<'py, Program>,
+    /// The trace and the code of each of its kernels, and the GPU that runs it.
+    launches: Vec<(Bound<'py, PyAny>, Bound<'py, Executable>, Option<u32>)>,
+    /// One makes each of its results.
     allocators: Vec<Py<PyAny>>,
-    /// The slot of each result.
+    /// The slot of each of the function's results.
     results: Vec<Option<usize>>,
     is_tuple: bool,
 }
 
-struct Plan {
+/// A program whose views have been found in the slots.
+struct Replay {
     allocators: Vec<Py<PyAny>>,
     steps: Vec<Step>,
     results: Vec<Option<usize>>,
     is_tuple: bool,
 }
 
-impl Plan {
-    fn new<'py>(torch: &Torch, mut slots: Slots<'py>, recipe: Recipe<'py>, tape: Vec<Taped>) -> Option<Plan> {
-        let Recipe { allocations, allocators, results, is_tuple } = recipe;
-        allocations.into_iter().try_for_each(|allocation| slots.push(torch, allocation).map(drop))?;
-        let step = |Taped { variant, tensors, scalars }| {
-            let tensors = tensors?;
-            let places = tensors.iter().map(|view| slots.place_of(view)).collect::<Option<_>>()?;
-            Some(Step { variant, tensors, places, scalars })
+impl Replay {
+    /// `None` if a launch reaches beyond the slots.
+    fn new(Recipe { program, launches, allocators, results, is_tuple }: Recipe<'_>) -> Option<Replay> {
+        let program = &program.get().0;
+        let given = program.parameters.iter().filter_map(|(_, parameter)| match parameter {
+            Parameter::Tensor(view) => Some(view),
+            Parameter::Number(_) => None,
+        });
+        let slots = given.chain(&program.results).map(|view| program.view_at(view, &[]).ok());
+        let slots: Vec<View<i64>> = slots.collect::<Option<_>>()?;
+        let place = |view: View<i64>, device| {
+            let inner = view.bytes();
+            let slot = slots.iter().position(|slot| {
+                let outer = slot.bytes();
+                slot.buffer == view.buffer
+                    && (inner.is_empty() || outer.start <= inner.start && inner.end <= outer.end)
+            })?;
+            let (sizes, strides) = (view.sizes.into(), view.strides.into());
+            let tensor = TensorArgument { address: 0, device, dtype: view.dtype, sizes, strides };
+            Some((tensor, slot, inner.start.saturating_sub(slots[slot].bytes().start)))
         };
-        let steps = tape.into_iter().map(step).collect::<Option<_>>()?;
-        Some(Plan { allocators, steps, results, is_tuple })
+        let mut steps = Vec::new();
+        for work in program.work_at(&[]).ok()? {
+            let Work::Launch { kernel, tensors, scalars } = work else { continue };
+            let (trace, executable, gpu) = launches.get(kernel)?;
+            let device = gpu.map_or(Device::Cpu, Device::Cuda);
+            steps.push(Step {
+                variant: Variant::new(0, trace, executable.get().0.clone(), device).ok()?,
+                tensors: tensors.into_iter().map(|view| place(view, device)).collect::<Option<_>>()?,
+                scalars: scalars.into_iter().map(Number::bits).collect(),
+            });
+        }
+        Some(Replay { allocators, steps, results, is_tuple })
     }
 
     fn run<'py>(&self, py: Python<'py>, torch: &Torch, mut slots: Slots<'py>) -> PyResult<Bound<'py, PyAny>> {
@@ -180,15 +178,15 @@ impl Plan {
         for allocator in &self.allocators {
             slots.push(torch, allocator.bind(py).call0()?).ok_or_else(unlike)?;
         }
-        for Step { variant, tensors, places, scalars } in &self.steps {
-            let moved = |(view, &(slot, offset)): (&TensorArgument, &(usize, u64))| {
+        for Step { variant, tensors, scalars } in &self.steps {
+            let moved = |&(ref view, slot, offset): &(TensorArgument, usize, u64)| {
                 let (home, mut view) = (slots.tensors.get(slot)?, view.clone());
                 (view.address, view.device) = (home.address + offset, home.device);
                 (view.bytes().end <= home.bytes().end).then_some(view)
             };
-            let views: Option<SmallVec<[_; 8]>> = tensors.iter().zip(places).map(moved).collect();
+            let views: Option<SmallVec<[_; 8]>> = tensors.iter().map(moved).collect();
             let views = views.filter(|views| variant.takes(views, scalars)).ok_or_else(unlike)?;
-            tell_watcher(py, variant.written().iter().map(|&at| slots.objects.get(places[at].0).cloned()))?;
+            tell_watcher(py, variant.written().iter().map(|&at| slots.objects.get(tensors[at].1).cloned()))?;
             let addresses: SmallVec<[u64; 8]> = views.iter().map(|view| view.address).collect();
             // SAFETY: the signature admits the views, and each lies inside a tensor that `slots` keeps alive.
             unsafe { variant.run(py, torch, &addresses, scalars)? };
@@ -203,7 +201,7 @@ impl Plan {
 enum Known {
     SeenOnce,
     Unrepeatable,
-    Planned(Arc<Plan>),
+    Recorded(Arc<Replay>),
 }
 
 #[pyclass(frozen, module = "ferrion._native")]
@@ -233,12 +231,15 @@ impl Replayer {
         let (settings, mut description) = (self.settings.bind(py).call0()?, Description::default());
         description.words.push(SALT.load(Ordering::Relaxed));
         let parts = [Some(&settings), Some(args.as_any()), kwargs.map(Bound::as_any)];
-        if parts.into_iter().flatten().try_for_each(|part| description.add(torch, part)).is_some() {
+        // A recorder must see the launches.
+        if !is_observed()
+            && parts.into_iter().flatten().try_for_each(|part| description.add(torch, part)).is_some()
+        {
             let Description { words, slots } = description;
             let known = lock(&self.calls).get(words.as_slice()).cloned();
             match known {
-                Some(Known::Planned(plan)) => return plan.run(py, torch, slots),
-                Some(Known::SeenOnce) => return self.record(torch, &words, slots, args, kwargs),
+                Some(Known::Recorded(replay)) => return replay.run(py, torch, slots),
+                Some(Known::SeenOnce) => return self.record(&words, slots, args, kwargs),
                 Some(Known::Unrepeatable) => {}
                 None => self.remember(&words, Known::SeenOnce),
             }
@@ -252,14 +253,13 @@ impl Replayer {
         let mut calls = lock(&self.calls);
         let overflow = (calls.len() >= MOST_DESCRIPTIONS).then(|| std::mem::take(&mut *calls));
         let displaced = calls.insert(words.to_vec(), known);
-        // Dropping a plan can run Python code, so the lock must be free by then.
+        // Dropping a replay can run Python code, so the lock must be free by then.
         drop(calls);
         drop((overflow, displaced));
     }
 
     fn record<'py>(
         &self,
-        torch: &Torch,
         words: &[u64],
         slots: Slots<'py>,
         args: &Bound<'py, PyTuple>,
@@ -268,13 +268,21 @@ impl Replayer {
         let py = args.py();
         self.remember(words, Known::Unrepeatable);
         let question = (&self.function, args, kwargs, PyTuple::new(py, &slots.objects)?);
-        let outer = TAPE.replace(Some(Vec::new()));
-        let answer = self.recorder.bind(py).call1(question);
-        let tape = TAPE.replace(outer).unwrap_or_default();
-        let (result, recipe): (Bound<'py, PyAny>, Option<Recipe<'py>>) = answer?.extract()?;
-        if let Some(plan) = recipe.and_then(|recipe| Plan::new(torch, slots, recipe, tape)) {
-            self.remember(words, Known::Planned(Arc::new(plan)));
+        let answer = self.recorder.bind(py).call1(question)?;
+        let (result, recipe): (Bound<'py, PyAny>, Option<Recipe<'py>>) = answer.extract()?;
+        if let Some(replay) = recipe.and_then(Replay::new) {
+            self.remember(words, Known::Recorded(Arc::new(replay)));
         }
         Ok(result)
     }
 }
+
+// The dispatcher's calls of these are about to go.
+#[expect(dead_code)]
+pub struct Taped {
+    pub variant: Arc<Variant>,
+    pub tensors: Option<Vec<TensorArgument>>,
+    pub scalars: Vec<u64>,
+}
+
+pub fn note(_: impl FnOnce() -> Taped) {}

@@ -1,82 +1,116 @@
 //! The C source for a CPU: the root loops' code, run by OpenMP's threads.
 
-use super::{Device, Function, Launch, Step, too_many_programs};
+use super::expr::code;
+use super::{Device, Run, distinct, list, message};
+use crate::Generated;
 use ferrion_codegen::cpu::Compiled;
-use ferrion_ir::{Error, ErrorKind, Result};
+use ferrion_ir::{Error, Result};
 use std::collections::HashSet;
 
 const RUNNER: &str = include_str!("runner.c");
 const OUTLINED: &str = "static OUTLINED void ";
 
-pub fn device(function: &Function) -> Result<Device> {
-    let (mut definitions, mut statements, mut options) = (String::new(), Vec::new(), Vec::new());
-    let mut defined = HashSet::new();
-    for (index, step) in function.steps.iter().enumerate() {
-        match step {
-            Step::Zero { place, bytes } => statements
-                .push(format!("if (!error) memset((void *){}, 0, {bytes}u);", function.address(*place))),
-            Step::Launch(launch) => {
-                let plan = launch.c().ok_or_else(|| {
-                    Error::new(ErrorKind::Unsupported, "an interpreted kernel has no code to export")
-                })?;
-                definitions += &set_apart(plan, index, &mut defined);
-                statements.extend(run(function, launch, plan, index)?);
-                options.clone_from(&plan.options);
-            }
-        }
-    }
-    let features = options.iter().filter_map(|option| option.strip_prefix("-m"));
-    let supported = features.filter(|name| name.starts_with("avx") || *name == "fma");
-    statements.splice(
-        0..0,
-        supported.map(|name| {
-            format!("if (!__builtin_cpu_supports(\"{name}\")) return \"this CPU lacks {name}\";")
-        }),
-    );
-    options.retain(|option| option != "-lm");
-    // Without some of the options the code would build, and give other results.
-    let preface = "#ifndef FERRION_OPTIONS\n#error \"build this file with the options that its header lists\"\n\
-                   #endif\n#include <stdlib.h>\n#include <string.h>\n\n";
-    let command = ["cc", "-DFERRION_OPTIONS", "-fopenmp"].map(String::from).into_iter().chain(options);
-    Ok(Device {
-        extension: "c",
-        command: command.collect(),
-        has_stream: false,
-        definitions: format!("{preface}{definitions}\n{RUNNER}"),
-        statements,
-    })
+pub struct Cpu<'a> {
+    function: &'a str,
+    options: &'a [String],
+    kernels: Vec<&'a Compiled>,
 }
 
-fn run(function: &Function, launch: &Launch, plan: &Compiled, index: usize) -> Result<[String; 5]> {
-    let scalars = launch.example_scalars();
-    let counts: Vec<u64> = plan.grid.iter().map(|dim| dim.count(&scalars)).collect();
-    let programs = counts.iter().try_fold(1i64, |all, &count| all.checked_mul(count.try_into().ok()?));
-    let programs = programs.ok_or_else(too_many_programs)?;
-    let counts: String = counts.iter().map(|count| format!("{count}, ")).collect();
-    let (entry, tensors) = (own_name(&plan.entry, index), launch.tensors.len());
-    let Compiled { program_cycles, scratch_bytes, .. } = plan;
-    Ok([
-        "if (!error) {".into(),
-        format!("  {}", function.arguments(launch)),
-        format!("  static const int64_t counts[] = {{{counts}0}};"),
+impl<'a> Cpu<'a> {
+    pub fn new(function: &'a str, first: &'a Compiled, all: &[Generated<'a>]) -> Self {
+        let kernels = distinct(all.iter().filter_map(|it| compiled(it).ok()), |it| &it.source);
+        Cpu { function, options: &first.options, kernels }
+    }
+}
+
+fn compiled<'a>(generated: &Generated<'a>) -> Result<&'a Compiled> {
+    match *generated {
+        Generated::C(compiled) => Ok(compiled),
+        _ => Err(Error::internal("an export has launches for two devices")),
+    }
+}
+
+impl Device for Cpu<'_> {
+    fn extension(&self) -> &'static str {
+        "c"
+    }
+
+    fn command(&self) -> Vec<String> {
+        let options = self.options.iter().filter(|option| *option != "-lm").cloned();
+        ["cc", "-DFERRION_OPTIONS", "-fopenmp"].map(String::from).into_iter().chain(options).collect()
+    }
+
+    fn has_stream(&self) -> bool {
+        false
+    }
+
+    fn definitions(&self) -> String {
+        let mut defined = HashSet::new();
+        let kernels = self.kernels.iter().enumerate().map(|(index, it)| set_apart(it, index, &mut defined));
+        // Without some of the options the code would build, and give other results.
         format!(
-            "  error = ferrion_run((ferrion_entry){entry}, arguments, {tensors}, counts, {programs}, \
-             {program_cycles}.0, {scratch_bytes}u);"
-        ),
-        "}".into(),
-    ])
+            "#ifndef FERRION_OPTIONS\n#error \"build this file with the options that its header lists\"\n#endif\n\
+             #include <stdlib.h>\n#include <string.h>\n\n{}\n{RUNNER}",
+            String::from_iter(kernels)
+        )
+    }
+
+    /// Only the linker sees `name`, so the kernels' library may use the same word.
+    fn head(&self, result: &str, name: &str, own: &str, parameters: &str) -> String {
+        format!("{result}{own}({parameters}) __asm__(\"{name}\");\n{result}{own}({parameters})")
+    }
+
+    fn check(&self) -> Vec<String> {
+        let features = self.options.iter().filter_map(|option| option.strip_prefix("-m"));
+        (features.filter(|name| name.starts_with("avx") || *name == "fma"))
+            .map(|name| format!("if (!__builtin_cpu_supports(\"{name}\")) return \"this CPU lacks {name}\";"))
+            .collect()
+    }
+
+    fn zero(&self, address: &str, bytes: &str) -> String {
+        format!("if ({bytes} > 0) memset((void *){address}, 0, (size_t){bytes});")
+    }
+
+    fn run(&self, run: &Run) -> Result<Vec<String>> {
+        let Compiled { source, entry, grid, program_cycles, scratch_bytes, failures, .. } =
+            compiled(&run.generated())?;
+        let index = self.kernels.iter().position(|it| it.source == *source).expect("every launch is defined");
+        let counts = grid.iter().map(|dim| format!("(int64_t){}", code(&run.count(dim))));
+        let (entry, tensors, rank) = (own_name(entry, index), run.addresses.len(), grid.len());
+        let refuse = |condition: &str, problem: &str| {
+            format!("if ({condition}) return {};", message(self.function, problem))
+        };
+        let mut lines = vec![
+            format!("int64_t counts[] = {{{}}};", list(counts.chain(["0".into()]))),
+            format!("const ferrion_int programs = {};", code(&run.programs(grid))),
+            refuse("programs > INT64_MAX / 2", "the loop has too many programs"),
+            format!(
+                "const int64_t status = ferrion_run((ferrion_entry){entry}, arguments, {tensors}, counts, {rank}, \
+                 (int64_t)programs, {program_cycles}.0, {scratch_bytes}u);"
+            ),
+            refuse("status < 0", "there is no memory for a kernel's scratch"),
+        ];
+        for (at, Error { cause, location, .. }) in failures.iter().enumerate() {
+            let place = location.as_ref().map(|it| format!(", in line {}: {}", it.line, it.text.trim()));
+            lines.push(refuse(
+                &format!("status == {}", at + 1),
+                &format!("{cause}{}", place.unwrap_or_default()),
+            ));
+        }
+        Ok(lines)
+    }
 }
 
 fn own_name(name: &str, index: usize) -> String {
     format!("{name}_step{index}")
 }
 
-/// A plan's source, fit to follow others in one file: its own functions are private and renamed, and the
+/// A launch's source, fit to follow others in one file: its own functions are private and renamed, and the
 /// library's definitions appear only if `defined` lacks them.
-fn set_apart<'a>(plan: &'a Compiled, index: usize, defined: &mut HashSet<&'a str>) -> String {
-    let entry = format!("void {}(", plan.entry);
-    let (mut names, mut text) = (vec![plan.entry.as_str()], String::new());
-    for item in top_level_items(&plan.source) {
+fn set_apart<'a>(compiled: &'a Compiled, index: usize, defined: &mut HashSet<&'a str>) -> String {
+    let entry = format!("int {}(", compiled.entry);
+    let (mut names, mut text) = (vec![compiled.entry.as_str()], String::new());
+    for item in top_level_items(&compiled.source) {
         if item.starts_with(&entry) {
             text += "static ";
         } else if let Some(rest) = item.strip_prefix(OUTLINED) {

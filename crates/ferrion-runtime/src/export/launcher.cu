@@ -12,8 +12,8 @@ static const char *ferrion_check_device(int wanted) {
 }
 
 // Asking the runtime for the driver's function saves linking against the driver.
-[[maybe_unused]] static const char *ferrion_encode(CUtensorMap *map, int dtype, int rank, uint64_t address, const cuuint64_t *sizes,
-                                                   const cuuint64_t *strides, const cuuint32_t *box, int swizzle) {
+[[maybe_unused]] static const char *ferrion_encode(CUtensorMap *map, int dtype, int element_bytes, int rank, uint64_t address,
+                                                   cuuint64_t *sizes, cuuint64_t *strides, const cuuint32_t *box, int swizzle) {
   static const auto encode = [] {
     void *found = 0;
 #if CUDART_VERSION >= 12050
@@ -24,6 +24,12 @@ static const char *ferrion_check_device(int wanted) {
     return (decltype(&cuTensorMapEncodeTiled))found;
   }();
   if (!encode) return "the CUDA driver is too old for tensor maps";
+  // The driver takes no empty dimension, and wants a stride of whole 16 bytes even where it is never taken.
+  for (int dim = 0; dim < rank; dim++) sizes[dim] += !sizes[dim];
+  for (int dim = 1; dim < rank; dim++) {
+    cuuint64_t bytes = strides[dim - 1] * element_bytes;
+    strides[dim - 1] = sizes[dim] > 1 ? bytes : bytes ? (bytes + 15) / 16 * 16 : 16;
+  }
   const cuuint32_t ones[] = {1, 1, 1, 1, 1};
   CUresult status = encode(map, (CUtensorMapDataType)dtype, rank, (void *)(address ? address : 4096), sizes, strides, box, ones,
                            CU_TENSOR_MAP_INTERLEAVE_NONE, (CUtensorMapSwizzle)swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
@@ -32,8 +38,17 @@ static const char *ferrion_check_device(int wanted) {
 }
 
 // Setting an attribute also makes the device's context current, which encoding a tensor map needs.
-static const char *ferrion_prepare(const void *kernel, int shared_bytes, int cluster) {
+[[maybe_unused]] static const char *ferrion_prepare(const void *kernel, int shared_bytes, int cluster) {
   cudaError_t status = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
   if (!status && cluster > 8) status = cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
   return ferrion_status(status);
+}
+
+[[maybe_unused]] static const char *ferrion_launch(const void *kernel, unsigned blocks, unsigned threads, void **arguments,
+                                                   size_t shared_bytes, void *stream) {
+  return ferrion_status(cudaLaunchKernel(kernel, blocks, threads, arguments, shared_bytes, (cudaStream_t)stream));
+}
+
+[[maybe_unused]] static const char *ferrion_zero(void *address, size_t bytes, void *stream) {
+  return bytes ? ferrion_status(cudaMemsetAsync(address, 0, bytes, (cudaStream_t)stream)) : 0;
 }

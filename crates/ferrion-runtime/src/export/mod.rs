@@ -1,70 +1,43 @@
-//! Writes a compiled function as a C header and one source file that need nothing of Ferrion.
+//! Writes a function's programs as a C header and one source file that need nothing of Ferrion.
 //!
-//! The front end has reduced host code to a list of [`Step`]s over fixed shapes, so the launcher only checks
-//! its arguments and runs them. The user's names reach the files only through [`comment`] and [`literal`].
+//! One program holds only for some sizes, so a function has several [`Case`]s: one for a batch of 1, say, and
+//! one for each branch of host code. The C function reads the sizes from its arguments, takes the first case
+//! whose conditions hold, checks the rest of its arguments and runs that case's steps.
 
+mod case;
 mod cpu;
 mod cuda;
+mod expr;
 mod header;
 
-use crate::Executable;
-use ferrion_ir::{DType, EntityRef, Error, ErrorKind, Kernel, Result, Size, Step as GridStep, SymbolDef};
-use std::collections::BTreeSet;
+pub use case::{Case, free_scalars};
+
+use crate::Generated;
+use case::{Run, Step, Tensor};
+use expr::{code, describe};
+use ferrion_codegen::text::string_literal;
+use ferrion_ir::program::{Expr, Parameter, Variable};
+use ferrion_ir::{DType, EntityRef, Error, ErrorKind, Result};
 use std::sync::Arc;
 
 const CHECKS: &str = include_str!("checks.c");
 
 pub struct Function {
-    /// A C identifier.
+    /// What [`header::names`] gives for the C function.
     pub name: String,
+    /// Of both files, without an extension.
+    pub file: String,
     /// Lines for the header's opening comment.
     pub notes: Vec<String>,
-    pub parameters: Vec<Parameter>,
-    /// For the tensors that are neither arguments nor results.
-    pub workspace_bytes: u64,
-    pub steps: Vec<Step>,
+    /// The first that holds is run. All have the same variables and parameters, and results of one dtype and rank.
+    pub cases: Vec<Arc<Case>>,
+    /// The case that describes the parameters. Each size is a whole size of one of its parameters.
+    pub general: Arc<Case>,
+    /// The variable that random numbers come from, if any are drawn.
+    pub seed: Option<Variable>,
 }
 
-pub struct Parameter {
-    pub name: String,
-    pub dtype: DType,
-    /// `None` for a number.
-    pub layout: Option<Layout>,
-}
-
-pub struct Layout {
-    pub sizes: Vec<i64>,
-    pub strides: Vec<i64>,
-    /// From the first element to the end of the last.
-    pub bytes: u64,
-}
-
-/// An address, as bytes into a parameter or else into the workspace.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Place {
-    pub parameter: Option<usize>,
-    pub offset: u64,
-}
-
-#[derive(Clone, Copy)]
-pub struct Scalar {
-    /// Its value in the example call.
-    pub bits: u64,
-    /// The parameter that gives it, unless it always has that value.
-    pub parameter: Option<usize>,
-}
-
-pub struct Launch {
-    pub kernel: Arc<Kernel>,
-    pub executable: Arc<Executable>,
-    pub tensors: Vec<Place>,
-    pub scalars: Vec<Scalar>,
-}
-
-pub enum Step {
-    Zero { place: Place, bytes: u64 },
-    Launch(Launch),
-}
+pub use header::names;
 
 pub struct Files {
     pub header: String,
@@ -75,221 +48,245 @@ pub struct Files {
     pub command: Vec<String>,
 }
 
-/// What differs between the two devices.
-struct Device {
-    extension: &'static str,
-    command: Vec<String>,
-    has_stream: bool,
-    /// The kernels, and the functions that `statements` call.
-    definitions: String,
-    statements: Vec<String>,
-}
-
-/// The scalars that may take any value without changing the launch or breaking a stated fact.
-pub fn free_scalars(kernel: &Kernel) -> Vec<usize> {
-    let steps = kernel.grid.iter().filter_map(|dim| match dim.step {
-        GridStep::Index(step) => Some(step),
-        GridStep::Tile(_) => None,
-    });
-    let lengths = kernel.symbols.values().filter_map(|symbol| match *symbol {
-        SymbolDef::Covering { length, .. } => Some(Size::Param(length)),
-        _ => None,
-    });
-    let bound: Vec<Size> =
-        kernel.grid.iter().flat_map(|dim| [dim.begin, dim.end]).chain(steps).chain(lengths).collect();
-    (kernel.scalars.iter())
-        .filter(|(scalar, facts)| facts.multiple_of == 1 && !bound.contains(&Size::Param(*scalar)))
-        .map(|(scalar, _)| scalar.index())
-        .collect()
+/// What differs between the two devices. Statements may return a message.
+trait Device {
+    fn extension(&self) -> &'static str;
+    fn command(&self) -> Vec<String>;
+    fn has_stream(&self) -> bool;
+    /// The kernels, and the functions that statements call.
+    fn definitions(&self) -> String;
+    /// Opens the definition of a public function. `own` is a name for it that nothing else in the file has.
+    fn head(&self, result: &str, name: &str, own: &str, parameters: &str) -> String;
+    /// Checks that the device has the instructions that the code uses.
+    fn check(&self) -> Vec<String>;
+    fn zero(&self, address: &str, bytes: &str) -> String;
+    /// May read the array `arguments`, which has the addresses and then the scalars.
+    fn run(&self, run: &Run) -> Result<Vec<String>>;
 }
 
 impl Function {
     pub fn files(&self) -> Result<Files> {
-        header::check_name(&self.name)?;
-        let on_gpu = self.launches().all(|launch| launch.cuda().is_some());
-        let device = if on_gpu { cuda::device(self)? } else { cpu::device(self)? };
-        let name = &self.name;
-        let body = self.checks().into_iter().chain(device.statements.iter().cloned());
-        let source = format!(
-            "// Generated by Ferrion. {name}.h says how to build and call it.\n#include \"{name}.h\"\n\n{}\n\
-             {CHECKS}\n{} {{\n  const char *error = 0;\n{}  return error;\n}}\n",
-            device.definitions,
-            self.prototype(&device, |index, _| format!("p{index}")),
-            body.map(|line| format!("  {line}\n")).collect::<String>(),
-        );
-        let header = header::header(self, &device);
-        Ok(Files { header, source, extension: device.extension, command: device.command })
-    }
-
-    fn launches(&self) -> impl Iterator<Item = &Launch> {
-        self.steps.iter().filter_map(|step| match step {
-            Step::Launch(launch) => Some(launch),
-            Step::Zero { .. } => None,
-        })
-    }
-
-    fn tensors(&self) -> impl Iterator<Item = (usize, &Parameter, &Layout)> {
-        (self.parameters.iter().enumerate()).filter_map(|(at, it)| Some((at, it, it.layout.as_ref()?)))
-    }
-
-    fn is_written(&self, parameter: Option<usize>) -> bool {
-        self.steps.iter().any(|step| match step {
-            Step::Zero { place, .. } => place.parameter == parameter,
-            Step::Launch(launch) => (crate::Signature::of(&launch.kernel).written().iter())
-                .any(|&tensor| launch.tensors[tensor].parameter == parameter),
-        })
-    }
-
-    /// Each address that a kernel takes to be a multiple of something.
-    fn alignments(&self) -> BTreeSet<(Place, u32)> {
-        let of = |launch: &Launch| -> Vec<_> {
-            let facts = launch.kernel.tensors.values();
-            launch.tensors.iter().zip(facts).map(|(&place, facts)| (place, facts.alignment)).collect()
-        };
-        self.launches().flat_map(of).filter(|&(_, bytes)| bytes > 1).collect()
-    }
-
-    fn prototype(&self, device: &Device, name: impl Fn(usize, &Parameter) -> String) -> String {
-        let declare = |(index, parameter): (usize, &Parameter)| {
-            let kind = match parameter.dtype {
-                _ if parameter.layout.is_some() => "ferrion_tensor",
-                DType::Bool => "int",
-                dtype if dtype.is_float() => "double",
-                _ => "int64_t",
-            };
-            format!("{kind} {}", name(index, parameter))
-        };
-        let mut list: Vec<String> = self.parameters.iter().enumerate().map(declare).collect();
-        list.extend((self.workspace_bytes > 0).then(|| "void *workspace".into()));
-        list.extend(device.has_stream.then(|| "void *stream".into()));
-        format!("const char *{}(\n    {})", self.name, list.join(",\n    "))
-    }
-
-    /// Statements that return a message unless the arguments are what the kernels were compiled for.
-    fn checks(&self) -> Vec<String> {
-        let mut lines = Vec::new();
-        let mut refuse = |condition: String, problem: String| {
-            lines.push(format!("if ({condition}) return {};", literal(&format!("{}: {problem}", self.name))));
-        };
-        let mut spans = Vec::new();
-        let mut tables = Vec::new();
-        for (index, parameter, layout) in self.tensors() {
-            let numbers = layout.sizes.iter().chain(&layout.strides).map(|number| format!("{number}, "));
-            tables.push(format!(
-                "static const int64_t layout{index}[] = {{{}0}};",
-                numbers.collect::<String>()
-            ));
-            let (dtype, rank) = (header::dtype_name(parameter.dtype), layout.sizes.len());
-            refuse(
-                format!("!ferrion_is_laid_out(p{index}, {dtype}, {rank}, layout{index})"),
-                format!("`{}` must be {}", parameter.name, parameter.description()),
-            );
-            spans.push((Some(index), layout.bytes));
+        let device = self.device()?;
+        let (device, name) = (&*device, &self.name);
+        let sizes = self.size_list(|variable| variable.to_string());
+        let chosen =
+            format!("ferrion_case({})", list(self.general.size_variables().map(|it| it.to_string())));
+        let numbered = || self.cases.iter().enumerate();
+        let choose = numbered().map(|(at, case)| format!("if ({}) return {at};", case.selection()));
+        let measure = (numbered().filter(|(_, case)| case.refusal.is_none()))
+            .map(|(at, case)| format!("if (chosen == {at}) return {};", code(&case.workspace_bytes)));
+        let measure = [format!("const int chosen = {chosen};")].into_iter().chain(measure);
+        let mut call = self.variables();
+        call.push(format!("const int chosen = {chosen};"));
+        for (at, case) in numbered() {
+            call.extend(block(&format!("if (chosen == {at})"), self.body(case, device)?));
         }
-        spans.push((None, self.workspace_bytes));
-        spans.retain(|&(_, bytes)| bytes > 0);
-        let start = |parameter| address(Place { parameter, offset: 0 });
-        for (count, &(one, bytes)) in spans.iter().enumerate() {
-            refuse(format!("!{}", start(one)), format!("{} is null", self.name_of(one)));
-            for &(other, more) in &spans[..count] {
-                if self.is_written(one) || self.is_written(other) {
-                    refuse(
-                        format!("ferrion_overlap({}, {bytes}u, {}, {more}u)", start(one), start(other)),
-                        format!("{} and {} must not overlap", self.name_of(other), self.name_of(one)),
+        let otherwise = format!("it has no code for these sizes; {}.h lists those that it takes", self.file);
+        call.push(format!("return {};", self.message(&otherwise)));
+        let parameters = self.parameter_list(device, |index, _| format!("p{index}"));
+        let functions = [
+            block(&format!("static int ferrion_case({sizes})"), choose.chain(["return -1;".into()])),
+            block(
+                &device.head(
+                    "int64_t ",
+                    &format!("{name}_workspace_bytes"),
+                    "ferrion_workspace_bytes",
+                    &sizes,
+                ),
+                measure.chain(["return -1;".into()]),
+            ),
+            block(&device.head("const char *", name, "ferrion_function", &parameters), call),
+        ];
+        let source = format!(
+            "// Generated by Ferrion. {}.h says how to build and call it.\n{}\n{}\n{CHECKS}\n{}\n",
+            self.file,
+            header::types(),
+            device.definitions(),
+            functions.map(|lines| lines.join("\n")).join("\n\n"),
+        );
+        let header = header::header(self, device)?;
+        Ok(Files { header, source, extension: device.extension(), command: device.command() })
+    }
+
+    fn device(&self) -> Result<Box<dyn Device + '_>> {
+        let runs = self.cases.iter().flat_map(|case| case.runs()).filter(|run| !run.is_empty());
+        let generated = Vec::from_iter(runs.map(Run::generated));
+        match self.general.runs().next().map(Run::generated) {
+            Some(Generated::Cuda(first)) => Ok(Box::new(cuda::Cuda::new(&self.name, first, &generated)?)),
+            Some(Generated::C(first)) => Ok(Box::new(cpu::Cpu::new(&self.name, first, &generated))),
+            _ => Err(Error::new(ErrorKind::Unsupported, "an interpreted kernel has no code to export")),
+        }
+    }
+
+    /// A function of fixed sizes takes none unless it needs one.
+    fn has_workspace(&self) -> bool {
+        self.general.sizes > 0 || self.general.workspace_bytes != Expr::from(0)
+    }
+
+    fn size_list(&self, name: impl Fn(Variable) -> String) -> String {
+        let sizes = list(self.general.size_variables().map(|it| format!("int64_t {}", name(it))));
+        if sizes.is_empty() { "void".into() } else { sizes }
+    }
+
+    fn parameter_list(&self, device: &dyn Device, name: impl Fn(usize, &str) -> String) -> String {
+        let declare = |(index, (text, parameter)): (usize, &(String, Parameter))| {
+            let kind = match parameter {
+                Parameter::Tensor(_) => "ferrion_tensor",
+                Parameter::Number(variable) => self.c_type(*variable),
+            };
+            format!("{kind} {}", name(index, text))
+        };
+        let mut all = Vec::from_iter(self.general.parameters.iter().enumerate().map(declare));
+        all.extend(self.seed.map(|_| "uint64_t seed".into()));
+        all.extend(self.has_workspace().then(|| "void *workspace".into()));
+        all.extend(device.has_stream().then(|| "void *stream".into()));
+        format!("\n    {}", all.join(",\n    "))
+    }
+
+    fn c_type(&self, variable: Variable) -> &'static str {
+        match self.general.program.variables[variable].dtype {
+            DType::Bool => "int",
+            DType::F64 => "double",
+            _ => "int64_t",
+        }
+    }
+
+    /// Statements that give each variable its value, from the first parameter that has it.
+    fn variables(&self) -> Vec<String> {
+        let (mut lines, mut known) = (Vec::new(), Vec::new());
+        let mut define = |lines: &mut Vec<String>, variable: Variable, value: String| {
+            let is_new = !known.contains(&variable);
+            known.push(variable);
+            lines.extend(is_new.then(|| format!("const {} {variable} = {value};", self.c_type(variable))));
+            is_new
+        };
+        for (index, (name, parameter)) in self.general.parameters.iter().enumerate() {
+            match parameter {
+                Parameter::Tensor(view) => {
+                    let (dtype, rank) = (header::dtype_name(view.dtype), view.sizes.len());
+                    let condition = format!("!ferrion_is(p{index}, {dtype}, {rank})");
+                    lines.push(self.refuse(&condition, &self.must_be(index)));
+                    for (dim, size) in view.sizes.iter().enumerate() {
+                        if let Expr::Variable(variable) = size {
+                            define(&mut lines, *variable, format!("p{index}.sizes[{dim}]"));
+                        }
+                    }
+                }
+                Parameter::Number(variable) if !define(&mut lines, *variable, format!("p{index}")) => {
+                    let size = &self.general.program.variables[*variable].name;
+                    lines.push(
+                        self.refuse(&format!("p{index} != {variable}"), &format!("`{name}` must be {size}")),
                     );
+                }
+                Parameter::Number(_) => {}
+            }
+        }
+        lines.extend(self.seed.map(|seed| format!("const int64_t {seed} = (int64_t)seed;")));
+        lines
+    }
+
+    fn body(&self, case: &Case, device: &dyn Device) -> Result<Vec<String>> {
+        if let Some(refusal) = &case.refusal {
+            return Ok(vec![format!("return {};", self.message(refusal))]);
+        }
+        let mut lines = self.checks(case);
+        lines.extend(device.check());
+        for step in &case.steps {
+            match step {
+                Step::Zero { address, bytes } => lines.push(device.zero(address, &code(bytes))),
+                Step::Run(run) if run.is_empty() => {}
+                Step::Run(run) => {
+                    lines.extend(block("", [run.arguments()].into_iter().chain(device.run(run)?)))
                 }
             }
         }
-        for (place, bytes) in self.alignments() {
-            let past = match place.offset % u64::from(bytes) {
-                0 => String::new(),
-                rest => format!("{rest} bytes before an address "),
-            };
-            let problem = format!("{} must be {past}aligned to {bytes} bytes", self.name_of(place.parameter));
-            refuse(format!("{} % {bytes}", self.address(place)), problem);
+        lines.push("return 0;".into());
+        Ok(lines)
+    }
+
+    /// Statements that return a message unless the arguments are what the case was compiled for.
+    fn checks(&self, case: &Case) -> Vec<String> {
+        let mut lines = Vec::new();
+        let mut spans = Vec::new();
+        for tensor @ Tensor { index, view, .. } in case.tensors() {
+            let layout = view.sizes.iter().chain(&view.strides).map(|it| format!("(int64_t){}", code(it)));
+            lines.push(format!("const int64_t layout{index}[] = {{{}}};", list(layout.chain(["0".into()]))));
+            lines.push(
+                self.refuse(&format!("!ferrion_is_laid_out(p{index}, layout{index})"), &self.must_be(index)),
+            );
+            let name = format!("`{}`", case.parameters[index].0);
+            spans.push((
+                name,
+                format!("(uintptr_t)p{index}.data"),
+                tensor.bytes(),
+                tensor.is_written,
+                tensor.alignment,
+            ));
         }
-        tables.extend(lines);
-        tables
-    }
-
-    fn name_of(&self, parameter: Option<usize>) -> String {
-        parameter.map_or("the workspace".into(), |index| format!("`{}`", self.parameters[index].name))
-    }
-
-    /// An empty temporary has an address even where there is no workspace.
-    fn address(&self, place: Place) -> String {
-        if place.parameter.is_none() && self.workspace_bytes == 0 { "0".into() } else { address(place) }
-    }
-
-    /// Declares `arguments`: a launch's addresses, then its scalars, then a spare so that it is never empty.
-    fn arguments(&self, launch: &Launch) -> String {
-        let scalar = |(scalar, facts): (&Scalar, &ferrion_ir::ScalarParam)| match scalar.parameter {
-            None => format!("{:#x}ull", scalar.bits),
-            Some(index) if facts.dtype == DType::Bool => format!("(uint64_t)(p{index} != 0)"),
-            Some(index) if facts.dtype.is_float() => format!("ferrion_bits(p{index})"),
-            Some(index) => format!("(uint64_t)p{index}"),
-        };
-        let tensors = launch.tensors.iter().map(|&place| self.address(place));
-        let scalars = launch.scalars.iter().zip(launch.kernel.scalars.values()).map(scalar);
-        let items: String = tensors.chain(scalars).map(|item| item + ", ").collect();
-        format!("uint64_t arguments[] = {{{items}0}};")
-    }
-}
-
-impl Parameter {
-    fn description(&self) -> String {
-        match &self.layout {
-            Some(Layout { sizes, strides, .. }) => {
-                format!("{}{sizes:?} with strides {strides:?}", self.dtype)
+        let workspace = "(uintptr_t)workspace".to_owned();
+        spans.push(("the workspace".into(), workspace, case.workspace_bytes.clone(), true, (16, 0)));
+        spans.retain(|span| span.2 != Expr::from(0));
+        for (count, (name, start, bytes, is_written, _)) in spans.iter().enumerate() {
+            let bytes = code(bytes);
+            lines.push(self.refuse(&format!("!{start} && {bytes} > 0"), &format!("{name} is null")));
+            for (other, its_start, its_bytes, ..) in spans[..count].iter().filter(|it| *is_written || it.3) {
+                let overlap = format!("ferrion_overlap({start}, {bytes}, {its_start}, {})", code(its_bytes));
+                lines.push(self.refuse(&overlap, &format!("{other} and {name} must not overlap")));
             }
-            None => "any value".into(),
+        }
+        for (name, start, _, _, (bytes, past)) in spans.iter().filter(|span| span.4.0 > 1) {
+            let place = if *past == 0 { String::new() } else { format!("{past} bytes after an address ") };
+            let problem = format!("{name} must be {place}aligned to {bytes} bytes");
+            lines.push(self.refuse(&format!("{start} % {bytes} != {past}"), &problem));
+        }
+        for condition in case.conditions.iter().filter(|it| !case.is_of_sizes(it)) {
+            let problem = format!("its code needs {}", condition.describe(&case.program));
+            lines.push(self.refuse(&format!("!{}", condition.code()), &problem));
+        }
+        lines
+    }
+
+    fn must_be(&self, index: usize) -> String {
+        format!("`{}` must be {}", self.general.parameters[index].0, self.description(index))
+    }
+
+    fn description(&self, index: usize) -> String {
+        let all = |sizes: &[Expr]| list(sizes.iter().map(|it| describe(it, &self.general.program)));
+        match &self.general.parameters[index].1 {
+            Parameter::Tensor(view) => {
+                format!("{}[{}] with strides [{}]", view.dtype, all(&view.sizes), all(&view.strides))
+            }
+            Parameter::Number(variable) if variable.index() < self.general.sizes => {
+                all(&[Expr::Variable(*variable)])
+            }
+            Parameter::Number(_) => "a number".into(),
         }
     }
-}
 
-impl Launch {
-    fn cuda(&self) -> Option<&ferrion_codegen::gpu::Compiled> {
-        let crate::Generated::Cuda(compiled) = self.executable.launches().next()?.generated() else {
-            return None;
-        };
-        Some(compiled)
+    fn refuse(&self, condition: &str, problem: &str) -> String {
+        format!("if ({condition}) return {};", self.message(problem))
     }
 
-    fn c(&self) -> Option<&ferrion_codegen::cpu::Compiled> {
-        let crate::Generated::C(compiled) = self.executable.launches().next()?.generated() else {
-            return None;
-        };
-        Some(compiled)
-    }
-
-    fn example_scalars(&self) -> Vec<u64> {
-        self.scalars.iter().map(|scalar| scalar.bits).collect()
+    fn message(&self, problem: &str) -> String {
+        message(&self.name, problem)
     }
 }
 
-fn address(place: Place) -> String {
-    let base = place.parameter.map_or("workspace".into(), |index| format!("p{index}.data"));
-    match place.offset {
-        0 => format!("(uintptr_t){base}"),
-        offset => format!("((uintptr_t){base} + {offset}u)"),
-    }
+fn message(function: &str, problem: &str) -> String {
+    string_literal(&format!("{function}: {problem}"))
 }
 
-fn too_many_programs() -> Error {
-    Error::new(ErrorKind::LimitExceeded, "the loop has too many programs")
-        .remedy("Choose larger block sizes.")
+fn block(head: &str, lines: impl IntoIterator<Item = String>) -> Vec<String> {
+    let inside = lines.into_iter().map(|line| format!("  {line}"));
+    [format!("{head} {{").trim_start().to_owned()].into_iter().chain(inside).chain(["}".into()]).collect()
 }
 
-/// Text that stays inside a comment of either kind.
-fn comment(text: &str) -> String {
-    let plain = |c: char| if c.is_control() || c == '\\' { ' ' } else { c };
-    text.chars().map(plain).collect::<String>().replace("*/", "* /").replace("??", "? ?")
+fn list(items: impl IntoIterator<Item = String>) -> String {
+    Vec::from_iter(items).join(", ")
 }
 
-fn literal(text: &str) -> String {
-    let escaped = |byte: u8| match byte {
-        b' '..=b'~' if !b"\"\\?".contains(&byte) => char::from(byte).to_string(),
-        _ => format!("\\{byte:03o}"),
-    };
-    format!("\"{}\"", text.bytes().map(escaped).collect::<String>())
+/// Each of `all` whose source no earlier one has.
+fn distinct<'a, T>(all: impl Iterator<Item = &'a T>, source: impl Fn(&T) -> &str) -> Vec<&'a T> {
+    let mut seen = std::collections::HashSet::new();
+    all.filter(|&each| seen.insert(source(each))).collect()
 }

@@ -1,0 +1,240 @@
+"""What a graph must know of a call, read from a recording of its host code."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.fx.experimental.symbolic_shapes import guard_or_true
+
+from .. import _autograd, exc
+from .._guards import follow
+from .._host import Site
+from .._integers import example, next_power_of_2
+from .._kernel import Kernel
+from .._record import Launch, Step
+from .._record.recording import Expr
+from .._record.symbolic import DependsOnData, SymbolicRecorder, is_dense
+from .._tensors import find, storage_of
+from .modes import autocast_as, current_autocast
+from .packing import Form, Leaves, NotInGraph, pack, unpack
+from .results import Layout, Results, evaluate
+from .state import State
+
+_MOST_SAMPLES = 12
+
+
+class Outline(NamedTuple):
+    written: list[int]
+    """The arguments' tensors that the call writes."""
+    results: Results
+    is_random: bool
+    needs_node: list[tuple[str, int]]
+    """What a gradient reaches through a launch: `("argument", n)`, or `("result", n)`."""
+
+
+def outline_of(
+    kernel: Kernel[Any], form: Form, tensors: Sequence[torch.Tensor], numbers: Sequence[Any]
+) -> Outline:
+    """The sizes may be a tracer's symbols. What host code assumes of them becomes that tracer's guards."""
+    autocast, has_grad = current_autocast(), torch.is_grad_enabled()
+
+    def record() -> tuple[Outline, list[Expr]]:
+        with autocast_as(autocast), torch.set_grad_enabled(has_grad):
+            return _agreed(
+                kernel, lambda sample: _GraphRecorder(kernel, sample).record(form, tensors, numbers)
+            )
+
+    # Tracers keep most of their modes per thread, so none of them records what another thread does.
+    with disable_proxy_modes_tracing(), ThreadPoolExecutor(1) as other_thread:
+        outline, conditions = other_thread.submit(record).result()
+    values = outline.results.values(tensors, numbers)
+    for condition in conditions:
+        guard_or_true(evaluate(condition, values))
+    return outline
+
+
+def _agreed(
+    kernel: Kernel[Any], record: Callable[[int], tuple[Outline, list[Expr]]]
+) -> tuple[Outline, list[Expr]]:
+    """The config is not chosen yet, so a size is known only if it is the same under every sample."""
+    outlines, conditions, refusals = [], [], []
+    for sample in range(_MOST_SAMPLES if kernel.host_code.needs_config else 1):
+        try:
+            outline, assumed = record(sample)
+        except (AssertionError, exc.InvalidConfig) as error:
+            refusals.append(error)
+        else:
+            outlines.append(outline)
+            conditions = conditions or assumed
+    if not outlines:
+        raise refusals[0]
+    results = functools.reduce(Results.merged, (each.results for each in outlines))
+    results.check_is_usable()
+    written = sorted({index for each in outlines for index in each.written})
+    return outlines[0]._replace(written=written, results=results), conditions
+
+
+class _GraphRecorder(SymbolicRecorder):
+    """Each `sample` answers host code with another config."""
+
+    def __init__(self, kernel: Kernel[Any], sample: int) -> None:
+        super().__init__(kernel.name)
+        self._kernel, self._sample = kernel, sample
+        self._sources: list[Sequence[Any]] = []
+        self._inner: dict[object, Any] = {}
+        self._autograd = _autograd.Call()
+        self._has_node = False
+        """Whether a gradient reaches a launch."""
+
+    def record(
+        self, form: Form, tensors: Sequence[torch.Tensor], numbers: Sequence[Any]
+    ) -> tuple[Outline, list[Expr]]:
+        fakes = [self._stand_in(index, tensor) for index, tensor in enumerate(tensors)]
+        numbers = [self._own(each, "number", index) for index, each in enumerate(numbers)]
+        args, kwargs = unpack(form, fakes, numbers)
+        before, state = (
+            _contents((args, kwargs)),
+            State(self._kernel, list(find(FunctionType, [args, kwargs]))),
+        )
+        try:
+            result = self.run(self._kernel.host_code, args, kwargs)
+        except exc.Base:
+            raise
+        except RuntimeError as error:
+            reason = str(error).partition("\n")[0]
+            raise NotInGraph(f"host code fails on tensors that have no contents: {reason}") from error
+        finally:
+            self._autograd.finish()
+            has_changed = state.restore()
+        if has_changed or _contents((args, kwargs)) != before:
+            raise NotInGraph(
+                "host code changes Python's variables or containers, which a graph could not order"
+            )
+        if self.recording.captured or not self.recording.is_whole:
+            cause = (
+                "the kernel captures a tensor, so the graph could not order it with that tensor's other uses"
+            )
+            raise NotInGraph(
+                cause if self.recording.captured else "host code uses a tensor that is not strided"
+            )
+        leaves = Leaves()
+        results_form = pack(result, leaves)
+        layouts = [self._layout(each, fakes, leaves.tensors) for each in leaves.tensors]
+        results = Results(results_form, layouts, list(map(self._known, leaves.numbers)), self._sources)
+        written = [index for index, fake in enumerate(fakes) if self.recording.writes(fake)]
+        nodes = [("argument", index) for index in written if self._needs_node(fakes[index])]
+        nodes += [("result", index) for index in results.new() if self._needs_node(leaves.tensors[index])]
+        return Outline(written, results, self.recording.is_random, nodes), [
+            each for each, _ in self.conditions()
+        ]
+
+    def size_at(self, site: Site) -> int:
+        whole = max(site.min, next_power_of_2(site.extent or 1))
+        sizes = [min(32, whole), whole, 1, 2 * whole, *(2 << step for step in range(_MOST_SAMPLES))]
+        return max(site.min, sizes[self._sample])
+
+    def tunable(self, name: object, fragment: Any) -> Any:
+        values = [super().tunable(name, fragment), fragment.values()[-1], *fragment.values()[:_MOST_SAMPLES]]
+        return values[self._sample % len(values)]
+
+    def add(self, step: Step) -> None:
+        super().add(step)
+        if not isinstance(step, Launch):
+            return
+        tensors = [follow(path, step.inputs) for path in step.trace.tensors]
+        for path, tensor in zip(step.trace.tensors, tensors, strict=True):
+            if any(tensor is each for each in self.recording.captured):
+                name = self._kernel.host_code.name_of(step.root, path)
+                cause = f"the kernel captures the tensor `{name}`, so the graph could not order its uses"
+                raise NotInGraph(cause, "Pass the tensor as an argument.", step.location)
+        if step.trace.kernel.has_raw_accesses():
+            raise NotInGraph(
+                "the kernel reaches memory by its address, which a graph cannot follow", "", step.location
+            )
+        self._autograd.note_launch(step.trace, tensors)
+        self._has_node |= any(tensors[at].requires_grad for at in step.trace.kernel.written())
+
+    def _needs_node(self, tensor: torch.Tensor) -> bool:
+        if tensor.grad_fn is getattr(tensor, "given_grad_fn", None):
+            return False
+        if not self._has_node:
+            cause = (
+                "the kernel's host code computes a result that requires a gradient, which a graph would lose"
+            )
+            raise NotInGraph(
+                cause, "Call the kernel in a `torch.autograd.Function`, or under `torch.no_grad()`."
+            )
+        return True
+
+    def _own(self, number: Any, *source: Any) -> Any:
+        """This recorder's symbol for a tracer's. `source` says where the operator finds its value."""
+        if not isinstance(number, torch.SymInt) or number.node.expr.is_number:
+            return example(number)
+        if number.node.expr not in self._inner:
+            self._sources.append(source)
+            self._inner[number.node.expr] = self.symbol("", example(number), is_size=source[0] != "number")
+        return self._inner[number.node.expr]
+
+    def _stand_in(self, index: int, tensor: torch.Tensor) -> torch.Tensor:
+        sizes = [self._own(size, "size", index, dim) for dim, size in enumerate(tensor.shape)]
+        fake = self.argument(tensor, sizes, lambda dim: self._own(tensor.stride(dim), "stride", index, dim))
+        base = tensor if tensor._base is None else tensor._base
+        if tensor.requires_grad and not base.is_leaf:
+            with self.fakes, torch.enable_grad():
+                fake = _NotALeaf.apply(fake, fake.new_empty(()).requires_grad_())
+            fake.given_grad_fn = fake.grad_fn
+            return fake
+        return fake.requires_grad_(tensor.requires_grad)
+
+    def _known(self, number: Any) -> Expr | None:
+        try:
+            return self.express(number)
+        except DependsOnData:
+            return None
+
+    def _layout(
+        self, tensor: torch.Tensor, arguments: list[torch.Tensor], results: list[torch.Tensor]
+    ) -> Layout:
+        def sharing(tensors: list[torch.Tensor]) -> list[int]:
+            return [index for index, each in enumerate(tensors) if storage_of(each) == storage_of(tensor)]
+
+        def known(numbers: Sequence[Any]) -> list[Any]:
+            return list(map(self._known, numbers))
+
+        argument, twins = next(iter(sharing(arguments)), None), sharing(results)
+        device = next(
+            (at for at, each in enumerate(arguments) if each.device == tensor.device), str(tensor.device)
+        )
+        layout = Layout(
+            argument, twins[0], str(tensor.dtype), device, known(tensor.shape), known(tensor.stride())
+        )
+        if argument is not None:
+            if self._known(tensor.storage_offset()) != 0 or tensor.dtype != arguments[argument].dtype:
+                cause = "the kernel returns a view of an argument that starts elsewhere or has another dtype"
+                raise NotInGraph(cause, "Return the argument, and take the view outside the kernel.")
+            return layout._replace(strides=None) if tensor is arguments[argument] else layout
+        if len(twins) == 1:
+            is_plain = None not in layout.sizes + layout.strides and is_dense(tensor)
+            return layout if is_plain else layout._replace(strides=None)
+        if any(results[index].dtype != tensor.dtype for index in twins):
+            raise NotInGraph("the kernel returns views of one tensor in several dtypes")
+        length = tensor.untyped_storage().nbytes() // tensor.element_size()
+        return layout._replace(within=known([tensor.storage_offset(), length]))
+
+
+class _NotALeaf(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor, _source: torch.Tensor) -> torch.Tensor:
+        context.mark_dirty(tensor)
+        return tensor
+
+
+def _contents(arguments: object) -> object:
+    leaves = Leaves()
+    return pack(arguments, leaves), list(map(id, leaves.tensors)), list(map(repr, leaves.numbers))
