@@ -127,6 +127,24 @@ def test_a_hit_runs_no_python_but_the_host_code(native, device):
     assert called == ["double"]
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_an_allocation_in_host_code_is_pytorchs(device, mode):
+    def allocate(x, flag):
+        out = torch.empty_like(x)
+        for i in hl.grid(1):
+            flag[i] = 1
+        return out
+
+    def facts(x):
+        size = x.untyped_storage().nbytes()
+        return type(x), x.shape, x.stride(), x.dtype, x.device, x.is_inference(), x.requires_grad, size
+
+    kernel, x = untuned(allocate), torch.ones(6, 4, device=device)
+    with mode(), _debug.engine("interpreter"):
+        for like in x, x[2:], x.T, x[:, ::2], x[0, 0], x[:0], x.cfloat(), torch.nn.Parameter(x.half()):
+            assert facts(kernel(like, x[0])) == facts(torch.empty_like(like))
+
+
 def test_many_shapes_share_few_variants(device):
     kernel = untuned(softmax, static_shapes=False)
     with _debug.engine("interpreter"):

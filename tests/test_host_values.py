@@ -218,7 +218,7 @@ def test_a_tensor_without_a_device_is_made_on_that_of_the_arguments():
 
     sizes, x = torch.tensor([9]), torch.randn(9, device=DEVICE)
     torch.testing.assert_close(kernel(shifted)(sizes, x), x + torch.arange(9, device=DEVICE))
-    assert HostCode(shifted).discover((sizes, x.to("meta")), {}).traces[0].device.type == "meta"
+    assert _debug.traces(shifted, (sizes, x.to("meta")))[0].device.type == "meta"
 
 
 def test_containers():

@@ -99,7 +99,6 @@ class Trace:
     device: torch.device | None
     """Where the tensors are; `None` if the loop touches no tensor."""
     shared: Shared | None = None
-    warnings: tuple[Warning, ...] = ()
 
     @functools.cached_property
     def gradient_flows(self) -> list[tuple[int, list[int], bool]]:

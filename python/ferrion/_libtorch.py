@@ -14,6 +14,10 @@ import torch
 
 _GETTERS = "data_ptr dim sizes strides dtype device_type device_index storage_size storage_offset"
 _FUNCTIONS = {name: f"aoti_torch_get_{name}" for name in _GETTERS.split()} | {
+    "empty_strided": "aoti_torch_empty_strided",
+    "delete": "aoti_torch_delete_tensor_object",
+    "wrap": "_Z16THPVariable_WrapRKN2at10TensorBaseE",
+    "has_function_mode": "_ZN2at4impl27torch_function_mode_enabledEv",
     "requires_grad": "_ZNK3c1010TensorImpl13requires_gradEv",
     "bump_version": "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE",
     "is_included": "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE",

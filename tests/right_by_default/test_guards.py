@@ -1,4 +1,4 @@
-"""Whatever a trace read is guarded or refused, and a stand-in answers Python's questions as its value would."""
+"""Whatever a trace read is guarded or refused, and a stand-in answers as its value would."""
 
 import abc
 import collections

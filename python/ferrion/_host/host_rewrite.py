@@ -40,6 +40,7 @@ _PYTORCHS_REMOTE_TENSORS = "ops.symm_mem.get_remote_tensors"
 HELPERS = {
     PREFIX + "constexpr": host.constexpr,
     PREFIX + "device_of": device_of,
+    PREFIX + "empty_like": _native.empty_like,
     PREFIX + "missing": MISSING,
     PREFIX + "name_error": NameError,
     PREFIX + "remote_tensors": get_remote_tensors,
@@ -285,6 +286,8 @@ class HostRewriter(ast.NodeTransformer):
                 type(dim) is int and dim < 64
             ):
                 return at(ast.Call(load(PREFIX + "size"), [owner, node.args[0]], []), node)
+            case ast.Call(function, [ast.Name() as like], []) if self._source.calls(node, torch.empty_like):
+                return at(ast.Call(load(PREFIX + "empty_like"), [like, function], []), node)
         return node
 
     def visit_comprehension(self, node: ast.comprehension) -> ast.AST:

@@ -53,8 +53,6 @@ class Control(Expressions):
         self._frames: list[_Frame] = []
         self._unbound_by: dict[str, _Frame] = {}
         self._unrolled = 0
-        self.indices: list[Any] = []
-        """The indices of the open grid loops, and `None` for each open `while`."""
 
     def learn_from(self, error: Exception) -> bool:
         """Whether compiling a condition in, or unrolling a loop, may avoid `error` in another attempt."""
@@ -158,7 +156,6 @@ class Control(Expressions):
             items = self._open_inner(join, [self._opener(dim.loaded(), size) for dim, size in dims])
         else:
             items = self._open_root(join, dims)
-        self.indices += [] if sizes else items
         return tuple(items) if ranges.is_sequence else items[0]
 
     def _opener(self, dim: Range, size: Value | None, count: Any = None) -> _Opener:
@@ -235,9 +232,7 @@ class Control(Expressions):
                 operands = builder().end_loop(operands, names)
             state.write(rebuild(before, iter(operands)))
             self._unbind(frame, set(bound).difference(carried))
-            del self.indices[outer_indices:]
 
-        outer_indices = len(self.indices)
         frame = _Frame("loop", join)
         frame.close = close
         self._frames.append(frame)
@@ -248,7 +243,6 @@ class Control(Expressions):
             return None, builder().begin_while(carried)
 
         self._open_inner(join, [open_loop])
-        self.indices.append(None)
         # The condition and the body are regions of their own, and each has its stand-ins for what is carried.
         state = self._state(join, [name for name in self._root.joins[join].live if name in self._variables])
         test = condition()

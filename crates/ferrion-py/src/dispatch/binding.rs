@@ -2,7 +2,7 @@
 
 use super::torch::Torch;
 use super::variant::{Arguments, Variant};
-use super::{autograd, lock, replay};
+use super::{autograd, lock};
 use crate::backend::Executable;
 use crate::raise;
 use ferrion_ir::{Error, ErrorKind, Location};
@@ -119,7 +119,6 @@ impl Binding {
         if crate::program::is_taken_over(&variant.trace, &variant.executable, inputs)? {
             return Ok(true);
         }
-        replay::note(|| variant.taped(torch, &arguments));
         // SAFETY: the variant has just admitted the inputs.
         unsafe { variant.launch(inputs.py(), torch, &arguments) }.map(|()| true)
     }

@@ -1,5 +1,6 @@
 //! Reads plain tensors through the functions that `ferrion._libtorch` has found in PyTorch's libraries.
 
+use pyo3::ffi;
 use pyo3::prelude::*;
 use std::collections::HashMap;
 use std::ffi::c_void;
@@ -31,6 +32,10 @@ pub struct Libtorch {
     requires_grad: unsafe extern "C" fn(*const u8) -> bool,
     bump_version: unsafe extern "C" fn(Handle),
     is_included: unsafe extern "C" fn(u16) -> bool,
+    has_function_mode: unsafe extern "C" fn() -> bool,
+    empty_strided: unsafe extern "C" fn(i64, *const i64, *const i64, i32, i32, i32, *mut Handle) -> i32,
+    wrap: unsafe extern "C" fn(Handle) -> *mut ffi::PyObject,
+    delete: unsafe extern "C" fn(Handle) -> i32,
     found: Found,
 }
 
@@ -55,7 +60,7 @@ impl Libtorch {
             };
         }
         with!(data_ptr dim sizes strides dtype device_type device_index storage_size storage_offset requires_grad
-            bump_version is_included)
+            bump_version is_included has_function_mode empty_strided wrap delete)
     }
 
     /// # Safety
@@ -128,6 +133,26 @@ impl<'a> Plain<'a> {
     #[inline]
     pub fn storage(self) -> (u64, u64) {
         (self.get(self.library.storage_size, 0) as u64, self.get(self.library.storage_offset, 0) as u64)
+    }
+
+    /// A new tensor of its dtype, device, sizes and strides, unless a mode would want to see it made.
+    #[inline]
+    pub fn allocate_like(self, py: Python<'_>) -> Option<Bound<'_, PyAny>> {
+        let (library, (sizes, strides)) = (self.library, self.sizes_and_strides());
+        let (device, index) = (self.get(library.device_type, 0), self.get(library.device_index, 0));
+        let (rank, mut made) = (sizes.len() as i64, std::ptr::null());
+        // SAFETY: the first call reads this thread's state. The second reads `rank` sizes and strides, and gives a
+        // tensor that is ours to delete once Python has its own reference.
+        unsafe {
+            (!(library.has_function_mode)() && !library.is_traced()).then_some(())?;
+            let (sizes, strides) = (sizes.as_ptr(), strides.as_ptr());
+            let status =
+                (library.empty_strided)(rank, sizes, strides, self.dtype(), device, index, &raw mut made);
+            (status == 0).then_some(())?;
+            let object = (library.wrap)(made);
+            (library.delete)(made);
+            Bound::from_owned_ptr_or_err(py, object).ok()
+        }
     }
 
     #[inline]

@@ -38,6 +38,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<replay::Replayer>()?;
     module.add_function(wrap_pyfunction!(autograd::gradient_flows, module)?)?;
     facts::register(module)?;
+    module.add_function(wrap_pyfunction!(empty_like, module)?)?;
     module.add_function(wrap_pyfunction!(set_salt, module)?)?;
     module.add_function(wrap_pyfunction!(size_along, module)?)?;
     module.add_function(wrap_pyfunction!(variant::watch_writes, module)?)
@@ -47,6 +48,15 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 #[pyfunction]
 fn set_salt(salt: u64) {
     SALT.store(salt, Ordering::Relaxed);
+}
+
+/// `otherwise(value)`, where that is `torch.empty_like`, without the cost of PyTorch's parser and dispatcher.
+#[pyfunction]
+#[pyo3(signature = (value, otherwise, /))]
+fn empty_like<'py>(value: &Bound<'py, PyAny>, otherwise: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    let torch = Torch::get(value.py())?;
+    let made = otherwise.is(&torch.empty_like).then(|| torch.allocate_like(value)).flatten();
+    made.map_or_else(|| otherwise.call1((value,)), Ok)
 }
 
 /// `value.size(dim)`, without the cost of PyTorch's argument parser.

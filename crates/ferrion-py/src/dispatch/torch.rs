@@ -31,6 +31,9 @@ const DTYPES: [(DType, &str, i32); 17] = [
     (DType::U8, "float4_e2m1fn_x2", 45),
 ];
 
+/// Elements. A larger allocation may fail, which PyTorch reports best, and its cost no longer shows.
+const SMALL: i64 = 1 << 20;
+
 pub struct Torch {
     tensor: Py<PyType>,
     parameter: Py<PyAny>,
@@ -41,7 +44,9 @@ pub struct Torch {
     tracer_keys: Vec<Py<PyAny>>,
     dtypes: Vec<(DType, Py<PyAny>)>,
     thread_count: Py<PyAny>,
+    pub empty_like: Py<PyAny>,
     is_grad_enabled: Py<PyAny>,
+    is_deterministic: Py<PyAny>,
     /// `torch._C`.
     internals: Py<PyAny>,
     /// The globals of `torch.autograd.profiler`.
@@ -68,7 +73,13 @@ impl Torch {
                 dtypes: (DTYPES.iter().map(|&(dtype, name, _)| Ok((dtype, member(name)?))))
                     .collect::<PyResult<_>>()?,
                 thread_count: member("get_num_threads")?,
+                empty_like: torch
+                    .getattr("_C")?
+                    .getattr("_VariableFunctions")?
+                    .getattr("empty_like")?
+                    .unbind(),
                 is_grad_enabled: member("is_grad_enabled")?,
+                is_deterministic: torch.getattr("_C")?.getattr("_get_deterministic_algorithms")?.unbind(),
                 internals: member("_C")?,
                 profiler: py.import("torch.autograd.profiler")?.dict().unbind(),
                 forward_mode: py.import("torch.autograd.forward_ad")?.dict().unbind(),
@@ -176,6 +187,20 @@ impl Torch {
         };
         let bytes = storage.call_method0(intern!(py, "nbytes"))?.extract()?;
         Ok(Some((tensor, (bytes, object.call_method0(intern!(py, "storage_offset"))?.extract()?))))
+    }
+
+    /// `torch.empty_like(object)` for a small contiguous tensor, where nothing can tell the difference.
+    #[inline]
+    pub fn allocate_like<'py>(&self, object: &Bound<'py, PyAny>) -> Option<Bound<'py, PyAny>> {
+        // PyTorch then fills what it allocates.
+        let is_deterministic = self.is_deterministic.bind(object.py()).call0().ok()?.is_truthy().ok()?;
+        let plain = self.plain(object).filter(|_| self.is_plain_tensor(object) && !is_deterministic)?;
+        let (sizes, strides) = plain.sizes_and_strides();
+        let next = |count: i64, (&size, &stride): (&i64, &i64)| {
+            (stride == count).then(|| count.saturating_mul(size))
+        };
+        let count = sizes.iter().zip(strides).rev().try_fold(1, next)?;
+        (1..=SMALL).contains(&count).then(|| plain.allocate_like(object.py()))?
     }
 
     pub fn current_stream(&self, py: Python<'_>, ordinal: u32) -> PyResult<Stream> {

@@ -1,7 +1,6 @@
 //! One trace of a root loop with its code: checks a launch's inputs, gathers its arguments and runs it.
 
 use super::guards::{Found, Guard, Measure, Path};
-use super::replay::Taped;
 use super::torch::Torch;
 use super::{autograd, lock};
 use crate::{IrKernel, raise};
@@ -168,11 +167,6 @@ impl Variant {
 
     pub fn takes(&self, tensors: &[TensorArgument], scalars: &[u64]) -> bool {
         self.signature.admit(self.device, tensors, scalars).is_some()
-    }
-
-    pub fn taped(self: &Arc<Self>, torch: &Torch, arguments: &Arguments) -> Taped {
-        let tensors = arguments.tensors.iter().map(|tensor| torch.tensor(tensor)).collect();
-        Taped { variant: self.clone(), tensors, scalars: arguments.scalars.to_vec() }
     }
 
     /// # Safety

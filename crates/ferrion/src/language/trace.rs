@@ -109,10 +109,6 @@ pub fn misuse(cause: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidApiUsage, cause)
 }
 
-pub fn is_aligned(tensor: &TensorArgument) -> bool {
-    tensor.alignment() > tensor.dtype.bytes()
-}
-
 impl Trace {
     pub fn is_in_loop(&self) -> bool {
         self.open.is_some()
