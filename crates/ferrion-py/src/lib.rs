@@ -10,27 +10,40 @@ mod tuning;
 mod workspace;
 
 use ferrion_ir as ir;
+use ferrion_opt::legality::{Example, Judged, judge};
 use pyo3::prelude::*;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-/// One traced root loop.
+/// One traced root loop: as it is compiled, with its composites still whole, and why its results may not repeat.
 #[pyclass(frozen, module = "ferrion._native")]
-pub struct IrKernel(pub Arc<ir::Kernel>);
+pub struct IrKernel(pub Arc<ir::Kernel>, ir::Kernel, Option<ir::Error>);
 
 impl IrKernel {
     /// `addresses` has each tensor's first byte, and `registered` the block sizes that host code was given.
     pub fn new(
         builder: &ir::builder::Builder,
-        _addresses: Vec<u64>,
-        _registered: BTreeMap<ir::Site, u64>,
+        addresses: Vec<u64>,
+        registered: BTreeMap<ir::Site, u64>,
     ) -> PyResult<IrKernel> {
-        Ok(IrKernel(Arc::new(builder.finish().map_err(raise)?)))
+        let whole = builder.finish_whole().map_err(raise)?;
+        let example = Example { registered, ..Example::new(builder, addresses) };
+        let Judged { kernel, nondeterminism } = judge(whole.clone().expanded(), &example).map_err(raise)?;
+        Ok(IrKernel(Arc::new(kernel), whole, nondeterminism))
     }
 }
 
 #[pymethods]
 impl IrKernel {
+    #[getter]
+    fn nondeterminism(&self, py: Python<'_>) -> Option<Py<PyAny>> {
+        self.2.clone().map(|error| raise(error).into_value(py).into_any())
+    }
+
+    fn whole_text(&self) -> String {
+        self.1.to_string()
+    }
+
     /// Whether it accesses memory through addresses of its own.
     fn has_raw_accesses(&self) -> bool {
         let accesses = self.0.walk(self.0.body).into_iter().filter_map(|inst| self.0.insts[inst].op.access());

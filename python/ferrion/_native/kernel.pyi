@@ -1,6 +1,13 @@
+from ..exc import NotDeterministic
+
 class IrKernel:
     """One traced root loop."""
 
+    @property
+    def nondeterminism(self) -> NotDeterministic | None:
+        """Why its results may differ from run to run, if they may."""
+    def whole_text(self) -> str:
+        """Its IR, with the composite operations not yet expanded."""
     def has_raw_accesses(self) -> bool: ...
     def lines(self) -> list[tuple[int, str]]: ...
     def written(self) -> list[int]: ...

@@ -20,5 +20,7 @@ use ferrion_ir::{Kernel, Result};
 
 /// Fixes the block sizes and simplifies with them known.
 pub fn prepare(kernel: &Kernel, schedule: &Schedule) -> Result<Kernel> {
-    Ok(simplify(&kernel.specialise(&|site| schedule.block_sizes.get(&site).copied())?))
+    let kernel = simplify(&kernel.specialise(&|site| schedule.block_sizes.get(&site).copied())?);
+    kernel.foresee_failure()?;
+    Ok(kernel)
 }

@@ -1,0 +1,282 @@
+//! Finds accesses that meet at one element with nothing to order them, and says which are races and which
+//! keep a result from repeating exactly.
+
+use super::probe::Setting;
+use super::touch::{Touch, Visit};
+use ferrion_ir::{AtomicOp, Error, ErrorKind, Inst, Op};
+use std::collections::BTreeMap;
+
+/// A write is compared with so many accesses on either side of it, which keeps the search linear.
+const NEIGHBOURS: usize = 12;
+
+/// What two accesses lie in different parts of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Across {
+    /// A dimension of the grid.
+    Programs(usize),
+    /// An inner loop over tuned tiles. Its turns are in order, but one tile's loads all precede its stores.
+    Tiles(Inst),
+}
+
+pub struct Race {
+    pub across: Across,
+    /// Whether one tile that covers the range gives what PyTorch would. It does not if lanes then collide.
+    pub is_curable: bool,
+    pub error: Error,
+}
+
+pub struct Meetings<'a> {
+    setting: &'a Setting<'a>,
+    /// The accesses of each alias set that is written, in the order of the source.
+    sets: Vec<Vec<Touch<'a>>>,
+}
+
+impl<'a> Meetings<'a> {
+    pub fn of(setting: &'a Setting<'a>) -> Self {
+        let kernel = setting.of.kernel;
+        let mut sets = BTreeMap::<u32, Vec<Touch>>::new();
+        for &inst in &setting.of.order {
+            let Some(access) = kernel.insts[inst].op.access() else { continue };
+            let set = kernel.tensors[access.tensor].alias_set;
+            if access.base.is_none()
+                && setting.of.written.contains(&set)
+                && !kernel.shared.contains(&access.tensor)
+            {
+                sets.entry(set).or_default().push(Touch::new(setting, inst));
+            }
+        }
+        Meetings { setting, sets: sets.into_values().collect() }
+    }
+
+    /// Each write with each access near it, itself included, and whether the write stands first.
+    fn pairs(&self) -> impl Iterator<Item = (&Touch<'a>, &Touch<'a>, bool)> {
+        self.sets.iter().flat_map(|set| {
+            let writes = set.iter().enumerate().filter(|(_, touch)| !matches!(touch.op, Op::Load(_)));
+            writes.flat_map(move |(at, write)| {
+                let near = at.saturating_sub(NEIGHBOURS)..set.len().min(at + NEIGHBOURS + 1);
+                near.map(move |other| (write, &set[other], at < other))
+            })
+        })
+    }
+
+    /// Visits of `a` and of `b` that name one element. They may be in one program, or not happen.
+    fn meetings(&self, a: &Touch, b: &Touch) -> Vec<[Visit; 2]> {
+        let (kernel, mut found) = (self.setting.of.kernel, Vec::new());
+        for (from, to, is_swapped) in
+            [(a, b, false), (b, a, true)].into_iter().take(1 + usize::from(a.inst != b.inst))
+        {
+            let mut add = |own: &Visit, other: Visit| {
+                if other.element == own.element && other.may_happen() {
+                    found.push(if is_swapped { [other, own.clone()] } else { [own.clone(), other] });
+                }
+            };
+            for own in &from.samples {
+                let Some(element) = own.element.filter(|element| element.rest.is_none()) else { continue };
+                let beside = (0..kernel.grid.len()).filter(|&dim| own.point[dim] + 1 < own.counts[dim]);
+                let beside =
+                    beside.map(|dim| to.solve(element, &|at| (at == dim).then(|| own.point[dim] + 1)));
+                beside.chain([to.solve(element, &|_| None)]).flatten().for_each(|other| add(own, other));
+            }
+            // Indices that come from data, or that wrap around, cannot be solved for.
+            let (Some(own), Some(twin)) = (from.samples.first(), to.samples.first()) else { continue };
+            let sizes = kernel.tensors[to.access.tensor]
+                .sizes
+                .iter()
+                .map(|size| size.at_launch(self.setting.scalars));
+            for distance in sizes.chain([1]).filter(|_| own.element == twin.element) {
+                let dims = (0..kernel.grid.len()).filter(|&dim| distance < twin.counts[dim]);
+                dims.for_each(|dim| add(own, to.moved(&twin.point, dim, distance)));
+            }
+        }
+        found
+    }
+
+    fn are_apart(&self, [a, b]: &[Visit; 2]) -> Vec<Across> {
+        (0..self.setting.of.kernel.grid.len())
+            .filter(|&dim| a.point[dim] != b.point[dim])
+            .map(Across::Programs)
+            .collect()
+    }
+
+    /// Whether it matters which of two accesses by different programs comes first. One is no atomic.
+    fn conflicts(&self, write: &Touch, other: &Touch, is_first: bool, [own, theirs]: &[Visit; 2]) -> bool {
+        let programs = self.setting.of.kernel.grid.len();
+        match (write.op, other.op) {
+            (Op::Atomic { .. }, Op::Atomic { .. } | Op::Store(..)) => false,
+            (Op::Store(..), Op::Store(..)) => write.written(own) != other.written(theirs),
+            (Op::Store(..), Op::Atomic { .. }) => true,
+            _ => {
+                // A program that reads back what it has stored meets only the others' stores.
+                let in_reader = |at: usize| (at < programs).then(|| theirs.point[at]);
+                let reads_back = || {
+                    let same = write.visit(&|at, _| in_reader(at).unwrap_or(own.point[at]));
+                    same.may_happen() && same.element == own.element
+                        || own.element.is_some_and(|element| write.solve(element, &in_reader).is_some())
+                };
+                let is_own = is_first && matches!(write.op, Op::Store(..)) && reads_back();
+                !is_own && write.changes(own) && other.is_used(theirs)
+            }
+        }
+    }
+
+    /// The tuned inner loop in which a store and a load change their order with the block size.
+    fn shifts(
+        &self,
+        write: &Touch,
+        load: &Touch,
+        is_first: bool,
+        [own, theirs]: &[Visit; 2],
+    ) -> Option<Across> {
+        let of = self.setting.of;
+        let shared = write.loops.iter().zip(&load.loops).take_while(|(a, b)| a == b);
+        let (at, (&around, _)) =
+            (of.kernel.grid.len()..).zip(shared).find(|&(at, _)| own.point[at] != theirs.point[at])?;
+        let is_shift = matches!((write.op, load.op), (Op::Store(..), Op::Load(_)))
+            && of.tile_of(Across::Tiles(around)).is_some()
+            && write.slope(at) != 0
+            && load.slope(at) != 0
+            && is_first != (own.point[at] < theirs.point[at]);
+        (is_shift && write.changes(own) && load.is_used(theirs)).then_some(Across::Tiles(around))
+    }
+
+    /// The first certain race across something that `counts`.
+    pub fn race(&self, counts: &dyn Fn(Across) -> bool) -> Option<Race> {
+        let of = self.setting.of;
+        let mut unordered = self.pairs().filter(|(a, b, _)| !of.after_wait[a.inst] && !of.after_wait[b.inst]);
+        unordered.find_map(|(write, other, is_first)| {
+            self.meetings(write, other).iter().find_map(|visits @ [own, theirs]| {
+                let is_sampled =
+                    own.reached.is_sampled() || own.element?.rest.is_some_and(|rest| rest.is_sampled());
+                if own.reached != theirs.reached || is_sampled {
+                    return None;
+                }
+                let apart = self.are_apart(visits);
+                let across = match apart[..] {
+                    [] => self.shifts(write, other, is_first, visits).filter(|&across| counts(across))?,
+                    _ => *apart
+                        .iter()
+                        .find(|&&across| counts(across))
+                        .filter(|_| self.conflicts(write, other, is_first, visits))?,
+                };
+                Some(self.describe(write, other, across))
+            })
+        })
+    }
+
+    fn describe(&self, write: &Touch, other: &Touch, across: Across) -> Race {
+        let (of, kernel) = (self.setting.of, self.setting.of.kernel);
+        let [name, alias] = [write, other].map(|touch| &kernel.tensors[touch.access.tensor].name);
+        let through = if name == alias { String::new() } else { format!(", which overlaps `{alias}`") };
+        let Across::Programs(dim) = across else {
+            let cause = format!(
+                "a tile loads elements that another stores to `{name}`{through}, so the result depends on its size"
+            );
+            let remedy = "Store to another tensor, or walk the elements in order with `range`.";
+            let error =
+                Error::new(ErrorKind::TileDependence, cause).remedy(remedy).at(kernel.location(write.inst));
+            return Race { across, is_curable: false, error };
+        };
+        let (what, remedy) = match other.op {
+            Op::Load(_) => (
+                "read elements that others write to",
+                "Write to another tensor, add with `hl.atomic_add`, or move that dimension into an inner loop.",
+            ),
+            Op::Store(..) => (
+                "store different values to the same elements of",
+                "Give each program elements of its own, add with `hl.atomic_add`, or move that dimension into an inner loop.",
+            ),
+            _ => (
+                "store to elements that others update atomically in",
+                "Fill it on the host, or in an earlier root loop.",
+            ),
+        };
+        let cause = format!(
+            "the programs along dimension {dim} of the root loop run in parallel, and {what} `{name}`{through}"
+        );
+        let has_lanes = |touch: &Touch| {
+            let axes = touch.access.indices.iter().flat_map(|&index| &kernel.ty(index).axes);
+            of.tile_of(across).is_some_and(|tile| {
+                axes.into_iter().any(|&axis| super::tuned_symbols(kernel, axis).contains(&tile))
+            })
+        };
+        let collides = |touch: &Touch| {
+            matches!(touch.op, Op::Store(..))
+                && has_lanes(touch)
+                && self.meetings(touch, touch).iter().any(|it| self.are_apart(it).contains(&across))
+        };
+        let error = Error::new(ErrorKind::RacingStores, cause).remedy(remedy).at(kernel.location(write.inst));
+        Race { across, is_curable: !collides(write), error }
+    }
+
+    /// Why two runs may differ, if they may.
+    pub fn nondeterminism(&self) -> Option<Error> {
+        let kernel = self.setting.of.kernel;
+        self.pairs().find_map(|(write, other, is_first)| {
+            let name = &kernel.tensors[write.access.tensor].name;
+            let meets = |conflicts: &dyn Fn(&[Visit; 2]) -> bool| {
+                self.meetings(write, other).iter().any(|visits| !self.are_apart(visits).is_empty() && conflicts(visits))
+            };
+            let (cause, remedy) = match (write.op, other.op) {
+                (Op::Atomic { .. }, Op::Atomic { .. }) => {
+                    let why = self.order_matters(write)?;
+                    (scatters(write) || collides(write) || meets(&|_| true)).then_some(())?;
+                    let remedy = "Let each program store its own part, and merge the parts in an inner loop or on the host.";
+                    (format!("atomics on `{name}` may meet at one element, and {why}"), remedy)
+                }
+                _ if self.setting.of.after_wait[write.inst] || self.setting.of.after_wait[other.inst] => return None,
+                _ => {
+                    let is_uniform = |touch: &Touch| touch.samples.windows(2).all(|it| touch.written(&it[0]) == touch.written(&it[1]));
+                    let is_harmless = matches!(other.op, Op::Store(..)) && write.inst == other.inst && is_uniform(write);
+                    let may_collide = (scatters(write) || scatters(other)) && !is_harmless;
+                    (may_collide || meets(&|visits| self.conflicts(write, other, is_first, visits))).then_some(())?;
+                    let remedy = "Turn it into a gather: loop over the elements to write, and load what each needs.";
+                    (format!("data decides which elements of `{name}` are accessed, so several lanes may meet at one"), remedy)
+                }
+            };
+            let cause = format!("results must repeat exactly under `torch.use_deterministic_algorithms`, but {cause}");
+            Some(Error::new(ErrorKind::NotDeterministic, cause).remedy(remedy).at(kernel.location(write.inst)))
+        })
+    }
+
+    fn order_matters(&self, atomic: &Touch) -> Option<&'static str> {
+        let of = self.setting.of;
+        let old = of.kernel.insts[atomic.inst].results[0];
+        match *atomic.op {
+            // The protocols between ranks count arrivals, and then add in a fixed order.
+            _ if of.uses.count(old) > 0 && !of.kernel.waits() => {
+                Some("the old values that they give depend on their order")
+            }
+            Op::Atomic { op: AtomicOp::Add, .. } if of.kernel.dtype(old).is_float() => {
+                Some("a sum of floats depends on their order")
+            }
+            Op::Atomic { op: AtomicOp::Exchange | AtomicOp::CompareExchange, value, .. }
+                if of.kernel.constant(value).is_none() =>
+            {
+                Some("the value that stays depends on their order")
+            }
+            _ => None,
+        }
+    }
+}
+
+/// The coordinates of programs and lanes along which no known index moves. Turns are in order.
+fn unpinned<'t>(touch: &'t Touch) -> impl Iterator<Item = &'t Visit> {
+    let turns = touch.first_lane() - touch.loops.len()..touch.first_lane();
+    let steps =
+        touch.steps.iter().enumerate().filter(move |&(at, _)| !turns.contains(&at) && touch.slope(at) == 0);
+    steps.filter_map(|(_, step)| step.as_ref())
+}
+
+/// Whether only data keeps its lanes apart.
+fn scatters(touch: &Touch) -> bool {
+    let rest = |visit: &Visit| visit.element?.rest;
+    unpinned(touch)
+        .any(|step| rest(step).is_some_and(|own| own.is_sampled() || Some(own) != rest(&touch.middle)))
+}
+
+/// Whether its known indices fail to show that no two lanes name one element.
+fn collides(touch: &Touch) -> bool {
+    let is_linear = |visit: &Visit| visit.element.map(|element| element.address) == touch.guess(&visit.point);
+    unpinned(touch).any(|step| step.may_happen() && touch.middle.may_happen())
+        || !touch.samples.iter().all(is_linear)
+}

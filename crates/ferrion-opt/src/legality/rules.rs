@@ -1,0 +1,362 @@
+//! From what the checks find to the block sizes that are legal, and the errors for the others.
+
+use super::extent::Extent;
+use super::marks::*;
+use super::meetings::{Across, Meetings};
+use super::probe::Setting;
+use super::{Subject, tiles, tuned_symbols};
+use ferrion_ir::{
+    Axis, Condition, Error, ErrorKind, Inst, Kernel, Op, Result, Site, Size, Symbol, SymbolDef, TileRule,
+};
+use std::collections::{BTreeMap, BTreeSet};
+
+/// Ferrion takes covering tiles by itself only while they have at most so many lanes together.
+const MOST_COVERED_LANES: u64 = 1 << 20;
+
+/// A tuned block size, and the loops that step by it.
+struct Tile {
+    site: Site,
+    /// The sizes that its symbol admits, in rising order.
+    sizes: Vec<u64>,
+    /// Each loop's axis and extent, where the host knows that.
+    loops: Vec<(Axis, Option<Extent>)>,
+}
+
+#[derive(Default)]
+pub struct Rules {
+    rules: Vec<TileRule>,
+    conditions: Vec<Condition>,
+}
+
+struct Judge<'a> {
+    of: &'a Subject<'a>,
+    tiles: BTreeMap<Symbol, Tile>,
+    /// The sizes under which races are looked for: the least, unless host code has sized a buffer by another.
+    sizes: BTreeMap<Site, u64>,
+    /// The block sizes whose tiles the kernel and its host code merge themselves.
+    managed: BTreeSet<Symbol>,
+    covered_lanes: BTreeMap<Site, u64>,
+    found: Rules,
+}
+
+impl Rules {
+    /// Also gives the reason why results may not repeat.
+    pub fn of(subject: &Subject<'_>) -> Result<(Rules, Option<Error>)> {
+        let findings = tiles::find(subject);
+        let mut judge = Judge::new(subject, &findings);
+        let nondeterminism = judge.races()?;
+        for (&(write, tile), &dependence) in &findings.writes {
+            if !judge.managed.contains(&tile) {
+                judge.dependence(write, tile, dependence);
+            }
+        }
+        Ok((judge.found, nondeterminism))
+    }
+
+    pub fn apply(mut self, kernel: &mut Kernel) -> Result<()> {
+        for symbol in kernel.symbols.values_mut() {
+            let SymbolDef::Tuned { site, min, max, .. } = symbol else { continue };
+            let rules = Vec::from_iter(self.rules.iter().filter(|rule| rule.site == *site));
+            let Some(first) = rules.first() else { continue };
+            let mut legal =
+                first.legal.iter().filter(|size| rules.iter().all(|rule| rule.legal.contains(size)));
+            let least = *legal.next().ok_or_else(|| first.error.clone())?;
+            let most = *legal.next_back().unwrap_or(&least);
+            if rules.iter().all(|rule| rule.is_automatic) {
+                let sizes = match most {
+                    _ if least == most => format!("{least}"),
+                    _ if most == *max => format!("at least {least}"),
+                    _ => format!("at most {most}"),
+                };
+                for rule in self.rules.iter_mut().filter(|rule| rule.site == *site) {
+                    rule.error.remedy +=
+                        &format!(" For these arguments, a block size of {sizes} is right too.");
+                }
+                (*min, *max) = (least, most);
+            }
+        }
+        for condition in self.conditions {
+            if !kernel.conditions.contains(&condition) {
+                kernel.conditions.push(condition);
+            }
+        }
+        kernel.tile_rules = self.rules;
+        Ok(())
+    }
+}
+
+impl<'a> Judge<'a> {
+    fn new(of: &'a Subject<'a>, findings: &tiles::Findings) -> Self {
+        let (kernel, mut tiles) = (of.kernel, BTreeMap::new());
+        for (symbol, definition) in kernel.symbols.iter() {
+            if let SymbolDef::Tuned { site, min, max, .. } = *definition {
+                let sizes =
+                    (0..u64::BITS).map(|bit| 1 << bit).filter(|size| (min..=max).contains(size)).collect();
+                tiles.insert(symbol, Tile { site, sizes, loops: Vec::new() });
+            }
+        }
+        let loops = of.order.iter().map(|&inst| Across::Tiles(inst));
+        for across in (0..kernel.grid.len()).map(Across::Programs).chain(loops) {
+            let Some((axis, tile)) = of.axis_of(across).zip(of.tile_of(across)) else { continue };
+            let extent = match across {
+                Across::Programs(dim) => Some(Extent::of_grid(&kernel.grid[dim])),
+                Across::Tiles(inst) => match kernel.insts[inst].op {
+                    Op::For { begin, end, .. } => Extent::of_loop(kernel, begin, end),
+                    _ => None,
+                },
+            };
+            tiles.entry(tile).and_modify(|tile| tile.loops.push((axis, extent)));
+        }
+        let sizes =
+            tiles.values().map(|tile| (tile.site, tile.sizes.first().copied().unwrap_or(1))).collect();
+        let (managed, covered_lanes, found) = Default::default();
+        let mut judge = Judge { of, tiles, sizes, managed, covered_lanes, found };
+
+        // A buffer for the parts of a single tile has a dimension of 1, which ignores the tile's id.
+        let has_unit_buffer = of.order.iter().any(|&inst| match &kernel.insts[inst].op {
+            Op::Store(access, _) => kernel.tensors[access.tensor].sizes.contains(&Size::Const(1)),
+            _ => false,
+        });
+        for (&symbol, tile) in &judge.tiles {
+            let Some(&size) = of.example.registered.get(&tile.site) else { continue };
+            let has_parts =
+                findings.by_bounds.contains(&symbol) || has_unit_buffer && judge.covers(symbol, size);
+            if has_parts || tile.loops.is_empty() {
+                judge.managed.insert(symbol);
+                judge.sizes.insert(tile.site, size);
+            }
+        }
+        judge
+    }
+
+    /// The step of a loop over `axis` when `tile` has this size.
+    fn step(&self, axis: Axis, tile: Symbol, size: u64) -> u64 {
+        match axis {
+            Axis::Symbol(symbol) if symbol != tile => match self.of.kernel.symbols[symbol] {
+                SymbolDef::Product { numerator, denominator, .. } => {
+                    (size.saturating_mul(numerator) / denominator).max(1)
+                }
+                _ => size,
+            },
+            _ => size,
+        }
+    }
+
+    fn extent(&self, extent: &Extent) -> u64 {
+        extent.at_launch(&self.of.example.scalars)
+    }
+
+    fn covers(&self, tile: Symbol, size: u64) -> bool {
+        let fits = |axis, extent: &Extent| self.extent(extent) <= self.step(axis, tile, size);
+        self.tiles[&tile]
+            .loops
+            .iter()
+            .all(|(axis, extent)| extent.as_ref().is_some_and(|extent| fits(*axis, extent)))
+    }
+
+    fn divides(&self, tile: Symbol, size: u64) -> bool {
+        self.tiles[&tile].loops.iter().all(|(axis, extent)| {
+            let step = self.step(*axis, tile, size);
+            step == 1
+                || extent
+                    .as_ref()
+                    .is_some_and(|extent| extent.is_exact && self.extent(extent).is_multiple_of(step))
+        })
+    }
+
+    fn sizes(&self, tile: Symbol, is_legal: impl Fn(u64) -> bool) -> Vec<u64> {
+        self.tiles[&tile].sizes.iter().copied().filter(|&size| is_legal(size)).collect()
+    }
+
+    /// Has each launch check what the example shows of the loops' extents.
+    fn require(&mut self, tile: Symbol, size: Option<&u64>, condition: fn(&Extent, u64) -> Condition) {
+        for (axis, extent) in &self.tiles[&tile].loops {
+            if let (Some(&size), Some(extent)) =
+                (size, extent.as_ref().filter(|extent| !extent.is_constant()))
+            {
+                self.found.conditions.push(condition(extent, self.step(*axis, tile, size)));
+            }
+        }
+    }
+
+    /// The sizes that cover the tile's range, and whether Ferrion can afford one.
+    fn covering(&mut self, tile: Symbol) -> (Vec<u64>, bool) {
+        let legal = self.sizes(tile, |size| self.covers(tile, size));
+        self.require(tile, legal.first(), Extent::at_most);
+        self.covered_lanes.insert(self.tiles[&tile].site, legal.first().copied().unwrap_or(1));
+        let lanes = self.covered_lanes.values().copied().fold(1, u64::saturating_mul);
+        (legal, lanes <= MOST_COVERED_LANES)
+    }
+
+    fn add(&mut self, tile: Symbol, legal: Vec<u64>, is_automatic: bool, error: Error) {
+        let site = self.tiles[&tile].site;
+        if self
+            .found
+            .rules
+            .iter()
+            .any(|rule| (rule.site, &rule.legal, rule.is_automatic) == (site, &legal, is_automatic))
+        {
+            return;
+        }
+        self.found.rules.push(TileRule { site, legal, is_automatic, error });
+    }
+
+    fn with_meetings<T>(&self, scalars: &[u64], ask: impl FnOnce(&Meetings) -> T) -> Result<T> {
+        let lengths = self.of.kernel.symbol_lengths(&|site| self.sizes.get(&site).copied())?;
+        Ok(ask(&Meetings::of(&Setting { of: self.of, scalars, lengths })))
+    }
+
+    /// Raises each racing tile's size until the race is gone. Gives the reason why results may not repeat.
+    fn races(&mut self) -> Result<Option<Error>> {
+        let (of, mut cured) = (self.of, Vec::new());
+        loop {
+            let (race, nondeterminism) = self.with_meetings(&of.example.scalars, |meetings| {
+                let race = meetings
+                    .race(&|across| of.tile_of(across).is_some())
+                    .or_else(|| meetings.race(&|_| true));
+                (race, meetings.nondeterminism())
+            })?;
+            let Some(race) = race else { return Ok(nondeterminism.or(self.when_longer()?)) };
+            let is_free = |tile: &Symbol| !self.managed.contains(tile) && !cured.contains(tile);
+            let tile = of.tile_of(race.across).filter(is_free).ok_or_else(|| race.error.clone())?;
+            let (site, sizes) = (self.tiles[&tile].site, self.tiles[&tile].sizes.clone());
+            let mut least = None;
+            for &size in sizes.iter().rev() {
+                self.sizes.insert(site, size);
+                let races =
+                    |meetings: &Meetings| meetings.race(&|across| of.tile_of(across) == Some(tile)).is_some();
+                if !self.covers(tile, size) && self.with_meetings(&of.example.scalars, races)? {
+                    break;
+                }
+                least = Some(size);
+            }
+            let least = least.ok_or_else(|| race.error.clone())?;
+            let is_affordable = !self.covers(tile, least) || self.covering(tile).1;
+            self.add(
+                tile,
+                self.sizes(tile, |size| size >= least),
+                race.is_curable && is_affordable,
+                race.error,
+            );
+            self.sizes.insert(site, least);
+            cured.push(tile);
+        }
+    }
+
+    /// A dimension of the grid with one program hides its races. If a later launch may have more, and they would
+    /// race, it must be traced and judged anew.
+    fn when_longer(&mut self) -> Result<Option<Error>> {
+        let (of, mut nondeterminism) = (self.of, None);
+        let lengths = of.kernel.symbol_lengths(&|site| self.sizes.get(&site).copied())?;
+        let setting = Setting { of, scalars: &of.example.scalars, lengths };
+        for (at, dim) in of.kernel.grid.iter().enumerate() {
+            let (Size::Param(_), ..=1) = (dim.end, setting.programs(at)) else { continue };
+            let (end, step) = (dim.end.at_launch(setting.scalars), setting.step(at));
+            let longer = |(scalar, &bits): (_, &u64)| match of.kernel.scalars[scalar].dtype.is_int()
+                && bits as i64 == end
+            {
+                true => end.wrapping_add(step.wrapping_mul(2)) as u64,
+                false => bits,
+            };
+            let scalars = Vec::from_iter(of.kernel.scalars.keys().zip(setting.scalars).map(longer));
+            let (races, reason) = self.with_meetings(&scalars, |meetings| {
+                (meetings.race(&|across| across == Across::Programs(at)).is_some(), meetings.nondeterminism())
+            })?;
+            if races && step > 0 {
+                self.found.conditions.push(Extent::of_grid(dim).at_most(step as u64));
+            }
+            nondeterminism = nondeterminism.or(reason.filter(|_| !races));
+        }
+        Ok(nondeterminism)
+    }
+
+    fn dependence(&mut self, write: Inst, tile: Symbol, on: Dependence) {
+        let kernel = self.of.kernel;
+        let (cause, remedy) = words(on);
+        let access = kernel.insts[write].op.access().expect("it writes memory");
+        let cause =
+            format!("{cause}, so a tuned block size would reach `{}`", kernel.tensors[access.tensor].name);
+        let line = &kernel.locations[on.origin.unwrap_or(kernel.insts[write].loc)];
+        let error = Error::new(ErrorKind::TileDependence, cause).remedy(remedy).at(line);
+
+        if on.has(SIZE | UNEVEN) {
+            let legal = self.sizes(tile, |size| self.divides(tile, size));
+            self.require(tile, legal.last(), Extent::multiple_of);
+            self.add(tile, legal, true, error.clone());
+        }
+        if !on.has(!(HARMLESS | UNEVEN)) {
+            return;
+        }
+        // Bounds alone are right where a tile lies within what they name, such as one row or one page.
+        let is_bounds = !on.has(!(HARMLESS | UNEVEN | BOUND | ID | PLACE)) && on.has(BOUND);
+        let within = self.sizes(tile, |size| is_bounds && size <= on.grain);
+        if !within.is_empty() && (on.grain > 1 || !self.has_lanes(tile)) {
+            return self.add(tile, within, true, error);
+        }
+        let (covering, is_affordable) = self.covering(tile);
+        // Which elements such a kernel means is anyone's guess, unless it has room for the parts of any size.
+        if on.has(PLACE) && (is_bounds || !self.has_room(write, tile)) {
+            return self.add(tile, [within, covering].concat(), false, error);
+        }
+        self.add(tile, covering, is_affordable, error);
+    }
+
+    fn has_lanes(&self, tile: Symbol) -> bool {
+        let kernel = self.of.kernel;
+        let results = self.of.order.iter().flat_map(|&inst| &kernel.insts[inst].results);
+        results
+            .flat_map(|&result| &kernel.ty(result).axes)
+            .any(|&axis| tuned_symbols(kernel, axis).contains(&tile))
+    }
+
+    /// Whether the written tensor has a dimension as long as the tile's range.
+    fn has_room(&self, write: Inst, tile: Symbol) -> bool {
+        let Subject { kernel, example, .. } = self.of;
+        let tensor = kernel.insts[write].op.access().map(|access| &kernel.tensors[access.tensor]);
+        let longest =
+            tensor.into_iter().flat_map(|it| &it.sizes).map(|size| size.at_launch(&example.scalars)).max();
+        self.covers(tile, longest.unwrap_or(0) as u64)
+    }
+}
+
+/// The cause and the remedy.
+fn words(on: Dependence) -> (&'static str, &'static str) {
+    match on {
+        _ if on.has(MIXED) => (
+            "this scans, sorts or shifts each tile by itself",
+            "Take the whole dimension with `:`, carry a value from tile to tile in an inner loop, or fix the size \
+             with `block_size=`.",
+        ),
+        _ if on.has(POSITION) => (
+            "this counts positions from the start of each tile",
+            "Add the tile's `begin` or use its `index`, take the whole dimension with `:`, or fix the size with \
+             `block_size=`.",
+        ),
+        _ if on.has(PLACE) => (
+            "this indexes a tensor by a tile's `id`, `begin` or `end`",
+            "Index it with the tile itself, size it by a block size from `hl.register_block_size`, or fix the size \
+             with `block_size=`.",
+        ),
+        _ if on.has(SIZE | UNEVEN) => (
+            "this takes a tile's number of lanes for its length, though the last tile may be short",
+            "Use `t.end - t.begin` or the tensor's size, or fix the size with `block_size=`.",
+        ),
+        _ if on.has(REDUCED | LANES) => (
+            "this reduces each tile by itself, and nothing merges the parts by the same operation",
+            "Take the whole dimension with `:`, merge the parts in a value that an inner loop carries or with an \
+             atomic, or fix the size with `block_size=`.",
+        ),
+        _ if on.has(COUNT) => (
+            "this counts the tiles, or happens once for each",
+            "Do it outside the loop or under `if t.begin == 0`, or fix the size with `block_size=`.",
+        ),
+        _ if on.has(STATE) => (
+            "this uses a carried value that has seen only the tiles so far",
+            "Finish the loop and use the value in a second one, or fix the size with `block_size=`.",
+        ),
+        _ => (
+            "this uses a tile's `id`, `begin` or `end`",
+            "Use its `index`, or fix the size with `block_size=`.",
+        ),
+    }
+}
