@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import _native, _torch, exc
+from . import _native, exc
 from ._backend import backend_for, offer_pytorchs_nvrtc
 from ._config import Config, ConfigLike
 from ._guards import Trace
@@ -16,14 +16,6 @@ from ._record import HostValues, Recorder
 from ._tuning.ahead import session_for
 from ._tuning.outline import Outline
 from ._tuning.session import Session
-
-if hasattr(_torch, "show_to_dynamo"):
-    _torch.show_to_dynamo(Kernel)
-    Kernel.on_creation.append(lambda kernel: vars(kernel).update(_token=_torch.register(kernel, kernel.fn)))
-    Kernel.call_traced = staticmethod(lambda kernel, *rest: _torch.call_if_tracing(kernel._token, *rest))
-
-
-TARGETS = _native.TARGETS
 
 
 class Compiled(NamedTuple):
@@ -38,10 +30,6 @@ class Compiled(NamedTuple):
     @property
     def values(self) -> HostValues:
         return HostValues.of(self.built)
-
-    @property
-    def engine(self) -> _native.Backend:
-        return self.backend
 
     @classmethod
     def of(

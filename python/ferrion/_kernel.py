@@ -64,13 +64,6 @@ class Kernel(Dispatcher, Generic[_R]):
         for extend in self.on_creation:
             extend(self)
 
-    @property
-    def _source(self) -> Any:
-        return self.source
-
-    def _started(self) -> Any:
-        return self.host_code
-
     def __repr__(self) -> str:
         return f"<ferrion.Kernel {self.name}>"
 

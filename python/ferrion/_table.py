@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
 import re
 import warnings
@@ -84,7 +85,8 @@ class Table:
             raise exc.NotInTable(cause)
         if cause not in self._reported:
             self._reported.add(cause)
-            logger.warning("%s, so it takes the cost model's", cause)
+            level = logging.WARNING if self.path.exists() else logging.DEBUG
+            logger.log(level, "%s, so it takes the cost model's", cause)
 
     def is_stale(self, reason: str, is_strict: bool) -> None:
         cause = f"the table's config for `{self._name}` no longer fits it: {reason}"

@@ -194,6 +194,19 @@ def test_host_code_that_cannot_be_rehearsed_is_tuned_in_its_call_and_ahead_of_it
         assert kernel.bind([x]).config.origin == "search"
 
 
+def test_a_loop_that_reads_what_host_code_has_stored_in_an_object():
+    def total(x, holder):
+        size = hl.register_block_size(x.size(0))
+        holder.parts = x.new_empty(ferrion.cdiv(x.size(0), size))
+        for t in hl.tile(x.size(0), block_size=size):
+            holder.parts[t.id] = x[t].sum(0)
+        return holder.parts.sum()
+
+    holder = Meter()
+    for length in (100, 1000):
+        check(tuned(total)(ones(length), holder), length)
+
+
 def test_a_later_loop_whose_bound_has_an_effect():
     def two_loops(x, bounds):
         for t in hl.tile(x.size(0)):
@@ -232,13 +245,21 @@ def test_a_disagreement_after_the_last_loop_is_reported():
 
 
 def test_a_baseline_that_works_in_place_leaves_the_arguments_alone():
+    @ferrion.kernel(config=TWO[0])
+    def increment(x):
+        for t in hl.tile(x.size(0)):
+            x[t] += 1
+        return x
+
     def twice_plus_one(x):
         x.mul_(2)
         for t in hl.tile(x.size(0)):
             x[t] += 1
         return x
 
-    check(tuned(twice_plus_one, autotune_baseline_fn=lambda x: x.mul_(2).add_(1))(ones(100)), ones(100) * 3)
+    check(
+        tuned(twice_plus_one, autotune_baseline_fn=lambda x: increment(x.mul_(2)))(ones(100)), ones(100) * 3
+    )
 
 
 def test_another_threads_random_numbers_never_repeat():

@@ -1,7 +1,7 @@
 //! The search, over a space of integers whose times are a formula.
 
 use ferrion_tune::{Effort, Job, Limits, Progress, Space, Traits, search};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 #[derive(Default)]
 struct Line {
@@ -10,7 +10,7 @@ struct Line {
     wrong: Vec<i64>,
     spilling: Vec<i64>,
     stuck: Vec<i64>,
-    interrupt_after: Option<Duration>,
+    interrupt_at: Option<Instant>,
     checked: Vec<i64>,
 }
 
@@ -49,8 +49,8 @@ impl Space for Line {
         Ok(vec![point - 1, point + 1])
     }
 
-    fn report(&mut self, progress: Progress) -> Result<(), String> {
-        let interrupted = self.interrupt_after.is_some_and(|after| progress.elapsed > after);
+    fn report(&mut self, _progress: Progress) -> Result<(), String> {
+        let interrupted = self.interrupt_at.is_some_and(|moment| Instant::now() > moment);
         if interrupted { Err("interrupted".into()) } else { Ok(()) }
     }
 }
@@ -112,8 +112,11 @@ fn a_slow_compiler_is_left_behind_at_the_budget() {
 
 #[test]
 fn an_interrupt_does_not_wait_for_the_compiler() {
-    let mut line =
-        Line { stuck: vec![1], interrupt_after: Some(Duration::from_millis(20)), ..Line::default() };
+    let mut line = Line {
+        stuck: vec![1],
+        interrupt_at: Some(Instant::now() + Duration::from_millis(20)),
+        ..Line::default()
+    };
     assert_eq!(winner(&mut line, &[1], &in_order(Effort::Quick)), Err("interrupted".into()));
     assert!(line.checked.is_empty());
 }

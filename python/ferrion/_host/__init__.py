@@ -4,5 +4,4 @@ from .._trace.sites import Site
 from .code import HostCode
 from .source import Source, remember_source
 
-Program = HostCode
-__all__ = ["HostCode", "Program", "Site", "Source", "remember_source"]
+__all__ = ["HostCode", "Site", "Source", "remember_source"]

@@ -22,7 +22,7 @@ from .._integers import next_power_of_2
 from .._tensors import find
 from .._trace.dtypes import TORCH_DTYPES
 from ..autotuner import ConfigSpecFragment
-from .recording import Allocate, Fill, Operator, Recording, Step, is_plain
+from .recording import Allocate, Fill, Launch, Operator, Recording, Step, is_plain
 
 _aten = torch.ops.aten
 _ALLOCATIONS = {_aten.empty, _aten.empty_like, _aten.empty_permuted, _aten.empty_strided}
@@ -134,6 +134,11 @@ class Recorder(DispatchMode):
                 yield
         finally:
             self._running.pop()
+
+    @property
+    def launches(self) -> list[Launch]:
+        """Those of the host code that it has run itself."""
+        return [step for step in self.recording.steps if isinstance(step, Launch) and step.code]
 
     # What host code asks
 

@@ -30,7 +30,7 @@ from .._tensors import find, replace
 from .._trace.root import Generality
 from .private import PrivateMemory, span_of
 from .recorder import HostValues, Recorder, unrecorded
-from .recording import Launch, Recording, View, is_plain, written_by
+from .recording import Allocate, Launch, Operator, Recording, Step, View, is_plain, written_by
 from .replay import Replay, with_private_generator
 from .sandbox import Namespace, Sandbox, Unreachable
 
@@ -70,8 +70,8 @@ class Rehearsal(Recorder):
 
     def launch(self, root: int, inputs: tuple[Any, ...]) -> None:
         super().launch(root, inputs)
-        step = self.recording.steps[-1]
-        assert isinstance(step, Launch) and step.code
+        step = self.launches[-1]
+        assert step.code
         if self.executables:
             self._run(step, self.executables[root])
         elif root == step.code.roots - 1:
@@ -131,6 +131,22 @@ class Rehearsal(Recorder):
             replay.run(_native.Replay(replay.program, [executable]))
 
 
+class Unkept(Rehearsal):
+    """For long work that is never replayed. It keeps no steps, and so no temporaries alive."""
+
+    def add(self, step: Step) -> None:
+        buffers = self.recording.buffers
+        made = (
+            [step.view]
+            if isinstance(step, Allocate)
+            else step.made.values()
+            if isinstance(step, Operator)
+            else []
+        )
+        for view in made:
+            buffers[view.buffer] = buffers[view.buffer]._replace(storage=torch.UntypedStorage())
+
+
 def _frames() -> list[FrameType]:
     frames, frame = [], inspect.currentframe()
     while frame := frame and frame.f_back:
@@ -177,48 +193,49 @@ class Scene:
             self.code.with_ranks(host)(rehearsal, *self.args, **self.kwargs)
 
     def _run(self, rehearsal: Rehearsal, call: Any, sandbox: Sandbox) -> None:
-        namespace = self._namespace(sandbox)
+        try:
+            namespace = self._namespace(sandbox)
+        except RuntimeError as error:
+            raise Unrehearsable(f"the variables of host code cannot be copied: {error}") from error
         asked = namespace[CALL] = _Asked(rehearsal)
-        launched = 0
-        for position, statement in list(enumerate(self.code.statements))[self._position :]:
+        for position in range(self._position, len(self.code.statements)):
+            statement, root = self.code.statements[position], len(rehearsal.launches)
             launches = any(kind == "launch" for kind, _ in questions(statement, CALL))
-            is_late = launched == self.code.roots
-            if launches and launched in self._inputs:
-                rehearsal.launch(launched, self._inputs[launched])
-                launched += 1
+            if launches and root in self._inputs:
+                rehearsal.launch(root, self._inputs[root])
                 continue
             try:
                 with sandbox, unrecorded(rehearsal):
                     exec(self._compile(position), namespace)
             except Finished as returned:
-                if not is_late:
+                if root < self.code.roots:
                     kind = NoLoopReached if rehearsal.is_faithful else Unrehearsable
                     raise kind(
-                        f"`{rehearsal.recording.name}` returns before its first loop with these arguments"
+                        f"`{self.code.body.co_name}` returns before its first loop with these arguments"
                     ) from None
                 rehearsal.recording.result = returned.args[0]
                 return
             except (Exception, Unreachable) as error:
-                if is_late and any(
-                    True for _ in find(torch.Tensor, [*map(namespace.get, read_by([statement]))])
-                ):
-                    return  # It may have written a tensor that the rest reads.
-                if not is_late:
+                if root < self.code.roots:
                     _require_harmless(error, statement, launches, rehearsal)
                     rehearsal.is_faithful = False
-                namespace.unknown |= bound_by([statement])
-                for name in namespace.unknown:
-                    namespace.pop(name, None)
+                elif list(find(torch.Tensor, [*map(namespace.get, read_by([statement]))])):
+                    return  # It may have written a tensor that the rest reads.
+                namespace.forget(bound_by([statement]))
                 continue
-            namespace.unknown -= namespace.keys()
             if launches:
-                try:
-                    call.launch(launched, sandbox.restore(asked.inputs))
-                except exc.Base as error:
-                    raise (
-                        error if rehearsal.is_faithful else Unrehearsable(error.cause)
-                    ) from error.__cause__
-                launched += 1
+                self._launch(rehearsal, call, sandbox, asked.inputs)
+
+    def _launch(self, rehearsal: Rehearsal, call: Any, sandbox: Sandbox, inputs: tuple[Any, ...]) -> None:
+        inputs = sandbox.restore(inputs)
+        rehearsal.is_faithful &= sandbox.is_restored_exactly
+        try:
+            call.launch(len(rehearsal.launches), inputs)
+        except exc.Base as error:
+            if self.is_launching and rehearsal.is_faithful:
+                raise
+            # It may come of the copies. If not, the real run will raise it.
+            raise Unrehearsable(error.cause, error.remedy, error.location) from error
 
     def _namespace(self, sandbox: Sandbox) -> Namespace:
         function, variables = self.code.function, self._variables

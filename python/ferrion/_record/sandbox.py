@@ -21,6 +21,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from .._trace.libraries import is_library
 from ..autotuner import ConfigSpecFragment, config_fragment
 from .recorder import unrecorded
 from .recording import is_plain
@@ -66,11 +67,16 @@ class Namespace(dict[str, Any]):
     def __init__(self, sandbox: Sandbox, original: dict[str, Any]) -> None:
         super().__init__(__builtins__={"__import__": sandbox.imported})
         self.sandbox, self.original = sandbox, original
-        self.unknown: set[str] = set()
-        """The names that a statement would have bound, had it run."""
+        self._unknown: set[str] = set()
+
+    def forget(self, names: frozenset[str]) -> None:
+        """For those that a statement would have bound, had it run."""
+        self._unknown |= names
+        for name in names:
+            self.pop(name, None)
 
     def __missing__(self, name: str) -> Any:
-        if name in self.unknown:
+        if name in self._unknown:
             raise Unreachable
         found = collections.ChainMap(self.original, vars(builtins))[name]
         return self.setdefault(name, self.sandbox.copy(found))
@@ -106,7 +112,8 @@ class _Object:
         return sandbox.copy(found.__func__ if isinstance(found, staticmethod) else found)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        object.__getattribute__(self, "_state")[2][name] = value
+        sandbox, _, stored = object.__getattribute__(self, "_state")
+        stored[name], sandbox.has_set_attributes = value, True
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         original = object.__getattribute__(self, "_state")[1]
@@ -127,6 +134,9 @@ class Sandbox(TorchFunctionMode):
         self._copies: dict[int, Any] = {}
         self._originals: dict[int, Any] = {}
         self._namespaces: list[Namespace] = []
+        self.has_set_attributes = False
+        self.is_restored_exactly = True
+        """False once `restore` has given an original that may lack what was done to its copy."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _AROUND_THE_DISPATCHER:
@@ -185,7 +195,10 @@ class Sandbox(TorchFunctionMode):
         if kind is dict:
             return {self.restore(key): self.restore(item) for key, item in value.items()}
         if id(value) in self._originals:
-            return self._originals[id(value)]
+            original = self._originals[id(value)]
+            if kind is _Object and self.has_set_attributes and not is_library(original):
+                self.is_restored_exactly = False
+            return original
         if kind is not FunctionType or not isinstance(namespace := value.__globals__, Namespace):
             return value
         # It was defined in the sandbox.

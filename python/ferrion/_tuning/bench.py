@@ -13,7 +13,7 @@ from .._backend import gpu_of
 from .._record import View
 from .._record.private import PrivateMemory, allocate, span_of
 from .._record.recording import is_plain
-from .._record.rehearsal import Rehearsal
+from .._record.rehearsal import Unkept
 from .._record.replay import Replay, queue_of
 from .._record.sandbox import with_own_containers
 from .._settings import Settings
@@ -93,15 +93,17 @@ class Bench:
 
     def _run_baseline(self) -> Any:
         assert self._baseline
+        rehearsal = Unkept("autotune_baseline_fn", self._memory)
         try:
-            with Rehearsal("autotune_baseline_fn", self._memory) as rehearsal:
+            with rehearsal:
                 result = self._baseline(*with_own_containers(self._args))
         except Exception as error:
             raise exc.AutotuneError(f"autotune_baseline_fn failed: {error!r}", "Correct it.") from error
 
         def kept(tensor: torch.Tensor) -> torch.Tensor:
-            private = rehearsal.private(tensor).detach()
-            return private if is_plain(tensor) and not rehearsal.recording.writes(tensor) else private.clone()
+            recording, private = rehearsal.recording, rehearsal.private(tensor).detach()
+            is_new = is_plain(tensor) and not recording.buffers[recording.view(tensor).buffer].is_given
+            return private if is_new else private.clone()
 
         return replace(torch.Tensor, result, kept)
 

@@ -9,7 +9,7 @@ from .. import _native
 from .._config import Config
 from .._guards import Trace
 from .._host import Site
-from .._record import HostValues, Launch, Recorder
+from .._record import HostValues, Recorder
 from ..autotuner import ConfigSpecFragment
 
 
@@ -24,7 +24,7 @@ class Outline(NamedTuple):
         registered, tunables = {**self.registered, **recorder.sites}, {**self.tunables, **recorder.tunables}
         sizes = {site.id: recorder.values.size(site) for site in registered.values()}
         values = {name: recorder.values.tunables.get(name, each.default()) for name, each in tunables.items()}
-        traces = [step.trace for step in recorder.recording.steps if isinstance(step, Launch) and step.code]
+        traces = [step.trace for step in recorder.launches]
         return Outline(traces, registered, tunables, HostValues(sizes, values))
 
     def joined(self, other: Outline) -> Outline:

@@ -189,7 +189,7 @@ class Session:
             rehearsal = self._rehearse(self._memory, outline.given, outline)
             for step in rehearsal.recording.steps:
                 rehearsal.own(written_by(step))
-        except RuntimeError as error:
+        except Exception as error:
             return self._give_up(error)
         return rehearsal.is_faithful or self._give_up("some of its host code cannot be rehearsed")
 

@@ -11,12 +11,17 @@ use std::time::{Duration, Instant};
 
 /// Well over any L2 cache. Writing it also keeps the GPU busy while the host queues the next launch.
 pub const FLUSH_BYTES: u64 = 1 << 28;
+/// Less than a flush takes at the 4.8 TB/s of an H200.
+const FLUSH_MICROSECONDS: u128 = 50;
+const MOST_FLUSHES: u128 = 8;
 const SHORTEST_CPU_SAMPLE: Duration = Duration::from_micros(50);
 
 pub struct Bench {
     queue: Queue,
     tolerance: Tolerance,
     flush: Range<u64>,
+    /// How long the host took to queue the latest run.
+    queueing: Duration,
     dice: Dice,
     expected: Option<Vec<Sample>>,
 }
@@ -26,7 +31,7 @@ impl Bench {
     /// On a GPU, `flush` must be memory that nothing else uses while the bench lives: [`FLUSH_BYTES`] if they
     /// can be had. With less the cache stays warm, which is better than no tuning.
     pub unsafe fn new(queue: Queue, tolerance: Tolerance, flush: Range<u64>, seed: u64) -> Bench {
-        Bench { queue, tolerance, flush, dice: Dice(seed), expected: None }
+        Bench { queue, tolerance, flush, queueing: Duration::ZERO, dice: Dice(seed), expected: None }
     }
 
     /// Waits for what has been run, and reports its faults.
@@ -67,12 +72,15 @@ impl Bench {
         for index in (0..rounds).flat_map(|_| self.dice.order(count)) {
             let runs_once = reset(index)?;
             if let Some(gpu) = gpu {
-                if !self.flush.is_empty() {
+                // The GPU must not wait for the host between the two events.
+                let flushes = (1 + self.queueing.as_micros() / FLUSH_MICROSECONDS).min(MOST_FLUSHES);
+                for _ in (0..flushes).filter(|_| !self.flush.is_empty()) {
                     // SAFETY: the caller of `new` vouches for the memory.
                     unsafe { gpu.zero(self.flush.start, self.flush.end - self.flush.start, stream) }?;
                 }
-                let start = Event::record(gpu, stream)?;
+                let (start, began) = (Event::record(gpu, stream)?, Instant::now());
                 run(index)?;
+                self.queueing = began.elapsed();
                 marks.push((index, start, Event::record(gpu, stream)?));
             } else {
                 let (start, mut runs) = (Instant::now(), 0.0);
