@@ -24,6 +24,7 @@ lint: setup
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 test-rust: $(VENV)/.tools
 	cargo test --locked --profile quick --workspace --exclude ferrion-py

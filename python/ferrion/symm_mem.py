@@ -15,11 +15,14 @@ from typing import Any
 import torch
 
 from . import exc
-from ._ranks import allocations, segments
+from . import language as hl
+from ._kernel import kernel
+from ._ranks import allocations, exchange, segments
 from ._ranks.allocations import get_remote_tensors
 from ._ranks.group import resolve
 from ._ranks.handle import Handle
 from ._ranks.pytorch_memory import torch_symm_mem
+from ._trace.remote import signal_on_channel
 
 __all__ = [
     "Handle",
@@ -46,7 +49,7 @@ def empty(*size: Any, dtype: torch.dtype | None = None, device: Any = None) -> t
     if place.type == "cuda" and place.index is None:
         place = torch.device("cuda", torch.cuda.current_device())
     _define_cpu_operator()
-    memory = allocations.allocate(math.prod(shape) * dtype.itemsize, place)
+    memory = exchange.allocate(math.prod(shape) * dtype.itemsize, place)
     return segments.over(memory.untyped_storage(), dtype, 0, shape)
 
 
@@ -65,7 +68,7 @@ def set_signal_pad_size(size: int) -> None:
     if operator.index(size) < _LEAST_PAD_BYTES or size % 16:
         cause = f"a signal pad cannot have {size} bytes"
         raise exc.InvalidSetting(cause, f"Give a multiple of 16 that is at least {_LEAST_PAD_BYTES}.")
-    allocations.cpu_pad_size = size
+    exchange.cpu_pad_size = size
     if torch.cuda.is_available():
         module = torch_symm_mem()
         if not hasattr(module, "set_signal_pad_size"):
@@ -105,3 +108,12 @@ def _define_cpu_operator() -> object:
     with contextlib.suppress(RuntimeError):
         library.impl("get_remote_tensors", lambda tensor, name: list(get_remote_tensors(tensor, name)), "CPU")
     return library
+
+
+@kernel(config={}, static_shapes=True)
+def _signal(pad: torch.Tensor, action: hl.constexpr, peer: int, channel: int, token: int) -> None:
+    for _ in hl.grid(1):
+        signal_on_channel(pad, action, peer, channel, token)
+
+
+Handle.signal_kernel = _signal

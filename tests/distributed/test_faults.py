@@ -12,7 +12,7 @@ import ranks
 import torch
 import torch.distributed as dist
 from ferrion import _debug, collectives, exc, symm_mem
-from ferrion._ranks import allocations
+from ferrion._ranks import exchange
 from ranks import DEVICE, on_ranks
 
 
@@ -118,7 +118,7 @@ def test_a_grid_too_large_for_the_pad(r):
     symm_mem.set_signal_pad_size(64)
     buffer = r.share(torch.ones(70))
     symm_mem.set_signal_pad_size(1 << 20 if DEVICE == "cpu" else 9216)
-    assert symm_mem.rendezvous(buffer, r.group).signal_pad_size == 64 < allocations.cpu_pad_size
+    assert symm_mem.rendezvous(buffer, r.group).signal_pad_size == 64 < exchange.cpu_pad_size
     with recovering(r, 30), pytest.raises(exc.SignalPadTooSmall, match=r"no room for program [678] of rank"):
         run(r, buffer)
 

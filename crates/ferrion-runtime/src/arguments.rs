@@ -82,13 +82,6 @@ impl TensorArgument {
     }
 }
 
-/// One step of a fast hash. Its collisions may cost speed, but must never decide a result.
-#[inline]
-pub fn mix(hash: u64, word: u64) -> u64 {
-    let product = u128::from(hash ^ word ^ 0x243f_6a88_85a3_08d3) * 0x9e37_79b9_7f4a_7c15;
-    (product >> 64) as u64 ^ product as u64
-}
-
 /// A kernel's signature, laid out to be checked at every launch.
 #[derive(Clone, Debug)]
 pub struct Signature {

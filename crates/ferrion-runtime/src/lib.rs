@@ -12,7 +12,7 @@ pub mod export;
 pub mod facts;
 pub mod tuning;
 
-pub use arguments::{Device, Signature, TensorArgument, mix};
+pub use arguments::{Device, Signature, TensorArgument};
 pub use backend::{Backend, Code, Generated, Interpreter, Launch, Mode};
 pub use cache::{Cache, Key, Kind};
 pub use executable::Executable;

@@ -6,16 +6,14 @@ import bisect
 import contextlib
 import math
 import threading
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from .. import exc
+from .members import Members
 from .segments import over
-
-if TYPE_CHECKING:
-    from .group import Group
 
 _MOST_VIEWS = 256
 
@@ -23,8 +21,15 @@ _MOST_VIEWS = 256
 class Handle:
     """What `rendezvous` gives. It has the fields and methods of PyTorch's handle, on either device."""
 
+    signal_kernel: ClassVar[Callable[..., None]]
+    """`symm_mem` supplies it, since it is written in the language, which imports this module."""
+
     def __init__(
-        self, group: Group, buffers: Sequence[torch.Tensor], pads: Sequence[torch.Tensor], native: Any = None
+        self,
+        group: Members,
+        buffers: Sequence[torch.Tensor],
+        pads: Sequence[torch.Tensor],
+        native: Any = None,
     ) -> None:
         """Each rank's buffer and pad are bytes that begin where their storage does. Those of ranks that are
         not mapped are empty, and have the address 0.
@@ -39,7 +44,7 @@ class Handle:
         with torch.inference_mode(False), torch._C.DisableTorchFunction():
             self._buffer_table = torch.tensor(self.buffer_ptrs, device=self.device)
             self._pad_table = torch.tensor(self.signal_pad_ptrs, device=self.device)
-        self._pad = self.get_signal_pad(self.rank, dtype=torch.int32)
+        self.pad = self.get_signal_pad(self.rank, dtype=torch.int32)
         self._views: dict[object, tuple[torch.Tensor, ...]] = {}
         self._native = native  # It keeps the mappings.
         self.offset = 0
@@ -71,13 +76,13 @@ class Handle:
 
     def barrier(self, channel: int = 0, timeout_ms: int = 0) -> None:
         """Work queued after it sees all that any rank queued before it."""
-        self._signal("barrier", self.rank, channel, timeout_ms)
+        self.signal("barrier", self.rank, channel, timeout_ms)
 
     def put_signal(self, dst_rank: int, channel: int = 0, timeout_ms: int = 0) -> None:
-        self._signal("put", dst_rank, channel, timeout_ms)
+        self.signal("put", dst_rank, channel, timeout_ms)
 
     def wait_signal(self, src_rank: int, channel: int = 0, timeout_ms: int = 0) -> None:
-        self._signal("take", src_rank, channel, timeout_ms)
+        self.signal("take", src_rank, channel, timeout_ms)
 
     @staticmethod
     def memset32(tensor: torch.Tensor, offset: int, val: int, count: int = 1) -> torch.Tensor:
@@ -97,16 +102,14 @@ class Handle:
         native.stream_write_value32(tensor, offset, val)
         return tensor
 
-    def _signal(self, action: str, peer: int, channel: int = 0, timeout_ms: int = 0, token: int = 1) -> None:
-        from . import kernels  # They are written in the language, which imports this module.
-
-        if not 0 <= channel < barrier_words(self._pad.numel()) // self.world_size:
+    def signal(self, action: str, peer: int, channel: int = 0, timeout_ms: int = 0, token: int = 1) -> None:
+        if not 0 <= channel < barrier_words(self.pad.numel()) // self.world_size:
             raise exc.SignalPadTooSmall(f"the signal pad of rank {self.rank} has no channel {channel}")
         if rehearsal.is_running:
             return
         registry.add(self)
         with self.group.within(timeout_ms / 1000) if timeout_ms else contextlib.nullcontext():
-            kernels.signal(self._pad, action, self.group.checked(peer), channel, token)
+            Handle.signal_kernel(self.pad, action, self.group.checked(peer), channel, token)
 
     def views_like(self, tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """For each rank, what `tensor` is of this rank's buffer."""

@@ -87,7 +87,7 @@ def _named_group(values: Sequence[Any]) -> Group | None:
         if isinstance(value, str) and (group := groups.known(value)):
             return group
         if isinstance(value, Handle):
-            return value.group
+            return groups.of(value)
     return None
 
 
@@ -116,7 +116,9 @@ class _Call:
 
     def launch(self, root: int, inputs: tuple[Any, ...]) -> None:
         found = tuple(_symmetric(inputs))
-        group = self._group = self._group or (found[0][1].handle.group if found else groups.world_or_alone())
+        if self._group is None:
+            self._group = groups.of(found[0][1].handle) if found else groups.world_or_alone()
+        group = self._group
         key = (group, found or _device(inputs))
         if (link := handles.registry.links.get(key)) is None:
             device = found[0][1].handle.device if found else _device(inputs)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .group import Group
+from .members import Members
 
 _c10d: Any = getattr(torch._C, "_distributed_c10d", None)
 
@@ -31,7 +31,7 @@ def back_end(device: torch.device) -> str | None:
     return torch_symm_mem().get_backend(device) if device.type == "cuda" else None
 
 
-def rendezvous(tensor: torch.Tensor, group: Group) -> Any:
+def rendezvous(tensor: torch.Tensor, group: Members) -> Any:
     """PyTorch's handle, or `None`. It is the one that PyTorch gives the user too, wherever that could."""
     first, *others = group.board.exchange("to count their exchanges", _exchanges, group.timeout)
     _exchanges[str(group.size)] += 1
@@ -44,7 +44,7 @@ def rendezvous(tensor: torch.Tensor, group: Group) -> Any:
     return _c10d._SymmetricMemory.rendezvous(tensor, group.name)
 
 
-def stand_in(group: Group) -> str:
+def stand_in(group: Members) -> str:
     """The name of a process group with the ranks of `group`, whose store is its board."""
     name = f"ferrion-{group.serial}"
     if name not in _stand_ins:
@@ -56,7 +56,7 @@ def stand_in(group: Group) -> str:
     return name
 
 
-def _store_on_board(group: Group) -> Any:
+def _store_on_board(group: Members) -> Any:
     class Store(_c10d.Store):  # type: ignore[misc]
         """In each round every rank sets one key, which ends in its rank, and then gets the other keys."""
 

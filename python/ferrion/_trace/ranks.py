@@ -251,7 +251,7 @@ class Ranks:
         else:
             owner = self.link.control.handle if of is None else self.region(of, may_be_pad=True).handle
         index = self.link.handles.index(owner)
-        words = self._tensor("signal_pad", self._linked("handles", index, "_pad"))
+        words = self._tensor("signal_pad", self._linked("handles", index, "pad"))
         table = self._tensor("signal_pads", self._linked("handles", index, "_pad_table"))
         return Pad(words, table, owner.signal_pad_size // 4)
 

@@ -111,7 +111,7 @@ def remote_barrier(device_ids: Any) -> None:
 
 
 @operation(collective=False)
-def _signal_on_channel(pad: Any, action: Any, peer: Any, channel: Any, token: Any) -> None:
+def signal_on_channel(pad: Any, action: Any, peer: Any, channel: Any, token: Any) -> None:
     chosen = ranks().lanes() == peer
     to, by = {"barrier": (True, True), "put": (chosen, False), "take": (False, chosen)}[action]
     meet(ranks().pad(pad), number(token, torch.int32), channel, to=to, by=by)

@@ -17,6 +17,7 @@ from .. import _native, exc
 from .._config import Config
 from .._definition import Definition
 from .._host.distribution import Distribution
+from .._ranks import group as groups
 from .._ranks import handle
 from .._ranks.launch import Link
 from .._record.private import PrivateMemory
@@ -112,7 +113,7 @@ class _GroupMemory(PrivateMemory):
     def is_compared(self, storage: torch.UntypedStorage, span: range) -> bool:
         """Signals are not. Other ranks' memory is: all have finished, and none resets before all meet."""
         region = handle.registry.find(storage.data_ptr() + span.start)
-        controls = region.handle.group.controls.values() if region else ()
+        controls = groups.of(region.handle).controls.values() if region else ()
         return not (region and (region.is_pad or any(region.handle is each.handle for each in controls)))
 
     def before_step(self, launches: bool) -> None:
@@ -130,7 +131,7 @@ class _GroupMemory(PrivateMemory):
         super().close()
         if self._saved:
             self._saved = []
-            self._control.handle.group.synchronize()
+            self._control.group.synchronize()
 
     def _put_back(self) -> None:
         for buffer, contents in self._saved:

@@ -34,7 +34,7 @@ class Carving(NamedTuple):
 
     def meet(self, *facts: object) -> None:
         """A barrier in which ranks with other `facts` get an error."""
-        self.handle._signal("barrier", self.handle.rank, token=zlib.crc32(repr(facts).encode()) >> 1 | 1)
+        self.handle.signal("barrier", self.handle.rank, token=zlib.crc32(repr(facts).encode()) >> 1 | 1)
 
 
 _kept: dict[tuple[Group, torch.device], list[torch.Tensor]] = {}

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._ranks.allocations import is_symmetric
+from .._ranks.exchange import is_symmetric
 from .._ranks.group import resolve
 
 __all__ = [
