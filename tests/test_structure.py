@@ -6,6 +6,8 @@ from pathlib import Path
 import ferrion
 
 PACKAGE = Path(ferrion.__file__).parent
+FOREIGN = {"_base", "_make", "_attributes"}
+"""Members of tensors, named tuples and syntax nodes, whose names happen to be ours too."""
 
 
 def is_private(name):
@@ -30,7 +32,7 @@ def is_own(attribute):
 def used_in(tree):
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute) and not is_own(node):
-            if not ast.unparse(node).startswith(("torch.", "sys.", "os.")):
+            if not ast.unparse(node).startswith(("torch.", "aten.", "_thread.")):
                 yield node.lineno, node.attr
         elif isinstance(node, ast.ImportFrom) and node.level:
             yield from ((node.lineno, each.name) for each in node.names)
@@ -40,7 +42,7 @@ def test_no_module_uses_the_private_members_of_another():
     trees = {path: ast.parse(path.read_bytes()) for path in PACKAGE.rglob("*.py")}
     defined = {path: set(filter(is_private, defined_in(tree))) for path, tree in trees.items()}
     modules = {path.stem for path in PACKAGE.rglob("*")}
-    private = set().union(*defined.values()) - modules
+    private = set().union(*defined.values()) - modules - FOREIGN
     uses = [
         f"{path.relative_to(PACKAGE)}:{line}: {name}"
         for path, tree in trees.items()

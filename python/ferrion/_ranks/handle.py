@@ -42,14 +42,14 @@ class Handle:
         self.buffer_ptrs = [buffer.data_ptr() for buffer in buffers]
         self.signal_pad_ptrs = [pad.data_ptr() for pad in pads]
         with torch.inference_mode(False), torch._C.DisableTorchFunction():
-            self._buffer_table = torch.tensor(self.buffer_ptrs, device=self.device)
-            self._pad_table = torch.tensor(self.signal_pad_ptrs, device=self.device)
+            self.buffer_table = torch.tensor(self.buffer_ptrs, device=self.device)
+            self.pad_table = torch.tensor(self.signal_pad_ptrs, device=self.device)
         self.pad = self.get_signal_pad(self.rank, dtype=torch.int32)
         self._views: dict[object, tuple[torch.Tensor, ...]] = {}
         self._native = native  # It keeps the mappings.
         self.offset = 0
-        self.buffer_ptrs_dev: int = self._buffer_table.data_ptr()
-        self.signal_pad_ptrs_dev: int = native.signal_pad_ptrs_dev if native else self._pad_table.data_ptr()
+        self.buffer_ptrs_dev: int = self.buffer_table.data_ptr()
+        self.signal_pad_ptrs_dev: int = native.signal_pad_ptrs_dev if native else self.pad_table.data_ptr()
         multicast = native.multicast_ptr if native else 0
         self.multicast_ptr: int = (
             multicast and multicast + self.buffer_ptrs[self.rank] - native.buffer_ptrs[self.rank]

@@ -252,7 +252,7 @@ class Ranks:
             owner = self.link.control.handle if of is None else self.region(of, may_be_pad=True).handle
         index = self.link.handles.index(owner)
         words = self._tensor("signal_pad", self._linked("handles", index, "pad"))
-        table = self._tensor("signal_pads", self._linked("handles", index, "_pad_table"))
+        table = self._tensor("signal_pads", self._linked("handles", index, "pad_table"))
         return Pad(words, table, owner.signal_pad_size // 4)
 
     def token(self, tensor: Any = None) -> Any:
@@ -298,7 +298,7 @@ class Ranks:
 
     def _give_up(self, code: Any) -> None:
         """Tells the mapped ranks of `code` unless it is 0, and this host of whichever fault came first."""
-        own, table = self._fault_word(), self._tensor("faults", self._linked("handles", 0, "_buffer_table"))
+        own, table = self._fault_word(), self._tensor("faults", self._linked("handles", 0, "buffer_table"))
         origin = self.rank << faults.RANK_SHIFT | faults.site(_user_line()) << faults.SITE_SHIFT
         word = (
             code.to(torch.int64)
