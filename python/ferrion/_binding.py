@@ -19,6 +19,7 @@ from ._config import Config
 from ._definition import Definition
 from ._guards import Trace
 from ._host import Site
+from ._integers import next_power_of_2
 from ._log import logger
 from ._record import HostValues
 from ._record.recorder import check_tunable, unrecorded
@@ -119,6 +120,9 @@ class Binding(_native.Binding):
                 binding = binding._with_larger_minimum.setdefault(slot, binding._derived(without=site.id))
             if site.id not in binding._told.given.sizes:
                 binding = binding._settle_numbers(args, kwargs)
+            if binding._must_cover(site):
+                # This binding keeps no answer, so each call asks, and finds the one for its length.
+                binding = binding._covering(site, args, kwargs)
             if site.id not in binding._told.given.sizes:
                 earlier = sum(each < site.id for each in self._kernel.host_code.registered_sites)
                 size = binding._stated_size(earlier) or binding._told.given.size(site)
@@ -178,6 +182,27 @@ class Binding(_native.Binding):
         agrees = all(ours.items() <= theirs.items() for ours, theirs in pairs)  # type: ignore[attr-defined]
         return other if agrees and is_capturing(other._gpu) else self
 
+    def _must_cover(self, site: Site) -> bool:
+        """Whether the loops need so large a block size that a longer axis may need another."""
+        if self._kernel.settings.static_shapes or self.configs or not self.outline:
+            return False
+        return any(
+            each.id == site.id and each.min >= (each.extent or 0) > site.min for each in self.outline.sites()
+        )
+
+    def _covering(self, site: Site, args: Args, kwargs: dict[str, Any]) -> Binding:
+        size = self._told.given.sizes[site.id]
+        wanted = max(size, next_power_of_2(site.extent or 0))
+        if (other := self._with_larger_minimum.get((site.id, wanted))) is None:
+            other = (
+                self._derived()
+                if wanted == size
+                else self._derived(without=site.id)._settle_numbers(args, kwargs)
+            )
+            other.executables |= self.executables if wanted == size else {}
+            self._with_larger_minimum[site.id, wanted] = other
+        return other
+
     def _derived(self, without: int | None = None) -> Binding:
         given = self._told.given
         sizes = {site: size for site, size in given.sizes.items() if site != without}
@@ -217,11 +242,13 @@ class Binding(_native.Binding):
         )
         if not changes and torch.are_deterministic_algorithms_enabled():
             changes = session.untimed()
-        try:
-            if not (session.is_faithful or scene.is_launching):
-                # Only the numbers are taken, from the cost model. The rest is tuned at the launch.
+        if not (session.is_faithful or scene.is_launching):
+            # Only the numbers are taken, from the cost model. The rest is tuned at the launch, which also
+            # raises any error that is the kernel's own.
+            with contextlib.suppress(exc.Base):
                 self._tell(Session.choose(session, **session.untimed()).outline)
-                return self
+            return self
+        try:
             choice = session.choose(**changes)
         except (exc.InvalidConfig, exc.LimitExceeded, exc.TileDependence, exc.RacingStores) as error:
             if not (kernel.table and self.configs and self.configs[0].origin == "table"):

@@ -207,6 +207,19 @@ def test_a_loop_that_reads_what_host_code_has_stored_in_an_object():
         check(tuned(total)(ones(length), holder), length)
 
 
+def test_a_registered_size_that_must_cover_its_axis_grows_with_it():
+    @ferrion.kernel(static_shapes=False, autotune_effort="none")
+    def softmax(x):
+        size = hl.register_block_size(x.size(0))
+        out = torch.empty_like(x)
+        for t in hl.tile(x.size(0), block_size=size):
+            out[t] = torch.softmax(x[t], 0)
+        return out
+
+    for length in (100, 5000, 90, 5000, 100):
+        check(softmax(ones(length)), ones(length) / length)
+
+
 def test_a_later_loop_whose_bound_has_an_effect():
     def two_loops(x, bounds):
         for t in hl.tile(x.size(0)):

@@ -90,8 +90,7 @@ impl<P> Kernel<P> {
 
     /// Runs the kernel on tensors in the CPU's memory, and returns when it has ended.
     ///
-    /// Tuning runs it many times, on copies of what it writes. An index outside a tensor reads 0 and writes
-    /// nothing.
+    /// Tuning runs it many times, on copies of what it writes. An index outside its tensor is an error.
     pub fn run<'a>(&self, arguments: impl Arguments<'a, P>) -> Result<()> {
         let mut call = Call::default();
         arguments.add_to(&mut call)?;
@@ -99,18 +98,18 @@ impl<P> Kernel<P> {
             return Err(Error::new(ErrorKind::DeviceMismatch, "`run` was given tensors on a GPU")
                 .remedy("Use `launch`."));
         }
-        // SAFETY: code for the CPU masks every access that it cannot prove to be in range.
+        // SAFETY: code for the CPU checks every access that it cannot prove to be in range.
         unsafe { self.call(&call) }
     }
 
     /// As [`Kernel::run`], and on a GPU it queues the kernel on the stream of its views.
     ///
     /// # Safety
-    /// Every index that is not masked must lie within its tensor, since a GPU does not check them.
+    /// A GPU's buffers must not be used from outside `cudarc` until the stream has passed the kernel.
     pub unsafe fn launch<'a>(&self, arguments: impl Arguments<'a, P>) -> Result<()> {
         let mut call = Call::default();
         arguments.add_to(&mut call)?;
-        // SAFETY: the caller vouches for the indices.
+        // SAFETY: the caller vouches for the buffers.
         unsafe { self.call(&call) }
     }
 

@@ -91,14 +91,14 @@ fn loops_take_bounds_from_data_and_carry_tuples() {
 }
 
 #[test]
-fn an_index_outside_a_tensor_touches_nothing() {
+fn an_index_outside_its_tensor_is_an_error_and_touches_nothing() {
     let kernel = untuned(|x: Tensor, at: Tensor, out: Tensor| {
-        tile(40, |tile| out.store(at.load(tile), x.load(at.load(tile)) + 1));
-        tile(40, |tile| out.store(tile, out.load(tile) + x.load(tile)));
+        tile(at.size(0), |tile| out.store(at.load(tile), x.load(at.load(tile)) + 1));
     });
     let (x, mut out) = ([1, 2, 3, 4, 5, 6], [0; 6]);
-    kernel.run((&x[..3], &[1, 4, -2, 1 << 30][..], &mut out[..3])).unwrap();
-    assert_eq!(out, [3, 5, 3, 0, 0, 0]);
+    kernel.run((&x[..3], &[0, -1][..], &mut out[..3])).unwrap();
+    let error = kernel.run((&x[..3], &[4, 1 << 30][..], &mut out[..3])).unwrap_err();
+    assert_eq!((error.kind, out), (ErrorKind::IndexOutOfRange, [2, 0, 4, 0, 0, 0]));
 }
 
 #[test]

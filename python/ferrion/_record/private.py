@@ -111,9 +111,9 @@ def _copy(to: Any, start: int, source: Any, span: range) -> None:
         to[start : start + len(span)].copy_(source[span.start : span.stop], non_blocking=True)
 
 
-def poison(storage: torch.UntypedStorage) -> None:
+def poison(storage: Any) -> None:
     """Bytes of all ones are a NaN in every float format, so a missing store cannot pass for a right one."""
     if storage.device.type == "cpu":
         ctypes.memset(storage.data_ptr(), 0xFF, storage.nbytes())
     else:
-        storage.fill_(0xFF)  # type: ignore[no-untyped-call]
+        storage.fill_(0xFF)

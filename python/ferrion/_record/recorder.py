@@ -86,7 +86,7 @@ _thread = _Thread()
 def unrecorded(instead: Recorder | None = None) -> Iterator[None]:
     """No recorder sees what is done inside, or only `instead` does."""
     outer, _thread.recorder = _thread.recorder, instead
-    observer = _native.observe_launches(instead and instead.observe)
+    observer = _native.observe_launches(instead.observe if instead else None)
     try:
         yield
     finally:

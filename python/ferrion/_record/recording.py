@@ -119,7 +119,8 @@ class Recording:
         """The step for a root loop. The caller puts it among the others."""
         views = [self.view(follow(path, inputs)) for path in trace.tensors]
         scalars = [follow(path, inputs) for path in trace.scalars]
-        return Launch(code, root, inputs, trace, views, scalars, executable, code and code.locations[root])
+        location = code.locations[root] if code else None
+        return Launch(code, root, inputs, trace, views, scalars, executable, location)
 
     def writes(self, tensor: torch.Tensor) -> bool:
         """Whether some step writes its storage."""

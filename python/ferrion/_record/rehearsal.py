@@ -28,7 +28,7 @@ from .._host.postpone import questions
 from .._host.syntax import PREFIX, at, method_call
 from .._tensors import find, replace
 from .._trace.root import Generality
-from .private import PrivateMemory, span_of
+from .private import PrivateMemory, allocate, span_of
 from .recorder import HostValues, Recorder, unrecorded
 from .recording import Allocate, Launch, Operator, Recording, Step, View, is_plain, written_by
 from .replay import Replay, with_private_generator
@@ -144,7 +144,7 @@ class Unkept(Rehearsal):
             else []
         )
         for view in made:
-            buffers[view.buffer] = buffers[view.buffer]._replace(storage=torch.UntypedStorage())
+            buffers[view.buffer] = buffers[view.buffer]._replace(storage=allocate(0, torch.device("cpu")))
 
 
 def _frames() -> list[FrameType]:

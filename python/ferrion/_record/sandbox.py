@@ -130,7 +130,7 @@ class Sandbox(TorchFunctionMode):
     """Code that runs on its copies must do so inside `with sandbox:`."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._copies: dict[int, Any] = {}
         self._originals: dict[int, Any] = {}
         self._namespaces: list[Namespace] = []
@@ -145,8 +145,10 @@ class Sandbox(TorchFunctionMode):
 
     def close(self) -> None:
         """The copies refer to each other in circles, which would keep their tensors alive."""
-        for each in (*self._namespaces, self._copies, self._originals):
-            each.clear()
+        for namespace in self._namespaces:
+            namespace.clear()
+        self._copies.clear()
+        self._originals.clear()
 
     def namespace(self, original: dict[str, Any]) -> Namespace:
         self._namespaces.append(Namespace(self, original))
@@ -183,8 +185,8 @@ class Sandbox(TorchFunctionMode):
         if kind is MethodType:
             return self._pair(value, MethodType(self.copy(value.__func__), self.copy(value.__self__)))
         if kind is functools.partial:
-            parts = (self.copy(value.func), *self.copy(value.args))
-            return self._pair(value, functools.partial(*parts, **self.copy(value.keywords)))
+            function, args, keywords = self.copy((value.func, value.args, value.keywords))
+            return self._pair(value, functools.partial(function, *args, **keywords))
         return self._function(value) if kind is FunctionType else self._pair(value, _Object(self, value))
 
     def restore(self, value: Any) -> Any:
