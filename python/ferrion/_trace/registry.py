@@ -17,11 +17,6 @@ VIEWS: set[Implementation] = set()
 _NAMESPACES = (torch, torch.Tensor, torch.special, torch.nn.functional)
 
 
-def constant(value: Any) -> Any:
-    """A run-time number is compiled in; anything else is left alone."""
-    return value._constant("a constant") if hasattr(type(value), "_constant") else value
-
-
 def implements(*functions: object, view: bool = False) -> Callable[[_F], _F]:
     """Registers an implementation. A name stands for every function and method that PyTorch calls so."""
 

@@ -10,8 +10,8 @@ import torch
 
 from ... import exc
 from ..dtypes import TORCH_DTYPES, ir_dtype, optional_dtype
-from ..registry import constant, implements
-from ..values import Block, Memory, Proxy, as_block, builder, length, lengths, unwrap, wrap
+from ..registry import implements
+from ..values import Block, Memory, Proxy, as_block, builder, constant, length, lengths, unwrap, wrap
 from .library import call
 
 _CONVERSIONS = {

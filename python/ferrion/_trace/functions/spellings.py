@@ -10,8 +10,8 @@ import torch.nn.functional as F
 
 from ... import _native, exc
 from ..dtypes import OPAQUE_DTYPES
-from ..registry import constant, implements
-from ..values import Block, lengths, wrap
+from ..registry import implements
+from ..values import Block, constant, lengths, wrap
 from .library import call
 
 

@@ -1,5 +1,0 @@
-import functools
-
-from .library import call
-
-dot = functools.partial(call, "hl_dot")

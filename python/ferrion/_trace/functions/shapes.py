@@ -1,5 +1,0 @@
-import functools
-
-from .library import call
-
-unsqueeze = functools.partial(call, "unsqueeze")
