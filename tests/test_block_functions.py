@@ -298,7 +298,7 @@ def test_defaults_and_keywords_that_are_easily_missed():
         x.kthvalue(2, 0, True); x.median(1, True); x.quantile(torch.tensor([0.2, 1]), keepdim=True)
         torch.linalg.norm(x, "fro"); F.pad(x[None], (-1, 2, 1, -2), "circular"); x.mean(dtype=torch.float16)
         torch.tensordot(x, y, ([0], [0])); x.scatter_reduce(1, y.argsort() // 2, y, "prod"); x.squeeze(())
-        x.roll(-9)
+        x.roll(-9); torch.linalg.matrix_norm(x[:0], inf)
     """
     check(expressions, torch.randn(6, 8), torch.randn(6, 8))
 

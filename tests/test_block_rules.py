@@ -48,10 +48,21 @@ def test_slices_of_no_elements(static):
         out = x.new_empty(x.size(0))
         for t in hl.tile(x.size(0)):
             row = x[t, :] + 1
-            out[t] = row.prod(1) + (row + x[t, :5]).sum(1) + (row @ row.T).sum(1)
+            out[t] = row.prod(1) + (row + x[t, :5]).sum(1) + (row @ x[:3, :].T).sum(1)
         return out
 
     assert_close(run(kernel, randn(5, 0), static=static), torch.ones(5, device=DEVICE))
+
+
+def test_a_function_is_the_first_to_need_the_mask_of_a_run_time_length():
+    def kernel(x):
+        out = x.new_empty(x.size(0))
+        for t in hl.tile(x.size(0)):
+            out[t] = x[t] + (hl.arange(x.size(0)) - 3).clamp(min=0).sum()
+        return out
+
+    x = randn(7)
+    assert_close(run(kernel, x, static=False), x + 6)
 
 
 def test_index_blocks():

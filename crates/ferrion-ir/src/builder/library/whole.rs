@@ -34,6 +34,8 @@ impl Builder {
         if call.results.iter().any(|&result| self.is_made_by(&call, result)) {
             call.arguments
                 .extend(arguments.map(|(name, given)| (name.into(), given.map(|&one| self.input(one)))));
+            // The composite must follow the masks too, which may be new.
+            call.formula.end = self.kernel.insts.next_key();
             self.whole_calls.push(call);
         }
     }

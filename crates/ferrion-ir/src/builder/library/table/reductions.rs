@@ -118,7 +118,7 @@ library! {
         let Some(ord) = ord else { return input.norm(2.0, dim, keepdim, dtype) };
         input.require(ord.abs() == 1.0 || ord.is_infinite(), "`ord` must be \"fro\", 1, -1, inf or -inf");
         let sums = input.norm(1.0, vec![if ord.is_infinite() { columns } else { rows }], true, dtype);
-        sums.reduce(if ord > 0.0 { Max } else { Min }, &dim, keepdim)
+        if ord > 0.0 { sums.reduce(Max, &dim, keepdim).relu() } else { sums.reduce(Min, &dim, keepdim) }
     }
     composite linalg_norm(input, ord: Option<f64>, dim: Dims, keepdim: bool; dtype: Option<DType>) {
         let dim = if dim.is_empty() { (0..input.rank()).collect() } else { dim };
