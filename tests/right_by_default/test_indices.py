@@ -320,8 +320,8 @@ def test_bounds_from_memory(engine, function):
     kernel, x = untuned(function), counting(7)
     check(kernel(x, integers(0, 3, 7, 7)), [6, 22, 0])
     check(kernel(x, integers(99, 99, 99, 99)), [0, 0, 0])
-    for bounds in [(0, 3, 8, 8), (-1, 3, 7, 7)] * (DEVICE == "cpu"):
-        with pytest.raises(exc.IndexOutOfRange, match="dimension 0 of `x`"):
+    for bounds in [(0, 3, 8, 8), (-1, 3, 7, 7), (0, 3, 7, 7 + (1 << 32))] * (DEVICE == "cpu"):
+        with pytest.raises(exc.IndexOutOfRange, match=r"dimension 0 of `x`|32 bits"):
             kernel(x, integers(*bounds))
 
 
@@ -339,6 +339,22 @@ def test_rows_that_are_cut_into_chunks(engine):
     index[2, 20] = 5
     with pytest.raises(exc.IndexOutOfRange):
         sums(counting(4), index)
+
+
+def test_tiles_that_run_past_the_last_sequence(engine):
+    """Attention over whole tiles, in which only zeros from `where` keep the surplus lanes harmless."""
+
+    def attend(q, v, out, start):
+        for i in hl.tile(32, block_size=16):
+            length, total = q.size(0) - start[0], hl.zeros([i, 16])
+            for j in hl.tile(32, block_size=16):
+                scores = q[start[0] + i.index, :] @ q[start[0] + j.index, :].T
+                weights = torch.where(j.index[None, :] < length, scores, float("-inf")).exp()
+                total += torch.where(i.index[:, None] < length, weights, 0.0) @ v[start[0] + j.index, :]
+            out[start[0] + i.index, :] = total
+
+    untuned(attend)(ones(23, 16) * 0, ones(23, 16), (storage := ones(40, 16))[:23], integers(3))
+    check(storage[:, 0], [1] * 3 + [20] * 20 + [1] * 17)
 
 
 def test_dimension_of_one_ignores_its_index():

@@ -30,6 +30,13 @@ def subtract_across_a_slice(p, labels):
     return p
 
 
+def subtract_several(p, labels):
+    twice = labels[:, None].repeat(1, 2)
+    for r in hl.tile(p.size(0)):
+        p[r, twice[r, :]] = 0.0
+    return p
+
+
 def subtract_in_given_tiles(p, labels):
     for outer in hl.tile(p.size(0)):
         for r in hl.tile(outer.begin, outer.end, block_size=2):
@@ -38,7 +45,8 @@ def subtract_in_given_tiles(p, labels):
 
 
 @pytest.mark.parametrize(
-    "function", [subtract_label, subtract_atomically, subtract_across_a_slice, subtract_in_given_tiles]
+    "function",
+    [subtract_label, subtract_atomically, subtract_across_a_slice, subtract_several, subtract_in_given_tiles],
 )
 def test_row_paired_with_its_label(engine, function):
     labels = torch.tensor([0, 3, 2, 1, 1], device=DEVICE)

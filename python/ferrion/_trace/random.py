@@ -46,7 +46,7 @@ def randint(shape: Sequence[Any], low: Any, high: Any, seed: Any, device: object
 class Seeds:
     """Hands out the seeds that host code drew, one for each call of a random function."""
 
-    def __init__(self, drawn: Any, *_: object) -> None:
+    def __init__(self, drawn: Any) -> None:
         self._drawn, self._calls = drawn, 0
 
     def next(self) -> Any:

@@ -9,6 +9,9 @@ use std::collections::{HashMap, HashSet};
 /// A place between two instructions. They are numbered in program order.
 pub(super) type Gap = usize;
 
+/// In [`Mask::dims`], for a dimension of length 1 that walks none of the block's.
+pub(super) const UNIT: usize = usize::MAX;
+
 #[derive(Clone, Copy)]
 pub(super) enum User {
     /// An instruction, and which of its operands.
@@ -164,7 +167,7 @@ impl<'a> Editor<'a> {
         let Some(Op::View { source, dims }) = self.kernel.op(value) else { return whole };
         let places =
             (0..self.kernel.ty(*source).rank()).map(|dim| dims.iter().position(|&it| it == Some(dim)));
-        places.collect::<Option<_>>().map_or(whole, |dims| Mask { value: *source, dims })
+        Mask { value: *source, dims: places.map(|place| place.unwrap_or(UNIT)).collect() }
     }
 
     /// `part`, which walks some dimensions of a block with these axes, repeated over the others of `dims`.

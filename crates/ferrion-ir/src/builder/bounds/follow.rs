@@ -4,12 +4,14 @@
 //! dimensions along which they differ. `where(c, v, 0)` turns `sound` into `sound | !c`. It is asserted at the
 //! first value that something uses whatever happens, which is usually the load itself.
 
-use super::edit::{Gap, User};
+use super::Checker;
+use super::edit::{Gap, UNIT, User};
 use super::guards::{Guard, placed};
-use super::{Check, Checker};
 use crate::builder::rules::masks::{Mask, shifted};
 use crate::{Axis, BinaryOp, Combine, DType, Definition, Inst, Op, Region, Type, Value, ValueData};
 use std::collections::{BTreeMap, BTreeSet};
+
+const MOST_PROOFS: u8 = 3;
 
 /// A set of a block's dimensions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -17,7 +19,7 @@ pub(super) struct Dims(u32);
 
 impl Dims {
     pub fn of(dims: impl IntoIterator<Item = usize>) -> Dims {
-        Dims(dims.into_iter().fold(0, |all, dim| all | 1 << dim))
+        Dims(dims.into_iter().filter(|&dim| dim != UNIT).fold(0, |all, dim| all | 1 << dim))
     }
 
     fn list(self) -> Vec<usize> {
@@ -61,6 +63,14 @@ impl Extent {
 pub(super) struct Spoiled {
     pub sound: Mask,
     pub extent: Extent,
+    /// How many more guards get an attempt to prove that they leave no spoiled lane.
+    proofs: u8,
+}
+
+impl Spoiled {
+    pub fn new(sound: Mask) -> Spoiled {
+        Spoiled { extent: Extent::along(sound.dims.clone()), sound, proofs: MOST_PROOFS }
+    }
 }
 
 /// How the lanes of an operand reach those of a result.
@@ -107,7 +117,7 @@ impl Checker<'_> {
             let dropped = self.editor.spread(&Mask { value, ..mask }, &dims, axes);
             sound = self.editor.binary(BinaryOp::Or, sound, dropped);
         }
-        Spoiled { sound: Mask { value: sound, dims }, extent }
+        Spoiled { sound: Mask { value: sound, dims }, extent, ..spoiled }
     }
 
     /// What one user does with the lanes of `value`.
@@ -240,7 +250,7 @@ impl Checker<'_> {
                 sound = Mask::whole(editor.emit(op, result), rank);
             }
         }
-        Spoiled { sound, extent }
+        Spoiled { sound, extent, ..spoiled }
     }
 
     /// Whether a spoiled lane of `value` has a way to memory on which nothing can discard it.
@@ -302,15 +312,19 @@ impl Checker<'_> {
             let value = editor.int(DType::Bool, 1);
             editor.spread(&Mask::whole(value, 0), &dims, axes)
         });
-        Spoiled { sound: Mask { value, dims }, extent }
+        Spoiled {
+            sound: Mask { value, dims },
+            extent,
+            proofs: parts.iter().map(|it| it.proofs).min().unwrap_or(0),
+        }
     }
 
-    /// The assertions that `check` needs, whose spoiled lanes begin in `origin`.
-    pub(super) fn follow(&mut self, check: &Check, origin: Value) -> Vec<(Gap, Value)> {
+    /// The assertions that the spoiled lanes of these values need.
+    pub(super) fn follow(&mut self, origins: &[(Value, Spoiled)]) -> Vec<(Gap, Value)> {
         let mut companions: BTreeMap<(Inst, usize), Companion> = BTreeMap::new();
         // What a loop's body yields, its next turn begins with. So try again until the companions are all known.
         loop {
-            let assertions = self.flood(check, origin, &mut companions);
+            let assertions = self.flood(origins, &mut companions);
             let mut settled = true;
             for (&(owner, slot), companion) in &mut companions {
                 let extent =
@@ -331,17 +345,22 @@ impl Checker<'_> {
     /// One pass in program order. What it adds in vain is dead code.
     fn flood(
         &mut self,
-        check: &Check,
-        origin: Value,
+        origins: &[(Value, Spoiled)],
         companions: &mut BTreeMap<(Inst, usize), Companion>,
     ) -> Vec<(Gap, Value)> {
-        let mut pending =
-            BTreeMap::from([((self.editor.after[origin], origin), vec![check.spoiled.clone()])]);
+        let mut pending = BTreeMap::<(Gap, Value), Vec<Spoiled>>::new();
+        for (origin, spoiled) in origins {
+            pending.entry((self.editor.after[*origin], *origin)).or_default().push(spoiled.clone());
+        }
         for (&(owner, slot), companion) in companions.iter_mut() {
             companion.arrivals.clear();
             for (own, &value) in self.slot_values(owner, slot).into_iter().zip(&companion.values) {
                 let (sound, extent) = (Mask { value, dims: companion.extent.dims.list() }, companion.extent);
-                pending.entry((self.editor.after[own], own)).or_default().push(Spoiled { sound, extent });
+                pending.entry((self.editor.after[own], own)).or_default().push(Spoiled {
+                    sound,
+                    extent,
+                    proofs: 0,
+                });
             }
         }
         let mut assertions = BTreeSet::new();
@@ -357,17 +376,18 @@ impl Checker<'_> {
             }
             for user in self.editor.users[value].clone() {
                 let (guards, route) = self.route(value, extent, user);
-                let kept = self.discard(spoiled.clone(), guards, &axes);
+                let mut kept = self.discard(spoiled.clone(), guards, &axes);
                 match route {
                     Route::Used(gap) => _ = assertions.insert((gap, kept.sound.value)),
                     Route::Slot(owner, slot, from) => {
                         companions.entry((owner, slot)).or_default().arrivals.push((from, kept))
                     }
                     Route::Results(inst, how) => {
-                        if kept.sound != spoiled.sound
-                            && self.is_proved(self.editor.before[inst], kept.sound.value)
-                        {
-                            continue;
+                        if kept.sound != spoiled.sound && kept.proofs > 0 {
+                            kept.proofs -= 1;
+                            if self.is_proved(self.editor.before[inst], kept.sound.value) {
+                                continue;
+                            }
                         }
                         let moved = self.moved(kept, &axes, inst, &how);
                         for &result in &self.editor.kernel.insts[inst].results {

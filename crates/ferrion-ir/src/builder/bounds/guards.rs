@@ -1,6 +1,7 @@
 //! The conditions under which a lane counts: those of `where` and of masks, and those under which a factor is not 0.
 
 use super::Checker;
+use super::edit::UNIT;
 use crate::builder::rules::masks::{Mask, shifted};
 use crate::{BinaryOp, Combine, DType, Definition, Op, UnaryOp, Value};
 
@@ -21,7 +22,12 @@ pub(super) struct Guard {
 /// The guards whose dimensions all have a place.
 pub(super) fn placed(guards: Vec<Guard>, place: impl Fn(usize) -> Option<usize>) -> Vec<Guard> {
     let moved = |guard: Guard| {
-        let dims = guard.mask.dims.iter().map(|&dim| place(dim)).collect::<Option<_>>()?;
+        let dims = guard
+            .mask
+            .dims
+            .iter()
+            .map(|&dim| if dim == UNIT { Some(dim) } else { place(dim) })
+            .collect::<Option<_>>()?;
         Some(Guard { mask: Mask { dims, ..guard.mask }, ..guard })
     };
     guards.into_iter().filter_map(moved).collect()
@@ -60,7 +66,9 @@ impl Checker<'_> {
             let is_of_axis = truth && self.builder.axis_masks.contains(&mask.value);
             let source = self.editor.unviewed(mask.value);
             match kernel.op(mask.value) {
-                _ if source.value != mask.value => pending.push((source.moved(|dim| mask.dims[dim]), truth)),
+                _ if source.value != mask.value => {
+                    pending.push((source.moved(|dim| mask.dims.get(dim).copied().unwrap_or(UNIT)), truth))
+                }
                 Some(&Op::Unary(UnaryOp::Not, a)) => pending.push((part(a), !truth)),
                 Some(&Op::Binary(op, a, b))
                     if op == joins(truth) && guards.len() + pending.len() < MOST_GUARDS =>
@@ -104,9 +112,9 @@ impl Search<'_, '_> {
                     (a, b) => both(a, b),
                 }
             }
-            Op::View { source, ref dims } => {
-                Some(placed(self.blanks(source, blank)?, |dim| dims.iter().position(|&own| own == Some(dim))))
-            }
+            Op::View { source, ref dims } => Some(placed(self.blanks(source, blank)?, |dim| {
+                dims.iter().position(|&own| own == Some(dim)).or(Some(UNIT))
+            })),
             Op::Cast(a) | Op::Binary(Div, a, _) => self.blanks(a, blank),
             Op::Binary(Add | Sub | Mul, a, _) if !is_zero => self.blanks(a, blank),
             _ if !is_zero => Some(Vec::new()),

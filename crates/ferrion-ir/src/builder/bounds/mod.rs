@@ -1,30 +1,25 @@
 //! Keeps every access inside its tensor. It is the builder's last step, since only then is it known which lanes
 //! the kernel discards.
 //!
-//! An index that cannot be proved to lie inside (`prove`) masks its access, so it touches nothing, and is asserted
+//! An index that cannot be proved to lie inside (`prove`) masks its access (`indices`), and is asserted
 //! where its lanes are used (`follow`). An assertion that sizes alone break is an error at once (`foresee`).
 
 mod edit;
 mod follow;
 mod foresee;
 mod guards;
+mod indices;
 mod prove;
 
-use super::rules::masks::Mask;
-use super::rules::promote::fits_in;
 use super::{Block, Builder, Operand};
-use crate::{Access, Axis, BinaryOp, CompareOp, Condition, DType, Inst, Kernel, Loc, Op, Region, Result};
-use crate::{SecondaryMap, Size, SymbolDef, UnaryOp, Value};
+use crate::{Access, Condition, Inst, Kernel, Loc, Op, Region, Result, SecondaryMap, SymbolDef, Value};
 use edit::{Editor, Gap, User};
-use follow::{Extent, Spoiled, relevant};
+use follow::{Extent, Spoiled};
 use foresee::Foresight;
-use guards::Guard;
 use prove::Prover;
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 const REMEDY: &str = "Keep the index in range, or discard those lanes with `torch.where` or an `extra_mask`.";
-/// How many sums and products an index is followed through, to find the tile that it runs along.
-const PATTERN_DEPTH: u32 = 12;
 
 /// A user's index into a block.
 pub(crate) struct Position {
@@ -35,16 +30,22 @@ pub(crate) struct Position {
     what: String,
 }
 
+/// What an error says of an index. The copies that unrolling makes have one, and are followed together.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Subject {
+    loc: Loc,
+    /// Such as "dimension 0 of `x`".
+    name: String,
+    /// In the traced call.
+    size: Option<i128>,
+}
+
 /// An index that may be out of range.
 struct Check {
-    /// The access, or the loop before which its index is checked.
+    /// The access, or the loop before which it is checked.
     inst: Inst,
-    loc: Loc,
+    index: Value,
     spoiled: Spoiled,
-    /// The index and its limit, to name them in an error.
-    operands: [Value; 2],
-    /// What the index is for, as in "dimension 0 of `x`".
-    subject: String,
 }
 
 struct Checker<'a> {
@@ -56,6 +57,8 @@ struct Checker<'a> {
     used: HashMap<(Value, Extent), bool>,
     /// For the body of a loop, what was checked before the loop.
     settled: SecondaryMap<Region, Vec<Value>>,
+    /// Each new assertion's subject, and the indices that it checks.
+    asserted: HashMap<Inst, (Subject, Vec<Value>)>,
     /// Changes to old instructions. They wait, so that a check is not taken for a mask of the user's.
     accesses: Vec<(Inst, Access)>,
     conditions: Vec<Condition>,
@@ -80,11 +83,12 @@ impl Builder {
             suspect: SecondaryMap::new(),
             used: HashMap::new(),
             settled: SecondaryMap::new(),
+            asserted: HashMap::new(),
             accesses: Vec::new(),
             conditions: Vec::new(),
         };
-        let asserted = checker.run(&order);
-        let Checker { editor, accesses, conditions, .. } = checker;
+        checker.run(&order);
+        let Checker { editor, asserted, accesses, conditions, .. } = checker;
         editor.finish();
         for (inst, new) in accesses {
             if let Op::Load(access) | Op::Store(access, _) | Op::Atomic { access, .. } =
@@ -98,7 +102,7 @@ impl Builder {
     }
 
     /// Raises what the traced call would, with the least block sizes and with the greatest.
-    fn foresee(&self, kernel: &Kernel, asserted: &HashMap<Inst, ([Value; 2], String)>) -> Result<()> {
+    fn foresee(&self, kernel: &Kernel, asserted: &HashMap<Inst, (Subject, Vec<Value>)>) -> Result<()> {
         let [least, greatest] = [false, true].map(|is_greatest| {
             let size = |wanted| {
                 kernel.symbols.values().find_map(|symbol| match *symbol {
@@ -118,28 +122,21 @@ impl Builder {
         let Some((inst, mut error, witness)) = least.into_iter().find(|(inst, ..)| is_certain(inst)) else {
             return Ok(());
         };
-        let ([index, limit], subject) = &asserted[&inst];
-        let values = |wanted: Value| {
-            witness.iter().filter(move |((value, _), _)| *value == wanted).map(|(_, it)| it.as_int())
-        };
-        let size = self.examples.get(limit).copied().or(kernel.constant(*limit)).map(|it| it.as_int());
-        let size = size.or_else(|| values(*limit).next()).or_else(|| match *kernel.op(*limit)? {
-            Op::Param(scalar) => Some(self.scalar_examples[scalar].as_int()),
-            _ => None,
-        });
-        if let Some(size) = size
-            && let Some(position) = values(*index).filter(|position| !(0..size).contains(position)).min()
+        let (Subject { name, size, .. }, indices) = &asserted[&inst];
+        let positions =
+            witness.iter().filter(|((value, _), _)| indices.contains(value)).map(|(_, it)| it.as_int());
+        if let Some(size) = *size
+            && let Some(position) = positions.filter(|position| !(0..size).contains(position)).min()
         {
-            error.cause = format!("the index reaches {position} in {subject}, of size {size}");
-            error.remedy = REMEDY.into();
+            (error.cause, error.remedy) =
+                (format!("the index reaches {position} in {name}, of size {size}"), REMEDY.into());
         }
         Err(error)
     }
 }
 
 impl Checker<'_> {
-    /// Gives each assertion's operands and subject.
-    fn run(&mut self, order: &[Inst]) -> HashMap<Inst, ([Value; 2], String)> {
+    fn run(&mut self, order: &[Inst]) {
         let kernel = &*self.editor.kernel;
         let reads = order.iter().filter(|&&inst| kernel.insts[inst].op.access().is_some());
         self.loaded = self.reached(reads.flat_map(|&inst| kernel.insts[inst].results.clone()).collect());
@@ -152,40 +149,52 @@ impl Checker<'_> {
         }
         self.builder.positions.iter().for_each(|position| checks.extend(self.check_position(position)));
 
-        let origins: Vec<Option<Value>> = checks.iter().map(|check| self.origin(check.inst)).collect();
-        self.suspect = self.reached(origins.iter().flatten().copied().collect());
-        self.used.clear();
-        // One index often serves two loads, and if one of them is used, the other need not be followed.
-        let key = |this: &Self, check: &Check| {
-            (check.spoiled.sound.value, this.editor.region_at(this.editor.before[check.inst]))
-        };
-        let mut direct = HashSet::new();
-        for (check, origin) in checks.iter().zip(&origins) {
-            if origin.is_none_or(|origin| self.is_used(origin, check.spoiled.extent)) {
-                direct.insert(key(self, check));
-            }
-        }
-        let mut asserted = HashMap::new();
-        for (check, origin) in checks.iter().zip(origins) {
-            self.editor.loc = check.loc;
-            let assertions = match origin.filter(|_| !direct.contains(&key(self, check))) {
-                Some(origin) => self.follow(check, origin),
-                None => vec![(self.editor.before[check.inst], check.spoiled.sound.value)],
-            };
-            let message = format!("an index is out of range for {}. {REMEDY}", check.subject);
-            for (gap, sound) in assertions {
-                if !self.is_proved(gap, sound) {
-                    let inst = self.editor.assert(gap, sound, &message);
-                    asserted.extend(inst.map(|inst| (inst, (check.operands, check.subject.clone()))));
-                }
-            }
-        }
+        self.assert_all(checks);
         for (inst, clamped) in clamps {
             if let Op::For { end, .. } = &mut self.editor.kernel.insts[inst].op {
                 *end = clamped;
             }
         }
-        asserted
+    }
+
+    fn assert_all(&mut self, checks: Vec<(Subject, Check)>) {
+        self.suspect = self.reached(checks.iter().filter_map(|(_, check)| self.origin(check.inst)).collect());
+        self.used.clear();
+        // One index often serves two loads, and if one of them is used, the other need not be followed.
+        let key = |this: &Self, check: &Check| {
+            (check.spoiled.sound.value, this.editor.region_at(this.editor.before[check.inst]))
+        };
+        let (mut direct, mut groups) = (HashSet::new(), BTreeMap::<Subject, Vec<Check>>::new());
+        for (subject, check) in checks {
+            if self.origin(check.inst).is_none_or(|origin| self.is_used(origin, check.spoiled.extent)) {
+                direct.insert(key(self, &check));
+            }
+            groups.entry(subject).or_default().push(check);
+        }
+        for (subject, checks) in groups {
+            let (mut assertions, mut origins) = (Vec::new(), Vec::new());
+            for check in &checks {
+                match self.origin(check.inst).filter(|_| !direct.contains(&key(self, check))) {
+                    Some(origin) => origins.push((origin, check.spoiled.clone())),
+                    None => assertions.push((
+                        self.editor.before[check.inst],
+                        check.spoiled.sound.value,
+                        vec![check.index],
+                    )),
+                }
+            }
+            self.editor.loc = subject.loc;
+            let indices = || checks.iter().map(|check| check.index).collect();
+            assertions.extend(self.follow(&origins).into_iter().map(|(gap, sound)| (gap, sound, indices())));
+            let message = format!("an index is out of range for {}. {REMEDY}", subject.name);
+            for (gap, sound, indices) in assertions {
+                if !self.is_proved(gap, sound)
+                    && let Some(inst) = self.editor.assert(gap, sound, &message)
+                {
+                    self.asserted.insert(inst, (subject.clone(), indices));
+                }
+            }
+        }
     }
 
     fn loc(&self, inst: Inst) -> Loc {
@@ -240,212 +249,5 @@ impl Checker<'_> {
         let mut prover = self.prover(gap);
         let lane = prover.lane_of(condition);
         prover.holds(condition, &lane).map(|conditions| self.conditions.extend(conditions)).is_some()
-    }
-
-    /// For each index of `access`, whether it is proved to be at least 0, and to be below its size.
-    fn proved_sides(&mut self, inst: Inst, access: &Access) -> Vec<[bool; 2]> {
-        let mut prover = self.prover(self.editor.before[inst]);
-        let lane = access.indices.first().map_or(Vec::new(), |&index| prover.lane_of(index));
-        if let Some(mask) = access.mask.filter(|_| !access.indices.is_empty()) {
-            prover.assume(mask, &lane, true);
-        }
-        let sides = |(&index, &size): (&Value, &Size)| {
-            let index = prover.exact(index, &lane);
-            let room = prover.size(size).minus(&index).minus(&prove::Form::of_int(1));
-            [index, room].map(|goal| prover.is_natural(&goal))
-        };
-        let sides =
-            access.indices.iter().zip(&self.editor.kernel.tensors[access.tensor].sizes).map(sides).collect();
-        let conditions = prover.conditions;
-        self.conditions.extend(conditions);
-        sides
-    }
-
-    /// Both in a dtype that holds either.
-    fn alike(&mut self, values: [Value; 2]) -> [Value; 2] {
-        let is_narrow = values.iter().all(|&value| fits_in(self.editor.kernel.dtype(value), DType::I32));
-        values.map(|value| self.editor.cast(value, if is_narrow { DType::I32 } else { DType::I64 }))
-    }
-
-    /// `0 <= index` and `index < size`, but for the sides that are `proved`.
-    fn inside(&mut self, [index, size]: [Value; 2], proved: [bool; 2]) -> Vec<Value> {
-        let zero = self.editor.int(self.editor.kernel.dtype(index), 0);
-        let sides = [(CompareOp::Ge, zero), (CompareOp::Lt, size)].into_iter().zip(proved);
-        sides
-            .filter(|(_, proved)| !proved)
-            .map(|((op, limit), _)| self.editor.compare(op, index, limit))
-            .collect()
-    }
-
-    /// The lanes that an index spoils, where `sides` do not all hold and `mask` does.
-    fn spoiled(&mut self, sides: &[Value], dims: &[usize], guards: Vec<Guard>, axes: &[Axis]) -> Spoiled {
-        let value = sides.iter().fold(sides[0], |all, &side| self.editor.binary(BinaryOp::And, all, side));
-        let spoiled =
-            Spoiled { sound: Mask { value, dims: dims.into() }, extent: Extent::along(dims.iter().copied()) };
-        self.discard(spoiled, guards, axes)
-    }
-
-    /// The guards of an access. A kernel may also write the zeros that `where` left in the rest of a tile, which
-    /// it told from the others by their position.
-    fn lanes_that_count(&self, inst: Inst) -> Vec<Guard> {
-        let kernel = &*self.editor.kernel;
-        let op = &kernel.insts[inst].op;
-        let is_by_position = |Guard { mask, is_of_axis, .. }: &Guard| {
-            let runs = |side| mask.dims.len() == 1 && self.pattern(side, 0, PATTERN_DEPTH) == Some(true);
-            !is_of_axis && matches!(kernel.op(mask.value), Some(&Op::Compare(_, a, b)) if runs(a) || runs(b))
-        };
-        let written = if let Op::Store(_, value) = *op { self.nonzero(value) } else { Vec::new() };
-        let masked =
-            op.access().and_then(|access| access.mask).map_or(Vec::new(), |mask| self.guards(mask, true));
-        masked.into_iter().chain(written.into_iter().filter(is_by_position)).collect()
-    }
-
-    fn subject(&self, access: &Access, dim: usize) -> String {
-        format!("dimension {dim} of `{}`", self.editor.kernel.tensors[access.tensor].name)
-    }
-
-    fn check_access(&mut self, inst: Inst, checks: &mut Vec<Check>) {
-        let Some(old) = self.editor.kernel.insts[inst].op.access().cloned() else { return };
-        let mut new = old.clone();
-        self.editor.loc = self.loc(inst);
-        for (dim, mut proved) in
-            self.proved_sides(inst, &old).into_iter().enumerate().filter(|(_, it)| *it != [true; 2])
-        {
-            let (axes, Mask { value: written, dims }) =
-                (self.editor.axes(old.indices[dim]), self.editor.unviewed(old.indices[dim]));
-            let size = self.editor.size(self.editor.kernel.tensors[old.tensor].sizes[dim]);
-            let [mut index, limit] = self.alike([written, size]);
-            if !proved[0]
-                && self.loaded[written]
-                && !(0..dims.len()).any(|dim| self.pattern(written, dim, PATTERN_DEPTH) == Some(true))
-            {
-                let zero = self.editor.int(self.editor.kernel.dtype(index), 0);
-                let is_negative = self.editor.compare(CompareOp::Lt, index, zero);
-                let from_end = self.editor.binary(BinaryOp::Add, index, limit);
-                (index, proved) = (self.editor.select(is_negative, from_end, index), [false, proved[1]]);
-            }
-            let sides = self.inside([index, limit], proved);
-            let mut spread = |value| self.editor.spread_fully(&Mask { value, dims: dims.clone() }, &axes);
-            new.indices[dim] = if index == written { old.indices[dim] } else { spread(index) };
-            let conjuncts: Vec<Value> =
-                new.mask.into_iter().chain(sides.iter().copied().map(spread)).collect();
-            new.mask = conjuncts.into_iter().reduce(|a, b| self.editor.binary(BinaryOp::And, a, b));
-            let spoiled = self.spoiled(&sides, &dims, self.lanes_that_count(inst), &axes);
-            checks.push(Check {
-                inst,
-                loc: self.loc(inst),
-                spoiled,
-                operands: [written, size],
-                subject: self.subject(&old, dim),
-            });
-        }
-        self.accesses.extend((new != old).then_some((inst, new)));
-    }
-
-    /// Whether `index` runs along `dim` in equal steps, or else is the same all along it; `None` if neither.
-    fn pattern(&self, index: Value, dim: usize, depth: u32) -> Option<bool> {
-        let inner = |value, dim| self.pattern(value, dim, depth.checked_sub(1)?);
-        match *self.editor.kernel.op(index)? {
-            Op::Iota => Some(true),
-            Op::View { source, ref dims } => dims[dim].map_or(Some(false), |dim| inner(source, dim)),
-            Op::Cast(a) | Op::Unary(UnaryOp::Neg, a) => inner(a, dim),
-            Op::Binary(BinaryOp::Add | BinaryOp::Sub | BinaryOp::Mul | BinaryOp::Shl, a, b) => {
-                Some(inner(a, dim)? | inner(b, dim)?)
-            }
-            _ => None,
-        }
-    }
-
-    fn check_position(&mut self, position: &Position) -> Option<Check> {
-        let resolved =
-            |value| std::iter::successors(Some(value), |it| self.builder.replaced.get(it).copied()).last();
-        let (length, valid) = (resolved(position.length)?, position.valid.and_then(resolved));
-        let inst = self.editor.kernel.producer(position.value)?;
-        let index = self.editor.unviewed(self.editor.kernel.insts[inst].op.operands()[0]);
-        self.editor.loc = self.loc(inst);
-        let operands = self.alike([index.value, length]);
-        let sides = self.inside(operands, [false; 2]);
-        let guards = valid.map_or(Vec::new(), |valid| self.guards(valid, true));
-        let spoiled = self.spoiled(&sides, &index.dims, guards, &self.editor.axes(position.value));
-        let subject = format!("the dimension that {} picks from", position.what);
-        let check = Check { inst, loc: self.loc(inst), spoiled, operands: [index.value, length], subject };
-        (!self.is_proved(self.editor.before[inst], check.spoiled.sound.value)).then_some(check)
-    }
-
-    /// Checks before a loop the indices that run through its whole range, as `t` and `start + t.index` do. Gives an
-    /// end that keeps the loop from running if one fails, so that its accesses need no more masks.
-    fn check_loop(&mut self, owner: Inst, checks: &mut Vec<Check>) -> Option<Value> {
-        let Op::For { begin, end, step, body, .. } = self.editor.kernel.insts[owner].op else { return None };
-        let counter = self.editor.kernel.regions[body].params[0];
-        let tile = self.builder.tiles.values().find(|tile| tile.begin == Operand::Scalar(counter));
-        let is_jagged =
-            tile.and_then(|tile| tile.mask).is_some_and(|mask| self.editor.kernel.ty(mask).rank() > 1);
-        let by_ones = self.editor.kernel.constant(step).is_some_and(|step| step.as_int() == 1);
-        let runners = [tile.filter(|_| !is_jagged).map(|tile| tile.index), by_ones.then_some(counter)];
-        let mut all = None;
-        for inst in self.editor.kernel.regions[body].insts.clone() {
-            let Some(access) = self.editor.kernel.insts[inst].op.access().cloned() else { continue };
-            let guards = self.lanes_that_count(inst);
-            for (dim, &index) in
-                access.indices.iter().enumerate().filter(|_| guards.iter().all(|it| it.is_of_axis))
-            {
-                let index = self.editor.unviewed(index);
-                let Some(offset) = self.offset(index.value, &runners, owner) else { continue };
-                let extent = relevant(guards.clone(), Extent::along(index.dims.clone())).1;
-                if !(offset.iter().chain([&begin, &end]).any(|&it| self.loaded[it])
-                    && self.origin(inst).is_none_or(|origin| self.is_used(origin, extent))
-                    && self.proved_sides(inst, &access)[dim] != [true; 2])
-                {
-                    continue;
-                }
-                let editor = &mut self.editor;
-                editor.loc = editor.kernel.insts[inst].loc;
-                let size = editor.size(editor.kernel.tensors[access.tensor].sizes[dim]);
-                let zero = editor.int(DType::I64, 0);
-                let [first, last, limit, offset] =
-                    [begin, end, size, offset.unwrap_or(zero)].map(|it| editor.cast(it, DType::I64));
-                let (least, most) =
-                    (editor.binary(BinaryOp::Sub, zero, first), editor.binary(BinaryOp::Sub, limit, last));
-                let (low, high) = (
-                    editor.compare(CompareOp::Ge, offset, least),
-                    editor.compare(CompareOp::Le, offset, most),
-                );
-                let (inside, never) =
-                    (editor.binary(BinaryOp::And, low, high), editor.compare(CompareOp::Ge, begin, end));
-                let sound = Mask::whole(editor.binary(BinaryOp::Or, inside, never), 0);
-                all = Some(all.map_or(inside, |all| editor.binary(BinaryOp::And, all, inside)));
-                self.settled[body].push(inside);
-                let (spoiled, subject) =
-                    (Spoiled { sound, extent: Extent::default() }, self.subject(&access, dim));
-                checks.push(Check {
-                    inst: owner,
-                    loc: self.loc(inst),
-                    spoiled,
-                    operands: [index.value, size],
-                    subject,
-                });
-            }
-        }
-        let dtype = self.editor.kernel.dtype(end);
-        let (all, unlimited) = (all?, self.editor.int(dtype, dtype.int_range()?.1));
-        let limit = self.editor.select(all, unlimited, begin);
-        Some(self.editor.binary(BinaryOp::Min, end, limit))
-    }
-
-    /// If `index` is one of `runners`, the scalar from before the loop `owner` that is added to it, if any.
-    fn offset(&self, index: Value, runners: &[Option<Value>], owner: Inst) -> Option<Option<Value>> {
-        let kernel = &*self.editor.kernel;
-        let runs = |value: Value| match kernel.op(value) {
-            Some(&Op::Cast(narrow)) if kernel.dtype(value) == DType::I64 => runners.contains(&Some(narrow)),
-            _ => runners.contains(&Some(value)),
-        };
-        if runs(index) {
-            return Some(None);
-        }
-        let &Op::Binary(BinaryOp::Add, a, b) = kernel.op(index)? else { return None };
-        let offset = self.editor.unviewed(if runs(a) { b } else { Some(a).filter(|_| runs(b))? });
-        let is_outside =
-            offset.dims.is_empty() && self.editor.after[offset.value] <= self.editor.before[owner];
-        is_outside.then_some(Some(offset.value))
     }
 }

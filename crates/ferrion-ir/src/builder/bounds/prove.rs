@@ -13,7 +13,7 @@ use std::collections::HashMap;
 
 /// How many instructions one prover reads, and how many steps it takes for one inequality.
 const MOST_INSTRUCTIONS: u32 = 256;
-const MOST_STEPS: u32 = 96;
+const MOST_STEPS: u32 = 256;
 
 /// In the order in which they are cancelled, the last first. The facts of one name only earlier ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -43,6 +43,7 @@ pub(super) struct Prover<'a> {
     atoms: HashMap<Atom, About>,
     wrapping: HashMap<(Value, Lane), Form>,
     exact: HashMap<(Value, Lane), Form>,
+    quotients: HashMap<[Form; 2], Atom>,
     assumed: Vec<Form>,
     /// What the proofs so far rest on.
     pub conditions: Vec<Condition>,
@@ -68,6 +69,7 @@ impl<'a> Prover<'a> {
             atoms: HashMap::new(),
             wrapping: HashMap::new(),
             exact: HashMap::new(),
+            quotients: HashMap::new(),
             assumed: Vec::new(),
             conditions: Vec::new(),
             instructions: MOST_INSTRUCTIONS,
@@ -276,8 +278,10 @@ impl<'a> Prover<'a> {
                 match op {
                     FloorDiv => self.quotient(&a, &b),
                     Div if self.is_natural(&a) => self.quotient(&a, &b),
-                    Mod | Rem if self.is_natural(&a) => self.between(&[int(0)], &[b.minus(&int(1)), a]),
-                    Mod => self.between(&[int(0)], &[b.minus(&int(1))]),
+                    Mod | Rem if op == Mod || self.is_natural(&a) => {
+                        let rest = a.minus(&self.quotient(&a, &b).times(&b));
+                        self.between(&[int(0), rest.clone()], &[b.minus(&int(1)), rest])
+                    }
                     _ => return None,
                 }
             }
@@ -287,7 +291,8 @@ impl<'a> Prover<'a> {
 
     /// Rounded down, for a divisor above 0.
     fn quotient(&mut self, dividend: &Form, divisor: &Form) -> Form {
-        let atom = Atom::Other(self.atoms.len());
+        let new = Atom::Other(self.atoms.len());
+        let atom = *self.quotients.entry([dividend.clone(), divisor.clone()]).or_insert(new);
         let rest = dividend.minus(&Form::of_atom(atom).times(divisor));
         let facts = vec![divisor.minus(&int(1)).minus(&rest), rest];
         self.atoms.insert(atom, About { facts, multiple: 1, cases: Vec::new() });
@@ -354,6 +359,7 @@ impl<'a> Prover<'a> {
                 self.holds(source, &viewed(lane, dims, kernel.ty(source).rank(), None))
             }
             Op::Binary(BinaryOp::And, a, b) => {
+                self.instructions = self.instructions / 2;
                 Some([self.clone().holds(a, lane)?, self.holds(b, lane)?].concat())
             }
             Op::Binary(BinaryOp::Or, a, b) => {

@@ -9,7 +9,7 @@ const MAX_TERMS: usize = 16;
 const MAX_DEGREE: usize = 6;
 
 /// A sum of terms, each a sorted product of atoms with a coefficient that is not 0.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Polynomial<A = Value>(BTreeMap<Vec<A>, i128>);
 
 impl<A> Default for Polynomial<A> {

@@ -40,6 +40,8 @@ pub(crate) struct Selection {
     pub padding: Vec<Mask>,
     /// The dimensions that a tile makes, and which its own loop therefore masks.
     pub tiles: Vec<(usize, Tile)>,
+    /// The axes along which no items are paired.
+    pub apart: Vec<Axis>,
 }
 
 impl Builder {
@@ -73,7 +75,7 @@ impl Builder {
         let mut subscript = self.complete(subscript, sizes.len())?;
         let together = self.broadcast_index_blocks(&mut subscript)?;
         let mut shared: Option<Vec<usize>> = None;
-        let mut walked: Vec<(Axis, Index, Vec<usize>)> = Vec::new();
+        let mut walked: Vec<(usize, Index)> = Vec::new();
         let mut dims = sizes.iter();
         for index in subscript {
             let Some(&size) = (index != Index::NewAxis).then(|| dims.next()).flatten() else {
@@ -91,19 +93,25 @@ impl Builder {
             };
             let axes = self.axes_of(block.value);
             let joins = together && matches!(index, Index::At(_)) && !axes.is_empty();
-            let partner = walked
-                .iter()
-                .find(|(axis, other, _)| axes == [*axis] && self.are_paired(*axis, [*other, index]));
-            let known = if joins { shared.clone() } else { partner.map(|(.., places)| places.clone()) };
-            let places = known.unwrap_or_else(|| {
-                into.axes.extend(&axes);
-                (into.axes.len() - axes.len()..into.axes.len()).collect()
+            let places = shared.clone().filter(|_| joins).unwrap_or_else(|| {
+                let place = |(dim, &axis): (usize, &Axis)| {
+                    let is_partner = |&&(at, other): &&(usize, Index)| {
+                        into.axes[at] == axis
+                            && !axes[..dim].contains(&axis)
+                            && !into.apart.contains(&axis)
+                            && self.are_paired(axis, [other, index])
+                    };
+                    walked.iter().find(is_partner).map(|&(at, _)| at).unwrap_or_else(|| {
+                        into.axes.push(axis);
+                        into.axes.len() - 1
+                    })
+                };
+                axes.iter().enumerate().map(place).collect()
             });
             into.padding.extend(self.padding(block).iter().map(|mask| mask.moved(|dim| places[dim])));
-            match axes[..] {
-                _ if joins => shared = Some(places.clone()),
-                [axis] => walked.push((axis, index, places.clone())),
-                _ => {}
+            walked.extend(places.iter().map(|&place| (place, index)));
+            if joins {
+                shared = Some(places.clone());
             }
             if let Index::Tile(tile) = index {
                 into.tiles.push((places[0], tile));
@@ -116,7 +124,7 @@ impl Builder {
         Ok(())
     }
 
-    /// Whether two items of rank 1 that have one axis name pairs. Along a tile they do if one is loaded. If neither
+    /// Whether two items that both have `axis` name pairs. Along a tile they do if one is loaded. If neither
     /// is, a block size that the kernel states makes them a window, and so does a position within the tile.
     fn are_paired(&self, axis: Axis, items: [Index; 2]) -> bool {
         let Some(tile) = self.running_tile(axis).map(|tile| &self.tiles[tile]) else { return false };

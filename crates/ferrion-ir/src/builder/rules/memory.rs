@@ -30,7 +30,7 @@ impl Builder {
         subscript: &[Index],
         extra_mask: Option<Operand>,
     ) -> Result<Block> {
-        let selection = self.selection(memory, subscript)?;
+        let selection = self.selection(memory, subscript, None)?;
         let (access, masks) = self.access(memory, &selection, extra_mask)?;
         let ty = Type::new(self.kernel.tensors[memory.tensor].dtype, selection.axes);
         let value = self.append(Op::Load(access), vec![ty])[0];
@@ -45,7 +45,7 @@ impl Builder {
         value: Operand,
         extra_mask: Option<Operand>,
     ) -> Result<()> {
-        let selection = self.selection(memory, subscript)?;
+        let selection = self.selection(memory, subscript, Some(value))?;
         let mut value = self.stored(memory, value, &selection.axes)?;
         let (mut access, _) = self.access(memory, &selection, extra_mask)?;
         // Two lanes of a scatter may name one element, and one that only writes the old value back must not
@@ -133,7 +133,7 @@ impl Builder {
         order: MemoryOrder,
         extra_mask: Option<Operand>,
     ) -> Result<Block> {
-        let mut selection = self.selection(memory, subscript)?;
+        let mut selection = self.selection(memory, subscript, Some(value))?;
         let dtype = self.kernel.tensors[memory.tensor].dtype;
         if expected.is_some() != (op == AtomicOp::CompareExchange) {
             return Err(self.misuse("atomic_cas, and no other atomic, takes an expected value"));
@@ -158,11 +158,20 @@ impl Builder {
         Ok(self.padded(old, selection.padding))
     }
 
-    fn selection(&mut self, memory: Memory, subscript: &[Index]) -> Result<Selection> {
+    fn selection(
+        &mut self,
+        memory: Memory,
+        subscript: &[Index],
+        written: Option<Operand>,
+    ) -> Result<Selection> {
         let tensor =
             self.kernel.tensors.get(memory.tensor).ok_or_else(|| Error::internal("no such tensor"))?;
         let sizes = tensor.sizes.clone();
-        let mut selection = Selection::default();
+        // A block that has a stated tile's axis twice is a matrix, and is written as one.
+        let axes = written.map_or(Vec::new(), |written| self.axes(written));
+        let repeated = (0..axes.len()).filter(|&dim| axes[..dim].contains(&axes[dim])).map(|dim| axes[dim]);
+        let apart = repeated.filter(|&axis| self.static_lanes(axis).is_some()).collect();
+        let mut selection = Selection { apart, ..Selection::default() };
         if let Some(addresses) = memory.addresses {
             if !matches!(self.dtype(addresses), DType::U64 | DType::I64) {
                 let cause =

@@ -116,6 +116,10 @@ impl Builder {
                 counted.extend(counted.last().is_some_and(cuts_it).then_some(outer));
             }
         }
+        // How many turns a tuned tile makes must not show.
+        let is_tuned =
+            |&tile: &Tile| self.tiles[tile].scope.0 > 0 && self.static_lanes(self.tiles[tile].axis).is_none();
+        counted.extend(self.running_tiles().filter(is_tuned));
         let is_counted =
             |index: Value| counted.iter().any(|&tile| self.tiles[tile].begin.value() == Some(index));
         let open =

@@ -1,6 +1,6 @@
 //! Tile loops: where a tile begins and ends, and which of its lanes are valid.
 
-use super::promote::fits;
+use super::promote::{fits, fits_in};
 use crate::builder::{Block, Builder, Operand, Reduction};
 use crate::{
     Axis, BinaryOp, CompareOp, DType, ErrorKind, GridDim, Op, Result, Size, Step, Type, Value, named_enum,
@@ -112,8 +112,9 @@ impl Builder {
         let dims: Vec<usize> = (0..axes.len()).collect();
         let dtype = self.options.index_dtype;
         let masks = self.masks_along(lengths, &dims)?;
-        let (lengths, zero) = (self.cast(lengths.value, dtype), self.int(dtype, 0));
-        let lengths = self.fill_invalid(lengths, &masks, zero);
+        let zero = self.int(self.dtype(lengths), 0);
+        let lengths = self.fill_invalid(lengths.value, &masks, zero);
+        let lengths = self.narrowed_bound(lengths);
         let longest = self.fold_all(Reduction::Max.op(dtype), lengths, &dims);
         let end = Operand::Scalar(longest);
         let (tile, inside) = self.begin_tile_loop(Operand::Int(0), end, block_size, carried)?;
@@ -152,8 +153,19 @@ impl Builder {
         if bound.block().is_none() {
             return Ok(scalar);
         }
-        let narrowed = self.convert(scalar, self.options.index_dtype);
+        let loaded = self.convert(scalar, self.dtype(scalar));
+        let narrowed = self.narrowed_bound(loaded);
         Ok(self.weak(narrowed))
+    }
+
+    fn narrowed_bound(&mut self, bound: Value) -> Value {
+        let (wide, dtype) = (self.dtype_of(bound), self.options.index_dtype);
+        if !fits_in(wide, dtype) {
+            let condition = self.formula([bound], |[bound]| bound.to(dtype).to(wide).eq(bound));
+            let message = "a loop's bound does not fit in 32 bits. Pass `index_dtype=torch.int64`.".into();
+            self.append(Op::Assert { condition, kind: ErrorKind::IndexOutOfRange, message }, Vec::new());
+        }
+        self.cast(bound, dtype)
     }
 
     fn check_range(&self, begin: Operand, end: Operand) -> Result<()> {
