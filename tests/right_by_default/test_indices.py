@@ -347,10 +347,11 @@ def test_tiles_that_run_past_the_last_sequence(engine):
     def attend(q, v, out, start):
         for i in hl.tile(32, block_size=16):
             length, total = q.size(0) - start[0], hl.zeros([i, 16])
+            real = i.index[:, None] < length
             for j in hl.tile(32, block_size=16):
                 scores = q[start[0] + i.index, :] @ q[start[0] + j.index, :].T
                 weights = torch.where(j.index[None, :] < length, scores, float("-inf")).exp()
-                total += torch.where(i.index[:, None] < length, weights, 0.0) @ v[start[0] + j.index, :]
+                total += torch.where(real, weights, 0.0) @ v[start[0] + j.index, :]
             out[start[0] + i.index, :] = total
 
     untuned(attend)(ones(23, 16) * 0, ones(23, 16), (storage := ones(40, 16))[:23], integers(3))

@@ -64,16 +64,15 @@ def test_flat_position_names_one_element():
     check(sized(flatten, 4)(x), x.flatten())
 
 
-def test_positions_within_a_tile_still_make_a_matrix():
-    def chunks(x):
-        size = hl.register_block_size(x.size(0))
-        out = x.new_empty(x.size(0), size)
-        for t in hl.tile(x.size(0), block_size=size):
-            out[t, t.index - t.begin] = x[t, hl.arange(size)]
+def test_stated_tiles_still_make_a_matrix():
+    def chunks(x, rows):
+        out = torch.zeros_like(x)
+        for t in hl.tile(x.size(0), block_size=4):
+            out[rows[t], t] = x[t, t.index - t.begin]
         return out
 
-    x = torch.randn(8, 4, device=DEVICE)
-    check(sized(chunks, 4)(x), x)
+    x = torch.randn(8, 8, device=DEVICE)
+    check(sized(chunks)(x, torch.arange(8, device=DEVICE)), torch.block_diag(x[:4, :4], x[4:, :4]))
 
 
 @pytest.mark.parametrize(
