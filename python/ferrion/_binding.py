@@ -161,7 +161,7 @@ class Binding(_native.Binding):
         try:
             with unseen(kernel) as rehearsal, rehearsal:
                 kernel.host_code.host(_Ahead(self, args), *with_own_containers(args))
-                raise NoLoopReached(f"`{kernel.name}` returns before its first loop with these arguments")
+                raise NoLoopReached.of(kernel.host_code)
         finally:
             self._changes = {}
 

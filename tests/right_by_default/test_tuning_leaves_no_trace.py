@@ -160,6 +160,22 @@ def test_a_module_with_state_whose_result_the_loop_reads():
     assert len(calls) == norm.num_batches_tracked == 1
 
 
+def test_an_optimiser_is_tuned_ahead_of_its_first_step():
+    def step(weight):
+        if (grad := weight.grad) is None:
+            return
+        for t in hl.tile(weight.size(0)):
+            weight[t] -= grad[t]
+        grad.zero_()
+        weight.grad = None
+
+    kernel, weight = tuned(step), torch.nn.Parameter(ones(100) * 3)
+    weight.grad = ones(100)
+    assert kernel.autotune([weight], force=False).origin == "search"
+    kernel(weight)
+    check(weight.detach(), ones(100) * 2)
+
+
 def test_a_python_counter_in_an_argument():
     def step(weight, state):
         state["step"] += 1

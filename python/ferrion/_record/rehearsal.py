@@ -30,7 +30,7 @@ from .._tensors import find, replace
 from .._trace.root import Generality
 from .private import PrivateMemory, allocate, span_of
 from .recorder import HostValues, Recorder, unrecorded
-from .recording import Allocate, Launch, Operator, Recording, Step, View, is_plain, written_by
+from .recording import Allocate, Buffer, Launch, Operator, Recording, Step, View, is_plain, written_by
 from .replay import Replay, with_private_generator
 from .sandbox import Namespace, Sandbox, Unreachable
 
@@ -40,7 +40,9 @@ class Unrehearsable(exc.InvalidConfig):
 
 
 class NoLoopReached(exc.InvalidConfig):
-    pass
+    @classmethod
+    def of(cls, code: HostCode) -> NoLoopReached:
+        return cls(f"`{code.body.co_name}` returns before its first loop with these arguments")
 
 
 class Finished(BaseException):
@@ -135,16 +137,9 @@ class Unkept(Rehearsal):
     """For long work that is never replayed. It keeps no steps, and so no temporaries alive."""
 
     def add(self, step: Step) -> None:
-        buffers = self.recording.buffers
-        made = (
-            [step.view]
-            if isinstance(step, Allocate)
-            else step.made.values()
-            if isinstance(step, Operator)
-            else []
-        )
-        for view in made:
-            buffers[view.buffer] = buffers[view.buffer]._replace(storage=allocate(0, torch.device("cpu")))
+        if isinstance(step, (Allocate, Operator)):
+            for view in [step.view] if isinstance(step, Allocate) else step.made.values():
+                self.recording.buffers[view.buffer] = Buffer(allocate(0, torch.device("cpu")), is_given=False)
 
 
 def _frames() -> list[FrameType]:
@@ -174,9 +169,8 @@ class Scene:
         for position, statement in enumerate(self.code.statements):
             self._position = position
             for kind, node in questions(statement, CALL):
-                if kind == "launch" or (
-                    not inputs and node.lineno <= frame.f_lineno <= (node.end_lineno or 0)
-                ):
+                is_here = not inputs and node.lineno <= frame.f_lineno <= (node.end_lineno or 0)
+                if kind == "launch" or is_here:
                     return self
         raise AssertionError("host code launches")
 
@@ -209,10 +203,8 @@ class Scene:
                     exec(self._compile(position), namespace)
             except Finished as returned:
                 if root < self.code.roots:
-                    kind = NoLoopReached if rehearsal.is_faithful else Unrehearsable
-                    raise kind(
-                        f"`{self.code.body.co_name}` returns before its first loop with these arguments"
-                    ) from None
+                    early = NoLoopReached.of(self.code)
+                    raise (early if rehearsal.is_faithful else Unrehearsable(early.cause)) from None
                 rehearsal.recording.result = returned.args[0]
                 return
             except (Exception, Unreachable) as error:
@@ -266,13 +258,18 @@ def _require_harmless(
     """Raises unless the rehearsal can go on without the statement."""
     if rehearsal.is_faithful and isinstance(error, exc.Base) and questions(statement, CALL):
         raise error
-    last = error.__traceback__
-    while last and last.tb_next:
-        last = last.tb_next
-    frame = last and last.tb_frame
-    is_the_users = frame and isinstance(frame.f_globals, Namespace)
-    if launches or (is_the_users and frame.f_code.co_code[last.tb_lasti] == opcode.opmap["RAISE_VARARGS"]):  # type: ignore[union-attr]
+    if launches or _is_deliberate(error):
         raise Unrehearsable(f"the host code of `{rehearsal.recording.name}` raises {error!r}") from error
+
+
+def _is_deliberate(error: BaseException) -> bool:
+    """Whether it comes from a `raise` or an `assert` in the sandbox, as when host code refuses a size."""
+    last = error.__traceback__
+    assert last, "it has been raised"
+    while last.tb_next:
+        last = last.tb_next
+    is_raise = last.tb_frame.f_code.co_code[last.tb_lasti] == opcode.opmap["RAISE_VARARGS"]
+    return is_raise and isinstance(last.tb_frame.f_globals, Namespace)
 
 
 class _Asked:

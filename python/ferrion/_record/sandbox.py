@@ -220,6 +220,8 @@ class Sandbox(TorchFunctionMode):
             made = self._pair(tensor, tensor.data)
             if tensor.requires_grad and not made.is_inference():
                 made.requires_grad_()
+            if tensor.is_leaf and tensor.grad is not None and is_plain(tensor.grad):
+                made.grad = self.copy(tensor.grad)
         if type(tensor) is torch.Tensor:
             vars(made).update(self.copy(vars(tensor)))
         return made

@@ -28,7 +28,7 @@ def session_for(
     if earlier is None:
         with unseen(kernel, HostValues({}, dict(configs[0] if configs else {}))) as rehearsal:
             rehearsal.run(kernel.host_code, with_own_containers(args), {})
-            raise NoLoopReached(f"`{kernel.name}` returns before its first loop with these arguments")
+            raise NoLoopReached.of(kernel.host_code)
         earlier = Outline().continued_by(rehearsal)
     return Session(kernel, scene, configs, earlier._replace(given=HostValues({}, {})))
 

@@ -45,9 +45,8 @@ impl Gpu {
     /// Waits for all that is queued on `stream`.
     pub fn wait(&self, stream: Stream) -> Result<()> {
         // SAFETY: the call takes only the stream.
-        self.within(|| {
-            self.driver.check(unsafe { (self.driver.synchronize)(Handle(stream.0)) }, "run a kernel")
-        })
+        let wait = || unsafe { (self.driver.synchronize)(Handle(stream.0)) };
+        self.within(|| self.driver.check(wait(), "run a kernel"))
     }
 
     /// # Safety
