@@ -50,14 +50,14 @@ def test_divisions_at_the_ends_of_the_range(engine, device, dtype, natural):
 def test_a_thread_divides_once_for_each_divisor():
     """Written out for each use and each register, these divisions took NVRTC up to a minute."""
 
-    def unravel(out, x, radices):
+    def unravel(out, radices):
         for t in hl.tile(out.size(0)):
             index = t.index
             for radix in radices:
                 index = index // radix + index % radix
-            out[t] = x[index]
+            out[t] = index
 
-    arguments = torch.empty(1 << 20, device="meta"), torch.empty(4096, device="meta"), (3, 5)
+    arguments = torch.empty(1 << 20, device="meta"), (3, 5)
     config = ferrion.Config(block_sizes=[4096], num_warps=4)
     (code,) = _debug.code(unravel, arguments, config, "sm_90", nvrtc=False)
     divisions = [line for line in code.source.splitlines() if " / " in line and "//" not in line]

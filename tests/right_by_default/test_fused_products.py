@@ -79,6 +79,44 @@ def test_online_softmax_of_huge_scores(engine, base):
     check(got, scores.argmax(1))
 
 
+@ferrion.kernel(config=ferrion.Config(block_sizes=[64, 32]))
+def attention(q, k, v, scale, keeps_raw_peak: hl.constexpr):
+    out = torch.empty_like(q)
+    for i in hl.tile(q.size(0)):
+        top, total, acc = hl.full([i], -math.inf), hl.zeros([i]), hl.zeros([i, 16])
+        for j in hl.tile(k.size(0)):
+            s = hl.dot(q[i, :], k[j, :].T, out_dtype=torch.float32)
+            s = torch.where(i.index[:, None] >= j.index[None, :], s, -math.inf)
+            if keeps_raw_peak:
+                higher = torch.maximum(top, s.amax(1))
+                p, decay = torch.exp2(s * scale - higher[:, None] * scale), torch.exp2((top - higher) * scale)
+            else:
+                higher = torch.maximum(top, s.amax(1) * scale)
+                p, decay = torch.exp2(s * scale - higher[:, None]), torch.exp2(top - higher)
+            total = total * decay + p.sum(1)
+            acc = hl.dot(p.to(v.dtype), v[j, :], acc=acc * decay[:, None])
+            top = higher
+        out[i, :] = (acc / total[:, None]).to(out.dtype)
+    return out
+
+
+@pytest.mark.parametrize("keeps_raw_peak", [False, True])
+def test_attention_at_any_scale(engine, keeps_raw_peak):
+    """The scores are whole numbers, so that each dot is exact and some are tied."""
+    q, k, v = torch.randint(-4, 5, (3, 75, 16)).to(DEVICE, torch.float16)
+    scores = (q.double() @ k.double().T).masked_fill(torch.ones(75, 75, device=DEVICE).triu(1) > 0, -math.inf)
+    for scale in (0.3, 3.3e5, 1.7e6, 7.1e7, 3.3e9, 1.1e30):
+        want = torch.softmax(scores * scale / LOG2_E, -1) @ v.double()
+        torch.testing.assert_close(attention(q, k, v, scale, keeps_raw_peak), want.half(), atol=1e-2, rtol=0)
+
+
+@pytest.mark.parametrize("keeps_raw_peak", [False, True])
+def test_attention_takes_one_instruction_to_shift_a_score(keeps_raw_peak):
+    x = torch.empty(256, 16, dtype=torch.float16)
+    (code,) = _debug.code(attention, (x, x, x, 0.3, keeps_raw_peak), target="sm_90", nvrtc=False)
+    assert any("fmaf(" in line and "fabsf(" in line for line in code.source.splitlines())
+
+
 CANCELLATIONS = {
     "same_product": lambda x, y: x * y - y * x,
     "opposite_products": lambda x, y: x * y + (-x) * y,
@@ -101,3 +139,18 @@ def test_sums_that_cannot_mean_to_cancel_stay_fused():
         by_rows, (torch.empty(9, 21), 0.7, function, torch.bfloat16), target="sm_90", nvrtc=False
     )
     assert code.source.count("fmaf(") == 2
+
+
+@pytest.mark.parametrize(
+    ("function", "is_approximate"),
+    [
+        (lambda x, _: torch.softmax(x, -1), True),
+        (lambda x, _: x.logsumexp(-1, keepdim=True) + torch.sigmoid(x), True),
+        (lambda x, _: torch.softmax(x, -1).log(), False),
+        (lambda x, _: by_hand(x), False),
+    ],
+)
+def test_an_exponential_keeps_subnormals_that_come_back_into_range(function, is_approximate):
+    arguments = torch.empty(9, 21), 0, function, torch.bfloat16
+    (code,) = _debug.code(by_rows, arguments, target="sm_90", nvrtc=False)
+    assert ("fast_exp(" in code.source, "expf(" in code.source) == (is_approximate, not is_approximate)

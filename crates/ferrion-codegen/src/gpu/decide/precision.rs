@@ -4,8 +4,9 @@
 //! 16-bit float loses thirteen bits or more on the way, so it may use them. So may `exp(a - b)` that is only
 //! summed, as in a log-sum-exp: its error is of the size that rounding the difference has already made.
 
-use super::Context;
+use super::{Context, Residence};
 use ferrion_ir::{BinaryOp, Combine, DType, Definition, Inst, Op, SecondaryMap, UnaryOp, Value};
+use std::collections::HashSet;
 
 pub(super) fn exact_values(context: &Context<'_>) -> SecondaryMap<Value, bool> {
     let kernel = context.kernel;
@@ -54,7 +55,41 @@ pub(super) fn exact_values(context: &Context<'_>) -> SecondaryMap<Value, bool> {
             exact[context.result(inst)] = false;
         }
     }
+    keep_subnormals(context, &mut exact);
     exact
+}
+
+/// The approximate exponential and reciprocal give 0 for a subnormal, which a logarithm, a root or a quotient would
+/// bring back into range. That is not so once a constant is added, or in a sum or a quotient of `exp(a - peak)`.
+fn keep_subnormals(context: &Context<'_>, exact: &mut SecondaryMap<Value, bool>) {
+    use {BinaryOp::*, UnaryOp::*};
+    let (kernel, mut seen) = (context.kernel, HashSet::new());
+    let is_constant = |value| kernel.constant(value).is_some_and(|number| number.as_bool());
+    let roots = context.order.iter().flat_map(|&inst| match *context.op(inst) {
+        Op::Unary(Log | Log2 | Log10 | Sqrt | Rsqrt, a) | Op::Binary(Pow, a, _) => vec![(a, false)],
+        Op::Binary(Div, a, b) if !is_constant(b) => vec![(a, true), (b, true)],
+        _ => Vec::new(),
+    });
+    let mut pending = Vec::from_iter(roots);
+    while let Some((value, is_relative)) = pending.pop() {
+        let Some(op) =
+            kernel.op(value).filter(|_| kernel.dtype(value).is_float() && seen.insert((value, is_relative)))
+        else {
+            continue;
+        };
+        match *op {
+            Op::Unary(Exp | Exp2, power) => {
+                exact[value] |= !is_relative || !matches!(kernel.op(power), Some(Op::Binary(Sub, ..)))
+            }
+            Op::Binary(Div, a, _) if is_constant(a) => exact[value] |= !is_relative,
+            Op::Binary(Add | Sub, a, b) if is_constant(a) || is_constant(b) => {}
+            Op::Reduce { ref inputs, .. } => pending.extend(inputs.iter().map(|&input| (input, true))),
+            _ if op.is_elementwise() || matches!(op, Op::View { .. }) => {
+                pending.extend(op.operands().into_iter().map(|operand| (operand, is_relative)));
+            }
+            _ => {}
+        }
+    }
 }
 
 fn is_only_summed(context: &Context<'_>, value: Value) -> bool {
@@ -91,6 +126,36 @@ impl Context<'_> {
             }
             _ => false,
         }
+    }
+
+    /// `[score, scale, peak, best]`, if `value` is the power in `exp(score * scale - peak)`, in a kernel with dots, and
+    /// `peak` is `best * scale` or the greater of that and another. `best` has the shape that `peak` is a view of.
+    pub fn shifted_score(&self, value: Value) -> Option<[Value; 4]> {
+        use BinaryOp::*;
+        let (kernel, root) = (self.kernel, |value| self.root_of(value).0);
+        let both_ways = |wanted: BinaryOp, value: Value| match kernel.op(value) {
+            Some(&Op::Binary(op, a, b)) if op == wanted => vec![(a, b), (b, a)],
+            _ => Vec::new(),
+        };
+        let Op::Binary(Sub, product, peak) = *kernel.op(value)? else { return None };
+        let is_power =
+            matches!(self.op(self.uses.only_user(value)?), Op::Unary(UnaryOp::Exp | UnaryOp::Exp2, _));
+        (is_power && kernel.dtype(value) == DType::F32 && self.residence[product] == Residence::Fused)
+            .then_some(())?;
+        let (score, scale) =
+            both_ways(Mul, product).into_iter().find(|it| kernel.ty(root(it.1)).rank() == 0)?;
+        let unscaled =
+            |value| both_ways(Mul, value).into_iter().find(|it| root(it.1) == root(scale)).map(|it| it.0);
+        let is_greatest = |&best: &Value| {
+            matches!(kernel.op(root(best)), Some(Op::Reduce { combine: Combine::Binary(Max), .. }))
+        };
+        let mut rivals = both_ways(Max, root(peak)).into_iter();
+        let best =
+            unscaled(root(peak)).or_else(|| rivals.find_map(|it| unscaled(it.0).filter(is_greatest)))?;
+        self.order
+            .iter()
+            .any(|&inst| matches!(self.op(inst), Op::Dot { .. }))
+            .then_some([score, scale, peak, best])
     }
 
     /// Scores such as `scale * x + bias` may be fused if their peak is taken from those very values. Where a kernel

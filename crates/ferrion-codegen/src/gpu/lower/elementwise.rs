@@ -4,7 +4,7 @@ use super::Lowering;
 use crate::gpu::decide::Residence;
 use crate::gpu::layout::{BitMap, Layout};
 use crate::gpu::thread::{Care, Expr, Node};
-use ferrion_ir::{BinaryOp, CompareOp, DType, Inst, Op, Value};
+use ferrion_ir::{BinaryOp, CompareOp, DType, Inst, Op, UnaryOp, Value};
 
 /// From this many registers on, a mask is worth a branch that skips it.
 const SKIPPED_MASK_REGISTERS: u32 = 16;
@@ -54,13 +54,34 @@ impl Lowering<'_> {
                 let [a, b] = [a, b].map(|it| of(it).natural_if(self.cx.indices[it].range.0 >= 0));
                 a.binary(op, self.care(value), b)
             }
-            Op::Binary(op, a, b) => of(a).binary(op, self.care(value), of(b)),
+            Op::Binary(op, a, b) => (self.shifted_score(value, layout, &register))
+                .unwrap_or_else(|| of(a).binary(op, self.care(value), of(b))),
             Op::Compare(op, a, b) => of(a).compare(op, of(b)),
             Op::Select { condition, on_true, on_false } => of(condition).select(of(on_true), of(on_false)),
             Op::Cast(a) => of(a).cast(dtype),
             Op::Bitcast(a) => of(a).bitcast(dtype),
             _ => unreachable!("only elementwise operations are evaluated in place"),
         }
+    }
+
+    /// Attention's `score * scale - peak` in one instruction; a second costs it 6%.
+    ///
+    /// Fused, the best score gives the rounding error of its own product in place of 0. That is at most a half, and
+    /// the same for the whole row, until the peak is huge. There the scale is cut to a power of two, whose products
+    /// are exact. Neighbouring scores then differ by so much that the product's rounding mattered as much as the cut.
+    fn shifted_score(&self, value: Value, layout: &Layout, register: &Expr) -> Option<Expr> {
+        let [score, scale, peak, best] = self.cx.shifted_score(value)?;
+        let rows = layout.through(&self.cx.root_of(peak).1);
+        let (root, map) = self.cx.root_of(best);
+        self.held(root, &rows.through(&map))?;
+        let best = self.element(best, &rows, register.clone());
+        let [score, scale, peak] = [score, scale, peak].map(|it| self.element(it, layout, register.clone()));
+        let unary = |op, a: Expr| Expr::new(DType::F32, Node::Unary(op, Care::Full, a));
+        let is_huge = unary(UnaryOp::Abs, peak.clone()).compare(CompareOp::Ge, 1 << f32::MANTISSA_DIGITS)
+            & (best.clone() * scale.clone()).equals(peak.clone());
+        let power = (scale.clone().bitcast(DType::U32) & f32::NEG_INFINITY.to_bits()).bitcast(DType::F32);
+        let shift = is_huge.clone().select(best * power.clone(), peak);
+        Some(score * is_huge.select(power, scale) + unary(UnaryOp::Neg, shift))
     }
 
     fn care(&self, value: Value) -> Care {
