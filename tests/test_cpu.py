@@ -247,3 +247,24 @@ def test_print_writes_whole_lines(capfd):
 
     compiled(show, 2)(torch.tensor([[0.1, -2.0], [float("inf"), 1e-3]]))
     assert capfd.readouterr().out == '50% "sure"??/ [[0.1, -2.0], [inf, 0.001]] 0 [true, true]\n'
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+@pytest.mark.parametrize("bins", [37, 9001])
+def test_sums_by_atomics_reach_small_and_large_tensors(dtype, bins):
+    """Threads sum small tensors apart. The gaps between their rows are not theirs to write."""
+
+    def scatter(rows, counts, x, where):
+        for t in hl.tile(x.size(0)):
+            hl.atomic_add(rows, [where[t], slice(None)], x[t, :])
+            hl.atomic_add(counts, [where[t]], x[t, 0])
+
+    x, where = torch.randint(-9, 9, (5003, 21)).to(dtype), torch.randint(bins, (5003,))
+    storage, counts = torch.ones(bins, 23, dtype=dtype), torch.ones(bins, dtype=dtype)
+    want = storage.clone()
+    want[:, 1:22].index_add_(0, where, x)
+    kernel, arguments = compiled(scatter, 32), (storage[:, 1:22], counts, x, where)
+    kernel(*arguments)
+    assert torch.equal(storage, want)
+    assert torch.equal(counts, want[:, 1])
+    assert ("partial" in kernel.bind(arguments).to_code()) == (bins == 37)

@@ -140,7 +140,7 @@ impl Model<'_> {
             let data = &kernel.insts[inst];
             self.note_scalar(inst);
             tally.cycles += self.inst(inst, &mut tally);
-            self.turn_operands(inst, &mut tally);
+            self.transpose_operands(inst, &mut tally);
             for &result in data.results.iter().filter(|&&result| kernel.ty(result).rank() > 0) {
                 let passes = self.passes(result);
                 if storage.is_stored(result) {
@@ -163,7 +163,7 @@ impl Model<'_> {
     }
 
     /// Adds the transposed copies that an instruction needs.
-    fn turn_operands(&self, inst: Inst, tally: &mut Tally) {
+    fn transpose_operands(&self, inst: Inst, tally: &mut Tally) {
         let Analysis { kernel, indices, .. } = self.analysis;
         let data = &kernel.insts[inst];
         let (operands, along) = match data.op {
@@ -246,6 +246,11 @@ impl Model<'_> {
                 // The vector operand is read again for every few rows, though mostly in the multipliers' shadow.
                 tally.traffic += packed * self.shape(result).0.min(1e6) / 256.0;
                 self.analysis.dot_cycles(inst, lane_dim) + 2.0 * carrying
+            }
+            Op::Atomic { ref access, value, .. }
+                if self.analysis.partial_sums.contains_key(&access.tensor) =>
+            {
+                kernel.ty(value).elements() as f64 * SCATTERED_ELEMENT_CYCLES
             }
             Op::Atomic { value, .. } => kernel.ty(value).elements() as f64 * ATOMIC_CYCLES,
             Op::Store(ref access, value) => self.nest(value) + self.memory(inst, access, value),

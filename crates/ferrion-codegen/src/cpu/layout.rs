@@ -155,10 +155,10 @@ impl Analysis<'_> {
     fn dot_dim(&self, inst: Inst, flip: bool) -> usize {
         let rank = self.kernel.ty(self.kernel.insts[inst].results[0]).rank();
         let cycles = |dim| self.dot_cycles(inst, dim);
-        // Results are mostly stored by rows, so the transpose has to be turned back in the end.
-        let turning = self.kernel.ty(self.kernel.insts[inst].results[0]).elements() as f64
+        // Results are mostly stored by rows, so the transpose has to be undone in the end.
+        let undoing = self.kernel.ty(self.kernel.insts[inst].results[0]).elements() as f64
             / self.target.isa.lanes() as f64;
-        let transposed = cycles(rank - 2) + turning / 2.0 < cycles(rank - 1);
+        let transposed = cycles(rank - 2) + undoing / 2.0 < cycles(rank - 1);
         if transposed != flip { rank - 2 } else { rank - 1 }
     }
 

@@ -28,7 +28,7 @@ use ferrion_opt::{Stages, passes};
 use layout::Layout;
 use limits::Limits;
 use lower::Lowered;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use storage::Storage;
 
 /// The most elements in a block that is never stored.
@@ -51,6 +51,8 @@ struct Analysis<'a> {
     storage: Storage,
     layout: Layout,
     limits: Limits,
+    /// The tensors that are summed in scratch memory first, with their spans in elements.
+    partial_sums: BTreeMap<Tensor, u64>,
 }
 
 impl<'a> Analysis<'a> {
@@ -58,6 +60,7 @@ impl<'a> Analysis<'a> {
         let (uses, indices) = (Uses::of(kernel), Indices::of(kernel));
         let storage = Storage::of(kernel, &uses, &indices);
         let mut analysis = Analysis {
+            partial_sums: storage::partial_sums(kernel, &uses),
             kernel,
             target,
             uses,

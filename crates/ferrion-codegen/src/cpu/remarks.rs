@@ -13,6 +13,13 @@ impl Analysis<'_> {
             let verdict = match data.op {
                 Op::Load(ref access) => self.of_access(access, data.results[0]),
                 Op::Store(ref access, value) => self.of_access(access, value),
+                Op::Atomic { ref access, .. } if self.partial_sums.contains_key(&access.tensor) => Some((
+                    true,
+                    format!(
+                        "each thread sums into its own copy of `{}`",
+                        self.kernel.tensors[access.tensor].name
+                    ),
+                )),
                 Op::Dot { lhs, acc, .. } => Some(self.of_dot(lhs, acc)),
                 _ => None,
             };

@@ -6,16 +6,21 @@
 
 use super::layout::access_stride;
 use ferrion_ir::{
-    Access, BinaryOp, DType, Inst, Kernel, MemoryOrder, Op, Region, SecondaryMap, UnaryOp, Value,
+    Access, AtomicOp, BinaryOp, DType, Inst, Kernel, MemoryOrder, Op, Region, SecondaryMap, Tensor, UnaryOp,
+    Value,
 };
 use ferrion_opt::analysis::{Indices, Uses};
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 /// A block that takes more vector instructions than this is not computed twice.
 const CHEAP: u32 = 5;
 
 /// The longest chain of operations in one loop body. It bounds the recursion that lowers one.
 const LONGEST_CHAIN: u32 = 96;
+
+/// A thread's own copy of a tensor stays in its first cache, and is quicker to go through than one program's atomics.
+const LONGEST_PARTIAL_SUM: u64 = 8192;
+const SPAN_PER_ADDITION: u64 = 8;
 
 /// The loops that compute a block that is not stored.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -52,6 +57,7 @@ pub fn instructions(kernel: &Kernel, inst: Inst) -> u32 {
         Op::Unary(Sqrt | Rsqrt, _) => 12,
         Op::Unary(Exp | Exp2, _) if dtype == DType::F32 => 14,
         Op::Unary(Expm1 | Log | Log2 | Log1p | Sin | Cos | Tanh | Erf, _) if dtype == DType::F32 => 30,
+        Op::Unary(Erfc, _) if dtype == DType::F32 => 60,
         Op::Unary(Tan | Asin | Acos | Atan | Sinh | Cosh, _) | Op::Binary(Atan2 | Rem, ..)
             if dtype == DType::F32 =>
         {
@@ -248,6 +254,36 @@ impl Storage {
         };
         marked.into_iter().for_each(|value| self.facts[value].addresses = true);
     }
+}
+
+/// The small tensors to which programs only add, where no one can tell when. Each has its span in elements.
+pub fn partial_sums(kernel: &Kernel, uses: &Uses) -> BTreeMap<Tensor, u64> {
+    let insts = Vec::from_iter(kernel.walk(kernel.body).into_iter().map(|inst| &kernel.insts[inst]));
+    let may_signal = |op: &Op| match op {
+        Op::Atomic { order, .. } if *order != MemoryOrder::Relaxed => true,
+        _ => matches!(op, Op::Fence | Op::While { .. }) || op.access().is_some_and(|it| it.base.is_some()),
+    };
+    if kernel.deterministic || !kernel.shared.is_empty() || insts.iter().any(|data| may_signal(&data.op)) {
+        return BTreeMap::new();
+    }
+    let span_of = |tensor: Tensor| {
+        let (param, mut additions) = (&kernel.tensors[tensor], 0);
+        for data in insts
+            .iter()
+            .filter(|it| it.op.access().is_some_and(|it| alias_set(kernel, it) == Some(param.alias_set)))
+        {
+            let Op::Atomic { op: AtomicOp::Add, ref access, value, .. } = data.op else { return None };
+            (access.tensor == tensor && uses.count(data.results[0]) == 0).then_some(())?;
+            additions += kernel.ty(value).elements();
+        }
+        let is_fixed = param.sizes.iter().chain(&param.strides).all(|size| size.constant().is_some());
+        let span = (is_fixed && param.dtype.bytes() >= 4)
+            .then(|| param.span_bytes(&[]) / u64::from(param.dtype.bytes()))?;
+        (1..=LONGEST_PARTIAL_SUM.min(SPAN_PER_ADDITION.saturating_mul(additions)))
+            .contains(&span)
+            .then_some((tensor, span))
+    };
+    kernel.tensors.keys().filter_map(span_of).collect()
 }
 
 /// Whether the result is best left as a formula, from which even steps between addresses can be read.

@@ -7,7 +7,7 @@ use ferrion_ir::testing::Random;
 use ferrion_ir::{BinaryOp, DType, Number, Op, UnaryOp};
 
 /// Each function with its greatest error, in units of the last place.
-const BOUNDS: [(UnaryOp, f64); 17] = [
+const BOUNDS: [(UnaryOp, f64); 18] = [
     (UnaryOp::Exp, 1.5),
     (UnaryOp::Exp2, 3.0),
     (UnaryOp::Expm1, 4.0),
@@ -16,6 +16,7 @@ const BOUNDS: [(UnaryOp, f64); 17] = [
     (UnaryOp::Log1p, 2.0),
     (UnaryOp::Tanh, 2.0),
     (UnaryOp::Erf, 2.0),
+    (UnaryOp::Erfc, 6.0),
     (UnaryOp::Sin, 2.0),
     (UnaryOp::Cos, 2.0),
     (UnaryOp::Tan, 4.0),

@@ -1,11 +1,12 @@
-//! Loads and stores of tensors. A lane whose index is not known to be in range is checked, and counts as
-//! masked if it is not.
+//! Loads and stores of tensors. A lane whose index is not known here to be in range is checked, and counts as
+//! masked if it is not. So memory stays safe even for IR that lacks the builder's checks.
 
 use super::Lowering;
 use super::evaluate::Lanes;
 use super::nest::Extent;
 use crate::cpu::layout::contiguous_dim;
 use crate::cpu::loops::{Expr, Node, Place, Spread, Ty, in_memory};
+use ferrion_ir::algebra::fits;
 use ferrion_ir::{Access, BinaryOp, CompareOp, DType, Inst, Number, Value};
 
 /// The addresses of one vector of an access: `start + step * lane + Σ vector * stride`, in elements.
@@ -63,17 +64,12 @@ impl Lowering<'_> {
         conditions.into_iter().all(|condition| self.holds(condition))
     }
 
+    /// Written as the tile IR's own checks are, so that the two are found to be one.
     fn is_inside(&mut self, index: Expr, size: Expr) -> [Expr; 2] {
         let dtype = self.code.dtype(index);
-        let size = if dtype == DType::I32 && self.code.ty(index).is_vector() {
-            self.code.with_int(BinaryOp::Min, size, 1i64 << 31)
-        } else {
-            size
-        };
-        let last = self.code.with_int(BinaryOp::Sub, size, 1);
-        let below = if self.code.ty(index).is_vector() {
-            let last = self.code.convert(last, dtype);
-            self.code.compare(CompareOp::Le, index, last)
+        let below = if fits(self.code.interval(size), dtype) {
+            let size = self.code.convert(size, dtype);
+            self.code.compare(CompareOp::Lt, index, size)
         } else {
             let index = self.code.convert(index, DType::I64);
             self.code.compare(CompareOp::Lt, index, size)
@@ -82,8 +78,21 @@ impl Lowering<'_> {
     }
 
     fn all_of(&mut self, conditions: Vec<Expr>) -> Option<Expr> {
-        let all = conditions.into_iter().reduce(|a, b| self.code.and(a, b));
+        let all =
+            conditions.into_iter().reduce(|a, b| if self.implies(a, b, 4) { a } else { self.code.and(a, b) });
         all.filter(|&all| self.code.as_int(all) != Some(1))
+    }
+
+    /// Whether `part` is among the conditions that `all` joins, within `depth` levels.
+    fn implies(&self, all: Expr, part: Expr, depth: u32) -> bool {
+        all == part
+            || depth > 0
+                && matches!(self.code.exprs[all].node, Node::Binary(BinaryOp::And, ..) | Node::Splat(_))
+                && self.code.exprs[all]
+                    .node
+                    .operands()
+                    .into_iter()
+                    .any(|it| self.implies(it, part, depth - 1))
     }
 
     /// The distance of each lane from `addresses.start`.
@@ -231,7 +240,7 @@ impl Lowering<'_> {
             _ => extents[dim],
         };
         let written = Vec::from_iter((0..lengths.len()).map(exact));
-        self.with_turned(&[value], &extents, along, |this| {
+        self.with_transposed(&[value], &extents, along, |this| {
             this.nest(&written, along, &mut |this, at| {
                 let (value, place) = (this.value_at(value, at), this.access_place(access, at));
                 write(this, place, value);

@@ -357,7 +357,7 @@ impl Lowering<'_> {
             return self.fill_transposed(buffer, source, dims);
         }
         let roots = if let Content::Block(value, _) = source.content { vec![value] } else { Vec::new() };
-        self.with_turned(&roots, &source.extents, buffer.along, |this| {
+        self.with_transposed(&roots, &source.extents, buffer.along, |this| {
             this.nest(&source.extents, buffer.along, &mut |this, at| {
                 let value = this.read_source(source, at);
                 this.write_buffer(buffer, at, value);

@@ -82,7 +82,7 @@ impl Lowering<'_> {
         let operands = Operands { a, b, c, unpacked, overwrites };
         match &operands.unpacked {
             Some(Strips { source, .. }) => {
-                self.with_turned(&[dot.broadcast], &source.extents, source.along, |this| {
+                self.with_transposed(&[dot.broadcast], &source.extents, source.along, |this| {
                     this.multiply(inst, &dot, &operands)
                 })
             }

@@ -16,6 +16,9 @@ impl Lowering<'_> {
     pub(super) fn atomic(&mut self, inst: Inst) {
         let data = &self.kernel.insts[inst];
         let Op::Atomic { op, ref access, value, expected, order } = data.op else { return };
+        if self.facts.partial_sums.contains_key(&access.tensor) {
+            return self.add_to_partial_sum(access, value);
+        }
         let (result, dtype) = (data.results[0], self.kernel.dtype(value));
         let olds = (self.facts.uses.count(result) > 0).then(|| self.buffer_for(result));
         let lengths = self.kernel.ty(value).lengths();
@@ -40,7 +43,6 @@ impl Lowering<'_> {
             let is_touched = place.mask.unwrap_or_else(|| this.code.literal(Number::from_bool(true)));
             this.when(is_touched, |this| {
                 let pointer = this.code.offset(place.pointer, place.index);
-                let pointer = this.code.point_to(pointer, unsigned(dtype));
                 let found = this.update((op, order), dtype, pointer, &operands);
                 let found = this.decode(dtype, found);
                 this.code.assign(old, found);
@@ -107,14 +109,15 @@ impl Lowering<'_> {
     }
 
     /// Applies an atomic to one element, and gives its old bits.
-    fn update(
+    pub(super) fn update(
         &mut self,
         (op, order): (AtomicOp, MemoryOrder),
         dtype: DType,
         pointer: Expr,
         operands: &[Expr],
     ) -> Expr {
-        let ty = Ty::Scalar(in_register(unsigned(dtype)));
+        let (pointer, ty) =
+            (self.code.point_to(pointer, unsigned(dtype)), Ty::Scalar(in_register(unsigned(dtype))));
         let arithmetic = match op {
             AtomicOp::Add if !dtype.is_int() => BinaryOp::Add,
             AtomicOp::Min => BinaryOp::Min,

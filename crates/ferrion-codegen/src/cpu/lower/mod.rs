@@ -11,6 +11,7 @@ mod fuse;
 mod microkernel;
 mod nest;
 mod pack;
+mod partial_sums;
 mod prefetch;
 mod reduce;
 mod transpose;
@@ -122,7 +123,7 @@ pub fn lower(facts: &Analysis) -> Result<Lowered> {
         failures: Vec::new(),
     };
     this.unpack_arguments(tensors, scalars);
-    this.programs(first, last);
+    this.with_partial_sums(|this| this.programs(first, last));
     this.code.push(Stmt::Return(0));
     let entry = this.code.finish(kernel.name.clone(), params.to_vec());
     let module = Module { functions: this.functions, entry };

@@ -56,7 +56,7 @@ impl Lowering<'_> {
         let reads_tensors = leaves.iter().any(|&(leaf, _)| {
             matches!(self.homes[leaf], Home::Fused) && matches!(self.kernel.op(leaf), Some(Op::Load(_)))
         });
-        self.with_turned(inputs, &extents, along, |this| match along {
+        self.with_transposed(inputs, &extents, along, |this| match along {
             Some(along) if along == dim && reverse.is_some() => this.scan_along_lanes(fold),
             Some(along) if along == dim => this.reduce_along_lanes(fold),
             Some(along) if reads_tensors => this.fold_row_by_row(fold, along),

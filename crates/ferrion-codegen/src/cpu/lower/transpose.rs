@@ -12,7 +12,7 @@ use std::collections::HashSet;
 impl Lowering<'_> {
     /// Runs `body`, which walks `roots` along `along`, with a transposed copy of each operand that would
     /// otherwise have to be gathered.
-    pub(super) fn with_turned(
+    pub(super) fn with_transposed(
         &mut self,
         roots: &[Value],
         extents: &[Extent],
@@ -28,10 +28,10 @@ impl Lowering<'_> {
             if let Some(dims) = along.zip(self.facts.firm_dim(value))
                 && is_worth_transposing(dtype, &lengths, dims)
             {
-                let turned = self.allocate("turned", dtype, &lengths, along);
+                let copy = self.allocate("transposed", dtype, &lengths, along);
                 let source = Source { extents: extents.to_vec(), ..self.source(value) };
-                self.fill_transposed(&turned, &source, dims);
-                displaced.push((value, std::mem::replace(&mut self.homes[value], Home::Memory(turned))));
+                self.fill_transposed(&copy, &source, dims);
+                displaced.push((value, std::mem::replace(&mut self.homes[value], Home::Memory(copy))));
             } else if let (Home::Fused, Some(op)) = (&self.homes[value], self.kernel.op(value))
                 && op.is_elementwise()
             {
@@ -40,13 +40,13 @@ impl Lowering<'_> {
         }
         body(self);
         for (value, home) in displaced {
-            if let Home::Memory(turned) = std::mem::replace(&mut self.homes[value], home) {
-                self.arena.release(&turned);
+            if let Home::Memory(copy) = std::mem::replace(&mut self.homes[value], home) {
+                self.arena.release(&copy);
             }
         }
     }
 
-    /// Reads along `from` and writes along `to`, turning squares of one vector's width in registers.
+    /// Reads along `from` and writes along `to`, transposing squares of one vector's width in registers.
     pub(super) fn fill_transposed(&mut self, buffer: &Buffer, source: &Source, (to, from): (usize, usize)) {
         let (lanes, lengths) = (self.lanes, &buffer.lengths);
         let lying = match source.content {

@@ -153,9 +153,20 @@ INLINE vf32 erf_f32(vf32 x) {
   return with_sign_of(select_f32(a < 1.0f, fma_f32(p, a, a), 1.0f - exp2_f32(q)), x);
 }
 
-//: quarter_turns
+//: erfc_f32
+// The polynomial is (1 + 2 a) exp(a^2) erfc(a) - 1. The square is taken in two parts, of which the first is exact.
+INLINE vf32 erfc_f32(vf32 x) {
+  vf32 a = min_or_second(splat_f32(10.1f), fabs_f32(x)), q = (a - 2.0f) / (a + 2.0f), high = (vf32)((vu32)a & 0xfffff000);
+  vf32 p = horner(horner(horner(splat_f32(-0.000402010744f), q, -0.00123591023f), q, 0.00130905339f), q, 0.00863631163f);
+  p = horner(horner(horner(p, q, -0.00805483293f), q, -0.0542052127f), q, 0.164053813f);
+  p = horner(horner(horner(p, q, -0.166031435f), q, -0.0927638486f), q, 0.276978403f);
+  vf32 rest = exp_f32((high - a) * (high + a)), y = fma_f32(p, rest, rest) / (1.0f + 2.0f * a) * exp_f32(-high * high);
+  return select_f32(x < 0.0f, 2.0f - y, y);
+}
+
+//: quadrant_of
 // Splits x, up to 2^16, into n pi / 2 + r in three fused steps. The result's low bits are those of n.
-INLINE vu32 quarter_turns(vf32 x, vf32 *sin_r, vf32 *cos_r) {
+INLINE vu32 quadrant_of(vf32 x, vf32 *sin_r, vf32 *cos_r) {
   vf32 n = nearest_multiple(x, 0.636619772f), r = fma_f32(n, splat_f32(-0x1.921fb6p0f), x);
   r = fma_f32(n, splat_f32(0x1.ee59dap-50f), fma_f32(n, splat_f32(0x1.777a5cp-25f), r));
   vf32 z = r * r, s = horner(horner(splat_f32(-0.000195067973f), z, 0.00833210163f), z, -0.166666538f);
@@ -167,14 +178,14 @@ INLINE vu32 quarter_turns(vf32 x, vf32 *sin_r, vf32 *cos_r) {
 //: near_$F; F = sin:0 cos:1
 INLINE vf32 near_$F(vf32 x) {
   vf32 s, c;
-  vu32 quadrant = quarter_turns(x, &s, &c) + $f;
+  vu32 quadrant = quadrant_of(x, &s, &c) + $f;
   return (vf32)((vu32)select_f32((quadrant & 1) == 0, s, c) ^ (quadrant & 2) << 30);
 }
 
 //: near_tan
 INLINE vf32 near_tan(vf32 x) {
   vf32 s, c;
-  vbool even = (quarter_turns(x, &s, &c) & 1) == 0;
+  vbool even = (quadrant_of(x, &s, &c) & 1) == 0;
   return select_f32(even, s, -c) / select_f32(even, c, s);
 }
 

@@ -97,7 +97,9 @@ static OUTLINED void store_even_$T($T *p, i64 step, v$R x) { EACH_LANE(i) p[i * 
 INLINE void prefetch(const void *p) { __builtin_prefetch(p, 0, 2); }
 
 //: gather_$T; T = i32 u32 f32; on avx512
-INLINE v$T gather_$T(const $T *p, vi32 offsets, vbool m) {
+// Single loads are quicker than the instruction, on AMD's cores severalfold, unless each needs a branch.
+static OUTLINED v$T gather_$T(const $T *p, vi32 offsets, vbool m) {
+  if (!any_lane(~m)) return of_lanes_$T(AT_OFFSET);
   v$T r = {0};
   u16 k = opmask(m);
   // Without `volatile`, GCC moves it out of loops that write what it reads.
@@ -106,7 +108,8 @@ INLINE v$T gather_$T(const $T *p, vi32 offsets, vbool m) {
 }
 
 //: gather_$T; T = i32 u32 f32; on avx2
-INLINE v$T gather_$T(const $T *p, vi32 offsets, vbool m) {
+static OUTLINED v$T gather_$T(const $T *p, vi32 offsets, vbool m) {
+  if (!any_lane(~m)) return of_lanes_$T(AT_OFFSET);
   v$T r = {0};
   __asm__ volatile("vgatherdps %1, (%2,%3,4), %0" : "+&x"(r), "+&x"(m) : "r"(p), "x"(offsets) : "memory");
   return r;
@@ -160,13 +163,34 @@ static OUTLINED void transpose(const void *from, i64 from_pitch, void *to, i64 t
   __atomic_compare_exchange_n(p, &found_, wanted, 0, success, failure); \
   found_; })
 
+//: add_four_atomically; on avx512 avx2
+// Whether the four lanes from `i` on fill an aligned 16 bytes, and so have been added.
+INLINE bool add_four_atomically(vu64 addresses, vf32 x, vbool m, int i) {
+  typedef f32 __attribute__((vector_size(16))) four;
+  typedef u64 __attribute__((vector_size(16))) words;
+  u64 at = lane_u64(addresses, i);
+  if (i + 3 >= LANES || at % 16) return 0;
+  for (int j = 1; j < 4; j++) if (!m[i + j] || lane_u64(addresses, i + j) != at + 4 * j) return 0;
+  u64 low = ((volatile u64 *)at)[0], high = ((volatile u64 *)at)[1];
+  for (bool done = 0; !done;) {
+    words sum = (words)((four)(words){low, high} + (four){x[i], x[i + 1], x[i + 2], x[i + 3]});
+    __asm__ volatile("lock cmpxchg16b %1" : "=@ccz"(done), "+m"(*(words *)at), "+a"(low), "+d"(high) : "b"(sum[0]), "c"(sum[1]));
+  }
+  return 1;
+}
+
+//: add_four_atomically
+#define add_four_atomically(addresses, x, m, i) 0
+
 //: add_atomically
-// Two neighbours that share an aligned word take one exchange.
+// Neighbours that share an aligned word take one exchange.
 static OUTLINED void add_atomically(vu64 addresses, vf32 x, vbool m) {
   EACH_LANE(i) {
     u64 at = lane_u64(addresses, i);
     if (!m[i]) continue;
-    if (i + 1 < LANES && m[i + 1] && at % 8 == 0 && lane_u64(addresses, i + 1) == at + 4) {
+    if (add_four_atomically(addresses, x, m, i)) {
+      i += 3;
+    } else if (i + 1 < LANES && m[i + 1] && at % 8 == 0 && lane_u64(addresses, i + 1) == at + 4) {
       typedef f32 __attribute__((vector_size(8))) pair;
       pair more = {x[i], x[i + 1]};
       u64 seen = __atomic_load_n((u64 *)at, __ATOMIC_RELAXED);
