@@ -20,15 +20,15 @@ def partial_sums(x):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, FakeTensorMode])
 def test_a_call_becomes_a_program(mode):
     with mode():
-        x = torch.ones(50, 2)
+        x = torch.ones(100, 1)
         recorder = Recorder("partial_sums", [x])
         recorder.run(ferrion.kernel(partial_sums).host_code, [x], {})
     text = str(recorder.recording.program(parameters=[("x", x)]))
     assert text.partition("\n\n")[0].splitlines()[5:] == [
         "allocate m1",
-        "fill m1: f32[2] strides [1] offset 0 with 0",
-        "launch 0 [m0: f32[100] strides [1] offset 0, m1: f32[2] strides [1] offset 0] scalars []",
-        'opaque "aten.sum.default" [m1: f32[2] strides [1] offset 0] writes [] makes '
+        "fill m1: f32[4] strides [1] offset 0 with 0",
+        "launch 0 [m0: f32[100] strides [1] offset 0, m1: f32[4] strides [1] offset 0] scalars []",
+        'opaque "aten.sum.default" [m1: f32[4] strides [1] offset 0] writes [] makes '
         "[m2: f32[] strides [] offset 0]",
         "result m2: f32[] strides [] offset 0",
     ]
@@ -55,3 +55,10 @@ def test_writes_are_learned_from_the_operator(work, writes):
     assert not recorder.recording.captured
     operators = [step for step in recorder.recording.steps if isinstance(step, Operator)]
     assert str(recorder.recording.program()).count("opaque") == len(operators) > 0
+
+
+def test_explain_shows_the_program(device):
+    kernel = ferrion.kernel(partial_sums, config={"block_sizes": [4]})
+    text = ferrion.explain(kernel, [torch.ones(50, 1, device=device)], show="program")
+    assert "fill m1: f32[13] strides [1] offset 0 with 0\nlaunch 0" in text
+    assert 'opaque "aten.sum.default"' in text

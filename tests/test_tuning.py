@@ -248,6 +248,32 @@ def test_a_miss_in_a_table_is_logged_once_or_else_raises(device, tmp_path, caplo
         strict(x[:50])
 
 
+def test_the_callers_own_tuner_chooses_the_config(device):
+    class ByLength:
+        def __init__(self, bound, args):
+            self.size = 2 if args[0].size(0) < 20 else bound.default_config().block_sizes[0] * 2
+
+        def autotune(self):
+            return {"block_sizes": [self.size]}
+
+    kernel = quickly(double, autotuner_fn=ByLength)
+    for x in (torch.randn(13, device=device), torch.randn(45, device=device)):
+        assert_close(kernel(x), x * 2)
+        assert kernel.bind([x]).config.block_sizes == [ByLength(kernel.bind([x]), [x]).size]
+
+
+def test_a_launcher_takes_the_place_of_each_launch(device):
+    def fill(x):
+        for t in hl.tile(x.size(0)):
+            x[t] = 1
+        return x
+
+    x, launched = torch.zeros(5, device=device), []
+    run = ferrion.kernel(fill).bind([x]).compile_config(TWO[0])
+    assert run(x, _launcher=lambda *args: launched.append(args)).sum().item() == 0
+    assert (len(launched), run(x).sum().item()) == (1, 5)
+
+
 def test_a_changed_helper_is_tuned_anew(device, capsys):
     def apply(x, helper):
         out = torch.empty_like(x)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, NoReturn, TypeVar
 
-from . import exc
+from . import _native, exc
 from ._binding import Binding
 from ._config import Config, ConfigLike
 from ._config_spec import BlockSizeSpec, ConfigSpec
@@ -17,6 +18,19 @@ from ._tuning.outline import Outline
 from ._tuning.session import Session
 
 _R = TypeVar("_R")
+
+
+@contextlib.contextmanager
+def _launching_by(launcher: Callable[..., object]) -> Iterator[None]:
+    def take_over(_trace: object, executable: _native.Executable, inputs: tuple[Any, ...]) -> bool:
+        launcher(executable, (), *inputs)
+        return True
+
+    outer = _native.observe_launches(take_over)
+    try:
+        yield
+    finally:
+        _native.observe_launches(outer)
 
 
 class BoundKernel(Generic[_R]):
@@ -69,11 +83,15 @@ class BoundKernel(Generic[_R]):
         )
 
     def compile_config(self, config: ConfigLike | None = None, **_options: Any) -> Callable[..., _R]:
-        """A function that runs the kernel under `config`, and leaves the kernel's own choice alone."""
+        """A function that runs the kernel under `config`, and leaves the kernel's own choice alone.
+
+        Given `_launcher=`, it calls that in place of each launch, as Helion's does.
+        """
         kernel, binding = self.kernel, self._binding(config)
 
-        def run(*args: Any, **kwargs: Any) -> _R:
-            result: _R = binding.run(kernel.host_code.host, args, kwargs)
+        def run(*args: Any, _launcher: Callable[..., object] | None = None, **kwargs: Any) -> _R:
+            with _launching_by(_launcher) if _launcher else contextlib.nullcontext():
+                result: _R = binding.run(kernel.host_code.host, args, kwargs)
             return result
 
         return run

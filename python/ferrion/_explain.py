@@ -11,8 +11,9 @@ from . import _native, exc
 from ._compiled import Compiled, configs_for
 from ._config import ConfigLike
 from ._kernel import Kernel
+from ._tuning.ahead import program_text
 
-EXTRAS = ("ir", "stages", "source", "configs")
+EXTRAS = ("program", "ir", "stages", "source", "configs")
 _ORIGINS = {
     "given": "given",
     "table": "from the kernel's table",
@@ -34,8 +35,8 @@ def explain(
 ) -> str:
     """The kernel's config, the resources that it uses, and the fast paths that each line took and missed.
 
-    `show` adds any of "ir", "stages", "source" and "configs". `target`, such as "sm_90", explains the code
-    for a GPU that need not be here. Nothing runs unless `tune` is set.
+    `show` adds any of "program", "ir", "stages", "source" and "configs". `target`, such as "sm_90", explains
+    the code for a GPU that need not be here. Nothing runs unless `tune` is set.
     """
     show, args = [show] if isinstance(show, str) else show, tuple(args)
     if unknown := sorted(set(show) - set(EXTRAS)):
@@ -43,6 +44,7 @@ def explain(
     compiled = Compiled.of(kernel, args, configs_for(kernel, args, config), target, tune=tune)
     lines = [f"{kernel.name} on {compiled.hardware}", f"Config ({_ORIGINS[compiled.origin]}):"]
     lines += [f"  {compiled.built.config}", *_config_space(compiled, "configs" in show)]
+    lines += ["", "Program:", program_text(kernel, args, compiled.values)] if "program" in show else []
     roots = zip(kernel.host_code.locations, compiled.traces, compiled.built.executables, strict=True)
     for location, trace, executable in roots:
         lines += [
@@ -51,7 +53,7 @@ def explain(
             *(f"  {line}" for line in executable.resources),
         ]
         lines += _remarks(executable, trace.kernel)
-        lines += ["", "Tile IR:", _native.ir_text(trace.kernel).rstrip()] if "ir" in show else []
+        lines += ["", "Tile IR:", trace.kernel.whole_text().rstrip()] if "ir" in show else []
         for name, text in executable.stages(compiled.backend, trace.kernel) if "stages" in show else ():
             lines += ["", f"After {name}:", text.rstrip()]
         lines += ["", "Source:", executable.source.rstrip()] if "source" in show else []

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, overload
 
 import torch
 
+from ._binding import Binding
 from ._bound import BoundKernel
-from ._config import ConfigLike
+from ._config import Config, ConfigLike
 from ._dispatch import Dispatcher, hidden_from_dynamo
 from ._record.rehearsal import NoLoopReached
 from ._settings import Settings
@@ -89,6 +90,19 @@ class Kernel(Dispatcher, Generic[_R]):
     def reset(self) -> None:
         super().reset()
         self._bound.clear()
+
+    @hidden_from_dynamo
+    def _binding_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Binding:
+        binding, tuner = self.binding(args, kwargs), vars(self.settings).get("autotuner_fn")
+        if (
+            tuner
+            and self.settings.autotune_effort != "none"
+            and not binding.configs
+            and binding.config is None
+        ):
+            values = self.normalize_args(*args, **kwargs)
+            binding.configs = [Config.from_dict(tuner(BoundKernel(self, values), values).autotune())]
+        return super()._binding_for(args, kwargs)
 
     @hidden_from_dynamo
     def _call_in_graph(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:

@@ -68,6 +68,8 @@ class Rehearsal(Recorder):
         self.memory, self.executables = memory, executables
         self.is_faithful = True
         """Whether every statement up to the last loop has run."""
+        self.is_complete = True
+        """Whether all the others have too."""
         self._generality, self._traces = generality, traces
 
     def launch(self, root: int, inputs: tuple[Any, ...]) -> None:
@@ -208,6 +210,7 @@ class Scene:
                 rehearsal.recording.result = returned.args[0]
                 return
             except (Exception, Unreachable) as error:
+                rehearsal.is_complete = False
                 if root < self.code.roots:
                     _require_harmless(error, statement, launches, rehearsal)
                     rehearsal.is_faithful = False

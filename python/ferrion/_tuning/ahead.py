@@ -6,14 +6,17 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
+
 from .. import exc
 from .._config import Config
 from .._definition import Definition
 from .._host import HostCode
-from .._record import HostValues
+from .._record import HostValues, Recorder
 from .._record.private import PrivateMemory
 from .._record.rehearsal import Finished, NoLoopReached, Rehearsal, Scene, Unrehearsable
 from .._record.sandbox import with_own_containers
+from .._tensors import replace
 from .outline import Outline
 from .session import Session
 
@@ -56,3 +59,24 @@ def specialized(code: HostCode, args: tuple[Any, ...]) -> tuple[str, ...]:
     with contextlib.suppress(exc.InvalidConfig):
         Scene(code, args, {}).rehearse(rehearsal)
     return tuple(repr(rehearsal.inputs[position]) for position in code.specialized_inputs if rehearsal.inputs)
+
+
+class _ToTheEnd(Rehearsal):
+    launch = Recorder.launch
+
+
+def program_text(kernel: Definition, args: tuple[Any, ...], values: HostValues) -> str:
+    """The whole call, rehearsed on meta tensors. Its kernels, which follow a blank line, are left out."""
+    args = replace(
+        torch.Tensor,
+        args,
+        lambda it: torch.empty_strided(it.shape, it.stride(), dtype=it.dtype, device="meta"),
+    )
+    rehearsal = _ToTheEnd(kernel.name, PrivateMemory(), values)
+    with contextlib.suppress(exc.InvalidConfig):
+        Scene(kernel.host_code, args, {}).rehearse(rehearsal)
+        if rehearsal.is_complete:
+            named = zip(kernel.signature.parameters, args, strict=False)
+            tensors = [(name, each) for name, each in named if isinstance(each, torch.Tensor)]
+            return str(rehearsal.recording.program(parameters=tensors)).partition("\n\n")[0]
+    return "Some of its host code cannot be rehearsed without the tensors' contents, or has outside effects."
