@@ -462,3 +462,18 @@ def total(x):
     else:
         with pytest.raises(exc.LimitExceeded, match="line 4"):
             run(ones(2))
+
+
+def test_a_class_that_a_metaclass_registers(rescale):
+    registered = []
+
+    class Registering(type):
+        def __init__(cls, *_):
+            registered.append(cls)
+
+    class Epilogue(metaclass=Registering):
+        def apply(self, v):
+            return v * SCALE * (sys.version_info >= (3, 10))
+
+    follows(lambda v: Epilogue().apply(v), rescale)
+    assert registered == [Epilogue]

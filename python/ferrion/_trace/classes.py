@@ -149,8 +149,15 @@ def _members(finder: Finder, kind: type) -> dict[str, Any]:
     return members
 
 
+def can_mirror(kind: type) -> bool:
+    """A metaclass of the user's may do nothing but make its classes."""
+    names = (name for meta in own_classes(type(kind)) for name in vars(meta))
+    making = ("__module__", "__doc__", "__new__", "__init__", "__firstlineno__", "__static_attributes__")
+    return not is_library(kind) and all(name in making for name in names)
+
+
 def mirror(finder: Finder, kind: type) -> type:
-    """For a class whose metaclass is a library's. Being no subclass of `kind`, it runs none of its hooks."""
+    """Being no subclass of `kind`, it runs none of the hooks that making a class has."""
     if issubclass(kind, enum.Enum):
         is_plain = all(
             not _attributes(each) and isinstance(each.value, _PLAIN) for each in kind.__members__.values()
@@ -160,7 +167,7 @@ def mirror(finder: Finder, kind: type) -> type:
     if not hasattr(kind, "__getattr__"):
         members["__getattr__"] = _lacks
     bases = tuple(base if is_library(base) else finder.class_of(base) for base in kind.__bases__)
-    made: type = _metaclass(type(kind))(kind.__name__, bases, members)
+    made: type = _metaclass(next(filter(is_library, type(kind).__mro__)))(kind.__name__, bases, members)
     made.__mirrored__ = finder, kind  # type: ignore[attr-defined]
     return made
 

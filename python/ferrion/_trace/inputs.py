@@ -188,7 +188,7 @@ class Inputs:
                 made = self._own[id(kind)]
             elif issubclass(kind, BaseException) or (is_library(kind) and kind_of(kind) is Kind.PURE):
                 made = kind
-            elif not is_library(kind) and is_library(type(kind)):
+            elif classes.can_mirror(kind):
                 made = classes.mirror(self, kind)
             else:
                 made = self._held(HostObject, Place.of(kind, kind.__name__), kind)

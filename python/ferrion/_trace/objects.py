@@ -64,6 +64,22 @@ def _constant(stand_in: HostObject, key: object) -> Any:
     return found
 
 
+def _compare(stand_in: HostObject, test: Callable[[Any, Any], Any], other: object) -> bool:
+    finder, place, value = _parts(stand_in)
+    if hasattr(value, "__array__") or (known := finder.original(other)) is MISSING:
+        cause = f"device code compares a {type(value).__name__}"
+        raise exc.UnsupportedPythonType(cause, "Compare it before the loop.")
+    return bool(finder.ask(place, lambda each: test(each, known)))
+
+
+def _ordering(test: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def compare(self: HostObject, other: object) -> Any:
+        method = _method(self, f"__{test.__name__}__")
+        return method(other) if method else _compare(self, test, other)
+
+    return compare
+
+
 class HostObject(StandIn):
     """A dataclass, a module or any other object of the host. Every attribute of it is the object's."""
 
@@ -158,11 +174,11 @@ class HostObject(StandIn):
     @_special
     def __eq__(self, other: object) -> bool:
         finder, _, value = _parts(self)
-        if type(value).__eq__ is not object.__eq__ and other is not None and other is not self:
-            raise exc.UnsupportedPythonType(
-                f"device code compares a {type(value).__name__}", "Compare it before the loop."
-            )
-        return finder.identical(self, other)
+        if type(value).__eq__ is object.__eq__ or other is None or other is self:
+            return finder.identical(self, other)
+        return _compare(self, operator.eq, other)
+
+    __lt__, __le__, __gt__, __ge__ = map(_ordering, (operator.lt, operator.le, operator.gt, operator.ge))
 
     @_special
     def __hash__(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,7 @@ class TorchSettings:
         self._matmul = _reading(torch._C._get_fp32_precision_getter, "cuda", "matmul")
         self._dtype = _reading(torch.get_default_dtype)
         self._deterministic = _reading(torch._C._get_deterministic_algorithms)
+        self._only_warns = _reading(torch._C._get_deterministic_algorithms_warn_only)
 
     @property
     def dot_precision(self) -> str:
@@ -39,4 +41,11 @@ class TorchSettings:
         guards = [self._dtype] if builder.read_default_float() else []
         if self._options.dot_precision is None and _native.has_float32_product(trace.kernel):
             guards.append(self._matmul)
+        if (error := trace.kernel.nondeterminism) is not None:
+            guards.append(self._deterministic)
+            if self._deterministic.expected:
+                if not self._only_warns.expected:
+                    raise error
+                warnings.warn(str(error), stacklevel=1)
+                guards.append(self._only_warns)
         return dataclasses.replace(trace, guards=(*trace.guards, *guards))

@@ -4,6 +4,7 @@
 use crate::arguments::Call;
 use ferrion_ir::builder::{Builder, Operand, Options};
 use ferrion_ir::{self as ir, DType, Error, ErrorKind, Location, Number, Result, Site, Size, TensorParam};
+use ferrion_opt::legality::{Example, judge};
 use ferrion_runtime::TensorArgument;
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -148,7 +149,7 @@ impl Trace {
     pub fn close_root(&mut self) -> Result<()> {
         let OpenRoot { builder, tensors, numbers, .. } =
             self.open.take().ok_or_else(|| Error::internal("no loop is open"))?;
-        let kernel = Arc::new(builder.finish()?);
+        let kernel = Arc::new(judge(builder.finish()?, &Example::new(&builder, Vec::new()))?.kernel);
         if builder.pinned().next().is_some() || !builder.equated().is_empty() {
             return Err(Error::new(
                 ErrorKind::Unsupported,
