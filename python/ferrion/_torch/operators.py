@@ -145,7 +145,7 @@ def _run(call: Call, tensors: list[torch.Tensor], numbers: list[Any]) -> list[to
     made = call.expected.take(results, tensors, numbers) if call.expected else _in_format_1(call, results)
     if made is None or (changed and changed - {storage_of(tensors[at]) for at in call.written}):
         cause = f"`{kernel.name}` no longer returns or writes what it did when its graph was made"
-        remedy = "Pass what decides that as an argument, or call `torch.compiler.reset()` or export again."
+        remedy = "Make the graph again for these sizes and this state, as after `torch.compiler.reset()`."
         raise exc.Unsupported(cause, remedy, kernel.source.locate(kernel.source.parse()))
     return [each.detach() if each.requires_grad and not had_grad else each for each in made]
 

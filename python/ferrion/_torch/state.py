@@ -38,8 +38,8 @@ class _Probe:
         self._constants: list[object] = []
 
     def constant(self, value: object) -> str:
-        if type(value) in (int, str):
-            return repr(value)
+        if type(value) in (int, float, str):  # Dynamo would make a symbol of a number that it looked up.
+            return repr(value).replace("inf", "1e999") if type(value) is float else repr(value)
         self._constants.append(value)
         return f"_ferrion_constants[{len(self._constants) - 1}]"
 

@@ -276,13 +276,3 @@ impl Replayer {
         Ok(result)
     }
 }
-
-// The dispatcher's calls of these are about to go.
-#[expect(dead_code)]
-pub struct Taped {
-    pub variant: Arc<Variant>,
-    pub tensors: Option<Vec<TensorArgument>>,
-    pub scalars: Vec<u64>,
-}
-
-pub fn note(_: impl FnOnce() -> Taped) {}

@@ -53,8 +53,24 @@ pub(super) struct Tensor<'a> {
     pub index: usize,
     pub view: &'a View,
     pub is_written: bool,
-    /// Its address leaves the second when divided by the first.
-    pub alignment: (u32, u32),
+    pub alignment: Alignment,
+}
+
+/// An address that lies `past` bytes after a multiple of `bytes`.
+#[derive(Clone, Copy)]
+pub(super) struct Alignment {
+    pub bytes: u32,
+    pub past: u32,
+}
+
+/// Memory of the caller's: a tensor from its first element to the end of its last, or the workspace.
+pub(super) struct Span {
+    /// As a message has it.
+    pub name: String,
+    pub start: String,
+    pub bytes: Expr,
+    pub is_written: bool,
+    pub alignment: Alignment,
 }
 
 /// The scalars that may take any value without changing the launch or breaking a stated fact.
@@ -194,9 +210,28 @@ impl Case {
             let Parameter::Tensor(view) = parameter else { return None };
             let bytes = self.alignments.get(&view.buffer).copied().unwrap_or(1);
             let start = in_bytes(view.offset.clone(), view.dtype).evaluate(&[]).map_or(0, Number::as_int);
-            let alignment = (bytes, start as u32 % bytes);
+            let alignment = Alignment { bytes, past: start as u32 % bytes };
             Some(Tensor { index, view, is_written: written.contains(&view.buffer), alignment })
         })
+    }
+
+    /// Leaves out what is always empty.
+    pub(super) fn spans(&self) -> Vec<Span> {
+        let tensors = self.tensors().map(|Tensor { index, view, is_written, alignment }| Span {
+            name: format!("`{}`", self.parameters[index].0),
+            start: format!("(uintptr_t)p{index}.data"),
+            bytes: in_bytes(span(view), view.dtype),
+            is_written,
+            alignment,
+        });
+        let workspace = Span {
+            name: "the workspace".into(),
+            start: "(uintptr_t)workspace".into(),
+            bytes: self.workspace_bytes.clone(),
+            is_written: true,
+            alignment: Alignment { bytes: 16, past: 0 },
+        };
+        tensors.chain([workspace]).filter(|span| span.bytes != 0.into()).collect()
     }
 
     pub(super) fn runs(&self) -> impl Iterator<Item = &Run> {
@@ -371,13 +406,6 @@ impl Condition {
                 stated.multiple_of.map_or(format!("0 <= {sum}"), |by| format!("({sum}) % {by} == 0"))
             }
         }
-    }
-}
-
-impl Tensor<'_> {
-    /// From its first element to the end of its last.
-    pub fn bytes(&self) -> Expr {
-        in_bytes(span(self.view), self.view.dtype)
     }
 }
 

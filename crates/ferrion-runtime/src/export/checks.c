@@ -7,6 +7,10 @@ static inline ferrion_int ferrion_mul(ferrion_int a, ferrion_int b) {
   return product > (double)huge ? huge : product < -(double)huge ? -huge : a * b;
 }
 
+static inline ferrion_int ferrion_min(ferrion_int a, ferrion_int b) { return a < b ? a : b; }
+
+static inline ferrion_int ferrion_max(ferrion_int a, ferrion_int b) { return a < b ? b : a; }
+
 static inline ferrion_int ferrion_floordiv(ferrion_int a, ferrion_int b) {
   return b ? a / b - (a % b != 0 && (a < 0) != (b < 0)) : 0;
 }

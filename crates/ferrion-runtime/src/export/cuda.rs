@@ -8,6 +8,13 @@ use ferrion_codegen::gpu::{Compiled, TensorMap};
 use ferrion_ir::program::Function;
 use ferrion_ir::{EntityRef, Error, Result, Size};
 
+const PREFACE: &str = r#"#include <cuda.h>
+#include <stdio.h>
+#include <string.h>
+#pragma nv_diag_suppress declared_but_not_referenced
+// NVRTC declares this by itself.
+extern "C" __device__ void __assertfail(const char *, const char *, unsigned, const char *, size_t);
+"#;
 const LAUNCHER: &str = include_str!("launcher.cu");
 
 pub struct Cuda<'a> {
@@ -61,8 +68,7 @@ impl Device for Cuda<'_> {
             let source = compiled.source.replace("\nextern \"C\" __global__", "\n__global__");
             format!("\nnamespace {} {{\n{source}}}\n", self.namespace(index))
         });
-        let includes = ["assert", "cuda", "stdio", "string"].map(|name| format!("#include <{name}.h>\n"));
-        format!("{}{}\n{LAUNCHER}", includes.concat(), String::from_iter(kernels))
+        format!("{PREFACE}{}\n{LAUNCHER}", String::from_iter(kernels))
     }
 
     fn head(&self, result: &str, name: &str, _: &str, parameters: &str) -> String {

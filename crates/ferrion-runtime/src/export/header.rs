@@ -1,6 +1,5 @@
 //! The header: the tensor type that all exports share, and one function's name, prototype and contract.
 
-use super::case::Tensor;
 use super::{Device, Function};
 use ferrion_codegen::text::{self, comment};
 use ferrion_ir::program::Parameter;
@@ -122,7 +121,7 @@ fn contract(function: &Function, device: &dyn Device) -> Vec<String> {
         if let Parameter::Tensor(_) = parameter {
             let uses =
                 || function.cases.iter().flat_map(|case| case.tensors()).filter(|it| it.index == index);
-            let alignment = uses().map(|Tensor { alignment, .. }| alignment.0).max().unwrap_or(1);
+            let alignment = uses().map(|it| it.alignment.bytes).max().unwrap_or(1);
             let role = if uses().any(|it| it.is_written) { "written" } else { "read" };
             line += &format!(", aligned to {alignment} bytes; {role}");
         }

@@ -12,8 +12,8 @@ static const char *ferrion_check_device(int wanted) {
 }
 
 // Asking the runtime for the driver's function saves linking against the driver.
-[[maybe_unused]] static const char *ferrion_encode(CUtensorMap *map, int dtype, int element_bytes, int rank, uint64_t address,
-                                                   cuuint64_t *sizes, cuuint64_t *strides, const cuuint32_t *box, int swizzle) {
+static const char *ferrion_encode(CUtensorMap *map, int dtype, int element_bytes, int rank, uint64_t address,
+                                  cuuint64_t *sizes, cuuint64_t *strides, const cuuint32_t *box, int swizzle) {
   static const auto encode = [] {
     void *found = 0;
 #if CUDART_VERSION >= 12050
@@ -38,17 +38,17 @@ static const char *ferrion_check_device(int wanted) {
 }
 
 // Setting an attribute also makes the device's context current, which encoding a tensor map needs.
-[[maybe_unused]] static const char *ferrion_prepare(const void *kernel, int shared_bytes, int cluster) {
+static const char *ferrion_prepare(const void *kernel, int shared_bytes, int cluster) {
   cudaError_t status = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
   if (!status && cluster > 8) status = cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
   return ferrion_status(status);
 }
 
-[[maybe_unused]] static const char *ferrion_launch(const void *kernel, unsigned blocks, unsigned threads, void **arguments,
-                                                   size_t shared_bytes, void *stream) {
+static const char *ferrion_launch(const void *kernel, unsigned blocks, unsigned threads, void **arguments,
+                                  size_t shared_bytes, void *stream) {
   return ferrion_status(cudaLaunchKernel(kernel, blocks, threads, arguments, shared_bytes, (cudaStream_t)stream));
 }
 
-[[maybe_unused]] static const char *ferrion_zero(void *address, size_t bytes, void *stream) {
+static const char *ferrion_zero(void *address, size_t bytes, void *stream) {
   return bytes ? ferrion_status(cudaMemsetAsync(address, 0, bytes, (cudaStream_t)stream)) : 0;
 }

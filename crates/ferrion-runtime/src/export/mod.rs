@@ -11,9 +11,10 @@ mod expr;
 mod header;
 
 pub use case::{Case, free_scalars};
+pub use header::names;
 
 use crate::Generated;
-use case::{Run, Step, Tensor};
+use case::{Alignment, Run, Span, Step, Tensor};
 use expr::{code, describe};
 use ferrion_codegen::text::string_literal;
 use ferrion_ir::program::{Expr, Parameter, Variable};
@@ -23,7 +24,7 @@ use std::sync::Arc;
 const CHECKS: &str = include_str!("checks.c");
 
 pub struct Function {
-    /// What [`header::names`] gives for the C function.
+    /// What [`names`] gives for the C function.
     pub name: String,
     /// Of both files, without an extension.
     pub file: String,
@@ -36,8 +37,6 @@ pub struct Function {
     /// The variable that random numbers come from, if any are drawn.
     pub seed: Option<Variable>,
 }
-
-pub use header::names;
 
 pub struct Files {
     pub header: String,
@@ -207,37 +206,25 @@ impl Function {
     /// Statements that return a message unless the arguments are what the case was compiled for.
     fn checks(&self, case: &Case) -> Vec<String> {
         let mut lines = Vec::new();
-        let mut spans = Vec::new();
-        for tensor @ Tensor { index, view, .. } in case.tensors() {
+        for Tensor { index, view, .. } in case.tensors() {
             let layout = view.sizes.iter().chain(&view.strides).map(|it| format!("(int64_t){}", code(it)));
             lines.push(format!("const int64_t layout{index}[] = {{{}}};", list(layout.chain(["0".into()]))));
-            lines.push(
-                self.refuse(&format!("!ferrion_is_laid_out(p{index}, layout{index})"), &self.must_be(index)),
-            );
-            let name = format!("`{}`", case.parameters[index].0);
-            spans.push((
-                name,
-                format!("(uintptr_t)p{index}.data"),
-                tensor.bytes(),
-                tensor.is_written,
-                tensor.alignment,
-            ));
+            let condition = format!("!ferrion_is_laid_out(p{index}, layout{index})");
+            lines.push(self.refuse(&condition, &self.must_be(index)));
         }
-        let workspace = "(uintptr_t)workspace".to_owned();
-        spans.push(("the workspace".into(), workspace, case.workspace_bytes.clone(), true, (16, 0)));
-        spans.retain(|span| span.2 != Expr::from(0));
-        for (count, (name, start, bytes, is_written, _)) in spans.iter().enumerate() {
-            let bytes = code(bytes);
-            lines.push(self.refuse(&format!("!{start} && {bytes} > 0"), &format!("{name} is null")));
-            for (other, its_start, its_bytes, ..) in spans[..count].iter().filter(|it| *is_written || it.3) {
-                let overlap = format!("ferrion_overlap({start}, {bytes}, {its_start}, {})", code(its_bytes));
-                lines.push(self.refuse(&overlap, &format!("{other} and {name} must not overlap")));
+        let spans = case.spans();
+        for (at, Span { name, start, bytes, is_written, .. }) in spans.iter().enumerate() {
+            lines.push(format!("const ferrion_int bytes{at} = {};", code(bytes)));
+            lines.push(self.refuse(&format!("!{start} && bytes{at}"), &format!("{name} is null")));
+            for (before, other) in spans[..at].iter().enumerate().filter(|(_, it)| *is_written || it.is_written) {
+                let overlap = format!("ferrion_overlap({start}, bytes{at}, {}, bytes{before})", other.start);
+                lines.push(self.refuse(&overlap, &format!("{} and {name} must not overlap", other.name)));
             }
         }
-        for (name, start, _, _, (bytes, past)) in spans.iter().filter(|span| span.4.0 > 1) {
+        for Span { name, start, alignment: Alignment { bytes, past }, .. } in &spans {
             let place = if *past == 0 { String::new() } else { format!("{past} bytes after an address ") };
             let problem = format!("{name} must be {place}aligned to {bytes} bytes");
-            lines.push(self.refuse(&format!("{start} % {bytes} != {past}"), &problem));
+            lines.extend((*bytes > 1).then(|| self.refuse(&format!("{start} % {bytes} != {past}"), &problem)));
         }
         for condition in case.conditions.iter().filter(|it| !case.is_of_sizes(it)) {
             let problem = format!("its code needs {}", condition.describe(&case.program));
