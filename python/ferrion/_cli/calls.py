@@ -48,10 +48,10 @@ def parse_arguments(call: str, device: torch.device, dynamic_shapes: list[Any] |
     examples |= {size["name"]: int(size["example"]) for size in sizes if size["example"]}
     args = []
     for text, shape in zip(texts, shapes, strict=True):
-        numbers = shape and [
-            int(size["number"] or size["example"] or examples[size["name"]]) for size in shape
-        ]
-        args.append(examples[text] if text in examples else _value(text, numbers, device))
+        numbers = [int(size["number"] or size["example"] or examples[size["name"]]) for size in shape or ()]
+        args.append(
+            examples[text] if text in examples else _value(text, None if shape is None else numbers, device)
+        )
         names = {dim: size["name"] for dim, size in enumerate(shape or ()) if size["name"]}
         if dynamic_shapes is not None:
             dynamic_shapes.append(text if text in examples else names or None)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from .. import _native, exc
 from .._compiled import Compiled, build
@@ -23,7 +22,7 @@ from .recorder import OTHER_WORK, ExportRecorder
 _MOST_ATTEMPTS = 96
 _FIRST_TRIED = (1, 0, (1 << 20) - 1)
 """The last is so long that its code serves most lengths of a slice, and odd, so that it assumes little."""
-_LADDER = (*((1 << bits) - 1 for bits in range(32, 1, -1)), 2, 4, 8, 12, 16, 48, 1 << 10, 1 << 20, 1 << 32)
+_LADDER = (*((1 << bits) - 1 for bits in range(2, 33)), 2, 4, 8, 12, 16, 48, 1 << 10, 1 << 20, 1 << 32)
 _MOST_BYTES = 1 << 40
 
 Sizes = tuple[int, ...]
@@ -39,6 +38,7 @@ class Cases:
         self._interface, self._compiled = interface, compiled
         self._samples: list[Sizes] = []
         self._tried: set[Sizes] = set()
+        self._gaps: set[str] = set()
         self._results: object = None
         example = tuple(interface.sizes.values())
         recorder = self._add(example, Generality.EXACT)
@@ -79,7 +79,11 @@ class Cases:
         except exc.InternalError:
             raise
         except exc.Base as error:
-            logger.debug("the export has no code for the sizes %s: %s", sizes, error.cause)
+            # Other errors are the kernel's own, as for sizes that do not go together.
+            is_gap = isinstance(error, exc.Unsupported) and error.cause not in self._gaps
+            self._gaps.add(error.cause)
+            named = dict(zip(self._interface.sizes, sizes, strict=True))
+            (logger.warning if is_gap else logger.debug)("the export has no code for %s: %s", named, error)
         return len(self.all) > count
 
     def _could_exist(self, sizes: Sizes) -> bool:
@@ -137,14 +141,13 @@ class Cases:
         own: Sequence[_native.Executable] = []
         if traces:
             try:
-                own = build(
-                    kernel, traces, [Config.from_json(self._compiled.built.config)], backend, recorder
-                ).executables
+                tuned = Config.from_json(self._compiled.built.config)
+                own = build(kernel, traces, [tuned], backend, recorder).executables
             except (exc.InvalidConfig, exc.LimitExceeded):
                 # It was tuned for other sizes.
                 own = build(kernel, traces, [], backend, recorder).executables
 
-        def executable(step: Any) -> _native.Executable:
+        def executable(step: Launch) -> _native.Executable:
             if step.code is kernel.host_code:
                 return own[step.root]
             return build(operators.tiled, [step.trace], [], backend).executables[0]

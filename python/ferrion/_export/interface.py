@@ -61,7 +61,7 @@ class Interface:
         roots = {location.line for location in code.locations}
         on_host = [each.iter if isinstance(each, ast.For) and each.lineno in roots else each for each in body]
         bound = {getattr(node, "id", None) for each in on_host for node in ast.walk(each)} | self.ints.keys()
-        used = set()
+        used: set[str] = set()
         for root, trace in enumerate(traces):
             free = [trace.scalars[index] for index in _native.free_scalars(trace.kernel)]
             pinned: list[Any] = [guard.path for guard in trace.guards if guard.test != "type"]

@@ -66,8 +66,7 @@ class ExportRecorder(SymbolicRecorder):
         for tensor in (each for each in find(torch.Tensor, result) if storage_of(each) not in given):
             self._interface.check_dtype("result", tensor)
             is_whole = (
-                is_dense(tensor)
-                and tensor.numel() * tensor.element_size() == tensor.untyped_storage().nbytes()
+                is_dense(tensor) and tensor.numel() * tensor.itemsize == tensor.untyped_storage().nbytes()
             )
             if not is_whole or storage_of(tensor) in map(storage_of, results):
                 with self.fakes, self:
@@ -98,9 +97,8 @@ class ExportRecorder(SymbolicRecorder):
     def failed_at(self, error: Exception) -> exc.Location:
         """The line of host code that raised."""
         source, frames = self._interface.kernel.source, traceback.walk_tb(error.__traceback__)
-        line = next(
-            (line for frame, line in frames if frame.f_code is self._code.body), source.parse().lineno
-        )
+        lines = (line for frame, line in frames if frame.f_code is self._code.body)
+        line = next(lines, source.parse().lineno)
         return exc.Location(source.file, line, 0, source.lines[line - 1].rstrip())
 
     def trace(self, code: HostCode, root: int, inputs: tuple[Any, ...]) -> Trace:
@@ -171,18 +169,18 @@ class ExportRecorder(SymbolicRecorder):
         def fake(tensor: torch.Tensor) -> torch.Tensor:
             sizes = [self._sizes[dims[dim]] if dim in dims else size for dim, size in enumerate(tensor.shape)]
             offset = tensor.data_ptr() % _ALIGNMENT // tensor.element_size()
-            self._parameters.append((next(names)[0], self.argument(tensor, sizes, tensor.stride, offset)))
-            return self._parameters[-1][1]  # type: ignore[no-any-return]
+            self._parameters.append(
+                (next(names)[0], made := self.argument(tensor, sizes, tensor.stride, offset))
+            )
+            alias = made.detach()  # Host code may reshape it in place.
+            vars(alias).update(vars(tensor))
+            return alias
 
         return replace(torch.Tensor, value, fake)
 
     def _conditions(self) -> list[tuple[Expr, exc.Location | None]]:
-        ranges = [
-            ("le", 2, ("variable", index))
-            if isinstance(size, torch.SymInt)
-            else ("eq", ("variable", index), size)
-            for index, size in enumerate(self._sizes.values())
-        ]
+        sizes = [(("variable", index), size) for index, size in enumerate(self._sizes.values())]
+        ranges = [("eq", it, size) if isinstance(size, int) else ("le", 2, it) for it, size in sizes]
         return [(each, None) for each in ranges] + self.conditions()
 
     def _check_captured(self, results: Sequence[torch.Tensor]) -> None:

@@ -17,7 +17,8 @@ def forbid(token: str, targets: Sequence[torch.Tensor], arguments: Sequence[torc
     """Joins each of `targets` to the arguments that need a gradient, by a node whose backward raises."""
     sources = [each for each in arguments if each.requires_grad]
     for target in targets:
-        _Underivable.apply(target, token, *(each for each in sources if each is not target))
+        others = (each for each in sources if each is not target)
+        _Underivable.apply(target, token, *others)  # type: ignore[no-untyped-call]
 
 
 class _Underivable(torch.autograd.Function):

@@ -46,9 +46,7 @@ def outline_of(
 
     def record() -> tuple[Outline, list[Expr]]:
         with autocast_as(autocast), torch.set_grad_enabled(has_grad):
-            return _agreed(
-                kernel, lambda sample: _GraphRecorder(kernel, sample).record(form, tensors, numbers)
-            )
+            return _agreed(kernel, lambda at: _GraphRecorder(kernel, at).record(form, tensors, numbers))
 
     # Tracers keep most of their modes per thread, so none of them records what another thread does.
     with disable_proxy_modes_tracing(), ThreadPoolExecutor(1) as other_thread:
@@ -63,11 +61,12 @@ def _agreed(
     kernel: Kernel[Any], record: Callable[[int], tuple[Outline, list[Expr]]]
 ) -> tuple[Outline, list[Expr]]:
     """The config is not chosen yet, so a size is known only if it is the same under every sample."""
-    outlines, conditions, refusals = [], [], []
+    outlines, refusals = [], []
+    conditions: list[Expr] = []
     for sample in range(_MOST_SAMPLES if kernel.host_code.needs_config else 1):
         try:
             outline, assumed = record(sample)
-        except (AssertionError, exc.InvalidConfig) as error:
+        except (AssertionError, exc.InvalidConfig, exc.IndexOutOfRange) as error:
             refusals.append(error)
         else:
             outlines.append(outline)
@@ -89,40 +88,18 @@ class _GraphRecorder(SymbolicRecorder):
         self._sources: list[Sequence[Any]] = []
         self._inner: dict[object, Any] = {}
         self._autograd = _autograd.Call()
+        self._given_nodes: list[object] = [None]
         self._has_node = False
         """Whether a gradient reaches a launch."""
+        self._has_guessed = False
+        """Whether an argument has a size that only the data decides."""
 
     def record(
         self, form: Form, tensors: Sequence[torch.Tensor], numbers: Sequence[Any]
     ) -> tuple[Outline, list[Expr]]:
         fakes = [self._stand_in(index, tensor) for index, tensor in enumerate(tensors)]
         numbers = [self._own(each, "number", index) for index, each in enumerate(numbers)]
-        args, kwargs = unpack(form, fakes, numbers)
-        before, state = (
-            _contents((args, kwargs)),
-            State(self._kernel, list(find(FunctionType, [args, kwargs]))),
-        )
-        try:
-            result = self.run(self._kernel.host_code, args, kwargs)
-        except exc.Base:
-            raise
-        except RuntimeError as error:
-            reason = str(error).partition("\n")[0]
-            raise NotInGraph(f"host code fails on tensors that have no contents: {reason}") from error
-        finally:
-            self._autograd.finish()
-            has_changed = state.restore()
-        if has_changed or _contents((args, kwargs)) != before:
-            raise NotInGraph(
-                "host code changes Python's variables or containers, which a graph could not order"
-            )
-        if self.recording.captured or not self.recording.is_whole:
-            cause = (
-                "the kernel captures a tensor, so the graph could not order it with that tensor's other uses"
-            )
-            raise NotInGraph(
-                cause if self.recording.captured else "host code uses a tensor that is not strided"
-            )
+        result = self._rehearse(*unpack(form, fakes, numbers))
         leaves = Leaves()
         results_form = pack(result, leaves)
         layouts = [self._layout(each, fakes, leaves.tensors) for each in leaves.tensors]
@@ -130,16 +107,39 @@ class _GraphRecorder(SymbolicRecorder):
         written = [index for index, fake in enumerate(fakes) if self.recording.writes(fake)]
         nodes = [("argument", index) for index in written if self._needs_node(fakes[index])]
         nodes += [("result", index) for index in results.new() if self._needs_node(leaves.tensors[index])]
-        return Outline(written, results, self.recording.is_random, nodes), [
-            each for each, _ in self.conditions()
-        ]
+        if not (written or results.new()) and any(isinstance(step, Launch) for step in self.recording.steps):
+            raise NotInGraph("the kernel writes nothing that a graph sees, so the graph would drop it")
+        conditions = [each for each, _ in self.conditions()]
+        return Outline(written, results, self.recording.is_random, nodes), conditions
+
+    def _rehearse(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        before = _contents((args, kwargs))
+        state = State(self._kernel, list(find(FunctionType, [args, kwargs])))
+        try:
+            result = self.run(self._kernel.host_code, args, kwargs)
+        except RuntimeError as error:
+            has_guessed = self._has_guessed or self.recording.reads_data
+            if isinstance(error, exc.Base) and not (has_guessed and isinstance(error, exc.IndexOutOfRange)):
+                raise
+            reason = str(error).partition("\n")[0]
+            raise NotInGraph(f"host code fails on tensors that have no contents: {reason}") from error
+        finally:
+            self._autograd.finish()
+            has_changed = state.restore()
+        if has_changed or _contents((args, kwargs)) != before:
+            raise NotInGraph("host code changes Python's state, which a graph could not keep in order")
+        if self.recording.captured:
+            raise _captures("a tensor", None)
+        if not self.recording.is_whole:
+            raise NotInGraph("host code uses a tensor that is not plain and strided")
+        return result
 
     def size_at(self, site: Site) -> int:
         whole = max(site.min, next_power_of_2(site.extent or 1))
         sizes = [min(32, whole), whole, 1, 2 * whole, *(2 << step for step in range(_MOST_SAMPLES))]
         return max(site.min, sizes[self._sample])
 
-    def tunable(self, name: object, fragment: Any) -> Any:
+    def tunable(self, name: str, fragment: Any) -> Any:
         values = [super().tunable(name, fragment), fragment.values()[-1], *fragment.values()[:_MOST_SAMPLES]]
         return values[self._sample % len(values)]
 
@@ -150,26 +150,20 @@ class _GraphRecorder(SymbolicRecorder):
         tensors = [follow(path, step.inputs) for path in step.trace.tensors]
         for path, tensor in zip(step.trace.tensors, tensors, strict=True):
             if any(tensor is each for each in self.recording.captured):
-                name = self._kernel.host_code.name_of(step.root, path)
-                cause = f"the kernel captures the tensor `{name}`, so the graph could not order its uses"
-                raise NotInGraph(cause, "Pass the tensor as an argument.", step.location)
+                raise _captures(
+                    f"the tensor `{self._kernel.host_code.name_of(step.root, path)}`", step.location
+                )
         if step.trace.kernel.has_raw_accesses():
-            raise NotInGraph(
-                "the kernel reaches memory by its address, which a graph cannot follow", "", step.location
-            )
+            raise NotInGraph("a graph cannot follow a kernel's raw addresses", location=step.location)
         self._autograd.note_launch(step.trace, tensors)
         self._has_node |= any(tensors[at].requires_grad for at in step.trace.kernel.written())
 
     def _needs_node(self, tensor: torch.Tensor) -> bool:
-        if tensor.grad_fn is getattr(tensor, "given_grad_fn", None):
+        if tensor.grad_fn in self._given_nodes:
             return False
         if not self._has_node:
-            cause = (
-                "the kernel's host code computes a result that requires a gradient, which a graph would lose"
-            )
-            raise NotInGraph(
-                cause, "Call the kernel in a `torch.autograd.Function`, or under `torch.no_grad()`."
-            )
+            cause = "host code computes a result that requires a gradient, which a graph would lose"
+            raise NotInGraph(cause, "Call the kernel in a `torch.autograd.Function`, or under `no_grad`.")
         return True
 
     def _own(self, number: Any, *source: Any) -> Any:
@@ -178,6 +172,7 @@ class _GraphRecorder(SymbolicRecorder):
             return example(number)
         if number.node.expr not in self._inner:
             self._sources.append(source)
+            self._has_guessed |= number.node.hint is None
             self._inner[number.node.expr] = self.symbol("", example(number), is_size=source[0] != "number")
         return self._inner[number.node.expr]
 
@@ -187,8 +182,8 @@ class _GraphRecorder(SymbolicRecorder):
         base = tensor if tensor._base is None else tensor._base
         if tensor.requires_grad and not base.is_leaf:
             with self.fakes, torch.enable_grad():
-                fake = _NotALeaf.apply(fake, fake.new_empty(()).requires_grad_())
-            fake.given_grad_fn = fake.grad_fn
+                _NotALeaf.apply(fake, fake.new_empty(()).requires_grad_())  # type: ignore[no-untyped-call]
+            self._given_nodes.append(fake.grad_fn)
             return fake
         return fake.requires_grad_(tensor.requires_grad)
 
@@ -235,6 +230,14 @@ class _NotALeaf(torch.autograd.Function):
         return tensor
 
 
+def _captures(what: str, where: exc.Location | None) -> NotInGraph:
+    cause = f"the kernel captures {what}, so the graph could not order it with that tensor's other uses"
+    return NotInGraph(cause, "Pass the tensor as an argument.", where)
+
+
 def _contents(arguments: object) -> object:
+    """Symbols are compared by their examples, which adds no condition."""
     leaves = Leaves()
-    return pack(arguments, leaves), list(map(id, leaves.tensors)), list(map(repr, leaves.numbers))
+    form = pack(arguments, leaves)
+    layouts = [(id(each), *map(example, (*each.shape, *each.stride()))) for each in leaves.tensors]
+    return form, layouts, [repr(example(each)) for each in leaves.numbers]

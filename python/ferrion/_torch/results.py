@@ -154,7 +154,7 @@ class Results(NamedTuple):
             is_new = layout.argument is None
             if is_new and (found[at] in given or found.index(found[at]) != layout.first):
                 return None
-            if not is_new and found[at] != given[layout.argument]:
+            if layout.argument is not None and found[at] != given[layout.argument]:
                 return None
             if (
                 tensor.dtype != _dtype(layout)
@@ -165,7 +165,7 @@ class Results(NamedTuple):
             if is_new and not layout.within:
                 made.append(_laid_out(tensor, layout.strides))
                 continue
-            owner = tensor if is_new else tensors[layout.argument]
+            owner = tensor if layout.argument is None else tensors[layout.argument]
             offset = layout.within[0] if is_new else owner.storage_offset()
             strides = owner.stride() if layout.strides is None else layout.strides
             if tensor.storage_offset() != offset or not _has_strides(tensor, strides):

@@ -216,7 +216,9 @@ impl Function {
         for (at, Span { name, start, bytes, is_written, .. }) in spans.iter().enumerate() {
             lines.push(format!("const ferrion_int bytes{at} = {};", code(bytes)));
             lines.push(self.refuse(&format!("!{start} && bytes{at}"), &format!("{name} is null")));
-            for (before, other) in spans[..at].iter().enumerate().filter(|(_, it)| *is_written || it.is_written) {
+            for (before, other) in
+                spans[..at].iter().enumerate().filter(|(_, it)| *is_written || it.is_written)
+            {
                 let overlap = format!("ferrion_overlap({start}, bytes{at}, {}, bytes{before})", other.start);
                 lines.push(self.refuse(&overlap, &format!("{} and {name} must not overlap", other.name)));
             }
@@ -224,7 +226,8 @@ impl Function {
         for Span { name, start, alignment: Alignment { bytes, past }, .. } in &spans {
             let place = if *past == 0 { String::new() } else { format!("{past} bytes after an address ") };
             let problem = format!("{name} must be {place}aligned to {bytes} bytes");
-            lines.extend((*bytes > 1).then(|| self.refuse(&format!("{start} % {bytes} != {past}"), &problem)));
+            lines
+                .extend((*bytes > 1).then(|| self.refuse(&format!("{start} % {bytes} != {past}"), &problem)));
         }
         for condition in case.conditions.iter().filter(|it| !case.is_of_sizes(it)) {
             let problem = format!("its code needs {}", condition.describe(&case.program));
