@@ -48,7 +48,7 @@ pub struct Compiled {
 
 impl Compiled {
     /// A second entry of `source`, to be launched after the first with one thread and no parameters. It raises
-    /// the assertions that the first could only note.
+    /// the assertions that the first could only note. It waits for the first by itself, so it may be launched early.
     pub fn reporter(&self) -> Option<&'static str> {
         self.program.defers_failure.then_some(super::print::REPORTER)
     }

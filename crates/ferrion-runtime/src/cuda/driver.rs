@@ -20,6 +20,28 @@ pub struct Status(c_int);
 #[derive(Clone, Copy, Default)]
 pub struct EncodedMap([u64; 16]);
 
+/// A `CUlaunchAttribute` whose value is one int.
+#[repr(C, align(8))]
+pub struct LaunchAttribute([c_int; 18]);
+
+/// Programmatic stream serialisation: the kernel may start before the one ahead of it in the stream has ended.
+pub const START_EARLY: LaunchAttribute = {
+    let mut words = [0; 18];
+    (words[0], words[2]) = (6, 1);
+    LaunchAttribute(words)
+};
+
+/// A `CUlaunchConfig`.
+#[repr(C)]
+pub struct LaunchConfig<'a> {
+    pub grid: [c_uint; 3],
+    pub block: [c_uint; 3],
+    pub shared_bytes: c_uint,
+    pub stream: Handle,
+    pub attributes: &'a LaunchAttribute,
+    pub attribute_count: c_uint,
+}
+
 pub const DEVICE_MULTIPROCESSOR_COUNT: c_int = 16;
 pub const DEVICE_COMPUTE_CAPABILITY_MAJOR: c_int = 75;
 pub const DEVICE_COMPUTE_CAPABILITY_MINOR: c_int = 76;
@@ -67,6 +89,7 @@ library! {
             *mut *mut c_void, // parameters
             *mut *mut c_void // extra
         ) -> Status;
+        launch_with = c"cuLaunchKernelEx" (*const LaunchConfig<'_>, Handle, *mut *mut c_void, *mut *mut c_void) -> Status;
         encode_tensor_map = c"cuTensorMapEncodeTiled" (
             *mut EncodedMap,
             c_uint, // data type

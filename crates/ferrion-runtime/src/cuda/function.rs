@@ -134,9 +134,16 @@ impl Function {
             };
             driver.check(status, "launch the kernel")?;
             let Some(reporter) = self.reporter else { return Ok(()) };
-            // SAFETY: the reporter has no parameters.
-            let status =
-                unsafe { (driver.launch)(reporter, 1, 1, 1, 1, 1, 1, 0, Handle(stream.0), extra, extra) };
+            let config = driver::LaunchConfig {
+                grid: [1; 3],
+                block: [1; 3],
+                shared_bytes: 0,
+                stream: Handle(stream.0),
+                attributes: &driver::START_EARLY,
+                attribute_count: 1,
+            };
+            // SAFETY: the reporter has no parameters, and the driver copies the config.
+            let status = unsafe { (driver.launch_with)(&config, reporter, extra, extra) };
             driver.check(status, "launch the kernel")
         })
     }

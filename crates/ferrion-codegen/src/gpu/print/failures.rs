@@ -22,16 +22,17 @@ impl Printer<'_> {
         };
         self.define("fail", || {
             let cases: String = program.failures.iter().enumerate().map(case).collect();
-            format!("DEVICE void fail(int number) {{\n{cases}}}")
+            format!("__device__ int failure = -1;\nDEVICE void fail(int number) {{\n{cases}}}")
         });
+        let number = self.expr(number);
         if !program.defers_failure {
-            return self.apply("fail", [number]);
+            // One line on stderr is enough.
+            return format!("if (atomicCAS(&failure, -1, {number}) < 0) fail({number})");
         }
+        let wait = self.call("wait_for_earlier_kernel", &[]);
         self.define(REPORTER, || {
-            format!(
-                "__device__ int failure = -1;\nextern \"C\" __global__ void {REPORTER}() {{ fail(failure); }}"
-            )
+            format!("extern \"C\" __global__ void {REPORTER}() {{ {wait}; fail(failure); }}")
         });
-        format!("failure = {}", self.expr(number))
+        format!("failure = {number}")
     }
 }

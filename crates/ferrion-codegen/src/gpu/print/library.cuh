@@ -137,6 +137,10 @@ DEVICE i64 pause_for(i64 nanoseconds) {
   return now;
 }
 
+DEVICE void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+DEVICE void wait_for_earlier_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
 DEVICE void barrier(int id, int threads) { asm volatile("bar.sync %0, %1;" :: "r"(id), "r"(threads) : "memory"); }
 
 DEVICE void barrier_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" :: "r"(id), "r"(threads) : "memory"); }

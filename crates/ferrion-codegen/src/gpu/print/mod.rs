@@ -45,6 +45,10 @@ pub fn print(program: &Program, target: &Target, declaration: &Declaration) -> (
         body: String::new(),
         depth: 1,
     };
+    if program.defers_failure {
+        let start = printer.call("start_next_kernel", &[]);
+        printer.line(&(start + ";"));
+    }
     printer.statements(&program.body);
     let entry = text::entry(&program.name);
     let tensors = program

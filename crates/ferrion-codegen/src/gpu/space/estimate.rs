@@ -106,7 +106,8 @@ struct Way {
 impl Way {
     /// What the lowering will make of the warps.
     fn roles(self, profile: &Profile, target: &Target) -> Roles {
-        Roles::new(target, self.warps, self.resident.unwrap_or(1), profile.has_dots(), profile.has_dots())
+        let multiplies = !profile.dots.is_empty();
+        Roles::new(target, self.warps, self.resident.unwrap_or(1), multiplies, multiplies)
     }
 }
 
@@ -145,7 +146,8 @@ pub fn estimate(
             };
             for blocks in [1, 2].into_iter().filter(|_| warps <= 16) {
                 let stages = stages_in(blocks, profile.streamed_bytes, most.min(profile.turns.max(2.0)));
-                let persists = plain.roles(profile, target).producer.is_some()
+                let persists = profile.has_dots()
+                    && plain.roles(profile, target).producer.is_some()
                     && programs > f64::from(target.multiprocessors * blocks);
                 ways.push(Way { warps, stages, resident: persists.then_some(blocks) });
             }
@@ -239,6 +241,10 @@ fn tensor_cycles(profile: &Profile, target: &Target, way: Way, issue: f64, resid
     let mut cycles: f64 = profile.dots.iter().map(|dot| dot_cycles(dot, profile, target, &roles)).sum();
     // It takes a second warpgroup to keep the tensor cores busy while one works on what they gave it.
     let unhidden = if warps * resident < BUSY_WARPS { issue } else { 0.0 };
+    if !profile.dots.is_empty() && !profile.has_dots() {
+        // Multiply-adds share the schedulers with all other work, and each warp has one of them.
+        cycles = cycles * (SCHEDULERS / (warps * resident)).max(1.0) + issue;
+    }
     if profile.chains_dots {
         cycles +=
             profile.turns * CHAIN_STALL * (2.0 * warps.max(profile.dots[0].rows / 16.0) - warps) + unhidden;
@@ -313,8 +319,11 @@ fn occupancy(profile: &Profile, target: &Target, way: Way) -> Occupancy {
         + if way.stages > 1 || !profile.dots.is_empty() { f64::from(way.stages) * streams } else { 0.0 };
     let excess =
         (registers / limit).max(shared / f64::from(target.shared_bytes / way.resident.unwrap_or(1))).max(1.0);
-    // Registers go to whole warpgroups.
-    let with_producer = threads + if roles.producer.is_some() { WARPGROUP.into() } else { 0.0 };
+    // Beside wgmma, registers go to whole warpgroups.
+    let with_producer = match roles.producer {
+        Some(_) if profile.has_dots() => threads + f64::from(WARPGROUP),
+        _ => roles.threads().into(),
+    };
     let fitting = (f64::from(REGISTER_FILE) / (registers.min(limit) * with_producer))
         .min(f64::from(generation.resident_threads) / threads)
         .min(generation.resident_blocks.into())

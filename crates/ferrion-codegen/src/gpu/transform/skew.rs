@@ -111,6 +111,10 @@ impl Skew {
                 late.insert(0, *inst);
             }
         }
+        // The left operand is made by a cast, which a mask may follow.
+        let unmasked = if let Some(&Op::Select { on_true, .. }) = kernel.op(lhs) { on_true } else { lhs };
+        let is_cast = matches!(kernel.op(unmasked), Some(Op::Cast(_)))
+            && [lhs, unmasked].iter().all(|&value| self.uses.count(value) == 1);
         // What needs the last dot's result goes last, and after it what replaces the registers that it reads.
         let subject = |inst: &Inst| match *op(inst) {
             Op::Assert { condition, .. } => condition,
@@ -118,7 +122,7 @@ impl Skew {
         };
         let rank = |inst: &Inst| match subject(inst) {
             result if on_sum[result] => 2,
-            result if result == lhs && self.uses.count(lhs) == 1 && matches!(op(inst), Op::Cast(_)) => 3,
+            result if is_cast && [lhs, unmasked].contains(&result) => 3,
             _ => usize::from(self.uses.place(*inst).1 > self.uses.place(before).1),
         };
         let (head, mut rest): (Vec<Inst>, Vec<Inst>) =
