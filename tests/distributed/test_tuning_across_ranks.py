@@ -1,6 +1,7 @@
 import json
 import os
 import tempfile
+import warnings
 from unittest import mock
 
 import ferrion
@@ -80,3 +81,25 @@ def test_a_search_ends_with_one_config(r):
     dist.all_gather_object(everyones, repr(config), r.group)
     assert everyones == [repr(config)] * r.size
     assert torch.equal(searched(buffer, r.name), x.sum(0))
+
+
+@ferrion.kernel(configs=[{"block_sizes": [16, 32]}, {"block_sizes": [64, 16]}])
+def mirror_of_the_left(x, buffer, left: hl.constexpr, calls, group: hl.ProcessGroupName):
+    calls[0] += 1
+    out = torch.empty_like(x)
+    theirs = torch.ops.symm_mem.get_remote_tensors(buffer, group)[left]
+    for tile in hl.tile(x.size(0)):
+        buffer[tile] += x[tile]
+    for tile in hl.tile(x.size(0)):
+        out[tile] = theirs[x.size(0) - 1 - tile.index]
+    return out.clone() if left == 0 else out
+
+
+@on_ranks(2)
+def test_candidates_meet_between_their_loops_whatever_follows_on_each_rank(r):
+    x, buffer, calls = r.each(100), r.share(torch.zeros(100)), [0]
+    arguments = (x[r.rank].clone(), buffer, r.left, calls, r.name)
+    with warnings.catch_warnings(), mock.patch.dict(os.environ, FERRION_SKIP_CACHE="1"):
+        warnings.simplefilter("error", exc.ConfigsDisagree)
+        assert torch.equal(mirror_of_the_left(*arguments), x[r.left].flip(0))
+    assert (mirror_of_the_left.bind(arguments).config.origin, calls) == ("search", [1])
