@@ -132,7 +132,9 @@ class Case:
 
     def calls(self):
         """The calls of one kernel. The second must not take code that relies on facts of the first."""
-        return {0: [self, self.shifted()], 1: [self.shifted(), self]}.get(self.seed % 11, [self])
+        if self.seed % 7 and self.used()[1] == self.parameters():
+            return [self]
+        return [self, self.shifted()][:: 1 if self.seed % 4 < 2 else -1]
 
     def parameters(self):
         return {name: value for name, value in self.used()[1].items() if re.fullmatch(r"s\d+", name)}

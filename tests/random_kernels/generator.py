@@ -383,6 +383,8 @@ class Generator(Expressions, Strays, HostCode):
             self.emit(header)
             self.lines = self.lines[-1].body
         self.body()
+        if self.chance(0.3):
+            self.attempt(self.choice([self.stray, self.stray, self.discarded, self.lane_by_lane]))
         self.store_unused(self.vars)
         before, after = self.host_code(top)
         return before + self.host_lines + top + after

@@ -3,6 +3,7 @@
 import ferrion
 import ferrion.language as hl
 import pytest
+import torch
 from support import check, ones
 
 
@@ -28,6 +29,18 @@ def test_products_after_a_small_call(formula, static):
 
     for n in 101, 50001:
         check(last(ones(n), n), [2 / formula(n, n - 1)])
+
+
+def test_bound_that_is_a_rounded_float():
+    @ferrion.kernel(autotune_effort="none")
+    def crates(items):
+        out = torch.zeros_like(items)
+        for i in hl.grid(items.size(0)):
+            for crate in hl.tile(torch.ceil(items[i] / 6), block_size=4):
+                out[i] += torch.ones_like(crate.index).sum()
+        return out
+
+    check(crates(ones(8).cumsum(0) * 4 - 4), [0, 1, 2, 2, 3, 4, 4, 5])
 
 
 def test_size_that_a_loop_adds_up():

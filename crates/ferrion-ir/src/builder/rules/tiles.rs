@@ -3,7 +3,8 @@
 use super::promote::{fits, fits_in};
 use crate::builder::{Block, Builder, Operand, Reduction};
 use crate::{
-    Axis, BinaryOp, CompareOp, DType, ErrorKind, GridDim, Op, Result, Size, Step, Type, Value, named_enum,
+    Axis, BinaryOp, CompareOp, DType, ErrorKind, GridDim, Op, Result, Size, Step, Type, UnaryOp, Value,
+    named_enum,
 };
 use cranelift_entity::entity_impl;
 
@@ -141,10 +142,25 @@ impl Builder {
 
     /// An integer from a loop's header, as a constant or a scalar.
     pub(crate) fn loop_bound(&mut self, bound: Operand) -> Result<Operand> {
-        if self.dtype(bound).is_float() {
-            return Err(self.error(ErrorKind::InvalidTileRange, "the bounds of a loop must be integers", ""));
+        if self.dtype(bound).is_float() && !bound.value().is_some_and(|value| self.is_rounded(value)) {
+            let remedy = "Round it first, or divide with `//`.";
+            return Err(self.error(
+                ErrorKind::InvalidTileRange,
+                "the bounds of a loop must be integers",
+                remedy,
+            ));
         }
         self.item(bound, DType::I64)
+    }
+
+    fn is_rounded(&self, value: Value) -> bool {
+        match self.kernel.op(value) {
+            Some(&(Op::Cast(source) | Op::View { source, .. })) => self.is_rounded(source),
+            op => matches!(
+                op,
+                Some(Op::Unary(UnaryOp::Ceil | UnaryOp::Floor | UnaryOp::Trunc | UnaryOp::Round, _))
+            ),
+        }
     }
 
     /// A bound that was loaded takes the index dtype, since the tile's positions have it.
