@@ -58,8 +58,7 @@ def _flows(trace: Trace, tensors: Sequence[torch.Tensor]) -> list[_Flow]:
 
 
 class Call:
-    """The launches of one call. One that writes a leaf which needs a gradient makes it an optimiser's step.
-    """
+    """The launches of one call. One that writes a leaf which needs a gradient makes it an optimiser's step."""
 
     def __init__(self) -> None:
         self._is_step = False

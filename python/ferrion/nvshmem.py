@@ -96,7 +96,7 @@ def _transfer(way: str, dest: _Span, source: _Span, count: Any, pe: Any, form: s
 
     def copy(pe: int) -> None:
         both = spans(pe, None) if way == "put" else spans(None, pe)
-        _in_chunks(count, both, lambda to, at: both[0][0]._store(to, both[1][0][at]))
+        _in_chunks(count, both, lambda to, at: both[0][0].store_block(to, both[1][0][at]))
 
     if not group.spans_nodes:
         group.on_rank(pe, copy)

@@ -477,3 +477,13 @@ def test_a_class_that_a_metaclass_registers(rescale):
 
     follows(lambda v: Epilogue().apply(v), rescale)
     assert registered == [Epilogue]
+
+
+def test_text_that_is_made_of_host_values():
+    options = types.SimpleNamespace(gains=[1.0], inner=types.SimpleNamespace(mode="a"))
+    follows(
+        lambda v: v * len(f"{options.gains}{[options.inner]}"),
+        lambda: options.gains.insert(0, 0.125),
+        setting(options, "gains", [2.0, 2.0]),
+        setting(options.inner, "mode", "abc"),
+    )

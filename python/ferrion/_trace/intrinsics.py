@@ -114,8 +114,8 @@ class StackTensor(Memory):
     def shape(self) -> tuple[Any, ...]:
         return (*self.dev_ptrs.shape, *self.tensor_like.shape)
 
-    def _memory(self) -> MemoryParam:
-        return self.tensor_like._tensor_param(), self.dev_ptrs.value
+    def as_memory(self) -> MemoryParam:
+        return self.tensor_like.as_parameter(), self.dev_ptrs.value
 
     def __repr__(self) -> str:
         return f"<stack of {self.tensor_like!r}>"
@@ -139,18 +139,18 @@ def load(
     tensor: Any, index: Sequence[Any], extra_mask: Any = None, eviction_policy: str | None = None
 ) -> Any:
     """`tensor[index]`, with 0 where `extra_mask` is false. `eviction_policy` is accepted and unused."""
-    return _memory(tensor)._load(index, extra_mask)
+    return _memory(tensor).load_block(index, extra_mask)
 
 
 def store(tensor: Any, index: Sequence[Any], value: Any, extra_mask: Any = None) -> None:
     """`tensor[index] = value`, except where `extra_mask` is false."""
-    _memory(tensor, exc.DeviceTensorSubscriptAssignmentNotAllowed)._store(index, value, extra_mask)
+    _memory(tensor, exc.DeviceTensorSubscriptAssignmentNotAllowed).store_block(index, value, extra_mask)
 
 
 def _atomic(
     op: str, target: Any, index: Sequence[Any], value: Any, expected: Operand | None, sem: str
 ) -> Any:
-    memory = _memory(target, exc.AtomicOnDeviceTensor)._memory()
+    memory = _memory(target, exc.AtomicOnDeviceTensor).as_memory()
     return Block(builder().atomic(op, memory, _subscript(index), unwrap(value), expected, sem))
 
 

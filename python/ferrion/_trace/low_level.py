@@ -44,7 +44,7 @@ def _load_groups(storage: Any, offsets: Any, mask: Any, *dtypes: torch.dtype) ->
     if not isinstance(storage, Memory) or storage.dtype not in dtypes:
         raise exc.InvalidAPIUsage(f"expected a host tensor of {' or '.join(map(str, dtypes))}")
     mask = None if mask is None else unwrap(mask)
-    return tuple(map(Block, _native.load_groups(builder(), storage._tensor_param(), as_block(offsets), mask)))
+    return tuple(map(Block, _native.load_groups(builder(), storage.as_parameter(), as_block(offsets), mask)))
 
 
 def load_float4_e2m1fn_x16_to_float16(

@@ -17,6 +17,7 @@ import torch
 from .. import exc
 from .._guards import path_to
 from .classes import original
+from .context import is_building
 from .device_builtins import host_type
 from .libraries import Kind, is_library, kind_of
 from .places import Finder, Place
@@ -196,8 +197,8 @@ class HostObject(StandIn):
         return issubclass(original(kind), _parts(self)[2])
 
     def __repr__(self) -> str:
-        _, place, value = _parts(self)
-        return f"<host {type(value).__name__} {place.name}>"
+        finder, place, _ = _parts(self)
+        return str(finder.ask(place, repr)) if is_building() else f"<host object {place.name}>"
 
 
 class HostFunction(HostObject):

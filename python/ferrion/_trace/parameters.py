@@ -173,14 +173,18 @@ class HostTensor(Memory):
         _check_plain(name, tensor)
         self.path, self.name, self.place = path, name, tensor.device
         self._parameters, self._find_attribute = parameters, find_attribute
-        self._type, self._dtype = type(tensor), tensor.dtype
+        self._type, self.actual_dtype = type(tensor), tensor.dtype
         given: dict[_Measure, Sequence[Any]] = {"size": tensor.shape, "stride": tensor.stride()}
         self.actual = {kind: tuple(map(example, numbers)) for kind, numbers in given.items()}
         self._is_symbolic = {kind: list(map(is_symbolic, numbers)) for kind, numbers in given.items()}
         self._dims: dict[tuple[_Measure, int], Any] = {}
         self._read: dict[str, object] = {}
-        self._param: int | None = None
-        address, is_cpu, itemsize = parameters.address(tensor), self.place.type == "cpu", self._dtype.itemsize
+        self.parameter: int | None = None
+        address, is_cpu, itemsize = (
+            parameters.address(tensor),
+            self.place.type == "cpu",
+            self.actual_dtype.itemsize,
+        )
         self.facts = _native.TensorFacts(address, is_cpu, itemsize, *self.actual.values())
         self.span = range(address, self.facts.stop)
         storage, before = tensor.untyped_storage(), tensor.storage_offset() * itemsize
@@ -195,10 +199,10 @@ class HostTensor(Memory):
     def attribute(self, name: str) -> Any:
         return (self._find_attribute or super().attribute)(name)
 
-    def _tensor_param(self) -> int:
-        if self._param is None:
-            if self._dtype not in IR_DTYPES:
-                cause = f"`{self.name}` has dtype {self._dtype}, which kernels cannot use"
+    def as_parameter(self) -> int:
+        if self.parameter is None:
+            if self.actual_dtype not in IR_DTYPES:
+                cause = f"`{self.name}` has dtype {self.actual_dtype}, which kernels cannot use"
                 raise exc.UnsupportedPythonType(
                     cause, "Pass a view of it in another dtype: `x.view(torch.uint8)`."
                 )
@@ -213,16 +217,16 @@ class HostTensor(Memory):
             strides: list[Operand] = list(map(unwrap, self.stride()))
             alignment, wide = self.facts.alignment, self.facts.is_wide
             alias_set = self._parameters.add_tensor(self)
-            dtype, builder = IR_DTYPES[self._dtype], self._parameters.builder
-            self._param = builder.add_tensor(self.name, dtype, sizes, strides, alignment, wide, alias_set)
-        return self._param
+            dtype, builder = IR_DTYPES[self.actual_dtype], self._parameters.builder
+            self.parameter = builder.add_tensor(self.name, dtype, sizes, strides, alignment, wide, alias_set)
+        return self.parameter
 
     def guard_metadata(self) -> None:
         """Guards what was read of it, where the kernel's signature does not say so already."""
         guard = self._parameters.guard
-        if self._param is not None:
+        if self.parameter is not None:
             # The signature knows a packed dtype only as bytes.
-            implied = ("ndim",) if IR_DTYPES[self._dtype] == "u8" else ("ndim", "dtype")
+            implied = ("ndim",) if IR_DTYPES[self.actual_dtype] == "u8" else ("ndim", "dtype")
             self._read = {name: value for name, value in self._read.items() if name not in implied}
         else:
             guard(self.path, "type", self._type)
@@ -245,7 +249,7 @@ class HostTensor(Memory):
             is_symbol = self._is_symbolic[kind][dim] and value != 1
             if is_symbol or not (constant or parameters.options.static_shapes):
                 matters = kind == "stride" or self.actual["stride"][dim] == 1
-                multiples = _native.vector_multiples(self._dtype.itemsize) if matters else ()
+                multiples = _native.vector_multiples(self.actual_dtype.itemsize) if matters else ()
                 value = parameters.index((*self.path, key), f"{self.name}_{kind}{key[1]}", value, multiples)
             self._dims[key] = value
         return self._dims[key]
@@ -262,12 +266,12 @@ class HostTensor(Memory):
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
-        self._read["dtype"] = self._dtype
-        return self._dtype
+        self._read["dtype"] = self.actual_dtype
+        return self.actual_dtype
 
     @property
     def device(self) -> torch.device:
-        if self._param is None:
+        if self.parameter is None:
             self._read["device"] = self.place
         return self.place
 

@@ -60,7 +60,7 @@ class Pad(NamedTuple):
     length: int
 
     def of(self, ranks: Any) -> Any:
-        return self.words._tensor_param(), unwrap(self.table[ranks])
+        return self.words.as_parameter(), unwrap(self.table[ranks])
 
 
 def ranks() -> Ranks:
@@ -81,7 +81,7 @@ def atomic(
     expected: Any = None,
     mask: Any = None,
 ) -> Any:
-    memory = memory._memory() if isinstance(memory, HostTensor) else memory
+    memory = memory.as_memory() if isinstance(memory, HostTensor) else memory
     values = unwrap(value), None if expected is None else unwrap(expected)
     mask = None if mask is None else unwrap(mask)
     return Block(_native.atomic_where(builder(), op, memory, subscript(index), values, order, mask))
@@ -138,10 +138,10 @@ class Ranks:
         parameters, shapes = self._parameters, {}
         for position, tensor in enumerate(parameters.seen):
             region = handle.registry.find(tensor.span.start)
-            if tensor._param is not None and (region or self.shares_all):
-                _native.share(parameters.builder, tensor._param)
+            if tensor.parameter is not None and (region or self.shares_all):
+                _native.share(parameters.builder, tensor.parameter)
             if region and position < self._user_tensors and region.handle.group is self.link.group:
-                shapes[tensor.name] = f"{tensor._dtype}{list(tensor.actual['size'])}"
+                shapes[tensor.name] = f"{tensor.actual_dtype}{list(tensor.actual['size'])}"
         bounds = [parameters.builder.example(each) for each in _native.grid_bounds(parameters.builder)]
         facts = {"the bounds of its loop": bounds, "its symmetric tensors": sorted(shapes.values())}
         return dataclasses.replace(
@@ -305,11 +305,11 @@ class Ranks:
             | origin
             | minimum(self.place[0], faults.LAST_PROGRAM) << faults.PROGRAM_SHIFT
         )
-        everyone = own._tensor_param(), unwrap(table[self.rank if self.spans_nodes else self.lanes()])
+        everyone = own.as_parameter(), unwrap(table[self.rank if self.spans_nodes else self.lanes()])
         atomic("cas", everyone, [0], word, "relaxed", expected=0, mask=code != 0)
         _native.fence(builder())
         first = atomic("or", own, [0], 0, "relaxed")
-        builder().store((own._tensor_param(), number(self._record).value), [0], first.value, None)
+        builder().store((own.as_parameter(), number(self._record).value), [0], first.value, None)
 
     def wait(self, attempt: Attempt, state: Sequence[Any]) -> list[Any]:
         """Repeats `attempt` while it gives the code of being late, and gives its last state."""

@@ -159,14 +159,12 @@ class Scalar(_Computed):
         return int(self).bit_length()
 
     def __format__(self, specification: str) -> str:
-        known = builder().specialize(self.value)
-        return repr(self) if known is None else format(known, specification)
-
-    def __str__(self) -> str:
-        return format(self)
+        """Text that is made of it, also inside a container, has its value where the host knows that."""
+        known = builder().specialize(self.value) if is_building() else None
+        return f"<scalar {self.value.dtype}>" if known is None else format(known, specification)
 
     def __repr__(self) -> str:
-        return f"<scalar {self.value.dtype}>"
+        return format(self)
 
 
 class Shape(tuple[Any, ...]):
@@ -320,28 +318,28 @@ class Memory(Proxy, StandIn):
         """One that PyTorch's tensors do not have."""
         raise AttributeError(f"a host tensor has no `{name}`")
 
-    def _tensor_param(self) -> int:
+    def as_parameter(self) -> int:
         raise NotImplementedError
 
-    def _memory(self) -> MemoryParam:
-        return self._tensor_param(), None
+    def as_memory(self) -> MemoryParam:
+        return self.as_parameter(), None
 
-    def _load(self, index: object, mask: object = None) -> Block:
-        value = builder().load(self._memory(), subscript(index), None if mask is None else unwrap(mask))
+    def load_block(self, index: object, mask: object = None) -> Block:
+        value = builder().load(self.as_memory(), subscript(index), None if mask is None else unwrap(mask))
         block = Block(value, self.dtype if self.dtype in OPAQUE_DTYPES else None)
         block.is_loaded = True
         return block
 
-    def _store(self, index: object, value: object, mask: object = None) -> None:
+    def store_block(self, index: object, value: object, mask: object = None) -> None:
         value = value[...] if isinstance(value, Memory) else value
         stored = value.value if isinstance(value, Block) and value.opaque == self.dtype else unwrap(value)
-        builder().store(self._memory(), subscript(index), stored, None if mask is None else unwrap(mask))
+        builder().store(self.as_memory(), subscript(index), stored, None if mask is None else unwrap(mask))
 
     def __getitem__(self, index: object) -> Block:
-        return self._load(index)
+        return self.load_block(index)
 
     def __setitem__(self, index: object, value: object) -> None:
-        self._store(index, value)
+        self.store_block(index, value)
 
     def item(self) -> Any:
         return self[...].item()
