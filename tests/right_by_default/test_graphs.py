@@ -1,5 +1,6 @@
 """A graph that holds a kernel gives what the plain calls would, or raises."""
 
+import collections
 import functools
 import os
 import types
@@ -47,7 +48,7 @@ def test_state_that_sizes_a_result_is_guarded(monkeypatch):
             return self.depth * table["inner"][0].width * cell * REPEATS
 
     options, table, cell = Options(), {"inner": [types.SimpleNamespace(width=1)], "step": 0}, 1
-    mean = whole(repeating(lambda: options.count()))
+    mean = whole(repeating(options.count))
     assert mean(ones(8)) == (1, 8)
     monkeypatch.setitem(globals(), "REPEATS", 2)
     assert mean(ones(8)) == (1, 16)
@@ -128,6 +129,27 @@ def test_host_code_that_counts_runs_once_a_call(is_argument):
     state = {"step": 0} if is_argument else outer
     run = compiled(lambda x: step(x, state if is_argument else None) * state["step"])
     check(torch.cat([run(ones(1)), run(ones(1))]), [2, 6])
+
+
+def test_making_a_graph_leaves_a_helpers_state_alone():
+    recent = collections.deque()
+
+    def note(log=[]):  # noqa: B006
+        log.append(1)
+        recent.append(1)
+        note.calls += 1
+        return len(log), len(recent), note.calls
+
+    note.calls = 0
+
+    @kernel
+    def noted(x):
+        note()
+        for t in hl.tile(x.size(0)):
+            x[t] = x[t] + 1
+
+    compiled(lambda x: noted(x))(ones(4))
+    assert note() == (2, 2, 2)
 
 
 def test_host_code_sees_the_callers_gradient_mode():

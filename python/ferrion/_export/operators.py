@@ -18,9 +18,9 @@ from .._kernel import kernel
 from .._record import Fill, Operator
 from .._tensors import find, replace
 
-_aten = torch.ops.aten
+_aten, _prims = torch.ops.aten, torch.ops.prims
 _NAMESPACES = (torch, torch.nn.functional, torch.special)
-_COPIES = {_aten.clone: 0, _aten._to_copy: 0, _aten.copy_: 1, _aten.fill_: 1}
+_COPIES = {_aten.clone: 0, _aten._to_copy: 0, _aten.copy_: 1, _aten.fill_: 1, _prims.copy_to: 1}
 """Each with the position of its source."""
 _DRAWS = {_aten.rand, _aten.rand_like, _aten.randn, _aten.randn_like, _aten.randint, _aten.randint_like}
 
@@ -62,7 +62,7 @@ def perform(step: Fill | Operator, launch: Launcher, next_seed: Callable[[], tup
         return each(result, [step.args[_COPIES[operator]]], lambda _, block: block.to(dtype))
     if operator is _aten.scalar_tensor:
         return fill(result, step.args[0], dtype)
-    if operator is _aten.arange:
+    if operator in (_aten.arange, _prims.iota):
         start, stride = arguments.get("start", 0), arguments.get("step", 1)
         return each(result, [], lambda tile: (tile[0].index.long() * stride + start).to(dtype))
     if operator is _aten.cat:

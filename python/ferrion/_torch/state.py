@@ -7,10 +7,12 @@ must leave the state alone.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import copy
 import dis
 import enum
+import functools
 import inspect
 import keyword
 from collections.abc import Callable, Iterator, Sequence
@@ -81,7 +83,7 @@ class State:
         containers = [(now, old) for now, old in self._containers.values() if _ids(now) != _ids(old)]
         for now, old in containers:
             now.clear()
-            (now.extend if isinstance(now, list) else now.update)(old)
+            (now.update if isinstance(now, (dict, set)) else now.extend)(old)
         return bool(slots or containers)
 
     def _enter(self, value: Any) -> None:
@@ -98,6 +100,10 @@ class State:
         for name in sorted({each.argval for each in instructions if each.opname.endswith("_GLOBAL")}):
             if name.isidentifier():
                 self._add(probe, name, self._slot(function.__globals__, name), 0)
+        if function not in self._passed:
+            self._add_held(
+                probe, [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()], 0
+            )
 
     def _is_foreign(self, function: FunctionType) -> bool:
         """The functions of other installed packages keep their state to themselves."""
@@ -115,16 +121,28 @@ class State:
         if value is None or isinstance(value, (bool, enum.Enum, FunctionType, BuiltinFunctionType)):
             probe.tests.append(f"{text} is {probe.constant(value)}")
             self._enter(value)
+            if isinstance(value, FunctionType) and not self._is_foreign(value):
+                self._add_attributes(probe, text, value, depth)
         elif isinstance(value, _COMPARED):
             probe.tests += [f"{text} == {probe.constant(value)}"] * (
                 type(value) in _COMPARED and value == value
             )
         elif isinstance(value, (MethodType, Kernel)):
             self._enter(value)
-        elif isinstance(value, (tuple, list, dict, set)):
+            self._add_held(probe, [getattr(value, "__self__", None)], depth)
+        elif isinstance(value, functools.partial):
+            self._enter(value.func)
+            self._add_held(probe, [*value.args, *value.keywords.values()], depth)
+        elif isinstance(value, (tuple, list, dict, set, collections.deque)):
             self._add_items(probe, text, value, depth)
         elif not is_library(value):
             self._add_attributes(probe, text, value, depth)
+
+    def _add_held(self, probe: _Probe, values: Sequence[Any], depth: int) -> None:
+        """These are not replaced, but their insides may change."""
+        for value in values:
+            if not isinstance(value, (*_COMPARED, type(None), torch.Tensor)):
+                self._add(probe, probe.constant(value), value, depth + 1)
 
     def _add_items(self, probe: _Probe, text: str, value: Any, depth: int) -> None:
         probe.tests.append(f"{probe.constant(len)}({text}) == {len(value)}")
