@@ -111,9 +111,9 @@ def test_an_array_is_not_taken_for_a_tensor(device):
         copy(torch.empty(5, device=device), torch.ones(5).numpy())
 
 
-def test_tensors_without_memory_are_refused():
-    with pytest.raises(exc.Unsupported, match="meta"):
-        double(torch.empty(8, device="meta"))
+def test_tensors_without_memory_reach_no_launch():
+    result = double(torch.empty(8, device="meta"))
+    assert result.is_meta and result.shape == (8,)
 
 
 def test_a_hit_runs_no_python_but_the_host_code(native, device):

@@ -58,7 +58,7 @@ def _flows(trace: Trace, tensors: Sequence[torch.Tensor]) -> list[_Flow]:
 
 
 class Call:
-    """The launches of one call. One that writes a leaf which needs a gradient makes it an optimiser's step."""
+    """The launches of one call. Writing a leaf that needs a gradient makes it an optimiser's step."""
 
     def __init__(self) -> None:
         self._is_step = False
@@ -69,7 +69,7 @@ class Call:
         """Comes before the launch, while `tensors` still hold what it reads."""
         flows = _flows(trace, tensors)
         for written, sources, _ in flows:
-            if any(forward_ad.unpack_dual(each).tangent is not None for each in (written, *sources)):
+            if any(map(_has_tangent, (written, *sources))):
                 raise no_derivative(trace.name, trace.location)
         if not torch.is_grad_enabled():
             return
@@ -116,6 +116,10 @@ def as_one_launch(function: _F) -> _F:
     return cast(_F, call)
 
 
+def _has_tangent(tensor: torch.Tensor) -> bool:
+    return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
+
+
 def _base(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
@@ -147,7 +151,7 @@ class _Write(torch.autograd.Function):
         return written
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[Any, ...]:
         if gradient is None:
             return (None,) * len(ctx.needs_input_grad)
         earlier, *sources = ctx.gradients(gradient)

@@ -17,7 +17,7 @@ import numbers
 import operator
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType, ModuleType
 from typing import Any
 
@@ -361,7 +361,7 @@ class Inputs:
         )
         if has_state or not is_library(kind):
             return None
-        how = Kind.PURE if kind.__hash__ and value in registry.FUNCTIONS else kind_of(value)
+        how = Kind.PURE if isinstance(value, Hashable) and value in registry.FUNCTIONS else kind_of(value)
         if how is Kind.PURE:
             return self._fixed(place, value, value)
         wrapper = Query if how is Kind.QUERY else HostObject

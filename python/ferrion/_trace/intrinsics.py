@@ -82,7 +82,7 @@ def split(tensor: Any) -> tuple[Any, ...]:
         raise exc.ShapeMismatch(
             "`hl.split` needs a last dimension of length 2", "Reshape to `[..., 2]` first."
         )
-    return call("unbind", tensor, -1)
+    return tuple(call("unbind", tensor, -1))
 
 
 def join(tensor0: Any, tensor1: Any) -> Any:

@@ -150,7 +150,8 @@ class HostObject(StandIn):
         if not isinstance(value, Collection) or hasattr(value, "__array__"):
             cause = f"device code loops over a {type(value).__name__}"
             raise exc.InvalidDeviceForLoop(cause, "Make it a list before the loop.")
-        return iter(finder.take(place, ("through", tuple)))
+        items: tuple[Any, ...] = finder.take(place, ("through", tuple))
+        return iter(items)
 
     @_special
     def __contains__(self, item: object) -> bool:
@@ -175,7 +176,8 @@ class HostObject(StandIn):
     @_special
     def __eq__(self, other: object) -> bool:
         finder, _, value = _parts(self)
-        if type(value).__eq__ is object.__eq__ or other is None or other is self:
+        is_by_identity = not any("__eq__" in vars(kind) for kind in type(value).__mro__[:-1])
+        if is_by_identity or other is None or other is self:
             return finder.identical(self, other)
         return _compare(self, operator.eq, other)
 

@@ -30,7 +30,7 @@ def get_num_sm(device: torch.device, *, reserved_sms: int = 0) -> int:
 
 
 def _with_helions_defaults(decorator: Callable[..., Any]) -> Callable[..., Any]:
-    """Helion's float32 products use TF32 whatever PyTorch is set to, and its kernels' speed counts on that."""
+    """Helion's float32 products use TF32 whatever PyTorch is set to, and its kernels count on that."""
 
     @functools.wraps(decorator)
     def kernel(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
