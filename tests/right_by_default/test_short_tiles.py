@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from ferrion import _debug
-from support import DEVICE, check
+from support import DEVICE, check, host_only
 
 TILE = 16
 
@@ -99,6 +99,16 @@ def test_a_short_tile_ends_at_its_last_valid_lane(text):
     with _debug.engine("interpreter" if DEVICE == "cpu" else "native"):
         got = run(function, x.to(DEVICE), 1)
     check(got[:, 0], torch.stack([function(part) for part in x.split(TILE)]))
+
+
+@host_only
+@pytest.mark.parametrize("function", [lambda v: v[2], lambda v: v[-3], lambda v: v.kthvalue(3).values])
+def test_an_element_that_a_short_tile_lacks(function):
+    x = torch.arange(TILE + 3.0)
+    with _debug.engine("interpreter"):
+        check(run(function, x, 1)[:, 0], torch.stack([function(part) for part in x.split(TILE)]))
+        with pytest.raises(ferrion.exc.IndexOutOfRange):
+            run(function, x[:-1], 1)
 
 
 @pytest.mark.parametrize("function", [lambda v: v.flip(1), lambda v: v.roll(1, 1)], ids=["flip", "roll"])

@@ -55,13 +55,14 @@ impl Builder {
             let values = [self.convert(at, dtype), self.convert(count, dtype)];
             positions.value = self.formula(values, |[at, count]| at.lt(0).then(at + count, at));
         }
-        // A fixed pattern over all lanes, as in `v[3]` or `v[arange(8) ^ 1]`, may pass invalid lanes on as
-        // such.
-        let is_pattern = at.block().is_none_or(|index| {
-            !self.axes_of(index.value).contains(&axis) && self.is_pattern(index.value, SEARCH_DEPTH)
-        });
-        let limit = if is_pattern { length } else { self.valid_extent(block, dim) };
-        if self.scalar_constant(positions.value).is_none() {
+        let is_apart = self.rank(at) > 0 && !self.axes(at).contains(&axis);
+        let limit = match at.block() {
+            None => self.valid_count(axis),
+            // A fixed pattern over all lanes, as in `v[arange(8) ^ 1]`, passes invalid ones on as such.
+            Some(index) if is_apart && self.is_pattern(index.value, SEARCH_DEPTH) => length,
+            Some(_) => self.valid_extent(block, dim),
+        };
+        if self.scalar_constant(positions.value).is_none() || self.running_tile(axis).is_some() {
             positions = self.checked_position(positions, limit, "a subscript")?;
         }
         self.take(block, dim, positions)
