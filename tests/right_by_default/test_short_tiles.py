@@ -58,15 +58,17 @@ def test_topk_of_a_slice_that_ends_at_a_run_time_position(engine):
     check(best_so_far(torch.tensor([-3.0, -1, -2], device=DEVICE)), [[-3, -math.inf], [-1, -3], [-1, -2]])
 
 
-def test_topk_of_more_lanes_than_a_tuned_tile_has():
-    @ferrion.kernel(config=ferrion.Config(block_sizes=[4]))
+@pytest.mark.parametrize(("length", "block_size"), [(3, 4), (12, 16)])
+def test_topk_of_one_tuned_tile_that_may_have_too_few_lanes(engine, length, block_size):
+    @ferrion.kernel(config=ferrion.Config(block_sizes=[block_size]))
     def best(x):
         out = x.new_empty(1, 10)
         for t in hl.tile(x.size(0)):
             out[0, :] = x[t].topk(10).values
         return out
 
-    check(best(torch.tensor([-3.0, -1, -2], device=DEVICE))[0], [-1, -2, -3] + [-math.inf] * 7)
+    x = -1.0 - torch.randperm(length, device=DEVICE)
+    check(best(x)[0], F.pad(x, (0, 10), value=-math.inf).topk(10).values)
 
 
 def weighted(v):

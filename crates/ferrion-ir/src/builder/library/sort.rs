@@ -139,12 +139,16 @@ impl Builder {
         if !matches!(axis, Axis::Fixed(..=SELECTION_ROUNDS)) {
             let sorted = self.sorted_positions(block, own, largest)?;
             let mut axes = axes;
-            let lanes = self.lane_count(std::mem::replace(&mut axes[own], axis));
-            let values = [self.positions(DType::I32, &axes, own), self.cast(lanes, DType::I32)];
-            let mut first = self.pick(sorted, own, values[0]);
-            if self.static_lanes(self.axes_of(sorted)[own]).is_none_or(|lanes| count > lanes.into()) {
-                first = self.formula([first, values[0], values[1]], |[first, at, lanes]| {
-                    first.unless(at.ge(lanes), NOWHERE)
+            let lanes = self.static_lanes(std::mem::replace(&mut axes[own], axis));
+            let places = self.positions(DType::I32, &axes, own);
+            let mut first = self.pick(sorted, own, places);
+            // The block may have fewer lanes than are wanted.
+            if lanes.is_none_or(|lanes| count > lanes.into()) {
+                let ones = self.formula([sorted], |[at]| at.lt(INVALID).to(DType::I32));
+                let valid = self.fold(BinaryOp::Add, ones, own);
+                let valid = self.insert_axis(valid.into(), own, axis).value;
+                first = self.formula([first, places, valid], |[first, at, valid]| {
+                    first.unless(at.ge(valid), NOWHERE)
                 });
             }
             return self.arranged(block, own, first, largest);
