@@ -54,6 +54,16 @@ def take_after_a_loop(x, index):
     return out
 
 
+def take_in_a_loop(x, index):
+    out = x.new_empty(index.size(0))
+    for i in hl.grid(index.size(0)):
+        first = index[i]
+        for j in range(1):
+            at = first + j
+            out[i] = x[at]
+    return out
+
+
 def put(x, index):
     for t in hl.tile(index.size(0)):
         x[index[t]] = -1.0
@@ -64,7 +74,7 @@ def put_atomically(x, index):
         hl.atomic_min(x, [index[t]], -1.0)
 
 
-TAKES, PUTS = [take, take_one_by_one, take_rows, take_after_a_loop], [put, put_atomically]
+TAKES, PUTS = [take, take_one_by_one, take_rows, take_after_a_loop, take_in_a_loop], [put, put_atomically]
 
 
 @pytest.mark.parametrize("function", TAKES)

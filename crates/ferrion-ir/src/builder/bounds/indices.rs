@@ -48,7 +48,7 @@ impl Checker<'_> {
             .collect()
     }
 
-    /// The lanes that an index spoils, where `sides` do not all hold and `mask` does.
+    /// The lanes that an index spoils, where `sides` do not all hold and `guards` do.
     fn spoiled(&mut self, sides: &[Value], dims: &[usize], guards: Vec<Guard>, axes: &[Axis]) -> Spoiled {
         let value = sides.iter().fold(sides[0], |all, &side| self.editor.binary(BinaryOp::And, all, side));
         let spoiled = Spoiled::new(Mask { value, dims: dims.into() });
@@ -87,18 +87,17 @@ impl Checker<'_> {
         let Some(old) = self.editor.kernel.insts[inst].op.access().cloned() else { return };
         let mut new = old.clone();
         self.editor.loc = self.loc(inst);
-        for (dim, mut proved) in
-            self.proved_sides(inst, &old).into_iter().enumerate().filter(|(_, it)| *it != [true; 2])
-        {
-            let (axes, Mask { value: written, dims }) =
-                (self.editor.axes(old.indices[dim]), self.editor.unviewed(old.indices[dim]));
+        let sides = self.proved_sides(inst, &old).into_iter().enumerate();
+        for (dim, proved) in sides.filter(|&(_, proved)| proved != [true; 2]) {
+            let axes = self.editor.axes(old.indices[dim]);
+            let Mask { value: written, dims } = self.editor.unviewed(old.indices[dim]);
             let size = self.editor.size(self.editor.kernel.tensors[old.tensor].sizes[dim]);
             let [mut index, limit] = self.alike([written, size]);
             if !proved[0] && self.loaded[written] && !self.runs(written) {
                 let zero = self.editor.int(self.editor.kernel.dtype(index), 0);
                 let is_negative = self.editor.compare(CompareOp::Lt, index, zero);
                 let from_end = self.editor.binary(BinaryOp::Add, index, limit);
-                (index, proved) = (self.editor.select(is_negative, from_end, index), [false, proved[1]]);
+                index = self.editor.select(is_negative, from_end, index);
             }
             let sides = self.inside([index, limit], proved);
             let mut spread = |value| self.editor.spread_fully(&Mask { value, dims: dims.clone() }, &axes);
@@ -170,9 +169,11 @@ impl Checker<'_> {
                 let index = self.editor.unviewed(index);
                 let Some(offset) = self.offset(index.value, &runners, owner) else { continue };
                 let extent = relevant(guards.clone(), Extent::along(index.dims.clone())).1;
-                if !(offset.iter().chain([&begin, &end]).any(|&it| self.loaded[it])
-                    && self.origin(inst).is_none_or(|origin| self.is_used(origin, extent))
-                    && self.proved_sides(inst, &access)[dim] != [true; 2])
+                let may_count_from_the_end = self.loaded[index.value] && !self.runs(index.value);
+                if may_count_from_the_end
+                    || !(offset.iter().chain([&begin, &end]).any(|&it| self.loaded[it])
+                        && self.origin(inst).is_none_or(|origin| self.is_used(origin, extent))
+                        && self.proved_sides(inst, &access)[dim] != [true; 2])
                 {
                     continue;
                 }
