@@ -138,18 +138,18 @@ def test_attention_in_blocks_larger_than_the_sequence(block_sizes):
 
 
 def test_lanes_past_the_end_are_kept_where_they_count_later():
-    def count_all_lanes(x):
-        width = hl.register_block_size(x.size(1))
+    def add_to_ones(x):
+        width = 64
         out = torch.empty([x.size(0)])
         for r in hl.tile(x.size(0)):
-            part = hl.zeros([r, width])
+            part = hl.full([r, width], 1.0)
             for c in hl.tile(x.size(1), block_size=width):
-                part = part + x[r, c] + 1
+                part = part + x[r, c]
             out[r] = part.sum(1)
         return out
 
     x = torch.randn(37, 70)
-    torch.testing.assert_close(compiled(count_all_lanes, 64, 32)(x), x.sum(1) + 128)
+    torch.testing.assert_close(compiled(add_to_ones, 32)(x), x.sum(1) + 64)
 
 
 def test_updates_in_place_read_before_they_write():
@@ -268,3 +268,23 @@ def test_sums_by_atomics_reach_small_and_large_tensors(dtype, bins):
     assert torch.equal(storage, want)
     assert torch.equal(counts, want[:, 1])
     assert ("partial" in kernel.bind(arguments).to_code()) == (bins == 37)
+
+
+def test_a_failed_assertion_frees_the_programs_that_wait():
+    def relay(flags, steps):
+        for i in hl.grid(steps.size(0)):
+            while hl.atomic_add(flags, [i], 0, sem="acquire") == 0:
+                pass
+            total = hl.zeros([1024])
+            for _ in range(5000):
+                total = torch.cos(total)
+            assert total.amax() < steps[i], "too steep"
+            hl.atomic_add(flags, [i + 1], 1, sem="release")
+
+    kernel, steps = compiled(relay), torch.ones(4)
+    flags = torch.tensor([1, 0, 0, 0, 0], dtype=torch.int32)
+    with pytest.raises(ferrion.exc.AssertionFailed, match="too steep"):
+        kernel(flags, steps * 0)
+    assert flags.tolist() == [1, 0, 0, 0, 0]
+    kernel(flags, steps)
+    assert flags.all()
