@@ -8,8 +8,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from .._record import DispatchMode
 from ._judge.notation import describe_call, parse
-from ._modes import DispatchMode
 from ._names import Overload, computes, name_of
 
 

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import exc
-from .._modes import DispatchMode
+from ..._record import DispatchMode
 from .._names import Overload, name_of, overload_of
 from .cases import Arguments, Case, Packed, leaves, redrawn, tensors_in, walk
 from .notation import describe_call

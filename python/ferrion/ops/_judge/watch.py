@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ... import _native
-from .._modes import DispatchMode
+from ..._record import DispatchMode
 from .._names import ALLOCATIONS, Overload, computes, name_of
 from .cases import leaves, storage_id, tensors_in
 from .verdict import Fault
