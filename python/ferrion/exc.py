@@ -341,7 +341,7 @@ class InternalError(BaseError):
 
 
 class IndexOutOfRange(BaseError, IndexError):
-    remedy = "Check the sizes, or mask it with `extra_mask=` of `hl.load`."
+    pass
 
 
 class AssertionFailed(BaseError, AssertionError):
