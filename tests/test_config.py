@@ -16,11 +16,11 @@ from ferrion.autotuner import PowerOfTwoFragment
 HELION_CONFIGS = json.loads((Path(__file__).parents[1] / "benchmarks/helion_h100.json").read_text())
 
 
-def positions(first, second):
+def tile_numbers(first, second):
     for i in hl.tile(first.size(0)):
-        first[i] = i.index
+        first[i] = i.id
     for j, k in hl.tile(second.size()):
-        second[j, k] = j.index[:, None] * 10 + k.index[None, :]
+        second[j, k] = j.id * 10 + k.id
     return first, second
 
 
@@ -31,19 +31,9 @@ def zeros(device):
 
 
 def test_block_sizes_go_to_the_loops_in_source_order(engine, device):
-    def checked(first, second):
-        for i in hl.tile(first.size(0)):
-            assert i.block_size == 4
-            first[i] = 1
-        for j, k in hl.tile(second.size()):
-            assert j.block_size * 10 + k.block_size == 12
-            second[j, k] = 1
-        return first.all() & second.all()
-
-    assert ferrion.kernel(checked, config=Config(block_sizes=[4, 1, 2]))(*zeros(device))
-    if device == "cpu":
-        with pytest.raises(exc.AssertionFailed):
-            ferrion.kernel(checked, config=Config(block_sizes=[4, 2, 1]))(*zeros(device))
+    first, second = ferrion.kernel(tile_numbers, config=Config(block_sizes=[4, 1, 2]))(*zeros(device))
+    assert first.tolist() == [0, 0, 0, 0, 1]
+    assert second.tolist() == [[0, 0, 1, 1], [10, 10, 11, 11], [20, 20, 21, 21]]
 
 
 @pytest.mark.parametrize(
@@ -60,7 +50,7 @@ def test_block_sizes_go_to_the_loops_in_source_order(engine, device):
 def test_a_bad_config_is_refused_before_anything_is_written(device, config, message):
     tensors = [each - 1 for each in zeros(device)]
     with pytest.raises(exc.InvalidConfig, match=message) as error:
-        ferrion.kernel(positions, config=config)(*tensors)
+        ferrion.kernel(tile_numbers, config=config)(*tensors)
     assert all(each.eq(-1).all() for each in tensors)
     assert error.value.location.file == __file__
 
@@ -69,11 +59,11 @@ def test_a_bad_config_is_refused_before_anything_is_written(device, config, mess
 def test_helions_tuned_configs_are_accepted(name):
     config = HELION_CONFIGS[name] | {"block_sizes": [4, 1, 2]}
     with _debug.engine("interpreter"):
-        assert ferrion.kernel(positions, config=config)(*zeros("cpu"))[0].tolist() == [0, 1, 2, 3, 4]
+        assert ferrion.kernel(tile_numbers, config=config)(*zeros("cpu"))[0].tolist() == [0, 0, 0, 0, 1]
 
 
 def test_a_printed_config_gives_the_same_code(engine, device):
-    bound = ferrion.kernel(positions).bind(zeros(device))
+    bound = ferrion.kernel(tile_numbers).bind(zeros(device))
     pasted = eval(repr(bound.config_spec.default_config()))
     assert bound.to_code(pasted) == bound.to_code()
 
@@ -82,10 +72,8 @@ def test_host_code_gets_the_configs_values(device):
     def chosen(x):
         size = hl.register_block_size(4, x.size(0))
         factor = hl.register_tunable("factor", PowerOfTwoFragment(2, 8))
-        lanes = int(size)
         for t in hl.tile(x.size(0), block_size=size):
-            assert t.block_size == lanes
-            x[t] = lanes * factor
+            x[t] = t.block_size * factor
         return size, factor, x[0].item()
 
     x = torch.zeros(40, device=device)
@@ -145,17 +133,17 @@ def test_an_unknown_simulator_is_refused(monkeypatch):
     monkeypatch.setenv("FERRION_INTERPRET", "0")
     monkeypatch.setenv("FERRION_SIMULATE", "sm_12")
     with pytest.raises(exc.InvalidConfig, match="sm_80 or sm_90"):
-        ferrion.kernel(positions)(*zeros("cpu"))
+        ferrion.kernel(tile_numbers)(*zeros("cpu"))
 
 
 def test_printed_code_quotes_the_kernel(native, device, capsys):
-    ferrion.kernel(positions, autotune_effort="none", print_output_code=True)(*zeros(device))
-    assert "second[j, k] = j.index[:, None] * 10" in capsys.readouterr().err
+    ferrion.kernel(tile_numbers, autotune_effort="none", print_output_code=True)(*zeros(device))
+    assert "second[j, k] = j.id * 10 + k.id" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
 def test_cuda_is_compiled_without_a_gpu(target):
-    for code in _debug.code(positions, zeros("meta"), target=target):
+    for code in _debug.code(tile_numbers, zeros("meta"), target=target):
         assert code.cubin.startswith(b"\x7fELF")
         assert code.registers > 0
         assert code.spilled_bytes == 0
@@ -183,7 +171,7 @@ def test_without_compilers_the_cpu_interprets_and_the_gpu_says_what_to_install(t
 
 
 def test_a_partial_config_is_completed_by_the_model(device):
-    kernel, args = ferrion.kernel(positions, config={"num_warps": 2}), zeros(device)
+    kernel, args = ferrion.kernel(tile_numbers, config={"num_warps": 2}), zeros(device)
     kernel(*args)
     config = kernel.bind(args).config
     assert (len(config.block_sizes), config.num_warps) == (3, 2)

@@ -114,6 +114,11 @@ def wrapped_around(x, out):
         buckets[i.index % 16] = x[i, 0]
 
 
+def halved_index(x, out):
+    for i in hl.tile(x.size(0)):
+        out[i.index // 2] += x[i, 0]
+
+
 def expanded(x, out):
     wide = out[:, None].expand_as(x)
     for i, j in hl.tile(x.size()):
@@ -127,10 +132,11 @@ def overlapping_windows(x, out):
 
 
 RACING = [row_sums, counter, last_one_wins, sums_by_label, cleared_by_one_program, total_read_too_soon]
+RACING += [transposed, wrapped_around, halved_index, expanded, overlapping_windows]
 
 
 @pytest.mark.parametrize("static", [True, False])
-@pytest.mark.parametrize("function", [*RACING, transposed, wrapped_around, expanded, overlapping_windows])
+@pytest.mark.parametrize("function", RACING)
 def test_race_that_no_size_cures(function, static):
     with pytest.raises(exc.RacingStores):
         untuned(function, static_shapes=static)(numbers(N, N), numbers(N))
@@ -142,6 +148,19 @@ def test_race_that_appears_in_a_longer_call():
     check(out, ones(5) * 10)
     with pytest.raises(exc.RacingStores):
         kernel(ones(5, 41), out)
+
+
+@pytest.mark.parametrize("harmless", [0, 20])
+def test_race_that_appears_with_another_offset(harmless):
+    def moved(x, by):
+        for t in hl.tile(20, block_size=8):
+            x[t] = x[t + by] + 1
+
+    kernel = untuned(moved)
+    kernel(x := ones(N), harmless)
+    check(x[:20], ones(20) * 2)
+    with pytest.raises(exc.RacingStores):
+        kernel(x, 3)
 
 
 def test_tensors_that_overlap():

@@ -148,6 +148,7 @@ BADLY_CARRIED = {
     "softmax": (0.0, lambda s, v, t: s + (torch.softmax(v / 64, 1) * v).sum(1)),
     "product_of_sums": (0.0, lambda s, v, t: s + v.sum(1) * v.abs().sum(1)),
     "bias_each_turn": (0.0, lambda s, v, t: s + v.sum(1) + 1),
+    "decay_each_turn": (1.0, lambda s, v, t: s * 0.5 + v.sum(1)),
     "turns": (0.0, lambda s, v, t: s + 1),
     "overwritten": (0.0, lambda s, v, t: v.sum(1)),
     "positions": (0.0, lambda s, v, t: s + (v * torch.arange(v.size(1), device=v.device)[None, :]).sum(1)),
@@ -276,6 +277,14 @@ def scan_in_two_passes(x):
     return out
 
 
+def scan_from_the_last_result(x):
+    out = torch.empty_like(x)
+    for i in hl.tile(x.size(0)):
+        for j in hl.tile(x.size(1)):
+            out[i, j] = x[i, j].cumsum(1) + torch.where(j.begin > 0, out[i, j.begin - 1], 0.0)[:, None]
+    return out
+
+
 def scan_as_a_product(x):
     out = torch.empty_like(x)
     for i in hl.tile(x.size(0)):
@@ -287,7 +296,8 @@ def scan_as_a_product(x):
 
 
 @pytest.mark.parametrize(
-    "function", [chained_scan, scan_after_a_prefix, scan_in_two_passes, scan_as_a_product]
+    "function",
+    [chained_scan, scan_after_a_prefix, scan_in_two_passes, scan_from_the_last_result, scan_as_a_product],
 )
 def test_scan_that_goes_on_from_the_tiles_before(function):
     with _debug.engine("interpreter"):
@@ -308,6 +318,34 @@ def test_carried_value_used_before_it_is_complete():
         check(untuned(shares)(x := matrix()), x - x.amax(1, keepdim=True))
         with pytest.raises(exc.TileDependence):
             untuned(shares, 8, 16)(x)
+
+
+def never_rescaled(x):
+    out = x.new_empty(x.size(0))
+    for i in hl.tile(x.size(0)):
+        top, total = hl.full([i], -1e9), hl.zeros([i])
+        for j in hl.tile(x.size(1)):
+            top = torch.maximum(top, x[i, j].amax(1))
+            total += torch.exp(x[i, j] - top[:, None]).sum(1)
+        out[i] = top + total.log()
+    return out
+
+
+def halved_if_large(x):
+    for i, j in hl.tile(x.size(), block_size=[1, None]):
+        if x[i, j].amax() > 250:
+            x[i, j] = x[i, j] / 2
+    return x
+
+
+def test_sum_that_is_never_rescaled_and_branch_on_a_tiles_maximum():
+    x = matrix()
+    with _debug.engine("interpreter"):
+        check(untuned(never_rescaled)(x), x.logsumexp(1))
+        check(untuned(halved_if_large)(x.clone()), torch.where(x.amax(1, keepdim=True) > 250, x / 2, x))
+        for kernel in untuned(never_rescaled, 8, 16), untuned(halved_if_large, 16):
+            with pytest.raises(exc.TileDependence):
+                kernel(x)
 
 
 def test_parts_stored_by_the_tiles_id():
@@ -378,3 +416,14 @@ def test_size_that_the_kernel_fixes_is_the_users():
 
     with _debug.engine("interpreter"):
         check(untuned(maxima)(ones(40)), [16, 16, 8])
+
+
+def test_kernel_that_reports_its_tiling():
+    def ids(out):
+        for t in hl.tile(out.size(0)):
+            out[t] = t.id + 1
+        return out
+
+    with _debug.engine("interpreter"):
+        check(untuned(ids, 4)(ones(6)), [1, 1, 1, 1, 2, 2])
+        check(untuned(ids)(ones(600)), ones(600))

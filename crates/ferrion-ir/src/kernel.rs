@@ -223,7 +223,11 @@ impl Kernel {
 
     /// Refuses a block size that would reach the result. `None` stands for one that is left to Ferrion.
     pub fn check_block_size(&self, site: Site, size: Option<u64>) -> Result<()> {
-        let admits = |rule: &TileRule| size.map_or(rule.is_automatic, |size| rule.legal.contains(&size));
+        let admits = |rule: &TileRule| {
+            size.map_or(rule.is_automatic, |size| {
+                rule.legal.contains(&size.clamp(rule.declared.0, rule.declared.1))
+            })
+        };
         let broken = self.tile_rules.iter().find(|rule| rule.site == site && !admits(rule));
         broken.map_or(Ok(()), |rule| Err(rule.error.clone()))
     }

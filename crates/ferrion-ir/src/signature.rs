@@ -58,8 +58,10 @@ pub struct Condition {
 pub struct TileRule {
     pub site: Site,
     pub legal: Vec<u64>,
-    /// Whether Ferrion may choose among them itself. The symbol's bounds then admit no others.
+    /// Whether Ferrion may choose a size itself. The symbol's bounds then admit only those that it may choose.
     pub is_automatic: bool,
+    /// The least and the greatest size as the kernel declares them. They bound a size that the user states.
+    pub declared: (u64, u64),
     pub error: Error,
 }
 

@@ -4,16 +4,20 @@
 //! | Command | Output |
 //! |---|---|
 //! | `//! rollable` | the axes that can be cut |
+//! | `//! judge` | the block sizes that are legal, the conditions for that, and why results may not repeat |
 //! | `//! merges` | how each loop's carried values merge |
 //!
-//! The passes are `expand`, `prepare`, `pad`, `roll=CHUNK` and `roll_dots=CHUNK`.
+//! The passes are `expand`, `prepare`, `dead_code`, `pad`, `roll=CHUNK` and `roll_dots=CHUNK`.
 
 mod runner;
 
 use ferrion_ir::testing::Random;
-use ferrion_ir::{Kernel, Op, parse};
+use ferrion_ir::{Error, Kernel, Op, parse};
 use ferrion_opt::analysis::{Merges, Uses};
-use ferrion_opt::passes::{pad, roll, roll_all, rollable_axes, rollable_dot_axes, simplify};
+use ferrion_opt::legality::{Example, Judged, judge};
+use ferrion_opt::passes::{
+    pad, remove_dead_code, roll, roll_all, rollable_axes, rollable_dot_axes, simplify,
+};
 use runner::{Suite, specialised};
 
 const SUITE: Suite = Suite { folder: concat!(env!("CARGO_MANIFEST_DIR"), "/tests/files"), pass, command };
@@ -22,6 +26,7 @@ fn pass(name: &str, argument: &str, kernel: &Kernel) -> Option<Kernel> {
     Some(match name {
         "prepare" => simplify(&specialised(kernel)),
         "expand" => kernel.clone().expanded(),
+        "dead_code" => remove_dead_code(kernel.clone()),
         "pad" => pad(&specialised(kernel)),
         "roll" => roll_all(kernel, &[argument.parse().ok(); 4]),
         "roll_dots" => rollable_dot_axes(kernel).into_iter().fold(kernel.clone(), |kernel, axis| {
@@ -31,12 +36,32 @@ fn pass(name: &str, argument: &str, kernel: &Kernel) -> Option<Kernel> {
     })
 }
 
-fn command(name: &str, _arguments: &str, kernel: &Kernel, _scalars: &[u64]) -> Option<String> {
+fn command(name: &str, _arguments: &str, kernel: &Kernel, scalars: &[u64]) -> Option<String> {
     Some(match name {
         "rollable" => format!("{:?}", Vec::from_iter(rollable_axes(kernel).iter().map(ToString::to_string))),
+        "judge" => judgement(kernel, scalars),
         "merges" => merges(kernel),
         _ => return None,
     })
+}
+
+fn judgement(kernel: &Kernel, scalars: &[u64]) -> String {
+    let told = |error: &Error| format!("{}: {}", error.kind, error.cause);
+    let Judged { kernel, nondeterminism } =
+        match judge(kernel.clone(), &Example { scalars: scalars.to_vec(), ..Example::default() }) {
+            Ok(judged) => judged,
+            Err(error) => return told(&error),
+        };
+    let rules = kernel
+        .tile_rules
+        .iter()
+        .map(|rule| format!("site {} takes {:?}\n  {}", rule.site, rule.legal, told(&rule.error)));
+    let text = kernel.to_string();
+    let header = text
+        .lines()
+        .filter(|line| line.starts_with("symbol") || line.starts_with("require"))
+        .map(String::from);
+    Vec::from_iter(header.chain(rules).chain(nondeterminism.iter().map(told))).join("\n")
 }
 
 fn merges(kernel: &Kernel) -> String {

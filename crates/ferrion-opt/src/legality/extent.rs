@@ -1,10 +1,13 @@
 //! How long a loop's range is, in terms that the host can check at a launch.
 
-use ferrion_ir::{Axis, BinaryOp, Condition, GridDim, Kernel, Op, Scalar, Size, Symbol, SymbolDef, Value};
+use ferrion_ir::{
+    Access, Axis, BinaryOp, Condition, GridDim, Kernel, Op, Scalar, Size, Symbol, SymbolDef, Value,
+};
 use std::collections::BTreeMap;
 
 /// How many instructions deep a bound is followed.
-const DEPTH: u32 = 8;
+const DEPTH: u32 = 10;
+const MOST_TERMS: usize = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Atom {
@@ -41,10 +44,17 @@ impl Sum {
                 _ => Sum::term(1, vec![Atom::Length(symbol)]),
             },
             Some(&Op::Cast(a)) if kernel.dtype(a).is_signed_int() => part(a, below),
+            Some(&Op::View { source, .. }) => part(source, below),
             Some(&Op::Binary(BinaryOp::Add, a, b)) => part(a, below).plus(1, &part(b, below)),
             Some(&Op::Binary(BinaryOp::Sub, a, b)) => part(a, below).plus(-1, &part(b, None)),
             Some(&Op::Binary(BinaryOp::Mul, a, b)) => {
-                part(a, below.filter(|_| is_positive(b))).times(&part(b, below.filter(|_| is_positive(a))))
+                let [a, b] =
+                    [(a, b), (b, a)].map(|(own, other)| part(own, below.filter(|_| is_positive(other))));
+                if a.0.len() * b.0.len() <= MOST_TERMS {
+                    a.times(&b)
+                } else {
+                    Sum::term(1, vec![Atom::Other(value)])
+                }
             }
             Some(&Op::Binary(BinaryOp::Min, a, b)) if below.is_some() => {
                 part(if below == Some(true) { a } else { b }, below)
@@ -83,6 +93,34 @@ pub fn is_one_tile(kernel: &Kernel, begin: Value, end: Value) -> bool {
     let is_tile =
         |span: &Sum| span.0.len() == 1 && span.0.keys().all(|atoms| matches!(atoms[..], [Atom::Length(_)]));
     spans(kernel, begin, end).iter().any(is_tile)
+}
+
+/// If two accesses differ only by a run-time offset along a dimension of the grid, as `x[t]` and `x[t + by]` do,
+/// the ways in which that offset keeps programs apart: it is 0, or at least the range's length either way.
+pub fn safe_offsets(kernel: &Kernel, a: &Access, b: &Access) -> Option<[Vec<Condition>; 3]> {
+    let index = |&value: &Value| Sum::of(kernel, value, None, DEPTH);
+    let mut differing = a.indices.iter().zip(&b.indices).filter(|(a, b)| a != b).filter_map(|(a, b)| {
+        let offset = index(b).plus(-1, &index(a));
+        (!offset.0.is_empty()).then(|| (index(a), offset))
+    });
+    let (own, offset) = differing.next().filter(|_| a.tensor == b.tensor && differing.next().is_none())?;
+    let walked = own.0.keys().flatten().find_map(|atom| match *atom {
+        Atom::Other(value) => {
+            if let &Op::ProgramId(dim) = kernel.op(value)? {
+                Some(kernel.grid[dim])
+            } else {
+                None
+            }
+        }
+        _ => None,
+    })?;
+    let length = Sum::of_size(walked.end).plus(-1, &Sum::of_size(walked.begin));
+    let at_least = |sign: i128, lengths: i128| {
+        let Extent { terms, .. } =
+            Extent::new(&Sum::default().plus(sign, &offset).plus(-lengths, &length), true)?;
+        terms.iter().any(|(_, scalars)| !scalars.is_empty()).then_some(Condition { terms, multiple_of: None })
+    };
+    Some([vec![at_least(1, 0)?, at_least(-1, 0)?], vec![at_least(1, 1)?], vec![at_least(-1, 1)?]])
 }
 
 #[derive(Clone)]

@@ -277,5 +277,7 @@ pub fn select(condition: Dependence, a: Operand, b: Operand) -> Dependence {
         || !condition.is_joint() && (fills || chosen.has(STATE) || !condition.has(WALKS))
         || condition.is_joint() && condition.part != Part::No && !chosen.has(WALKS);
     let part = if chosen.is_joint() { chosen.part } else { condition.part };
-    chosen.and(condition).merging(if keeps_part { part } else { Part::No })
+    // What a carried block gains in its valid lanes alone, it gains once for each position.
+    let counted = if condition.has(WALKS) && a.on.has(STATE) && b.on.has(STATE) { COUNT } else { 0 };
+    chosen.without(counted).and(condition).merging(if keeps_part { part } else { Part::No })
 }

@@ -1,9 +1,11 @@
 //! Finds accesses that meet at one element with nothing to order them, and says which are races and which
 //! keep a result from repeating exactly.
 
+use super::extent::safe_offsets;
 use super::probe::Setting;
 use super::touch::{Touch, Visit};
-use ferrion_ir::{AtomicOp, Error, ErrorKind, Inst, Op};
+use super::tuned_symbols;
+use ferrion_ir::{AtomicOp, Condition, Error, ErrorKind, Inst, Op};
 use std::collections::BTreeMap;
 
 /// A write is compared with so many accesses on either side of it, which keeps the search linear.
@@ -20,7 +22,7 @@ pub enum Across {
 
 pub struct Race {
     pub across: Across,
-    /// Whether one tile that covers the range gives what PyTorch would. It does not if lanes then collide.
+    /// Whether a larger tile can help. It cannot if its own lanes would then collide.
     pub is_curable: bool,
     pub error: Error,
 }
@@ -91,6 +93,22 @@ impl<'a> Meetings<'a> {
         found
     }
 
+    /// Facts of the example that keep accesses apart, and that a later launch may lack.
+    pub fn conditions(&self) -> Vec<Condition> {
+        let plain =
+            self.pairs().filter(|(a, b, _)| !matches!((a.op, b.op), (Op::Atomic { .. }, Op::Atomic { .. })));
+        let ways = plain.filter_map(|(a, b, _)| safe_offsets(self.setting.of.kernel, a.access, b.access));
+        ways.flatten().filter(|way| way.iter().all(|it| it.holds(self.setting.scalars))).flatten().collect()
+    }
+
+    /// Whether an access spans the lanes of the tuned tile there, rather than standing at its bounds.
+    fn has_lanes(&self, touch: &Touch, across: Across) -> bool {
+        let of = self.setting.of;
+        let mut axes = touch.access.indices.iter().flat_map(|&index| &of.kernel.ty(index).axes);
+        of.tile_of(across)
+            .is_some_and(|tile| axes.any(|&axis| tuned_symbols(of.kernel, axis).contains(&tile)))
+    }
+
     fn are_apart(&self, [a, b]: &[Visit; 2]) -> Vec<Across> {
         (0..self.setting.of.kernel.grid.len())
             .filter(|&dim| a.point[dim] != b.point[dim])
@@ -132,7 +150,7 @@ impl<'a> Meetings<'a> {
         let (at, (&around, _)) =
             (of.kernel.grid.len()..).zip(shared).find(|&(at, _)| own.point[at] != theirs.point[at])?;
         let is_shift = matches!((write.op, load.op), (Op::Store(..), Op::Load(_)))
-            && of.tile_of(Across::Tiles(around)).is_some()
+            && self.has_lanes(load, Across::Tiles(around))
             && write.slope(at) != 0
             && load.slope(at) != 0
             && is_first != (own.point[at] < theirs.point[at]);
@@ -164,7 +182,7 @@ impl<'a> Meetings<'a> {
     }
 
     fn describe(&self, write: &Touch, other: &Touch, across: Across) -> Race {
-        let (of, kernel) = (self.setting.of, self.setting.of.kernel);
+        let kernel = self.setting.of.kernel;
         let [name, alias] = [write, other].map(|touch| &kernel.tensors[touch.access.tensor].name);
         let through = if name == alias { String::new() } else { format!(", which overlaps `{alias}`") };
         let Across::Programs(dim) = across else {
@@ -174,7 +192,7 @@ impl<'a> Meetings<'a> {
             let remedy = "Store to another tensor, or walk the elements in order with `range`.";
             let error =
                 Error::new(ErrorKind::TileDependence, cause).remedy(remedy).at(kernel.location(write.inst));
-            return Race { across, is_curable: false, error };
+            return Race { across, is_curable: true, error };
         };
         let (what, remedy) = match other.op {
             Op::Load(_) => (
@@ -193,15 +211,9 @@ impl<'a> Meetings<'a> {
         let cause = format!(
             "the programs along dimension {dim} of the root loop run in parallel, and {what} `{name}`{through}"
         );
-        let has_lanes = |touch: &Touch| {
-            let axes = touch.access.indices.iter().flat_map(|&index| &kernel.ty(index).axes);
-            of.tile_of(across).is_some_and(|tile| {
-                axes.into_iter().any(|&axis| super::tuned_symbols(kernel, axis).contains(&tile))
-            })
-        };
         let collides = |touch: &Touch| {
             matches!(touch.op, Op::Store(..))
-                && has_lanes(touch)
+                && self.has_lanes(touch, across)
                 && self.meetings(touch, touch).iter().any(|it| self.are_apart(it).contains(&across))
         };
         let error = Error::new(ErrorKind::RacingStores, cause).remedy(remedy).at(kernel.location(write.inst));

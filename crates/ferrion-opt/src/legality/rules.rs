@@ -6,7 +6,8 @@ use super::meetings::{Across, Meetings};
 use super::probe::Setting;
 use super::{Subject, tiles, tuned_symbols};
 use ferrion_ir::{
-    Axis, Condition, Error, ErrorKind, Inst, Kernel, Op, Result, Site, Size, Symbol, SymbolDef, TileRule,
+    Axis, Condition, Definition, Error, ErrorKind, Inst, Kernel, Op, Result, Site, Size, Symbol, SymbolDef,
+    TileRule,
 };
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -22,9 +23,18 @@ struct Tile {
     loops: Vec<(Axis, Option<Extent>)>,
 }
 
+/// The sizes at a site under which one finding does no harm.
+struct Rule {
+    site: Site,
+    /// Those that a user may state, and those that Ferrion may choose.
+    stated: Vec<u64>,
+    chosen: Vec<u64>,
+    error: Error,
+}
+
 #[derive(Default)]
 pub struct Rules {
-    rules: Vec<TileRule>,
+    rules: Vec<Rule>,
     conditions: Vec<Condition>,
 }
 
@@ -53,34 +63,39 @@ impl Rules {
         Ok((judge.found, nondeterminism))
     }
 
-    pub fn apply(mut self, kernel: &mut Kernel) -> Result<()> {
+    pub fn apply(self, kernel: &mut Kernel) -> Result<()> {
         for symbol in kernel.symbols.values_mut() {
             let SymbolDef::Tuned { site, min, max, .. } = symbol else { continue };
             let rules = Vec::from_iter(self.rules.iter().filter(|rule| rule.site == *site));
             let Some(first) = rules.first() else { continue };
-            let mut legal =
-                first.legal.iter().filter(|size| rules.iter().all(|rule| rule.legal.contains(size)));
-            let least = *legal.next().ok_or_else(|| first.error.clone())?;
-            let most = *legal.next_back().unwrap_or(&least);
-            if rules.iter().all(|rule| rule.is_automatic) {
-                let sizes = match most {
-                    _ if least == most => format!("{least}"),
-                    _ if most == *max => format!("at least {least}"),
-                    _ => format!("at most {most}"),
-                };
-                for rule in self.rules.iter_mut().filter(|rule| rule.site == *site) {
-                    rule.error.remedy +=
-                        &format!(" For these arguments, a block size of {sizes} is right too.");
-                }
-                (*min, *max) = (least, most);
+            if !first.stated.iter().any(|size| rules.iter().all(|rule| rule.stated.contains(size))) {
+                return Err(first.error.clone());
             }
+            let mut chosen = first.chosen.clone();
+            chosen.retain(|size| rules.iter().all(|rule| rule.chosen.contains(size)));
+            let (declared, range) = ((*min, *max), chosen.first().copied().zip(chosen.last().copied()));
+            let sizes = range.map(|range| match range {
+                (least, most) if least == most => format!("{least}"),
+                (least, most) if most == *max => format!("at least {least}"),
+                (_, most) => format!("at most {most}"),
+            });
+            for &Rule { site, ref stated, ref error, .. } in rules {
+                let mut error = error.clone();
+                error.remedy.extend(
+                    sizes
+                        .iter()
+                        .map(|it| format!(" For these arguments, a block size of {it} is right too.")),
+                );
+                let (legal, is_automatic) = (stated.clone(), range.is_some());
+                kernel.tile_rules.push(TileRule { site, legal, is_automatic, declared, error });
+            }
+            (*min, *max) = range.unwrap_or(declared);
         }
         for condition in self.conditions {
             if !kernel.conditions.contains(&condition) {
                 kernel.conditions.push(condition);
             }
         }
-        kernel.tile_rules = self.rules;
         Ok(())
     }
 }
@@ -179,26 +194,25 @@ impl<'a> Judge<'a> {
         }
     }
 
-    /// The sizes that cover the tile's range, and whether Ferrion can afford one.
-    fn covering(&mut self, tile: Symbol) -> (Vec<u64>, bool) {
+    /// The sizes that cover the tile's range, and those of them that Ferrion can afford.
+    fn covering(&mut self, tile: Symbol) -> [Vec<u64>; 2] {
         let legal = self.sizes(tile, |size| self.covers(tile, size));
         self.require(tile, legal.first(), Extent::at_most);
         self.covered_lanes.insert(self.tiles[&tile].site, legal.first().copied().unwrap_or(1));
         let lanes = self.covered_lanes.values().copied().fold(1, u64::saturating_mul);
-        (legal, lanes <= MOST_COVERED_LANES)
+        [legal.clone(), if lanes <= MOST_COVERED_LANES { legal } else { Vec::new() }]
     }
 
-    fn add(&mut self, tile: Symbol, legal: Vec<u64>, is_automatic: bool, error: Error) {
+    fn add(&mut self, tile: Symbol, [stated, chosen]: [Vec<u64>; 2], error: Error) {
         let site = self.tiles[&tile].site;
-        if self
+        if !self
             .found
             .rules
             .iter()
-            .any(|rule| (rule.site, &rule.legal, rule.is_automatic) == (site, &legal, is_automatic))
+            .any(|rule| (rule.site, &rule.stated, &rule.chosen) == (site, &stated, &chosen))
         {
-            return;
+            self.found.rules.push(Rule { site, stated, chosen, error });
         }
-        self.found.rules.push(TileRule { site, legal, is_automatic, error });
     }
 
     fn with_meetings<T>(&self, scalars: &[u64], ask: impl FnOnce(&Meetings) -> T) -> Result<T> {
@@ -210,14 +224,22 @@ impl<'a> Judge<'a> {
     fn races(&mut self) -> Result<Option<Error>> {
         let (of, mut cured) = (self.of, Vec::new());
         loop {
-            let (race, nondeterminism) = self.with_meetings(&of.example.scalars, |meetings| {
-                let race = meetings
-                    .race(&|across| of.tile_of(across).is_some())
-                    .or_else(|| meetings.race(&|_| true));
-                (race, meetings.nondeterminism())
+            let found = self.with_meetings(&of.example.scalars, |meetings| {
+                match meetings.race(&|_| true) {
+                    // A race that crosses a tuned tile too may end with that tile's size.
+                    Some(race) => Err(meetings.race(&|across| of.tile_of(across).is_some()).unwrap_or(race)),
+                    None => Ok((meetings.conditions(), meetings.nondeterminism())),
+                }
             })?;
-            let Some(race) = race else { return Ok(nondeterminism.or(self.when_longer()?)) };
-            let is_free = |tile: &Symbol| !self.managed.contains(tile) && !cured.contains(tile);
+            let race = match found {
+                Ok((conditions, nondeterminism)) => {
+                    self.found.conditions.extend(conditions);
+                    return Ok(nondeterminism.or(self.when_longer()?));
+                }
+                Err(race) => race,
+            };
+            let is_free =
+                |tile: &Symbol| race.is_curable && !self.managed.contains(tile) && !cured.contains(tile);
             let tile = of.tile_of(race.across).filter(is_free).ok_or_else(|| race.error.clone())?;
             let (site, sizes) = (self.tiles[&tile].site, self.tiles[&tile].sizes.clone());
             let mut least = None;
@@ -231,13 +253,12 @@ impl<'a> Judge<'a> {
                 least = Some(size);
             }
             let least = least.ok_or_else(|| race.error.clone())?;
-            let is_affordable = !self.covers(tile, least) || self.covering(tile).1;
-            self.add(
-                tile,
-                self.sizes(tile, |size| size >= least),
-                race.is_curable && is_affordable,
-                race.error,
-            );
+            let legal = self.sizes(tile, |size| size >= least);
+            let [stated, chosen] =
+                if self.covers(tile, least) { self.covering(tile) } else { [legal.clone(), legal] };
+            // An inner loop may be meant to read what its earlier tiles wrote, and then one tile is no better.
+            let is_meant = matches!(race.across, Across::Tiles(_));
+            self.add(tile, [stated, if is_meant { Vec::new() } else { chosen }], race.error);
             self.sizes.insert(site, least);
             cured.push(tile);
         }
@@ -279,10 +300,12 @@ impl<'a> Judge<'a> {
         let line = &kernel.locations[on.origin.unwrap_or(kernel.insts[write].loc)];
         let error = Error::new(ErrorKind::TileDependence, cause).remedy(remedy).at(line);
 
+        // A user who states a size and then stores the tile's own properties gets what was asked for.
+        let any = self.reports_tiling(write, on).then(|| self.tiles[&tile].sizes.clone());
         if on.has(SIZE | UNEVEN) {
-            let legal = self.sizes(tile, |size| self.divides(tile, size));
-            self.require(tile, legal.last(), Extent::multiple_of);
-            self.add(tile, legal, true, error.clone());
+            let dividing = self.sizes(tile, |size| self.divides(tile, size));
+            self.require(tile, dividing.last(), Extent::multiple_of);
+            self.add(tile, [any.clone().unwrap_or(dividing.clone()), dividing], error.clone());
         }
         if !on.has(!(HARMLESS | UNEVEN)) {
             return;
@@ -291,14 +314,39 @@ impl<'a> Judge<'a> {
         let is_bounds = !on.has(!(HARMLESS | UNEVEN | BOUND | ID | PLACE)) && on.has(BOUND);
         let within = self.sizes(tile, |size| is_bounds && size <= on.grain);
         if !within.is_empty() && (on.grain > 1 || !self.has_lanes(tile)) {
-            return self.add(tile, within, true, error);
+            return self.add(tile, [any.unwrap_or(within.clone()), within], error);
         }
-        let (covering, is_affordable) = self.covering(tile);
+        let [covering, mut chosen] = self.covering(tile);
         // Which elements such a kernel means is anyone's guess, unless it has room for the parts of any size.
         if on.has(PLACE) && (is_bounds || !self.has_room(write, tile)) {
-            return self.add(tile, [within, covering].concat(), false, error);
+            chosen.clear();
         }
-        self.add(tile, covering, is_affordable, error);
+        self.add(tile, [any.unwrap_or([within, covering].concat()), chosen], error);
+    }
+
+    /// Whether a write is made of the properties of tiles alone, as `out[t] = t.id` is.
+    fn reports_tiling(&self, write: Inst, on: Dependence) -> bool {
+        let kernel = self.of.kernel;
+        let op = &kernel.insts[write].op;
+        let (mut pending, mut seen) = (op.operands(), BTreeSet::new());
+        while let Some(value) = pending.pop() {
+            match (kernel.op(value), kernel.values[value].definition) {
+                _ if !seen.insert(value) => {}
+                (None, Definition::Param(region, 0))
+                    if self
+                        .of
+                        .uses
+                        .owner(region)
+                        .is_some_and(|owner| matches!(kernel.insts[owner].op, Op::For { .. })) => {}
+                (Some(op), _)
+                    if op.is_elementwise() || matches!(op, Op::View { .. }) || op.operands().is_empty() =>
+                {
+                    pending.extend(op.operands());
+                }
+                _ => return false,
+            }
+        }
+        !(on.has(POSITION) || on.has(COUNT) && matches!(op, Op::Atomic { .. }))
     }
 
     fn has_lanes(&self, tile: Symbol) -> bool {

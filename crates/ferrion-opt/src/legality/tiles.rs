@@ -37,6 +37,8 @@ struct Walk<'a> {
     /// The tiles whose loops are running, and those on which it depends whether this place is reached.
     running: Vec<Symbol>,
     steering: Vec<Symbol>,
+    /// The conditions around this place that test a tile's data against a threshold.
+    verdicts: Vec<Value>,
     findings: Findings,
 }
 
@@ -46,7 +48,14 @@ pub fn find(of: &Subject<'_>) -> Findings {
         Step::Index(_) => None,
     });
     let (running, findings) = (tiles.flatten().collect(), Findings::default());
-    let mut walk = Walk { of, values: SecondaryMap::new(), running, steering: Vec::new(), findings };
+    let mut walk = Walk {
+        of,
+        values: SecondaryMap::new(),
+        running,
+        steering: Vec::new(),
+        verdicts: Vec::new(),
+        findings,
+    };
     walk.region(of.kernel.body);
     walk.findings
 }
@@ -272,7 +281,13 @@ impl Walk<'_> {
         let found = match data.op {
             Op::Store(_, value) => match self.updated(access, value) {
                 Some((op, term)) if !place.has(WALKS) => update(op, term),
-                _ => stored(self.get(value, tile).or(place), place),
+                _ => {
+                    let verdicts = self.all(self.verdicts.iter().copied().filter(|_| place.has(WALKS)), tile);
+                    // `out[t, t]` names only the blocks on the diagonal.
+                    let along = kernel.ty(value).axes.iter().filter(|&&axis| axis == Axis::Symbol(tile));
+                    let blocks = if along.count() > 1 { MIXED } else { 0 };
+                    stored(self.get(value, tile).or(place).or(verdicts).with(blocks), place)
+                }
             },
             Op::Atomic { op, value, order, .. } => {
                 let signals = order != MemoryOrder::Relaxed || kernel.shared.contains(&access.tensor);
@@ -296,7 +311,10 @@ impl Walk<'_> {
     /// The operation and the term of `x[i] += term`.
     fn updated(&self, access: &Access, value: Value) -> Option<(BinaryOp, Value)> {
         let kernel = self.of.kernel;
-        let is_old = |value: Value| matches!(kernel.op(self.of.uncast(value)), Some(Op::Load(own)) if own.tensor == access.tensor && own.indices == access.indices);
+        let is_old = |value: Value| match kernel.op(self.of.uncast(value)) {
+            Some(Op::Load(own)) => own.tensor == access.tensor && own.indices == access.indices,
+            _ => false,
+        };
         match *kernel.op(self.of.uncast(value))? {
             Op::Binary(BinaryOp::Sub, a, b) if is_old(a) => Some((BinaryOp::Add, b)),
             Op::Binary(op, a, b) if is_old(a) != is_old(b) => {
@@ -306,25 +324,37 @@ impl Walk<'_> {
         }
     }
 
-    /// Walks `regions`, which are reached as `controls` say. Gives the tiles on which that depends.
-    fn steered(&mut self, controls: &[Value], regions: &[Region]) -> Vec<Symbol> {
+    /// Walks `regions`, which are reached as `controls` say.
+    fn steered(&mut self, controls: &[Value], regions: &[Region]) {
         let mut tiles = Vec::from_iter(self.tiles_in(controls.iter().copied()));
         tiles.retain(|&tile| self.all(controls.iter().copied(), tile).has(!RECALLED));
         let outer = self.steering.len();
         self.steering.extend(&tiles);
         regions.iter().for_each(|&region| self.region(region));
         self.steering.truncate(outer);
-        tiles
+    }
+
+    /// Whether `condition` compares floats that a tile has reduced with a threshold. Tests against 0, an infinity
+    /// or what earlier tiles have left are the ways to skip a tile that cannot matter.
+    fn is_verdict(&self, condition: Value) -> bool {
+        let Some(&Op::Compare(_, a, b)) = self.of.kernel.op(condition) else { return false };
+        let skips =
+            [a, b].into_iter().filter_map(|side| self.constant(side)).any(|it| it == 0.0 || it.is_infinite());
+        let is_own = self.values[condition].iter().all(|(_, on)| on.is_only(REDUCED | WALKS));
+        self.of.kernel.dtype(a).is_float() && is_own && !skips
     }
 
     fn branch(&mut self, results: &[Value], condition: Value, arms: [Region; 2]) {
-        let steering = self.steered(&[condition], &arms);
+        let (outer, is_verdict) = (self.verdicts.len(), self.is_verdict(condition));
+        self.verdicts.extend(is_verdict.then_some(condition));
+        self.steered(&[condition], &arms);
+        self.verdicts.truncate(outer);
         for (slot, &result) in results.iter().enumerate() {
             let yields = arms.map(|arm| self.of.kernel.regions[arm].yields[slot]);
             for tile in self.tiles_in([yields[0], yields[1], condition]) {
                 // A kernel may skip the tiles that cannot matter, or treat the first or the last apart.
                 let choice = match self.get(condition, tile) {
-                    on if steering.contains(&tile) && on.has(!HARMLESS) => Dependence::of(TRUSTED),
+                    on if on.has(!HARMLESS) && !is_verdict => Dependence::of(TRUSTED),
                     on => on,
                 };
                 self.set(result, tile, self.get(yields[0], tile).or(self.get(yields[1], tile)).or(choice));
@@ -429,6 +459,11 @@ impl Walk<'_> {
             for (&tile, &role) in &roles {
                 let (start, last) = (self.operand(inits[slot], tile), self.get(region.yields[slot], tile));
                 let after = match role {
+                    Role::Tiles
+                        if !last.has(MIXED | TRUSTED) && self.lacks_rescaling(body, &merges, slot) =>
+                    {
+                        Dependence { origin: Some(line), ..Dependence::of(REDUCED) }
+                    }
                     Role::Tiles => self.after_tiles(last, &merges[slot], result, tile, line),
                     Role::Cuts(_) => {
                         let is_biased = start.on.marks == 0 && start.constant != Some(0.0);
@@ -444,6 +479,24 @@ impl Walk<'_> {
                 self.set(result, tile, after);
             }
         }
+    }
+
+    /// Whether `slot` only adds up terms that read a running extremum, and never amends the earlier ones.
+    fn lacks_rescaling(&self, body: Region, merges: &[Merge], slot: usize) -> bool {
+        let (kernel, region) = (self.of.kernel, &self.of.kernel.regions[body]);
+        let only_adds = |slot: usize| {
+            let (param, last) = (region.params[slot + 1], kernel.producer(region.yields[slot]));
+            let adds = |inst: Inst| match kernel.insts[inst].op {
+                Op::Dot { acc, .. } => acc == param,
+                ref op => matches!(op, Op::Binary(BinaryOp::Add, ..)),
+            };
+            merges[slot] == Merge::None
+                && self.of.uses.only_user(param).is_some_and(|user| Some(user) == last && adds(user))
+        };
+        let is_extremum = |slot: usize| matches!(merges[slot], Merge::Fold(BinaryOp::Max | BinaryOp::Min));
+        let is_known =
+            |slot: usize| is_extremum(slot) || matches!(merges[slot], Merge::Rescaled(_)) || only_adds(slot);
+        only_adds(slot) && (0..merges.len()).any(is_extremum) && (0..merges.len()).all(is_known)
     }
 
     /// What a carried value depends on once the loop has seen all tiles. It was `last` after each.
@@ -465,6 +518,10 @@ impl Walk<'_> {
             // Each turn overwrites it, so it is the last tile's.
             _ if !last.has(STATE) && last.part != Part::Perhaps => {
                 last.without(!(REDUCED | MIXED | POSITION))
+            }
+            // It decays once for each tile, whatever the tile's length.
+            Merge::Linear if last.has(COUNT) && last.is_only(COUNT | STATE | REDUCED) => {
+                Dependence::of(COUNT)
             }
             _ if is_int && last.has(POSITION) && !last.has(BOUND) => last.without(!POSITION),
             _ if self.has_axis(result, tile) => Dependence::of(TRUSTED),

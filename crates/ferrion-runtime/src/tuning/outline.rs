@@ -68,6 +68,15 @@ impl Outline {
         Outline { id, roots, sites: sites.into_values().collect(), tunables }
     }
 
+    /// Gives each site the bounds that the kernel declares. The rules alone then judge a size that the user states.
+    pub(super) fn admit_stated_sizes(&mut self) {
+        for rule in self.roots.iter().flat_map(|kernel| &kernel.tile_rules) {
+            for site in self.sites.iter_mut().filter(|site| site.id == rule.site) {
+                (site.min, site.max) = rule.declared;
+            }
+        }
+    }
+
     pub fn ranks(&self) -> Vec<usize> {
         self.roots.iter().map(|kernel| kernel.grid.len()).collect()
     }

@@ -164,7 +164,11 @@ impl<'a, S: Subject> Points<'a, S> {
         if let Some(outline) = self.outlines.values().find(is_constant).or(self.outlines.get(&host)) {
             return Ok(outline.clone());
         }
-        let outline = Arc::new(self.subject.outline(&host)?);
+        let mut outline = self.subject.outline(&host)?;
+        if !self.policy.configs.is_empty() || self.policy.overrides.block_sizes.is_some() {
+            outline.admit_stated_sizes();
+        }
+        let outline = Arc::new(outline);
         self.outlines.insert(host, outline.clone());
         Ok(outline)
     }
@@ -182,7 +186,7 @@ impl<'a, S: Subject> Points<'a, S> {
         let stated = config.block_sizes.as_ref();
         if stated.is_none_or(|stated| stated.len() == outline.sites.len()) {
             for (position, site) in outline.sites.iter().enumerate() {
-                let size = stated.map(|stated| stated[position]);
+                let size = stated.map(|stated| stated[position].max(site.min));
                 outline.roots.iter().try_for_each(|kernel| kernel.check_block_size(site.id, size))?;
             }
         }

@@ -113,7 +113,7 @@ def embedding_backward(
 
 
 def _require_any_order() -> None:
-    require(not torch.are_deterministic_algorithms_enabled(), "the freedom to add in any order")
+    require(not torch.are_deterministic_algorithms_enabled(), "the freedom to scatter in any order")
 
 
 def _offsets(tiles: Any, steps: Any, indices: Any, bounds: Any, wraps: bool, alarm: Any) -> Block:
@@ -191,6 +191,7 @@ def _list_true(outs: Any, mask: Tensor, ranks: Tensor, shape: Any, _class: hl.co
 
 
 def _nonzero(mask: Tensor) -> list[Tensor]:
+    _require_any_order()
     flat = reshape(mask, -1)
     ranks = cumsum(flat, 0)
     count = int(ranks[-1].item()) if mask.numel() else 0
