@@ -7,6 +7,7 @@ alignment, offset width, multiples, capacities, alias sets, one device), so guar
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -99,6 +100,8 @@ class Trace:
     device: torch.device | None
     """Where the tensors are; `None` if the loop touches no tensor."""
     shared: Shared | None = None
+    draw: Callable[[], None] | None = None
+    """Is called before each launch, to put new seeds where one of `tensors` leads."""
 
     @functools.cached_property
     def gradient_flows(self) -> list[tuple[int, list[int], bool]]:

@@ -18,7 +18,7 @@ import pytest
 import torch
 from ferrion import exc
 from ferrion.autotuner import EnumFragment
-from support import DEVICE, check, host_only, ones, square
+from support import DEVICE, apply, check, host_only, ones, square
 
 pytestmark = [pytest.mark.usefixtures("native"), pytest.mark.filterwarnings("error")]
 
@@ -289,6 +289,23 @@ def test_a_baseline_that_works_in_place_leaves_the_arguments_alone():
     check(
         tuned(twice_plus_one, autotune_baseline_fn=lambda x: increment(x.mul_(2)))(ones(100)), ones(100) * 3
     )
+
+
+def test_a_loop_draws_seeds_exactly_when_its_trace_needs_them():
+    kernel, x, dropout = (
+        tuned(apply),
+        ones(1000),
+        torch.nn.Sequential(torch.nn.Dropout(0.5), torch.nn.Dropout(0.5)),
+    )
+
+    def results(*modes):
+        torch.manual_seed(0)
+        return [kernel(x, dropout.train(mode)) for mode in modes]
+
+    first, unchanged, second = results(True, False, True)
+    check(unchanged, x)
+    check(torch.stack(results(True, True)), torch.stack([first, second]))
+    assert 150 < (first == 4).sum() < 350 and not torch.equal(first, second)
 
 
 def test_another_threads_random_numbers_never_repeat():

@@ -18,10 +18,9 @@ from .. import _native, exc
 from .._ranks.allocations import get_remote_tensors
 from .._trace import host_functions as host
 from .._trace import intrinsics, loops, low_level, random
-from .._trace.libraries import is_library, is_own_module
+from .._trace.libraries import is_own_module
 from .._trace.root import CONSTANT, MISSING, Input, Role, Root
 from .._trace.sites import MAX_LOOP_RANK
-from . import seeds
 from .device_rewrite import DeviceRewriter
 from .devices import device_of, lacks_device
 from .names import Liveness, Names, bound_by, parameters, read_by, surely_bound_by
@@ -46,7 +45,6 @@ HELPERS = {
     PREFIX + "remote_tensors": get_remote_tensors,
     PREFIX + "size": _native.size_along,
     PREFIX + "type": type,
-    **seeds.HELPERS,
 }
 
 
@@ -202,10 +200,6 @@ class HostRewriter(ast.NodeTransformer):
         inputs += [(each, load(each.name)) for each in self._specialized]
         if any(each.origin.intersection(self._wrappable) for each, _ in inputs):
             inputs.append((Input(_WRAPPED, CONSTANT, Role.WRAPPED), load(_WRAPPED)))
-        names = [value.id for _, value in inputs if isinstance(value, ast.Name)]
-        names = [name for name in names if not is_library(self._source.outer_value(name))]
-        if (draw := seeds.expression(loop, self._source, names)) is not None:
-            inputs.append((Input("seeds", CONSTANT, Role.SEEDS), draw))
 
         where = self._source.locate(loop)
         device = DeviceRewriter(self._source, loop, self._site_of, self._maybe_bound & (live_in | live_after))

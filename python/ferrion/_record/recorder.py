@@ -105,6 +105,7 @@ class Recorder(DispatchMode):
         self.values = values or HostValues({}, {})
         self.sites: dict[int, Site] = {}
         self.tunables: dict[str, ConfigSpecFragment] = {}
+        self.draws_seeds = True
         self._running: list[HostCode] = []
         self._entered: list[contextlib.ExitStack] = []
         for tensor in filter(is_plain, find(torch.Tensor, arguments)):
@@ -145,7 +146,11 @@ class Recorder(DispatchMode):
     def launch(self, root: int, inputs: tuple[Any, ...]) -> None:
         with unrecorded():
             code = self._running[-1]
-            self.add(self.recording.launch(code, root, inputs, self.trace(code, root, inputs)))
+            trace = self.trace(code, root, inputs)
+            if trace.draw and self.draws_seeds:
+                with unrecorded(self):
+                    trace.draw()
+            self.add(self.recording.launch(code, root, inputs, trace))
 
     def block_size(self, site_id: int, *bounds: Any) -> Any:
         site = self.sites[site_id] = Site.register(site_id, *bounds)

@@ -66,6 +66,7 @@ class Rehearsal(Recorder):
     ) -> None:
         super().__init__(name, values=values)
         self.memory, self.executables = memory, executables
+        self.draws_seeds = bool(executables)
         self.is_faithful = True
         """Whether every statement up to the last loop has run."""
         self.is_complete = True

@@ -25,7 +25,7 @@ class Context:
     adopt: Callable[[torch.Tensor], Any]
     """Gives the proxy of a real tensor."""
     seeds: Any = None
-    """The `random.Seeds` of a root loop that calls PyTorch's random functions."""
+    """The root loop's `seeds.Seeds`."""
     ranks: Any = None
     """The `ranks.Ranks` of a distributed kernel."""
     location: exc.Location | None = None

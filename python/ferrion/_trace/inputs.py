@@ -50,7 +50,6 @@ class Inputs:
     """`history` lasts across traces, and holds the first value of each global that was compiled in."""
 
     def __init__(self, parameters: Parameters, history: dict[object, object]) -> None:
-        self.seeds: Any = None
         self._parameters = parameters
         self._history = history
         self._shapes: tuple[object, ...] = ()
@@ -92,8 +91,6 @@ class Inputs:
             place = Place((("item", index),), given.name, given.origin, given.role is Role.BOUND)
             if given.role is Role.WRAPPED:
                 self._wrapped = (place.path, value)
-            elif given.role is Role.SEEDS:
-                self.seeds = self.stand_in(place, value)
             elif given.role is Role.SPECIALIZED:
                 self._specialize(place, value, given.location)
             else:

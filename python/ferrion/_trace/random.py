@@ -12,9 +12,6 @@ from .context import current
 from .registry import implements
 from .values import Block, builder, lengths, unwrap, wrap
 
-_GOLDEN_RATIO = 0x9E3779B97F4A7C15 - (1 << 64)
-"""An odd step, so that its multiples are distinct seeds."""
-
 
 def _sample(distribution: str, seed: Any, offsets: Any) -> list[Any]:
     return [Block(value) for value in _native.random(builder(), distribution, unwrap(seed), unwrap(offsets))]
@@ -43,27 +40,8 @@ def randint(shape: Sequence[Any], low: Any, high: Any, seed: Any, device: object
     return (low + _sample("magnitude", seed, _offsets(shape))[0] % (high - low)).to(torch.int32)
 
 
-class Seeds:
-    """Hands out the seeds that host code drew, one for each call of a random function."""
-
-    def __init__(self, drawn: Any) -> None:
-        self._drawn, self._calls = drawn, 0
-
-    def next(self) -> Any:
-        rounds, position = divmod(self._calls, int(self._drawn.size(0)))
-        self._calls += 1
-        # An unrolled loop makes more calls than host code saw.
-        return (self._drawn[position] + rounds) * _GOLDEN_RATIO if rounds else self._drawn[position]
-
-
 def _fresh_seed(shape: Any) -> Any:
-    seeds = current().seeds
-    if seeds is None:
-        remedy = "Call it in the kernel, or in a function that the kernel itself calls; or use `hl.rand`."
-        raise exc.NotAllowedOnDevice(
-            "this random function was not seen in time to draw a seed for it", remedy
-        )
-    return wrap(_native.own_seed(builder(), unwrap(seeds.next()), lengths(shape)))
+    return wrap(_native.own_seed(builder(), unwrap(current().seeds.next()), lengths(shape)))
 
 
 def _floats(distribution: str, shape: Any, dtype: Any) -> Any:

@@ -37,8 +37,6 @@ class Role(Enum):
     """An argument of `hl.specialize`."""
     WRAPPED = auto()
     """The names of the parameters that arrived as `hl.constexpr(v)`."""
-    SEEDS = auto()
-    """A tensor of fresh numbers from PyTorch's generator."""
 
 
 class Input(NamedTuple):
@@ -110,6 +108,8 @@ class Lessons:
         """Whether indices need 64 bits."""
         self.fixed_block_sizes = False
         """Whether registered block sizes are compiled in, because a tensor's dimension has to match one."""
+        self.seeds = 1
+        """How many a launch draws, if it calls PyTorch's random functions at all."""
         self.settled: set[int] = set()
         """The `range` loops to unroll and the conditions to compile in, since nothing else traces."""
         self.mutated: dict[int, set[tuple[object, ...]]] = {}

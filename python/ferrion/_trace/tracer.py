@@ -10,14 +10,15 @@ import torch
 from .. import exc
 from .._guards import Trace
 from .._native import Builder
+from .._tensors import find
 from .context import current
 from .control import Control
 from .errors import explain
 from .inputs import Inputs
 from .parameters import Parameters
-from .random import Seeds
 from .ranks import Ranks
 from .root import CONTROL, Generality, Lessons, Options, Retrace, Root
+from .seeds import Seeds
 from .torch_settings import TorchSettings
 from .updates import check_updates_were_read
 from .values import building
@@ -53,18 +54,21 @@ def _attempt(
     builder.locate(*root.location)
     parameters = Parameters(builder, options, lessons, root.location)
     inputs = Inputs(parameters, history)
+    seeds = Seeds(
+        parameters, lessons, next((each.device for each in find(torch.Tensor, values)), lessons.device)
+    )
     variables: dict[str, Any] = {"__builtins__": inputs.builtins, "__name__": "<device code>", **root.fixed}
     control = variables[CONTROL] = Control(root, variables, lessons)
     try:
         with building(builder, lessons.device, _refuse_tensor):
             with torch._C.DisableTorchFunction():
                 variables.update(inputs.variables(root, values[: len(root.inputs)]))
-            current().seeds = None if inputs.seeds is None else Seeds(inputs.seeds)
+            current().seeds = seeds
             ranks = current().ranks = None if root.copies is None else Ranks(parameters, values, root.copies)
             exec(root.code, variables)
             check_updates_were_read()
             inputs.check_unchanged()
-        return settings.guarded((ranks or parameters).finish(), builder)
+        return seeds.added_to(settings.guarded((ranks or parameters).finish(), builder))
     except Exception as error:
         if control.learn_from(error) or parameters.learn_from(error):
             raise Retrace from None

@@ -73,6 +73,7 @@ def program_text(kernel: Definition, args: tuple[Any, ...], values: HostValues) 
         lambda it: torch.empty_strided(it.shape, it.stride(), dtype=it.dtype, device="meta"),
     )
     rehearsal = _ToTheEnd(kernel.name, PrivateMemory(), values)
+    rehearsal.draws_seeds = True
     with contextlib.suppress(exc.InvalidConfig):
         Scene(kernel.host_code, args, {}).rehearse(rehearsal)
         if rehearsal.is_complete:

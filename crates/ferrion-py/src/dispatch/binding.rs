@@ -116,6 +116,12 @@ impl Binding {
         let Some(variant) = self.find(&variants, torch, root, inputs, &mut arguments) else {
             return Ok(false);
         };
+        if let Some(draw) = &variant.draw {
+            draw.call0(inputs.py())?;
+            variant
+                .admit(torch, inputs, &mut arguments)
+                .ok_or_else(|| unreadable_inputs(&variant.location))?;
+        }
         if crate::program::is_taken_over(&variant.trace, &variant.executable, inputs)? {
             return Ok(true);
         }

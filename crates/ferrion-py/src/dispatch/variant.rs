@@ -22,6 +22,8 @@ enum Source {
 pub struct Variant {
     pub root: usize,
     pub trace: Py<PyAny>,
+    /// Makes new seeds, for a loop that calls PyTorch's random functions.
+    pub draw: Option<Py<PyAny>>,
     pub location: Location,
     pub executable: Arc<Executable>,
     /// The classes of arguments that tracing has led here. `None` takes any that the signature admits.
@@ -88,6 +90,7 @@ impl Variant {
         Ok(Variant {
             name: PyString::new(trace.py(), &kernel.name).unbind(),
             trace: trace.clone().unbind(),
+            draw: trace.getattr("draw")?.extract()?,
             location: kernel.locations[kernel.loc].clone(),
             root,
             executable,
