@@ -389,3 +389,66 @@ def test_one_partial_sum_for_each_tile():
     kernel = ferrion.kernel(partial_sums, config=ferrion.Config(block_sizes=[4]))
     check(kernel(ones(9)), [4, 4, 1])
     assert "out of range" not in kernel.bind((ones(9),)).to_code()
+
+
+def test_block_size_under_which_the_parts_do_not_fit():
+    def partial_sums(x):
+        size = hl.register_block_size(x.size(0))
+        parts = x.new_zeros(2)
+        for t in hl.tile(x.size(0), block_size=size):
+            parts[t.id] = x[t].sum()
+        return parts.sum()
+
+    check(ferrion.kernel(partial_sums, config=ferrion.Config(block_sizes=[8]))(ones(9)), 9)
+    with pytest.raises(exc.IndexOutOfRange, match="parts"):
+        ferrion.kernel(partial_sums, config=ferrion.Config(block_sizes=[4]))(ones(9))
+
+
+@host_only
+def test_indices_into_a_stack_of_buffers(engine):
+    @untuned
+    def fill(example, addresses, index):
+        for t in hl.tile(index.size(0)):
+            hl.stacktensor_like(example, addresses[:])[index[t]] = 2.0
+
+    storage = ones(12)
+    addresses = torch.tensor([storage[1:].data_ptr(), storage[7:].data_ptr()], dtype=torch.uint64)
+    with pytest.raises(exc.IndexOutOfRange):
+        fill(storage[:4], addresses, integers(4, -5))
+    fill(storage[:4], addresses, integers(0, -1))
+    check(storage, [1, 2, 1, 1, 2, 1] * 2)
+
+
+@host_only
+def test_chain_of_indices(engine):
+    @untuned
+    def lengths(following):
+        out = torch.empty_like(following)
+        for i in hl.grid(following.size(0)):
+            at, count = following[i], 0
+            while at != 99 and following[at] != at:
+                at, count = following[at], count + 1
+            out[i] = count
+        return out
+
+    check(lengths(integers(1, 2, 99, 3)), [2, 1, 0, 0])
+    with pytest.raises(exc.IndexOutOfRange):
+        lengths(integers(1, 2, 4, 3))
+
+
+@host_only
+def test_loop_that_is_split_into_parts(engine):
+    @ferrion.kernel(config=ferrion.Config(block_sizes=[4, 4], loop_parts=3))
+    def bags(x, index):
+        out = x.new_empty(index.size(0))
+        for i in hl.tile(index.size(0)):
+            total = hl.zeros([i])
+            for k in hl.tile(index.size(1)):
+                total += x[index[i, k]].sum(1)
+            out[i] = total
+        return out
+
+    check(bags(counting(4), index := ones(3, 21).long()), ones(3) * 42)
+    index[2, 20] = 4
+    with pytest.raises(exc.IndexOutOfRange):
+        bags(counting(4), index)

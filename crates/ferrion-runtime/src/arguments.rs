@@ -1,7 +1,7 @@
 //! The arguments of a launch, and the check that they are what a kernel's signature states.
 
 use ferrion_ir::builder::gcd;
-use ferrion_ir::{Condition, DType, EntityRef, Kernel, Op, Size, SymbolDef, TensorParam};
+use ferrion_ir::{Condition, DType, EntityRef, Kernel, Size, SymbolDef, TensorParam};
 use foldhash::fast::FixedState;
 use smallvec::SmallVec;
 use std::hash::{BuildHasher, Hasher};
@@ -175,11 +175,6 @@ impl Signature {
 }
 
 pub(crate) fn written_tensors(kernel: &Kernel) -> Vec<usize> {
-    let mut written = std::collections::BTreeSet::new();
-    for inst in kernel.walk(kernel.body) {
-        if let Op::Store(access, _) | Op::Atomic { access, .. } = &kernel.insts[inst].op {
-            written.insert(access.tensor.index());
-        }
-    }
-    written.into_iter().collect()
+    let uses = ferrion_ir::program::tensor_uses(kernel);
+    (0..uses.len()).filter(|&tensor| uses[tensor].writes).collect()
 }

@@ -359,7 +359,7 @@ impl<'a> Prover<'a> {
                 self.holds(source, &viewed(lane, dims, kernel.ty(source).rank(), None))
             }
             Op::Binary(BinaryOp::And, a, b) => {
-                self.instructions = self.instructions / 2;
+                self.instructions /= 2;
                 Some([self.clone().holds(a, lane)?, self.holds(b, lane)?].concat())
             }
             Op::Binary(BinaryOp::Or, a, b) => {
