@@ -95,8 +95,9 @@ pub fn is_one_tile(kernel: &Kernel, begin: Value, end: Value) -> bool {
     spans(kernel, begin, end).iter().any(is_tile)
 }
 
-/// If two accesses differ only by a run-time offset along a dimension of the grid, as `x[t]` and `x[t + by]` do,
-/// the ways in which that offset keeps programs apart: it is 0, or at least the range's length either way.
+/// If two accesses differ only by a run-time offset along a dimension of the grid, as `x[t]` and `x[t + by]`
+/// do, the ways in which that offset keeps programs apart: it is 0, or at least the range's length either
+/// way.
 pub fn safe_offsets(kernel: &Kernel, a: &Access, b: &Access) -> Option<[Vec<Condition>; 3]> {
     let index = |&value: &Value| Sum::of(kernel, value, None, DEPTH);
     let mut differing = a.indices.iter().zip(&b.indices).filter(|(a, b)| a != b).filter_map(|(a, b)| {

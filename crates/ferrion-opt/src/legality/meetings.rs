@@ -1,11 +1,10 @@
-//! Finds accesses that meet at one element with nothing to order them, and says which are races and which
-//! keep a result from repeating exactly.
+//! Finds accesses that meet at one element with nothing to order them, and says which are races.
 
 use super::extent::safe_offsets;
 use super::probe::Setting;
 use super::touch::{Touch, Visit};
 use super::tuned_symbols;
-use ferrion_ir::{AtomicOp, Condition, Error, ErrorKind, Inst, Op};
+use ferrion_ir::{Condition, Error, ErrorKind, Inst, Op};
 use std::collections::BTreeMap;
 
 /// A write is compared with so many accesses on either side of it, which keeps the search linear.
@@ -28,7 +27,7 @@ pub struct Race {
 }
 
 pub struct Meetings<'a> {
-    setting: &'a Setting<'a>,
+    pub setting: &'a Setting<'a>,
     /// The accesses of each alias set that is written, in the order of the source.
     sets: Vec<Vec<Touch<'a>>>,
 }
@@ -51,7 +50,7 @@ impl<'a> Meetings<'a> {
     }
 
     /// Each write with each access near it, itself included, and whether the write stands first.
-    fn pairs(&self) -> impl Iterator<Item = (&Touch<'a>, &Touch<'a>, bool)> {
+    pub fn pairs(&self) -> impl Iterator<Item = (&Touch<'a>, &Touch<'a>, bool)> {
         self.sets.iter().flat_map(|set| {
             let writes = set.iter().enumerate().filter(|(_, touch)| !matches!(touch.op, Op::Load(_)));
             writes.flat_map(move |(at, write)| {
@@ -62,7 +61,7 @@ impl<'a> Meetings<'a> {
     }
 
     /// Visits of `a` and of `b` that name one element. They may be in one program, or not happen.
-    fn meetings(&self, a: &Touch, b: &Touch) -> Vec<[Visit; 2]> {
+    pub fn meetings(&self, a: &Touch, b: &Touch) -> Vec<[Visit; 2]> {
         let (kernel, mut found) = (self.setting.of.kernel, Vec::new());
         for (from, to, is_swapped) in
             [(a, b, false), (b, a, true)].into_iter().take(1 + usize::from(a.inst != b.inst))
@@ -109,7 +108,7 @@ impl<'a> Meetings<'a> {
             .is_some_and(|tile| axes.any(|&axis| tuned_symbols(of.kernel, axis).contains(&tile)))
     }
 
-    fn are_apart(&self, [a, b]: &[Visit; 2]) -> Vec<Across> {
+    pub fn are_apart(&self, [a, b]: &[Visit; 2]) -> Vec<Across> {
         (0..self.setting.of.kernel.grid.len())
             .filter(|&dim| a.point[dim] != b.point[dim])
             .map(Across::Programs)
@@ -117,7 +116,13 @@ impl<'a> Meetings<'a> {
     }
 
     /// Whether it matters which of two accesses by different programs comes first. One is no atomic.
-    fn conflicts(&self, write: &Touch, other: &Touch, is_first: bool, [own, theirs]: &[Visit; 2]) -> bool {
+    pub fn conflicts(
+        &self,
+        write: &Touch,
+        other: &Touch,
+        is_first: bool,
+        [own, theirs]: &[Visit; 2],
+    ) -> bool {
         let programs = self.setting.of.kernel.grid.len();
         match (write.op, other.op) {
             (Op::Atomic { .. }, Op::Atomic { .. } | Op::Store(..)) => false,
@@ -187,7 +192,7 @@ impl<'a> Meetings<'a> {
         let through = if name == alias { String::new() } else { format!(", which overlaps `{alias}`") };
         let Across::Programs(dim) = across else {
             let cause = format!(
-                "a tile loads elements that another stores to `{name}`{through}, so the result depends on its size"
+                "a tile loads what another stores to `{name}`{through}, so its size reaches the result"
             );
             let remedy = "Store to another tensor, or walk the elements in order with `range`.";
             let error =
@@ -197,11 +202,11 @@ impl<'a> Meetings<'a> {
         let (what, remedy) = match other.op {
             Op::Load(_) => (
                 "read elements that others write to",
-                "Write to another tensor, add with `hl.atomic_add`, or move that dimension into an inner loop.",
+                "Write to another tensor, use `hl.atomic_add`, or walk that dimension in an inner loop.",
             ),
             Op::Store(..) => (
                 "store different values to the same elements of",
-                "Give each program elements of its own, add with `hl.atomic_add`, or move that dimension into an inner loop.",
+                "Give each its own elements, use `hl.atomic_add`, or walk that dimension in an inner loop.",
             ),
             _ => (
                 "store to elements that others update atomically in",
@@ -209,7 +214,8 @@ impl<'a> Meetings<'a> {
             ),
         };
         let cause = format!(
-            "the programs along dimension {dim} of the root loop run in parallel, and {what} `{name}`{through}"
+            "the programs along dimension {dim} of the root loop run in parallel, and {what} \
+             `{name}`{through}"
         );
         let collides = |touch: &Touch| {
             matches!(touch.op, Op::Store(..))
@@ -219,76 +225,4 @@ impl<'a> Meetings<'a> {
         let error = Error::new(ErrorKind::RacingStores, cause).remedy(remedy).at(kernel.location(write.inst));
         Race { across, is_curable: !collides(write), error }
     }
-
-    /// Why two runs may differ, if they may.
-    pub fn nondeterminism(&self) -> Option<Error> {
-        let kernel = self.setting.of.kernel;
-        self.pairs().find_map(|(write, other, is_first)| {
-            let name = &kernel.tensors[write.access.tensor].name;
-            let meets = |conflicts: &dyn Fn(&[Visit; 2]) -> bool| {
-                self.meetings(write, other).iter().any(|visits| !self.are_apart(visits).is_empty() && conflicts(visits))
-            };
-            let (cause, remedy) = match (write.op, other.op) {
-                (Op::Atomic { .. }, Op::Atomic { .. }) => {
-                    let why = self.order_matters(write)?;
-                    (scatters(write) || collides(write) || meets(&|_| true)).then_some(())?;
-                    let remedy = "Let each program store its own part, and merge the parts in an inner loop or on the host.";
-                    (format!("atomics on `{name}` may meet at one element, and {why}"), remedy)
-                }
-                _ if self.setting.of.after_wait[write.inst] || self.setting.of.after_wait[other.inst] => return None,
-                _ => {
-                    let is_uniform = |touch: &Touch| touch.samples.windows(2).all(|it| touch.written(&it[0]) == touch.written(&it[1]));
-                    let is_harmless = matches!(other.op, Op::Store(..)) && write.inst == other.inst && is_uniform(write);
-                    let may_collide = (scatters(write) || scatters(other)) && !is_harmless;
-                    (may_collide || meets(&|visits| self.conflicts(write, other, is_first, visits))).then_some(())?;
-                    let remedy = "Turn it into a gather: loop over the elements to write, and load what each needs.";
-                    (format!("data decides which elements of `{name}` are accessed, so several lanes may meet at one"), remedy)
-                }
-            };
-            let cause = format!("results must repeat exactly under `torch.use_deterministic_algorithms`, but {cause}");
-            Some(Error::new(ErrorKind::NotDeterministic, cause).remedy(remedy).at(kernel.location(write.inst)))
-        })
-    }
-
-    fn order_matters(&self, atomic: &Touch) -> Option<&'static str> {
-        let of = self.setting.of;
-        let old = of.kernel.insts[atomic.inst].results[0];
-        match *atomic.op {
-            // The protocols between ranks count arrivals, and then add in a fixed order.
-            _ if of.uses.count(old) > 0 && !of.kernel.waits() => {
-                Some("the old values that they give depend on their order")
-            }
-            Op::Atomic { op: AtomicOp::Add, .. } if of.kernel.dtype(old).is_float() => {
-                Some("a sum of floats depends on their order")
-            }
-            Op::Atomic { op: AtomicOp::Exchange | AtomicOp::CompareExchange, value, .. }
-                if of.kernel.constant(value).is_none() =>
-            {
-                Some("the value that stays depends on their order")
-            }
-            _ => None,
-        }
-    }
-}
-
-/// The coordinates of programs and lanes along which no known index moves. Turns are in order.
-fn unpinned<'t>(touch: &'t Touch) -> impl Iterator<Item = &'t Visit> {
-    let turns = touch.first_lane() - touch.loops.len()..touch.first_lane();
-    let steps =
-        touch.steps.iter().enumerate().filter(move |&(at, _)| !turns.contains(&at) && touch.slope(at) == 0);
-    steps.filter_map(|(_, step)| step.as_ref())
-}
-
-/// Whether only data keeps its lanes apart.
-fn scatters(touch: &Touch) -> bool {
-    let rest = |visit: &Visit| visit.element?.rest;
-    unpinned(touch)
-        .any(|step| rest(step).is_some_and(|own| own.is_sampled() || Some(own) != rest(&touch.middle)))
-}
-
-/// Whether its known indices fail to show that no two lanes name one element.
-fn collides(touch: &Touch) -> bool {
-    let is_linear = |visit: &Visit| visit.element.map(|element| element.address) == touch.guess(&visit.point);
-    unpinned(touch).any(|step| step.may_happen() && touch.middle.may_happen())
-        || !touch.samples.iter().all(is_linear)
 }

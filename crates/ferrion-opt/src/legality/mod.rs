@@ -1,13 +1,13 @@
 //! Judges a traced kernel, so that neither a tuned block size nor the order of programs reaches its result.
 //!
-//! [`tiles`] finds results that are made per tile, and [`meetings`] finds races. Most are cured by a tile that
+//! `tiles` finds results that are made per tile, and `meetings` finds races. Most are cured by a tile that
 //! covers its whole range, or divides it. The tuner is then held to such sizes, and a config with others is
-//! refused; what no size cures is refused at once.
+//! refused; what no size cures is refused at once. `repeats` says why results may differ from run to run.
 
 mod extent;
-mod marks;
 mod meetings;
 mod probe;
+mod repeats;
 mod rules;
 mod tiles;
 mod touch;

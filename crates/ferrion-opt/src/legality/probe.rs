@@ -1,7 +1,7 @@
 //! Computes single lanes of a kernel, for one program and one turn of each loop, without any data.
 //!
-//! Index arithmetic gives numbers. What depends on memory gives a hash of how it is computed, so that two lanes
-//! can still be seen to agree or to differ.
+//! Index arithmetic gives numbers. What depends on memory gives a hash of how it is computed, so that two
+//! lanes can still be seen to agree or to differ.
 
 use super::Subject;
 use ferrion_ir::algebra::evaluate;

@@ -1,9 +1,9 @@
 //! From what the checks find to the block sizes that are legal, and the errors for the others.
 
 use super::extent::Extent;
-use super::marks::*;
 use super::meetings::{Across, Meetings};
 use super::probe::Setting;
+use super::tiles::marks::*;
 use super::{Subject, tiles, tuned_symbols};
 use ferrion_ir::{
     Axis, Condition, Definition, Error, ErrorKind, Inst, Kernel, Op, Result, Site, Size, Symbol, SymbolDef,
@@ -256,7 +256,8 @@ impl<'a> Judge<'a> {
             let legal = self.sizes(tile, |size| size >= least);
             let [stated, chosen] =
                 if self.covers(tile, least) { self.covering(tile) } else { [legal.clone(), legal] };
-            // An inner loop may be meant to read what its earlier tiles wrote, and then one tile is no better.
+            // An inner loop may be meant to read what its earlier tiles wrote, and then one tile is no
+            // better.
             let is_meant = matches!(race.across, Across::Tiles(_));
             self.add(tile, [stated, if is_meant { Vec::new() } else { chosen }], race.error);
             self.sizes.insert(site, least);
@@ -264,8 +265,8 @@ impl<'a> Judge<'a> {
         }
     }
 
-    /// A dimension of the grid with one program hides its races. If a later launch may have more, and they would
-    /// race, it must be traced and judged anew.
+    /// A dimension of the grid with one program hides its races. If a later launch may have more, and they
+    /// would race, it must be traced and judged anew.
     fn when_longer(&mut self) -> Result<Option<Error>> {
         let (of, mut nondeterminism) = (self.of, None);
         let lengths = of.kernel.symbol_lengths(&|site| self.sizes.get(&site).copied())?;
@@ -372,18 +373,18 @@ fn words(on: Dependence) -> (&'static str, &'static str) {
     match on {
         _ if on.has(MIXED) => (
             "this scans, sorts or shifts each tile by itself",
-            "Take the whole dimension with `:`, carry a value from tile to tile in an inner loop, or fix the size \
-             with `block_size=`.",
+            "Take the whole dimension with `:`, carry a value from tile to tile in an inner loop, or fix the \
+             size with `block_size=`.",
         ),
         _ if on.has(POSITION) => (
             "this counts positions from the start of each tile",
-            "Add the tile's `begin` or use its `index`, take the whole dimension with `:`, or fix the size with \
-             `block_size=`.",
+            "Add the tile's `begin` or use its `index`, take the whole dimension with `:`, or fix the size \
+             with `block_size=`.",
         ),
         _ if on.has(PLACE) => (
             "this indexes a tensor by a tile's `id`, `begin` or `end`",
-            "Index it with the tile itself, size it by a block size from `hl.register_block_size`, or fix the size \
-             with `block_size=`.",
+            "Index it with the tile itself, size it by a block size from `hl.register_block_size`, or fix \
+             the size with `block_size=`.",
         ),
         _ if on.has(SIZE | UNEVEN) => (
             "this takes a tile's number of lanes for its length, though the last tile may be short",
@@ -391,8 +392,8 @@ fn words(on: Dependence) -> (&'static str, &'static str) {
         ),
         _ if on.has(REDUCED | LANES) => (
             "this reduces each tile by itself, and nothing merges the parts by the same operation",
-            "Take the whole dimension with `:`, merge the parts in a value that an inner loop carries or with an \
-             atomic, or fix the size with `block_size=`.",
+            "Take the whole dimension with `:`, merge the parts in a value that an inner loop carries or \
+             with an atomic, or fix the size with `block_size=`.",
         ),
         _ if on.has(COUNT) => (
             "this counts the tiles, or happens once for each",

@@ -1,8 +1,8 @@
 //! The elements that one load, store or atomic touches during a launch.
 //!
-//! A *point* names one of its lanes: a program's place along each dimension of the grid, the turn of each loop
-//! around it, and the lane's coordinates. Points for an address are guessed as if indices were linear, and then
-//! confirmed by computing them, so that what is found is certain whatever the arithmetic.
+//! A *point* names one of its lanes: a program's place along each dimension of the grid, the turn of each
+//! loop around it, and the lane's coordinates. Points for an address are guessed as if indices were linear,
+//! and then confirmed by computing them, so that what is found is certain whatever the arithmetic.
 
 use super::probe::{Element, Probe, Setting, Term};
 use ferrion_ir::{Access, Inst, Number, Op, Region, Value};

@@ -1,8 +1,8 @@
 //! How a value depends on the size of one tile, and what each operation makes of that.
 //!
 //! `t.begin` is a [`BOUND`] and `arange(t.block_size)` a [`POSITION`]. Their sum is `t.index`, which only
-//! [`WALKS`] the range and means the same under every block size. `x[t].sum()` is [`REDUCED`], and a part that
-//! additions merge. Divided by the tile's length it is still reduced, but no longer such a part.
+//! [`WALKS`] the range and means the same under every block size. `x[t].sum()` is [`REDUCED`], and a part
+//! that additions merge. Divided by the tile's length it is still reduced, but no longer such a part.
 
 use ferrion_ir::{BinaryOp, CompareOp, Loc};
 

@@ -1,0 +1,123 @@
+//! Follows each tuned block size through a kernel, and finds the writes that it reaches.
+//!
+//! One walk serves all sizes: a value has a short list of the tiles that it depends on. See [`marks`].
+
+mod control;
+pub mod marks;
+mod values;
+mod writes;
+
+use super::{Subject, tuned_symbols};
+use ferrion_ir::{Axis, Definition, Inst, Number, Op, Region, SecondaryMap, Step, Symbol, Value};
+use marks::{Dependence, NONE, Operand};
+use std::collections::{BTreeMap, BTreeSet};
+
+#[derive(Default)]
+pub struct Findings {
+    /// What reaches each write, where that is more than a position in the range.
+    pub writes: BTreeMap<(Inst, Symbol), Dependence>,
+    /// The tiles whose bounds index a tensor.
+    pub by_bounds: BTreeSet<Symbol>,
+}
+
+struct Walk<'a> {
+    of: &'a Subject<'a>,
+    values: SecondaryMap<Value, Vec<(Symbol, Dependence)>>,
+    /// The tiles whose loops are running, and those on which it depends whether this place is reached.
+    running: Vec<Symbol>,
+    steering: Vec<Symbol>,
+    /// The conditions around this place that test a tile's data against a threshold.
+    verdicts: Vec<Value>,
+    findings: Findings,
+}
+
+pub fn find(of: &Subject<'_>) -> Findings {
+    let tiles = of.kernel.grid.iter().filter_map(|dim| match dim.step {
+        Step::Tile(axis) => Some(tuned_symbols(of.kernel, axis)),
+        Step::Index(_) => None,
+    });
+    let (running, findings) = (tiles.flatten().collect(), Findings::default());
+    let mut walk = Walk {
+        of,
+        values: SecondaryMap::new(),
+        running,
+        steering: Vec::new(),
+        verdicts: Vec::new(),
+        findings,
+    };
+    walk.region(of.kernel.body);
+    walk.findings
+}
+
+impl Walk<'_> {
+    fn get(&self, value: Value, tile: Symbol) -> Dependence {
+        self.values[value].iter().find(|(own, _)| *own == tile).map_or(NONE, |&(_, dependence)| dependence)
+    }
+
+    fn set(&mut self, value: Value, tile: Symbol, dependence: Dependence) {
+        self.values[value].retain(|(own, _)| *own != tile);
+        self.values[value].extend((dependence.marks != 0).then_some((tile, dependence)));
+    }
+
+    fn tiles_in(&self, values: impl IntoIterator<Item = Value>) -> BTreeSet<Symbol> {
+        values.into_iter().flat_map(|value| self.values[value].iter().map(|(tile, _)| *tile)).collect()
+    }
+
+    fn all(&self, values: impl IntoIterator<Item = Value>, tile: Symbol) -> Dependence {
+        values.into_iter().fold(NONE, |all, value| all.and(self.get(value, tile)))
+    }
+
+    fn is_along(&self, axis: Axis, tile: Symbol) -> bool {
+        tuned_symbols(self.of.kernel, axis).contains(&tile)
+    }
+
+    fn has_axis(&self, value: Value, tile: Symbol) -> bool {
+        self.of.kernel.ty(value).axes.iter().any(|&axis| self.is_along(axis, tile))
+    }
+
+    fn constant(&self, value: Value) -> Option<f64> {
+        let kernel = self.of.kernel;
+        match (kernel.values[value].definition, kernel.op(value)) {
+            (_, Some(&(Op::Cast(source) | Op::View { source, .. } | Op::Reshape(source)))) => {
+                self.constant(source)
+            }
+            (Definition::Param(region, at @ 1..), _) => match &kernel.insts[self.of.uses.owner(region)?].op {
+                Op::For { inits, .. } => self.constant(inits[at - 1]).filter(|&start| start == 0.0),
+                _ => None,
+            },
+            _ => kernel.constant(value).map(Number::as_float),
+        }
+    }
+
+    fn operand(&self, value: Value, tile: Symbol) -> Operand {
+        let on = self.get(value, tile);
+        Operand { on, constant: self.constant(value).filter(|_| on.marks == 0) }
+    }
+
+    fn region(&mut self, region: Region) {
+        let kernel = self.of.kernel;
+        for &inst in &kernel.regions[region].insts {
+            let (op, results) = (&kernel.insts[inst].op, &kernel.insts[inst].results);
+            match *op {
+                Op::For { .. } => self.counted_loop(inst),
+                Op::While { ref inits, condition, body } => self.open_loop(results, inits, [condition, body]),
+                Op::If { condition, then, otherwise } => self.branch(results, condition, [then, otherwise]),
+                _ => {
+                    let mut tiles = self.tiles_in(op.operands());
+                    match *op {
+                        Op::Length(axis) => tiles.extend(tuned_symbols(kernel, axis)),
+                        Op::Iota => tiles.extend(tuned_symbols(kernel, kernel.ty(results[0]).axes[0])),
+                        Op::ProgramId(_) | Op::Load(_) | Op::Atomic { .. } => tiles.extend(&self.running),
+                        Op::Scan { .. } => tiles.extend(&self.running),
+                        _ => {}
+                    }
+                    for tile in tiles {
+                        let dependence = self.result(inst, tile);
+                        results.iter().for_each(|&result| self.set(result, tile, dependence));
+                        self.judge(inst, tile);
+                    }
+                }
+            }
+        }
+    }
+}

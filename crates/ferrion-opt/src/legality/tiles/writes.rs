@@ -1,0 +1,105 @@
+//! What is left of a value's dependence on a tile once all tiles have stored or merged theirs.
+
+use super::Walk;
+use super::marks::*;
+use ferrion_ir::{Access, AtomicOp, Axis, BinaryOp, Inst, MemoryOrder, Number, Op, Symbol, Value};
+
+impl Walk<'_> {
+    pub(super) fn judge(&mut self, inst: Inst, tile: Symbol) {
+        let (kernel, data) = (self.of.kernel, &self.of.kernel.insts[inst]);
+        let Some(access) = data.op.access() else { return };
+        let place = self.place(access, tile);
+        if place.has(PLACE) {
+            self.findings.by_bounds.insert(tile);
+        }
+        let is_steered = self.steering.contains(&tile)
+            || access.mask.is_some_and(|mask| self.get(mask, tile).has(EDGE | REDUCED));
+        let update = |op: BinaryOp, value: Value| {
+            let Operand { on, constant } = self.operand(value, tile);
+            let on = if is_steered { on.with(EDGE) } else { on };
+            let repeats =
+                matches!(op, BinaryOp::Add | BinaryOp::Mul | BinaryOp::Xor) && constant != Some(0.0);
+            match on.or(place) {
+                all if !all.has(!RECALLED) && repeats && self.running.contains(&tile) => all.with(COUNT),
+                // The runs of a segmented scan end at the tile's edge, where an atomic joins them.
+                all if all.has(MIXED) && all.has(EDGE) => NONE,
+                _ if place.has(WALKS) => unmerged(on.merging(Part::No), op).or(stored(place, place)),
+                _ => unmerged(on, op).or(stored(place, place)),
+            }
+        };
+        let found = match data.op {
+            Op::Store(_, value) => match self.updated(access, value) {
+                Some((op, term)) if !place.has(WALKS) => update(op, term),
+                _ => {
+                    let verdicts = self.all(self.verdicts.iter().copied().filter(|_| place.has(WALKS)), tile);
+                    // `out[t, t]` names only the blocks on the diagonal.
+                    let along = kernel.ty(value).axes.iter().filter(|&&axis| axis == Axis::Symbol(tile));
+                    let blocks = if along.count() > 1 { MIXED } else { 0 };
+                    stored(self.get(value, tile).or(place).or(verdicts).with(blocks), place)
+                }
+            },
+            Op::Atomic { op, value, order, .. } => {
+                let signals = order != MemoryOrder::Relaxed || kernel.shared.contains(&access.tensor);
+                match folding(op) {
+                    _ if signals && !kernel.dtype(value).is_float() => NONE,
+                    _ if self.of.uses.count(data.results[0]) > 0 => NONE,
+                    Some(op) => update(op, value),
+                    None => stored(self.get(value, tile), place),
+                }
+            }
+            _ => return,
+        };
+        // An earlier round over a loop may have known less.
+        self.findings.writes.remove(&(inst, tile));
+        if found.has(!HARMLESS) {
+            let origin = found.origin.or(Some(data.loc));
+            self.findings.writes.insert((inst, tile), Dependence { origin, ..found });
+        }
+    }
+
+    /// The operation and the term of `x[i] += term`.
+    fn updated(&self, access: &Access, value: Value) -> Option<(BinaryOp, Value)> {
+        let kernel = self.of.kernel;
+        let is_old = |value: Value| match kernel.op(self.of.uncast(value)) {
+            Some(Op::Load(own)) => own.tensor == access.tensor && own.indices == access.indices,
+            _ => false,
+        };
+        match *kernel.op(self.of.uncast(value))? {
+            Op::Binary(BinaryOp::Sub, a, b) if is_old(a) => Some((BinaryOp::Add, b)),
+            Op::Binary(op, a, b) if is_old(a) != is_old(b) => {
+                Number::identity(op, kernel.dtype(a)).map(|_| (op, if is_old(a) { b } else { a }))
+            }
+            _ => None,
+        }
+    }
+}
+
+fn folding(op: AtomicOp) -> Option<BinaryOp> {
+    BinaryOp::from_name(op.name())
+}
+
+/// What is left of `value` when `op` joins its values over all tiles.
+pub(super) fn unmerged(value: Dependence, op: BinaryOp) -> Dependence {
+    let mut kept = POSITION | BOUND | ID | PLACE | COUNT | UNEVEN | LANES;
+    if !value.part.merges_by(op) || value.has(MIXED) && !value.has(REDUCED) {
+        kept |= REDUCED | MIXED;
+    }
+    match value {
+        _ if value.has(TRUSTED) => NONE,
+        _ if value.has(EDGE) => value.without(!(kept & (REDUCED | MIXED | UNEVEN))),
+        _ => value.without(!kept).with(if value.has(SIZE) { UNEVEN } else { 0 }),
+    }
+    .merging(Part::No)
+}
+
+/// What of `value` is in memory after all tiles have stored it at `place`.
+fn stored(value: Dependence, place: Dependence) -> Dependence {
+    let is_local = value.has(MIXED | POSITION);
+    let is_merged = value.has(TRUSTED)
+        // A scan of the tile goes on from what earlier tiles have carried, or from what stands at its bounds.
+        || is_local && value.has(STATE | RECALLED | PLACE | EDGE)
+        || value.has(STATE) && value.has(BOUND | EDGE | SIZE)
+        // Each turn overwrites the one before.
+        || value.has(STATE | RECALLED) && !place.has(WALKS | PLACE);
+    if is_merged { NONE } else { value }
+}
