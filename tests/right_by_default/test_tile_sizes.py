@@ -65,6 +65,7 @@ PER_TILE = {
     "softmax": lambda v, t: torch.softmax(v / 64, 1),
     "centred": lambda v, t: v - v.amax(1, keepdim=True),
     "sort": lambda v, t: v.sort(1).values,
+    "topk": lambda v, t: v + v.topk(10, 1).values.sum(1, keepdim=True),
     "argsort": lambda v, t: v.argsort(1),
     "argmax": lambda v, t: v + v.argmax(1, keepdim=True),
     "arange": lambda v, t: v + torch.arange(v.size(1), device=v.device)[None, :],
