@@ -4,8 +4,11 @@ use ferrion::*;
 
 const X: [f32; 15] = [0.5, -1.0, 2.0, 0.0, 1.5, 3.0, 1.0, -2.0, 0.25, 4.0, -0.5, -1.5, -0.25, -3.0, -1.0];
 
+/// A function of rows and their labels.
+type OfRow = fn(Block, Block) -> Block;
+
 /// One number for each row of `X`.
-fn of_rows(labels: [i64; 3], function: fn(Block, Block) -> Block) -> Result<[f32; 3]> {
+fn of_rows(labels: [i64; 3], function: OfRow) -> Result<[f32; 3]> {
     let kernel = Kernel::new(move |x: Tensor, labels: Tensor, out: Tensor| {
         tile(x.size(0), |rows| out.store(rows, function(x.load((rows, ..)), labels.load(rows))));
     });
@@ -40,7 +43,7 @@ fn functions_take_lists_and_dtypes_and_give_several_results() {
 
 #[test]
 fn a_wrong_call_names_its_fault_and_line() {
-    let faults: [(fn(Block, Block) -> Block, _); 3] = [
+    let faults: [(OfRow, _); 3] = [
         (|x, _| Call::new("inverse").with(x).block(), "has no meaning"),
         (|x, _| Call::new("sort").with(x).block(), "has 2 results, not 1"),
         (|x, _| Call::new("mean").with(x).keyword("axis", 1).block(), "takes no `axis`"),

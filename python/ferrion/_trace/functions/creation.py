@@ -101,9 +101,9 @@ def to(input: Any, *targets: Any, dtype: Any = None, other: Any = None, copy: An
     if dtype in (None, input.dtype):
         return clone(input) if copy else same(input)
     if input.dtype == torch.float8_e8m0fnu:
-        return to(call("from_exponents", input.view(torch.uint8)), dtype)
+        return to(call("decode_exponents", input.view(torch.uint8)), dtype)
     if dtype == torch.float8_e8m0fnu:
-        return Block(call("to_exponents", input).value, dtype)
+        return Block(call("encode_exponents", input).value, dtype)
     return Block(builder().to(unwrap(input), ir_dtype(dtype)))
 
 

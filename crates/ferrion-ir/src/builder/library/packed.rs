@@ -91,8 +91,15 @@ impl Builder {
             return Err(self.bad_call("the offsets of the groups must be integers"));
         }
         let count = if is_packed { GROUP / 2 } else { GROUP };
-        let dtype = self.options.index_dtype;
-        let groups = self.to(groups, dtype);
+        let elements =
+            self.kernel.tensors[tensor].sizes.clone().into_iter().fold(Operand::Int(1), |all, size| {
+                let size = self.size_operand(size);
+                self.integer(BinaryOp::Mul, all, size)
+            });
+        // The check comes first, since a position computed from a far group would wrap.
+        let limit = self.integer(BinaryOp::FloorDiv, elements, Operand::Int(count as i128));
+        let groups = self.checked_position(groups, limit, "a packed load")?;
+        let groups = self.to(groups, self.options.index_dtype);
         let mut numbers = Vec::new();
         for at in 0..count {
             let position = self.formula([groups.value], |[group]| group * count as i64 + at as i64);

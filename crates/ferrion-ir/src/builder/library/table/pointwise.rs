@@ -139,12 +139,12 @@ library! {
     }
 
     /// The bytes of `float8_e8m0fnu` as floats. The least is the subnormal 2^-127, and the greatest is NaN.
-    fn from_exponents(input) {
+    fn decode_exponents(input) {
         let biased = input.to(DType::I32);
         (biased << 23 | (biased.eq(0) | biased.eq(255)).to(DType::I32) << 22).view_dtype(DType::F32)
     }
     /// Rounds to nearest. A tie goes up, but for a subnormal, whose leading bit is 0.
-    fn to_exponents(input) {
+    fn encode_exponents(input) {
         let bits = input.to(DType::F32).view_dtype(DType::I32);
         let is_subnormal = (bits >> 23 & 255).eq(0).to(DType::I32);
         (((bits & 0x7FFF_FFFF).at_most(0x7F80_0000) + 0x40_0000 - is_subnormal) >> 23).to(DType::U8)
