@@ -14,12 +14,12 @@ const MOST_CONSUMER_REGISTERS: u32 = 240;
 /// What a loop of dots needs beside its sums.
 pub const SPARE_REGISTERS: u32 = 44;
 
-/// The named barriers. Warpgroups that take turns have one each, from `Turns` on.
+/// The named barriers. Warpgroups that pass a baton have one each, from `Baton` on.
 #[derive(Clone, Copy)]
 pub enum Meeting {
     Block,
     Consumers,
-    Turns,
+    Baton,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

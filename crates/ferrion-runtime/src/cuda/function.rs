@@ -28,8 +28,8 @@ pub struct Function {
 }
 
 impl Function {
-    /// Loads the cubin `image`, which was compiled from `plan` and has the key `binary`.
-    pub fn load(gpu: &'static Gpu, plan: &Compiled, binary: Key, image: &[u8]) -> Result<Arc<Function>> {
+    /// Loads the cubin `image`, which was built from `compiled` and has the key `binary`.
+    pub fn load(gpu: &'static Gpu, compiled: &Compiled, binary: Key, image: &[u8]) -> Result<Arc<Function>> {
         let kept = KEPT.lock().unwrap_or_else(PoisonError::into_inner).get(&(gpu.ordinal, binary)).cloned();
         if let Some(function) = kept {
             return Ok(function);
@@ -45,10 +45,10 @@ impl Function {
                 // SAFETY: the module is loaded and the name is a C string.
                 driver.ask(attempt, |out| unsafe { (driver.function)(out, module, name.as_ptr()) })
             };
-            function.entry = find(&plan.entry)?;
-            function.reporter = plan.reporter().map(find).transpose()?;
-            function.configure(plan)?;
-            if plan.calls_network {
+            function.entry = find(&compiled.entry)?;
+            function.reporter = compiled.reporter().map(find).transpose()?;
+            function.configure(compiled)?;
+            if compiled.calls_network {
                 Nvshmem::get()?.introduce(module)?;
                 // NVSHMEM goes on writing to the modules that it knows.
                 let function = Arc::new(function);
@@ -59,26 +59,26 @@ impl Function {
         })
     }
 
-    fn configure(&self, plan: &Compiled) -> Result<()> {
+    fn configure(&self, compiled: &Compiled) -> Result<()> {
         let (driver, attempt) = (self.gpu.driver, "configure the kernel");
         let set = |attribute, value: u32| {
             // SAFETY: the function is loaded.
             let status = unsafe { (driver.set_function_attribute)(self.entry, attribute, value as c_int) };
             driver.check(status, attempt)
         };
-        if plan.shared_bytes > 0 {
-            set(driver::FUNCTION_MAX_DYNAMIC_SHARED_SIZE_BYTES, plan.shared_bytes)?;
+        if compiled.shared_bytes > 0 {
+            set(driver::FUNCTION_MAX_DYNAMIC_SHARED_SIZE_BYTES, compiled.shared_bytes)?;
         }
-        if plan.cluster > MAX_PORTABLE_CLUSTER {
+        if compiled.cluster > MAX_PORTABLE_CLUSTER {
             set(driver::FUNCTION_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)?;
         }
         // SAFETY: the function is loaded, and the call writes one int.
         let most = driver.ask(attempt, |out| unsafe {
             (driver.function_attribute)(out, driver::FUNCTION_MAX_THREADS_PER_BLOCK, self.entry)
         })?;
-        if plan.threads > most as u32 {
+        if compiled.threads > most as u32 {
             let cause =
-                format!("the kernel's registers allow {most} threads in a block, not {}", plan.threads);
+                format!("the kernel's registers allow {most} threads in a block, not {}", compiled.threads);
             return Err(Error::new(ErrorKind::InvalidConfig, cause).remedy("Lower num_warps."));
         }
         Ok(())
@@ -98,16 +98,16 @@ impl Function {
     /// Queues the kernel on `stream`.
     ///
     /// # Safety
-    /// `plan` must be the one that was loaded, and the arguments must be what its kernel's signature states,
+    /// `compiled` must be the one that was loaded, and the arguments must be what its kernel's signature states,
     /// in memory of this GPU.
     pub unsafe fn launch(
         &self,
-        plan: &Compiled,
+        compiled: &Compiled,
         tensors: &[u64],
         scalars: &[u64],
         stream: Stream,
     ) -> Result<()> {
-        let blocks = plan.blocks(scalars);
+        let blocks = compiled.blocks(scalars);
         if blocks == 0 {
             return Ok(());
         }
@@ -118,7 +118,7 @@ impl Function {
         let driver = self.gpu.driver;
         self.gpu.within(|| {
             let mut maps: SmallVec<[EncodedMap; 6]> = SmallVec::new();
-            for map in &plan.tensor_maps {
+            for map in &compiled.tensor_maps {
                 maps.push(self.encode(map, tensors[map.tensor.index()], scalars)?);
             }
             // A scalar narrower than 64 bits is read from its low bytes, which come first.
@@ -126,7 +126,7 @@ impl Function {
             parameters.extend(tensors.iter().map(pointer_to));
             parameters.extend(scalars.iter().map(pointer_to));
             parameters.extend(maps.iter().map(pointer_to));
-            let (grid, block, shared) = (blocks as c_uint, plan.threads, plan.shared_bytes);
+            let (grid, block, shared) = (blocks as c_uint, compiled.threads, compiled.shared_bytes);
             let (list, extra) = (parameters.as_mut_ptr(), std::ptr::null_mut());
             // SAFETY: there is one pointer per parameter of the entry, and the driver copies what they point to.
             let status = unsafe {

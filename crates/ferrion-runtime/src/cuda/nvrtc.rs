@@ -147,21 +147,21 @@ impl Nvrtc {
         Ok(Nvrtc { functions, path, version })
     }
 
-    /// The machine code of `plan`, from the cache if it is there.
-    pub fn build(&self, plan: &Compiled, cache: &Cache) -> Result<Cubin> {
-        let mut options: Vec<&str> = plan.options.iter().map(String::as_str).collect();
+    /// The machine code of `compiled`, from the cache if it is there.
+    pub fn build(&self, compiled: &Compiled, cache: &Cache) -> Result<Cubin> {
+        let mut options: Vec<&str> = compiled.options.iter().map(String::as_str).collect();
         options.push("--ptxas-options=-v");
         if self.version >= (12, 9) {
             // A hit in the driver's own cache would come without the log.
             options.push("--no-cache");
         }
-        let with_lines = flag("LINE_INFO").then(|| super::lines::with_directives(plan));
+        let with_lines = flag("LINE_INFO").then(|| super::lines::with_directives(compiled));
         options.extend(with_lines.is_some().then_some("--generate-line-info"));
-        let source = with_lines.as_ref().unwrap_or(&plan.source);
-        options.extend(plan.calls_network.then_some(RELOCATABLE));
-        let label = format!("{} for the GPU", plan.entry);
+        let source = with_lines.as_ref().unwrap_or(&compiled.source);
+        options.extend(compiled.calls_network.then_some(RELOCATABLE));
+        let label = format!("{} for the GPU", compiled.entry);
         let own = self.cached(source, &options, &label, cache)?;
-        if plan.calls_network { Nvshmem::get()?.link(own, plan, cache) } else { Ok(own) }
+        if compiled.calls_network { Nvshmem::get()?.link(own, compiled, cache) } else { Ok(own) }
     }
 
     pub(super) fn cached(&self, source: &str, options: &[&str], label: &str, cache: &Cache) -> Result<Cubin> {

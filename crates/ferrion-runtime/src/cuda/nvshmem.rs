@@ -87,10 +87,10 @@ impl Nvshmem {
         Ok(Nvshmem { linker: Linker::open(&linker).map_err(missing)?, home, includes, archive, version })
     }
 
-    /// Makes a whole cubin of `kernel`, which was compiled from `plan` as [`RELOCATABLE`].
-    pub fn link(&self, kernel: Cubin, plan: &Compiled, cache: &Cache) -> Result<Cubin> {
-        let mut architectures = plan.options.iter().filter_map(|x| x.strip_prefix("--gpu-architecture="));
-        let architecture = architectures.next().ok_or_else(|| Error::internal("a plan names no GPU"))?;
+    /// Makes a whole cubin of `kernel`, which was built from `compiled` as [`RELOCATABLE`].
+    pub fn link(&self, kernel: Cubin, compiled: &Compiled, cache: &Cache) -> Result<Cubin> {
+        let mut architectures = compiled.options.iter().filter_map(|x| x.strip_prefix("--gpu-architecture="));
+        let architecture = architectures.next().ok_or_else(|| Error::internal("a compiled names no GPU"))?;
         let architecture = format!("-arch={architecture}");
         let includes: Vec<_> = self.includes.iter().map(|folder| format!("-I{}", folder.display())).collect();
         // A callee may not use more registers than its kernel, and none has fewer than these.

@@ -36,7 +36,7 @@ pub struct Operand {
 }
 
 #[derive(Clone, Debug)]
-pub struct DotPlan {
+pub struct Product {
     pub unit: Unit,
     /// Registers may be copies, where the dot is smaller than one instruction.
     pub acc: Layout,
@@ -68,7 +68,7 @@ fn nth(bases: &[u32], index: usize) -> u32 {
     bases.get(index).copied().unwrap_or(0)
 }
 
-impl DotPlan {
+impl Product {
     pub fn steps(&self) -> u32 {
         1 << (self.rows.depth.len() - self.step_bits)
     }
@@ -98,10 +98,10 @@ impl DotPlan {
     }
 }
 
-pub(super) fn plan(context: &Context<'_>) -> BTreeMap<Inst, DotPlan> {
+pub(super) fn choose(context: &Context<'_>) -> BTreeMap<Inst, Product> {
     let dots = || context.order.iter().copied().filter(|&inst| matches!(context.op(inst), Op::Dot { .. }));
     let rows_first = feeds_on_a_dot(context);
-    dots().map(|inst| (inst, plan_dot(context, inst, rows_first))).collect()
+    dots().map(|inst| (inst, choose_for(context, inst, rows_first))).collect()
 }
 
 /// Whether a dot's result becomes a left operand or is reduced. Warps then split the rows, which keeps it in registers.
@@ -146,10 +146,8 @@ fn suits_descriptor(context: &Context<'_>, operand: &Operand) -> bool {
     !arrives_transposed(context, operand) || (bytes == 2 && bytes << operand.side.len() >= STEP_BYTES)
 }
 
-fn plan_dot(context: &Context<'_>, inst: Inst, rows_first: bool) -> DotPlan {
-    let Op::Dot { lhs, rhs, acc, precision } = *context.op(inst) else {
-        unreachable!("only dots are planned")
-    };
+fn choose_for(context: &Context<'_>, inst: Inst, rows_first: bool) -> Product {
+    let Op::Dot { lhs, rhs, acc, precision } = *context.op(inst) else { unreachable!("it is a dot") };
     let (shape, dtype) = (context.shape(acc), context.kernel.dtype(lhs));
     let thread_bits = context.choices.thread_bits();
     let mut sides = [shape.bases(shape.rank() - 2), shape.bases(shape.rank() - 1)];
@@ -161,7 +159,7 @@ fn plan_dot(context: &Context<'_>, inst: Inst, rows_first: bool) -> DotPlan {
         let [rows, columns] = operands;
         let acc = register_tiles(&sides, &batch, thread_bits);
         let (unit, part_registers) = (Unit::Scalar, None);
-        return DotPlan { unit, acc, rows, columns, instruction_bits: 0, step_bits: 0, part_registers };
+        return Product { unit, acc, rows, columns, instruction_bits: 0, step_bits: 0, part_registers };
     }
 
     let suits_wgmma = |row: usize| {
@@ -202,7 +200,7 @@ fn plan_dot(context: &Context<'_>, inst: Inst, rows_first: bool) -> DotPlan {
     let registers =
         [&[nth(columns, 0), nth(rows, 3)][..], &spare_columns, &spare_rows, &spare_batch].concat();
     let [rows, columns] = operands;
-    DotPlan {
+    Product {
         unit,
         acc: Layout { registers, threads },
         rows,
@@ -233,28 +231,28 @@ fn register_tiles([rows, columns]: &[Vec<u32>; 2], batch: &[u32], thread_bits: u
 /// Leaves in registers the operands that are computed in the right threads, and lays out the rest in shared memory.
 pub(super) fn place_operands(
     context: &Context<'_>,
-    dots: &mut BTreeMap<Inst, DotPlan>,
+    dots: &mut BTreeMap<Inst, Product>,
     layouts: &SecondaryMap<Value, Option<Layout>>,
 ) {
-    for plan in dots.values_mut() {
-        let (rows, root) = (&plan.rows, plan.rows.root);
+    for product in dots.values_mut() {
+        let (rows, root) = (&product.rows, product.rows.root);
         let is_loaded = matches!(context.kernel.op(root), Some(Op::Load(_)));
         let in_place = context.residence[root] == Residence::Formula
             || (!is_loaded
                 && layouts[root]
                     .as_ref()
-                    .is_some_and(|own| own.threads == plan.fragments(rows, true).threads));
-        let read_by_threads = plan.unit == Unit::Wgmma && !suits_descriptor(context, rows);
-        if plan.unit == Unit::Scalar || !(in_place || read_by_threads) {
-            plan.rows.shared = Some(shared_layout(context, plan, rows, layouts));
+                    .is_some_and(|own| own.threads == product.fragments(rows, true).threads));
+        let read_by_threads = product.unit == Unit::Wgmma && !suits_descriptor(context, rows);
+        if product.unit == Unit::Scalar || !(in_place || read_by_threads) {
+            product.rows.shared = Some(shared_layout(context, product, rows, layouts));
         }
-        plan.columns.shared = Some(shared_layout(context, plan, &plan.columns, layouts));
+        product.columns.shared = Some(shared_layout(context, product, &product.columns, layouts));
     }
 }
 
 fn shared_layout(
     context: &Context<'_>,
-    plan: &DotPlan,
+    product: &Product,
     operand: &Operand,
     layouts: &SecondaryMap<Value, Option<Layout>>,
 ) -> SharedLayout {
@@ -264,8 +262,8 @@ fn shared_layout(
         // A computed block is written along its registers, if it can then be read across.
         _ => {
             let along = layouts[operand.root].as_ref().and_then(|layout| layout.registers.first());
-            let panel_is_split = plan.unit == Unit::Wgmma
-                && plan.acc.through(&operand.from_acc).threads[LANE_BITS + 2..]
+            let panel_is_split = product.unit == Unit::Wgmma
+                && product.acc.through(&operand.from_acc).threads[LANE_BITS + 2..]
                     .iter()
                     .any(|basis| operand.side.iter().take(6).any(|b| b == basis));
             bytes == 2 && operand.side.len() >= 4 && along == operand.side.first() && !panel_is_split

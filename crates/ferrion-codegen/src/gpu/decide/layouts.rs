@@ -4,7 +4,7 @@
 //! that has none chooses for its family, by its accesses and reductions. Smaller blocks that are broadcast into a
 //! family or reduced from it inherit what is left of its layout. Where two choices meet, the lowering converts.
 
-use super::{Context, DotPlan, Residence};
+use super::{Context, Product, Residence};
 use crate::gpu::layout::{BitMap, Layout};
 use ferrion_ir::{Inst, Op, SecondaryMap, Value};
 use std::cmp::Reverse;
@@ -24,7 +24,7 @@ struct Assignment<'a> {
 
 pub(super) fn assign(
     context: &Context<'_>,
-    dots: &BTreeMap<Inst, DotPlan>,
+    dots: &BTreeMap<Inst, Product>,
 ) -> SecondaryMap<Value, Option<Layout>> {
     let kernel = context.kernel;
     let (peers, heirs, workers, layouts) = Default::default();
@@ -37,7 +37,7 @@ pub(super) fn assign(
             .extend(context.op(inst).regions().into_iter().flat_map(|region| &kernel.regions[region].params));
     }
     assignment.spread(
-        dots.iter().map(|(&inst, plan)| (context.result(inst), plan.acc.clone().compact())).collect(),
+        dots.iter().map(|(&inst, product)| (context.result(inst), product.acc.clone().compact())).collect(),
     );
     blocks.retain(|&block| matches!(context.residence[block], Residence::Stored | Residence::Fused));
     blocks.sort_by_key(|&block| Reverse(kernel.ty(block).elements()));

@@ -11,7 +11,7 @@ mod tensor_box;
 mod values;
 
 pub use access::Contiguity;
-pub use dots::{DotPlan, Operand, STEP_BYTES, Unit, fills_wgmma, has_tensor_cores};
+pub use dots::{Operand, Product, STEP_BYTES, Unit, fills_wgmma, has_tensor_cores};
 pub use promotion::{PART_DEPTH, is_promoted, part_registers};
 pub use streams::{Ring, Stream, Streams};
 pub use tensor_box::{BoxDim, TensorBox};
@@ -39,7 +39,7 @@ pub struct Context<'a> {
 }
 
 pub struct Decisions {
-    pub dots: BTreeMap<Inst, DotPlan>,
+    pub dots: BTreeMap<Inst, Product>,
     pub layouts: SecondaryMap<Value, Option<Layout>>,
     pub streams: Streams,
     pub roles: Roles,
@@ -56,7 +56,7 @@ impl<'a> Context<'a> {
     }
 
     pub fn decide(&self) -> Decisions {
-        let mut dots = dots::plan(self);
+        let mut dots = dots::choose(self);
         let layouts = layouts::assign(self, &dots);
         dots::place_operands(self, &mut dots, &layouts);
         let streams = Streams::find(self, &dots);

@@ -38,11 +38,11 @@ impl Context<'_> {
     }
 
     fn of_dot(&self, inst: Inst, decided: &Decisions) -> Verdict {
-        let plan = &decided.dots[&inst];
-        let dtype = self.kernel.dtype(plan.rows.root);
+        let product = &decided.dots[&inst];
+        let dtype = self.kernel.dtype(product.rows.root);
         let missed = |text: &str| (false, text.into());
-        match plan.unit {
-            Unit::Wgmma if plan.rows.shared.is_none() => {
+        match product.unit {
+            Unit::Wgmma if product.rows.shared.is_none() => {
                 (true, "the dot runs on wgmma, with one operand in registers".into())
             }
             Unit::Wgmma => (true, "the dot runs on wgmma".into()),
@@ -50,7 +50,7 @@ impl Context<'_> {
             Unit::Mma if !self.choices.roles.wgmma => {
                 missed("the dot runs on mma.sync: wgmma needs 4 warps and gpu_wgmma=1")
             }
-            Unit::Mma if !fills_wgmma(1 << plan.rows.side.len(), 1 << plan.columns.side.len()) => {
+            Unit::Mma if !fills_wgmma(1 << product.rows.side.len(), 1 << product.columns.side.len()) => {
                 missed("the dot runs on mma.sync: wgmma needs a result of 64 x 8 or more")
             }
             Unit::Mma => missed(

@@ -3,7 +3,7 @@
 //! With TMA a producer warp runs the kernel's scalar skeleton and copies boxes into rings of slots, while the
 //! other warps consume them. Elsewhere, and for gathers, all threads copy a few turns ahead with `cp.async`.
 
-use super::{Context, DotPlan, Residence, TensorBox, Unit};
+use super::{Context, Product, Residence, TensorBox, Unit};
 use crate::gpu::layout::SharedLayout;
 use crate::gpu::roles::Roles;
 use ferrion_ir::{Definition, Inst, Op, Region, Value};
@@ -64,7 +64,7 @@ impl Ring {
 }
 
 impl Streams {
-    pub(super) fn find(context: &Context<'_>, dots: &BTreeMap<Inst, DotPlan>) -> Streams {
+    pub(super) fn find(context: &Context<'_>, dots: &BTreeMap<Inst, Product>) -> Streams {
         let mut streams = Streams::default();
         let mut produced = Vec::new();
         for &load in &context.order {
@@ -72,7 +72,7 @@ impl Streams {
             let mut stream = Stream { load, layout, tensor_box: None, multicast: false };
             let around = context.uses.owner(context.uses.place(load).0);
             let operand_of =
-                |plan: &DotPlan| [plan.rows.root, plan.columns.root].contains(&context.result(load));
+                |product: &Product| [product.rows.root, product.columns.root].contains(&context.result(load));
             let has_dots = |around: Inst| dots.keys().any(|&dot| context.loops_around(dot).contains(&around));
             let in_dot_loop =
                 around.is_some_and(|around| !context.is_program_loop(around) && has_dots(around));
@@ -158,23 +158,26 @@ impl Streams {
 
 /// Whether `stream` is a small load, such as a row of scales, after a loop whose promoted sum leaves no registers
 /// to load it into beforehand.
-fn follows_promoted_sum(context: &Context<'_>, dots: &BTreeMap<Inst, DotPlan>, stream: &Stream) -> bool {
+fn follows_promoted_sum(context: &Context<'_>, dots: &BTreeMap<Inst, Product>, stream: &Stream) -> bool {
     let (region, position) = context.uses.place(stream.load);
     let is_loop_before =
         |inst: Inst| matches!(context.op(inst), Op::For { .. }) && context.uses.place(inst).1 < position;
     stream.layout.bytes <= MOST_EPILOGUE_BYTES
-        && dots.iter().any(|(&dot, plan)| {
-            plan.part_registers.is_some() && context.uses.ancestor_in(region, dot).is_some_and(is_loop_before)
+        && dots.iter().any(|(&dot, product)| {
+            product.part_registers.is_some()
+                && context.uses.ancestor_in(region, dot).is_some_and(is_loop_before)
         })
 }
 
 /// How `load` would lie in shared memory, if it can be copied there as it is.
-fn shared_layout(context: &Context<'_>, dots: &BTreeMap<Inst, DotPlan>, load: Inst) -> Option<SharedLayout> {
+fn shared_layout(context: &Context<'_>, dots: &BTreeMap<Inst, Product>, load: Inst) -> Option<SharedLayout> {
     let Op::Load(access) = context.op(load) else { return None };
     let (value, run) = (context.result(load), context.contiguity(load));
     let inner = run.dim.filter(|_| run.dense && context.is_read_only(access))?;
-    let operands =
-        dots.values().flat_map(|plan| [&plan.rows, &plan.columns]).filter(|operand| operand.root == value);
+    let operands = dots
+        .values()
+        .flat_map(|product| [&product.rows, &product.columns])
+        .filter(|operand| operand.root == value);
     let layout = operands.filter_map(|operand| operand.shared.clone()).next().unwrap_or_else(|| {
         let outer = (0..run.shape.rank()).rev().find(|&dim| dim != inner && run.shape.mask(dim) != 0);
         match outer {
@@ -182,9 +185,9 @@ fn shared_layout(context: &Context<'_>, dots: &BTreeMap<Inst, DotPlan>, load: In
             _ => SharedLayout::new(&run.shape, run.element_bytes, inner, outer.filter(|_| !dots.is_empty())),
         }
     });
-    let is_operand = dots
-        .values()
-        .any(|plan| plan.unit != Unit::Scalar && [plan.rows.root, plan.columns.root].contains(&value));
+    let is_operand = dots.values().any(|product| {
+        product.unit != Unit::Scalar && [product.rows.root, product.columns.root].contains(&value)
+    });
     (layout.inner == inner
         && (is_operand
             || layout.bytes >= if dots.is_empty() { LEAST_BYTES } else { LEAST_BYTES_BESIDE_DOTS }))
@@ -275,7 +278,7 @@ fn produce(context: &Context<'_>, stream: &mut Stream) -> Option<BTreeSet<Inst>>
     Some(skeleton)
 }
 
-fn rings(context: &Context<'_>, dots: &BTreeMap<Inst, DotPlan>, streams: Vec<Stream>) -> Vec<Ring> {
+fn rings(context: &Context<'_>, dots: &BTreeMap<Inst, Product>, streams: Vec<Stream>) -> Vec<Ring> {
     let span = |stream: &Stream| {
         let (region, position) = context.uses.place(stream.load);
         (region, position, context.last_read(region, context.result(stream.load)))

@@ -61,8 +61,8 @@ impl Lowering<'_> {
         let (cx, decided) = (self.cx, self.decided);
         let is_outside = |value: Value| !cx.is_inside(body, cx.root_of(value).0);
         for inst in cx.kernel.walk(body).into_iter().filter(|inst| !decided.streams.unneeded.contains(inst)) {
-            if let Some(plan) = decided.dots.get(&inst) {
-                for operand in [&plan.rows, &plan.columns]
+            if let Some(product) = decided.dots.get(&inst) {
+                for operand in [&product.rows, &product.columns]
                     .into_iter()
                     .filter(|operand| !cx.is_inside(body, operand.root))
                 {
@@ -71,7 +71,7 @@ impl Lowering<'_> {
                             let buffer = self.stage(operand.root, layout);
                             self.before_reading(&[buffer]);
                         }
-                        None => self.require(operand.root, &plan.fragments(operand, true)),
+                        None => self.require(operand.root, &product.fragments(operand, true)),
                     }
                 }
             } else if cx.op(inst).is_elementwise()

@@ -3,7 +3,7 @@
 use super::Lowering;
 use super::registers::Registers;
 use super::shared::Transfer;
-use crate::gpu::decide::{DotPlan, Operand, Unit};
+use crate::gpu::decide::{Operand, Product, Unit};
 use crate::gpu::layout::{BitMap, Layout};
 use crate::gpu::thread::{Care, Expr, Mma, Stmt, Var};
 use ferrion_ir::{BinaryOp, DType, Inst, Number, Op, Value};
@@ -19,13 +19,13 @@ struct Step {
 impl Lowering<'_> {
     pub(super) fn dot(&mut self, inst: Inst) {
         let Op::Dot { acc, .. } = *self.cx.op(inst) else { return };
-        let (plan, result) = (&self.decided.dots[&inst], self.cx.result(inst));
-        let sums = match plan.unit {
-            Unit::Wgmma => self.wgmma(inst, plan, acc),
-            Unit::Mma | Unit::Scalar => self.multiply(inst, plan, acc),
+        let (product, result) = (&self.decided.dots[&inst], self.cx.result(inst));
+        let sums = match product.unit {
+            Unit::Wgmma => self.wgmma(inst, product, acc),
+            Unit::Mma | Unit::Scalar => self.multiply(inst, product, acc),
         };
-        let layout = plan.acc.clone().compact();
-        if layout == plan.acc {
+        let layout = product.acc.clone().compact();
+        if layout == product.acc {
             return self.bind(result, sums);
         }
         let compact =
@@ -34,37 +34,38 @@ impl Lowering<'_> {
     }
 
     /// The registers of `acc` themselves, if the dot `inst` may add to them.
-    pub(super) fn reusable(&self, inst: Inst, plan: &DotPlan, acc: Value) -> Option<Registers> {
+    pub(super) fn reusable(&self, inst: Inst, product: &Product, acc: Value) -> Option<Registers> {
         let region = self.cx.uses.place(inst).0;
         let is_last_use = self.cx.uses.count(acc) == 1
             && self.cx.uses.home(self.cx.kernel, acc) == region
 // A `while` tests the very registers that its body goes on with.
 && !self.cx.uses.owner(region).is_some_and(|owner| matches!(self.cx.op(owner), Op::While { condition, .. } if *condition == region));
-        self.held(acc, &plan.acc).filter(|held| is_last_use && held.layout == plan.acc).cloned()
+        self.held(acc, &product.acc).filter(|held| is_last_use && held.layout == product.acc).cloned()
     }
 
-    fn multiply(&mut self, inst: Inst, plan: &DotPlan, acc: Value) -> Registers {
+    fn multiply(&mut self, inst: Inst, product: &Product, acc: Value) -> Registers {
         let mut buffers = Vec::new();
-        for operand in [&plan.rows, &plan.columns] {
+        for operand in [&product.rows, &product.columns] {
             match &operand.shared {
                 Some(layout) => buffers.push(self.stage(operand.root, layout)),
-                None => self.require(operand.root, &plan.fragments(operand, true)),
+                None => self.require(operand.root, &product.fragments(operand, true)),
             }
         }
-        self.require(acc, &plan.acc);
+        self.require(acc, &product.acc);
         let name = self.name(self.cx.result(inst));
-        let sums = self.reusable(inst, plan, acc).unwrap_or_else(|| self.fresh_copy(&name, acc, &plan.acc));
+        let sums =
+            self.reusable(inst, product, acc).unwrap_or_else(|| self.fresh_copy(&name, acc, &product.acc));
         self.before_reading(&buffers);
-        if plan.unit == Unit::Mma {
-            self.unroll(plan.steps(), |this, step| this.mma_step(plan, &sums, step));
+        if product.unit == Unit::Mma {
+            self.unroll(product.steps(), |this, step| this.mma_step(product, &sums, step));
         } else {
-            let (index, unrolled) = (self.code.var("k", DType::I32, None), plan.steps().min(4));
+            let (index, unrolled) = (self.code.var("k", DType::I32, None), product.steps().min(4));
             // The counter's bits are kept apart from the unrolled ones, so that addresses mask no sum of the
             // two. NVRTC 13.0 has dropped such a mask when it made the sum a counter of its own.
-            let turns = plan.steps() / unrolled;
+            let turns = product.steps() / unrolled;
             let first = self.code.read(index).within(turns) * unrolled;
             let body = self.block(|this| {
-                this.unroll(unrolled, |this, step| this.scalar_step(plan, &sums, first.clone() + step));
+                this.unroll(unrolled, |this, step| this.scalar_step(product, &sums, first.clone() + step));
             });
             let [begin, end, step] = [0, turns, 1].map(Expr::int);
             self.code.push(Stmt::For { index, begin, end, step, body });
@@ -72,9 +73,9 @@ impl Lowering<'_> {
         sums
     }
 
-    fn step(&mut self, plan: &DotPlan, operand: &Operand, gives_rows: bool, step: &Expr) -> Step {
-        let all = plan.fragments(operand, gives_rows);
-        let bits = all.registers.len() - plan.steps().ilog2() as usize;
+    fn step(&mut self, product: &Product, operand: &Operand, gives_rows: bool, step: &Expr) -> Step {
+        let all = product.fragments(operand, gives_rows);
+        let bits = all.registers.len() - product.steps().ilog2() as usize;
         let first = step.clone() * (1 << bits);
         let Some(shared) = &operand.shared else {
             return Step { registers: self.in_threads(operand.root, &all), layout: all, first };
@@ -91,19 +92,21 @@ impl Lowering<'_> {
     }
 
     /// From a register of the accumulator to the first register of `step` that its instruction takes.
-    pub(super) fn fragment_for(&self, plan: &DotPlan, operand: &Operand, fragments: &Layout) -> BitMap {
-        let mut map = fragments.registers_of(&plan.acc.through(&operand.from_acc));
-        map.0[..plan.instruction_bits].fill(0);
+    pub(super) fn fragment_for(&self, product: &Product, operand: &Operand, fragments: &Layout) -> BitMap {
+        let mut map = fragments.registers_of(&product.acc.through(&operand.from_acc));
+        map.0[..product.instruction_bits].fill(0);
         map
     }
 
-    fn mma_step(&mut self, plan: &DotPlan, sums: &Registers, step: Expr) {
-        let (lhs, rhs) =
-            (self.step(plan, &plan.rows, true, &step), self.step(plan, &plan.columns, false, &step));
-        self.unroll(plan.acc.register_count() / 4, |this, tile| {
+    fn mma_step(&mut self, product: &Product, sums: &Registers, step: Expr) {
+        let (lhs, rhs) = (
+            self.step(product, &product.rows, true, &step),
+            self.step(product, &product.columns, false, &step),
+        );
+        self.unroll(product.acc.register_count() / 4, |this, tile| {
             let first = tile * 4;
             let word = |operand: &Operand, step: &Step, word: usize| {
-                let start = step.first.clone() + this.fragment_for(plan, operand, &step.layout).of(&first);
+                let start = step.first.clone() + this.fragment_for(product, operand, &step.layout).of(&first);
                 this.word(
                     &step.registers,
                     &step.layout,
@@ -111,11 +114,11 @@ impl Lowering<'_> {
                 )
             };
             // Beside `mma.sync` there is time to promote each instruction's sum, which takes fewest registers.
-            let part = plan.part_registers.map(|_| Layout { registers: vec![1, 2], threads: Vec::new() });
+            let part = product.part_registers.map(|_| Layout { registers: vec![1, 2], threads: Vec::new() });
             let mut mma = Mma {
                 acc: sums.var,
-                lhs: std::array::from_fn(|index| word(&plan.rows, &lhs, index)),
-                rhs: std::array::from_fn(|index| word(&plan.columns, &rhs, index)),
+                lhs: std::array::from_fn(|index| word(&product.rows, &lhs, index)),
+                rhs: std::array::from_fn(|index| word(&product.columns, &rhs, index)),
                 dtypes: [lhs.registers.dtype, rhs.registers.dtype],
                 first: first.clone(),
             };
@@ -136,15 +139,17 @@ impl Lowering<'_> {
         });
     }
 
-    fn scalar_step(&mut self, plan: &DotPlan, sums: &Registers, step: Expr) {
-        let (lhs, rhs) =
-            (self.step(plan, &plan.rows, true, &step), self.step(plan, &plan.columns, false, &step));
+    fn scalar_step(&mut self, product: &Product, sums: &Registers, step: Expr) {
+        let (lhs, rhs) = (
+            self.step(product, &product.rows, true, &step),
+            self.step(product, &product.columns, false, &step),
+        );
         self.fill(sums, |this, register| {
-            let [a, b] = [(&plan.rows, &lhs), (&plan.columns, &rhs)].map(|(operand, step)| {
-                this.read(&step.registers, &plan.acc.through(&operand.from_acc), register.clone())
+            let [a, b] = [(&product.rows, &lhs), (&product.columns, &rhs)].map(|(operand, step)| {
+                this.read(&step.registers, &product.acc.through(&operand.from_acc), register.clone())
                     .cast(sums.dtype)
             });
-            this.read(sums, &plan.acc, register).binary(
+            this.read(sums, &product.acc, register).binary(
                 BinaryOp::Add,
                 Care::Full,
                 a.binary(BinaryOp::Mul, Care::Full, b),

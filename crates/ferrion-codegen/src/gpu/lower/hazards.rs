@@ -43,7 +43,7 @@ impl Hazards {
 
 impl Lowering<'_> {
     pub(super) fn barrier(&mut self) {
-        self.pass_turn();
+        self.pass_baton();
         let id = Expr::int(self.decided.roles.meeting() as u32);
         let of_block = Stmt::Barrier { id, threads: self.cx.choices.threads() };
         self.code.push(if self.cx.choices.team > 1 { Stmt::ClusterBarrier } else { of_block });

@@ -67,7 +67,7 @@ struct Lowering<'a> {
     rings: Vec<RingState>,
     tensor_maps: Vec<TensorMap>,
     tensor_stores: Vec<Inst>,
-    has_turn: bool,
+    has_baton: bool,
     /// How often the consumers have met the whole cluster.
     cluster_meetings: usize,
     line: Loc,
@@ -101,7 +101,7 @@ pub fn lower(cx: &Context<'_>, decided: &Decisions) -> Result<Lowered> {
         rings: Vec::new(),
         tensor_maps: Vec::new(),
         tensor_stores: Vec::new(),
-        has_turn: false,
+        has_baton: false,
         cluster_meetings: 0,
         line: Loc::UNKNOWN,
         failures,

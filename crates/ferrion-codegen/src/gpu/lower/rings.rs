@@ -217,11 +217,11 @@ impl<'a> Lowering<'a> {
         let is_only_for_wgmma = |stream: &Stream| {
             let value = self.cx.result(stream.load);
             self.cx.readers(value).into_iter().all(|reader| {
-                reader.and_then(|dot| self.decided.dots.get(&dot)).is_some_and(|plan| {
+                reader.and_then(|dot| self.decided.dots.get(&dot)).is_some_and(|product| {
                     let sides =
-                        [&plan.rows, &plan.columns].into_iter().filter(|operand| operand.root == value);
+                        [&product.rows, &product.columns].into_iter().filter(|operand| operand.root == value);
                     let layouts: Vec<_> = sides.map(|operand| operand.shared.as_ref()).collect();
-                    plan.unit == Unit::Wgmma
+                    product.unit == Unit::Wgmma
                         && !layouts.is_empty()
                         && layouts.iter().all(|&x| x == Some(&stream.layout))
                 })

@@ -54,7 +54,7 @@ impl Lowering<'_> {
 
     fn consume(&mut self) {
         let body = self.cx.kernel.body;
-        self.taking_turns(|this| {
+        self.with_baton(|this| {
             this.scoped(body, |this| {
                 this.instructions(body);
                 this.retire_all();

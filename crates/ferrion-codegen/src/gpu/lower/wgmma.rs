@@ -5,7 +5,7 @@ use super::Lowering;
 use super::registers::Registers;
 use super::rings::Hold;
 use super::shared::Buffer;
-use crate::gpu::decide::{DotPlan, Operand, Stream, Unit};
+use crate::gpu::decide::{Operand, Product, Stream, Unit};
 use crate::gpu::layout::{BitMap, LANE_BITS};
 use crate::gpu::thread::{Expr, Stmt, Var, Wgmma, WgmmaLhs};
 use ferrion_ir::{DType, Inst, Number, Op, Region, Value};
@@ -39,14 +39,14 @@ pub struct Delayed(Vec<(usize, Var)>);
 
 impl Lowering<'_> {
     pub(super) fn has_wgmma(&self) -> bool {
-        self.decided.dots.values().any(|plan| plan.unit == Unit::Wgmma)
+        self.decided.dots.values().any(|product| product.unit == Unit::Wgmma)
     }
 
     /// A function from an accumulator register and a step to the operand's matrix descriptor, as the PTX
     /// manual's "Matrix Descriptor Format" lays it out, and whether the operand is transposed.
     fn descriptor(
         &mut self,
-        plan: &DotPlan,
+        product: &Product,
         operand: &Operand,
         buffer: &Buffer,
     ) -> (impl Fn(u32, u32) -> Expr + use<>, bool) {
@@ -59,44 +59,44 @@ impl Lowering<'_> {
             _ => 3,
         };
         let fixed = u64::from(leading >> 4) << 16 | u64::from((8 * width) >> 4) << 32 | mode << 62;
-        let bytes = plan.acc.through(&operand.from_acc.then(plain));
+        let bytes = product.acc.through(&operand.from_acc.then(plain));
         let own = BitMap([&[0, 0], &bytes.threads[LANE_BITS + 2..]].concat()).of(&self.warp);
         let start = (((buffer.address.clone() + own) & 0x3ffff) >> 4).cast(DType::U64)
             | Expr::from(Number::from_bits(DType::U64, fixed));
         let start = self.code.define("descriptor", start);
         let (tiles, steps) =
-            (BitMap(bytes.registers), BitMap(operand.depth[plan.step_bits..].to_vec()).then(plain));
+            (BitMap(bytes.registers), BitMap(operand.depth[product.step_bits..].to_vec()).then(plain));
         (move |register, step| start.clone() + ((tiles.apply(register) + steps.apply(step)) >> 4), transposed)
     }
 
-    pub(super) fn wgmma(&mut self, inst: Inst, plan: &DotPlan, acc: Value) -> Registers {
-        let [rows, columns] =
-            [&plan.rows, &plan.columns].map(|x| x.shared.as_ref().map(|layout| self.stage(x.root, layout)));
+    pub(super) fn wgmma(&mut self, inst: Inst, product: &Product, acc: Value) -> Registers {
+        let [rows, columns] = [&product.rows, &product.columns]
+            .map(|x| x.shared.as_ref().map(|layout| self.stage(x.root, layout)));
         let columns = columns.expect("columns are in shared memory");
-        let fragments = plan.fragments(&plan.rows, true);
+        let fragments = product.fragments(&product.rows, true);
         let held = rows.is_none().then(|| {
-            let held = self.in_threads(plan.rows.root, &fragments);
+            let held = self.in_threads(product.rows.root, &fragments);
             let is_ready = held.layout == fragments && held.packing == super::registers::packing(held.dtype);
-            if is_ready { held } else { self.fresh_copy("lhs", plan.rows.root, &fragments) }
+            if is_ready { held } else { self.fresh_copy("lhs", product.rows.root, &fragments) }
         });
         let (name, dtype) = (self.name(self.cx.result(inst)), self.cx.kernel.dtype(acc));
         let from_zero = self.cx.kernel.constant(acc).is_some_and(|start| !start.as_bool());
-        let sums = match self.reusable(inst, plan, acc) {
+        let sums = match self.reusable(inst, product, acc) {
             Some(sums) => sums,
-            None if from_zero => self.declare(&name, dtype, &plan.acc, true),
-            None => self.fresh_copy(&name, acc, &plan.acc),
+            None if from_zero => self.declare(&name, dtype, &product.acc, true),
+            None => self.fresh_copy(&name, acc, &product.acc),
         };
         let buffers: Vec<Buffer> = rows.iter().chain([&columns]).cloned().collect();
         self.before_reading(&buffers);
-        let lhs = rows.map(|buffer| self.descriptor(plan, &plan.rows, &buffer));
-        let (rhs, rhs_transposed) = self.descriptor(plan, &plan.columns, &columns);
+        let lhs = rows.map(|buffer| self.descriptor(product, &product.rows, &buffer));
+        let (rhs, rhs_transposed) = self.descriptor(product, &product.columns, &columns);
 
-        let dtypes = [&plan.rows, &plan.columns].map(|operand| self.cx.kernel.dtype(operand.root));
-        let (opens, closes) = self.turn_ends(inst);
+        let dtypes = [&product.rows, &product.columns].map(|operand| self.cx.kernel.dtype(operand.root));
+        let (opens, closes) = self.pair_ends(inst);
         if opens {
-            self.take_turn();
+            self.take_baton();
         }
-        let from_acc = self.fragment_for(plan, &plan.rows, &fragments);
+        let from_acc = self.fragment_for(product, &product.rows, &fragments);
         // The instruction for the registers of the sum from `first` on, which it finds in `acc` from `at` on.
         let instruction = |first: u32, step: u32, (acc, at): (Var, u32), accumulate: bool| {
             let lhs = match (&lhs, &held) {
@@ -105,14 +105,15 @@ impl Lowering<'_> {
                 }
                 (None, held) => {
                     let held = held.as_ref().expect("rows are in registers");
-                    let register = step * fragments.register_count() / plan.steps() + from_acc.apply(first);
+                    let register =
+                        step * fragments.register_count() / product.steps() + from_acc.apply(first);
                     WgmmaLhs::Registers { var: held.var, first: register / held.packing }
                 }
             };
             Stmt::Wgmma(Box::new(Wgmma {
                 acc,
                 first: at,
-                n: 2 << plan.instruction_bits,
+                n: 2 << product.instruction_bits,
                 lhs,
                 rhs: rhs(first, step),
                 rhs_transposed,
@@ -122,15 +123,15 @@ impl Lowering<'_> {
         };
         let vars: Vec<Var> = held.iter().chain([&sums]).map(|registers| registers.var).collect();
         let group = Group { vars, buffers, holds: Vec::new(), part: None };
-        let length = 1 << plan.instruction_bits;
-        let firsts = || (0..plan.acc.register_count()).step_by(length as usize);
-        if let Some(room) = plan.part_registers {
+        let length = 1 << product.instruction_bits;
+        let firsts = || (0..product.acc.register_count()).step_by(length as usize);
+        if let Some(room) = product.part_registers {
             if from_zero {
                 self.fill(&sums, |_, _| Number::zero(dtype).into());
             }
-            let steps = plan.part_steps();
+            let steps = product.part_steps();
             for (start, first) in
-                (0..plan.steps() / steps).flat_map(|part| firsts().map(move |x| (part * steps, x)))
+                (0..product.steps() / steps).flat_map(|part| firsts().map(move |x| (part * steps, x)))
             {
                 self.make_room_for_part(room - length);
                 let var = self.code.declare("part", dtype, Some(length));
@@ -141,13 +142,13 @@ impl Lowering<'_> {
             }
         } else {
             self.retire_through(|group| group.part.is_some_and(|part| part.sums == sums.var));
-            let all = (0..plan.steps()).flat_map(|step| firsts().map(move |first| (step, first)));
+            let all = (0..product.steps()).flat_map(|step| firsts().map(move |first| (step, first)));
             let instructions =
                 all.map(|(step, at)| instruction(at, step, (sums.var, at), step > 0 || !from_zero));
             self.commit(group, from_zero.then_some(sums.var), instructions);
         }
         if closes {
-            self.pass_turn();
+            self.pass_baton();
         }
         sums
     }
@@ -250,13 +251,13 @@ impl Lowering<'_> {
         let mut in_place = 0;
         for (&param, &yielded) in region.params[1..].iter().zip(&region.yields) {
             let (mut value, mut length) = (param, 0);
-            while let Some((dot, plan)) =
+            while let Some((dot, product)) =
                 cx.uses.only_user(value).and_then(|user| self.decided.dots.get_key_value(&user))
             {
                 let adds = matches!(*cx.op(*dot), Op::Dot { acc, .. } if acc == value)
-                    && self.layout_of(param) == plan.acc;
-                let runs_on = plan.unit == Unit::Wgmma && plan.part_registers.is_none();
-                if !(adds && runs_on && is_fed(&plan.rows) && is_fed(&plan.columns)) {
+                    && self.layout_of(param) == product.acc;
+                let runs_on = product.unit == Unit::Wgmma && product.part_registers.is_none();
+                if !(adds && runs_on && is_fed(&product.rows) && is_fed(&product.columns)) {
                     return false;
                 }
                 (value, length) = (cx.result(*dot), length + 1);

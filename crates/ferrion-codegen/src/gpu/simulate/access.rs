@@ -41,7 +41,7 @@ fn read_span(span: Span, offset: u64, bytes: u32) -> Data {
 impl<'a> Machine<'a> {
     /// `thread 5 (line 7)` and `reads`, say.
     fn describe(&self, record: &Record) -> (String, &'static str) {
-        let thread = (record.first + record.lanes.trailing_zeros()) % self.plan.threads;
+        let thread = (record.first + record.lanes.trailing_zeros()) % self.compiled.threads;
         let who = match record.unit {
             Unit::Thread => format!("thread {thread}"),
             Unit::AsyncCopy => format!("a cp.async of thread {thread}"),
@@ -85,11 +85,11 @@ impl<'a> Machine<'a> {
     ) -> Outcome<Data> {
         let offset = address.wrapping_sub(SHARED_BASE);
         let place = || format!("{bytes} bytes of shared memory at offset {}", offset as i64);
-        if offset.saturating_add(bytes.into()) > self.plan.shared_bytes.into() {
+        if offset.saturating_add(bytes.into()) > self.compiled.shared_bytes.into() {
             return Err(self.report(
                 "out of bounds",
                 &access,
-                &format!("{}, of {}", place(), self.plan.shared_bytes),
+                &format!("{}, of {}", place(), self.compiled.shared_bytes),
             ));
         }
         if offset & u64::from(bytes - 1) != 0 {
@@ -111,7 +111,7 @@ impl<'a> Machine<'a> {
 
     fn place(&self, at: Pointer, bytes: u32) -> String {
         let Some(tensor) = at.tensor else { return format!("{bytes} bytes at {:#x}", at.address) };
-        let (span, name) = (self.memory.span(tensor), &self.plan.program.tensors[tensor].name);
+        let (span, name) = (self.memory.span(tensor), &self.compiled.program.tensors[tensor].name);
         let offset = at.address.wrapping_sub(span.address()) as i64;
         format!("{bytes} bytes at offset {offset} of `{name}`, which has {},", span.bytes())
     }
@@ -145,7 +145,7 @@ impl<'a> Machine<'a> {
         let uses = &mut self.uses[tensor];
         uses.written |= !as_read_only;
         uses.taken_as_read_only |= as_read_only;
-        let name = &self.plan.program.tensors[tensor].name;
+        let name = &self.compiled.program.tensors[tensor].name;
         require!(
             !(uses.written && uses.taken_as_read_only),
             "`{name}` is written, and also read as read-only"

@@ -220,7 +220,7 @@ impl Machine<'_> {
 
     /// The entry in the clocks for the tensor cores that serve a warp.
     pub(super) fn wgmma_agent(&self, block: usize, warp: u32) -> u32 {
-        let Compiled { threads, cluster, .. } = *self.plan;
+        let Compiled { threads, cluster, .. } = *self.compiled;
         threads * cluster + block as u32 * threads.div_ceil(WARPGROUP) + warp / WARPS_PER_GROUP
     }
 

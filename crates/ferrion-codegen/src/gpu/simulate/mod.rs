@@ -1,6 +1,6 @@
-//! Runs a plan's thread program on the CPU, and reports what would go wrong on a GPU.
+//! Runs a compiled thread program on the CPU, and reports what would go wrong on a GPU.
 //!
-//! Clusters run one after another. Within one, the warps take turns, each until it must wait, with the
+//! Clusters run one after another. Within one, the warps run one after another, each until it must wait, with the
 //! lanes of a warp evaluated together. Asynchronous operations take effect at once. Races do not depend on
 //! that order of events: [`clock`] tracks what each thread is *guaranteed* to have seen, and [`shadow`]
 //! holds every access against it. Races between blocks on global memory are not looked for.
@@ -27,8 +27,8 @@ use warp::{Warp, lanes_of};
 
 /// Not 0, so that an address that forgets to add it is out of bounds.
 const SHARED_BASE: u64 = 1024;
-/// How many instructions a warp runs before the next one's turn, if it does not have to wait.
-const TURN: u32 = 1 << 14;
+/// How many instructions a warp runs before the next one runs, if it does not have to wait.
+const SLICE: u32 = 1 << 14;
 
 /// A fault is its description; the scheduler adds the place.
 type Outcome<T = ()> = std::result::Result<T, String>;
@@ -43,18 +43,18 @@ macro_rules! require {
 }
 use require;
 
-/// Runs a launch of `plan`. `scalars` holds each scalar parameter as [`Number::bits`].
-pub fn simulate(plan: &Compiled, memory: &Memory, scalars: &[u64], host: &mut dyn Host) -> Result<()> {
-    if memory.tensors() != plan.program.tensors.len() || scalars.len() != plan.program.scalars.len() {
+/// Runs a launch of `compiled`. `scalars` holds each scalar parameter as [`Number::bits`].
+pub fn simulate(compiled: &Compiled, memory: &Memory, scalars: &[u64], host: &mut dyn Host) -> Result<()> {
+    if memory.tensors() != compiled.program.tensors.len() || scalars.len() != compiled.program.scalars.len() {
         return Err(Error::internal("the simulator needs all of a kernel's arguments"));
     }
-    let code = Code::of(&plan.program)?;
-    let block_count = plan.blocks(scalars);
+    let code = Code::of(&compiled.program)?;
+    let block_count = compiled.blocks(scalars);
     if block_count == 0 {
         return Ok(());
     }
     let mut machine = Machine {
-        plan,
+        compiled,
         memory,
         scalars,
         host,
@@ -69,9 +69,9 @@ pub fn simulate(plan: &Compiled, memory: &Memory, scalars: &[u64], host: &mut dy
         failure: None,
     };
     machine.check_launch().map_err(|cause| machine.fault(cause))?;
-    let warp_count = plan.threads * plan.cluster / WARP;
-    let mut warps = Vec::from_iter((0..warp_count).map(|number| Warp::new(number, plan, &code)));
-    for first_block in (0..block_count).step_by(plan.cluster as usize) {
+    let warp_count = compiled.threads * compiled.cluster / WARP;
+    let mut warps = Vec::from_iter((0..warp_count).map(|number| Warp::new(number, compiled, &code)));
+    for first_block in (0..block_count).step_by(compiled.cluster as usize) {
         machine.start_cluster(first_block);
         warps.iter_mut().for_each(|warp| warp.start(&machine, &code));
         machine.run_cluster(&code, &mut warps)?;
@@ -104,7 +104,7 @@ struct TensorUse {
 
 /// All the state of a launch but the warps.
 struct Machine<'a> {
-    plan: &'a Compiled,
+    compiled: &'a Compiled,
     memory: &'a Memory<'a>,
     scalars: &'a [u64],
     host: &'a mut dyn Host,
@@ -130,11 +130,11 @@ fn fault(cause: String) -> Error {
 
 impl Machine<'_> {
     fn fault(&self, cause: String) -> Error {
-        fault(cause).at(&self.plan.program.locations[self.loc])
+        fault(cause).at(&self.compiled.program.locations[self.loc])
     }
 
     fn check_launch(&self) -> Outcome {
-        let Compiled { threads, cluster, .. } = *self.plan;
+        let Compiled { threads, cluster, .. } = *self.compiled;
         require!(
             (1..=1024).contains(&threads) && threads % WARP == 0,
             "a block cannot have {threads} threads"
@@ -143,16 +143,16 @@ impl Machine<'_> {
         let blocks = self.block_count;
         require!(blocks.is_multiple_of(cluster.into()), "{blocks} blocks do not make clusters of {cluster}");
         require!(blocks <= i32::MAX as u64, "a grid cannot have {blocks} blocks");
-        self.plan.tensor_maps.iter().try_for_each(|map| self.check_tensor_map(map))
+        self.compiled.tensor_maps.iter().try_for_each(|map| self.check_tensor_map(map))
     }
 
     fn start_cluster(&mut self, first_block: u64) {
         self.first_block = first_block;
         self.barrier = Barrier::default();
         // The threads come first, then the tensor cores of each warpgroup.
-        self.agents = self.wgmma_agent(self.plan.cluster as usize, 0);
-        self.blocks.resize_with(self.plan.cluster as usize, Block::default);
-        let granules = self.plan.shared_bytes.div_ceil(16) as usize;
+        self.agents = self.wgmma_agent(self.compiled.cluster as usize, 0);
+        self.blocks.resize_with(self.compiled.cluster as usize, Block::default);
+        let granules = self.compiled.shared_bytes.div_ceil(16) as usize;
         for block in &mut self.blocks {
             let mut shared_shadow = std::mem::take(&mut block.shared_shadow);
             shared_shadow.resize_with(granules, Granule::default);
@@ -170,12 +170,12 @@ impl Machine<'_> {
         while warps.iter().any(|warp| warp.next < code.instructions.len()) {
             let mut moved = false;
             for warp in warps.iter_mut() {
-                moved |= self.take_turn(code, warp).map_err(|cause| {
+                moved |= self.run_slice(code, warp).map_err(|cause| {
                     self.fault(format!("{cause} (in block {})", self.first_block + warp.block as u64))
                 })?;
             }
             if let Some(number) = self.failure {
-                return Err(self.plan.program.failures[number as usize].clone());
+                return Err(self.compiled.program.failures[number as usize].clone());
             }
             if !moved {
                 return Err(self.deadlock(code, warps));
@@ -186,8 +186,8 @@ impl Machine<'_> {
     }
 
     /// Whether the warp got any further.
-    fn take_turn(&mut self, code: &Code, warp: &mut Warp) -> Outcome<bool> {
-        for count in 0..TURN {
+    fn run_slice(&mut self, code: &Code, warp: &mut Warp) -> Outcome<bool> {
+        for count in 0..SLICE {
             let Some((op, loc)) = code.instructions.get(warp.next) else { return Ok(count > 0) };
             self.loc = *loc;
             warp.next += 1;
@@ -224,7 +224,7 @@ impl Machine<'_> {
                 return self.barrier(warp, Some(arguments[0]), threads, false);
             }
             Stmt::ClusterBarrier => {
-                return self.barrier(warp, None, self.plan.threads * self.plan.cluster, true);
+                return self.barrier(warp, None, self.compiled.threads * self.compiled.cluster, true);
             }
             Stmt::WarpBarrier => warp.synchronise()?,
             Stmt::MbarrierInit { count, .. } => self.mbarrier_init(warp, arguments[0], count)?,
@@ -235,7 +235,7 @@ impl Machine<'_> {
             Stmt::SetRegisters { increase, count } => return self.set_registers(warp, increase, count),
 
             Stmt::LoadMatrix { transposed, into: var, count, .. } => {
-                let dtype = self.plan.program.vars[var].dtype;
+                let dtype = self.compiled.program.vars[var].dtype;
                 self.load_matrix(warp, arguments[0], transposed, into..into + count, dtype)?;
             }
             Stmt::StoreMatrix { transposed, .. } => self.store_matrix(warp, transposed, arguments)?,
@@ -304,7 +304,7 @@ impl Machine<'_> {
 
     /// ` (line 7)`, or nothing.
     fn line(&self, loc: Loc) -> String {
-        match self.plan.program.locations[loc].line {
+        match self.compiled.program.locations[loc].line {
             0 => String::new(),
             line => format!(" (line {line})"),
         }

@@ -237,7 +237,7 @@ impl Machine<'_> {
 
     pub(super) fn set_registers(&mut self, warp: &mut Warp, increase: bool, count: u32) -> Outcome<bool> {
         warp.converged("setmaxnreg")?;
-        require!(self.plan.threads.is_multiple_of(WARPGROUP), "setmaxnreg needs whole warpgroups");
+        require!(self.compiled.threads.is_multiple_of(WARPGROUP), "setmaxnreg needs whole warpgroups");
         require!(
             (24..=256).contains(&count) && count.is_multiple_of(8),
             "setmaxnreg cannot set {count} registers"
@@ -292,7 +292,7 @@ impl Machine<'_> {
             if let Some((agent, (_, loc))) =
                 copies.chain(signals).find(|&(agent, (time, _))| clock.seen(agent) < time)
             {
-                let is_thread = agent < self.plan.threads * self.plan.cluster;
+                let is_thread = agent < self.compiled.threads * self.compiled.cluster;
                 self.loc = loc;
                 return Err(format!(
                     "a block may end before {} reaches it",

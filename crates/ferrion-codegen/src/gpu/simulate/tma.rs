@@ -63,7 +63,7 @@ impl Piece {
 impl<'a> Machine<'a> {
     /// The rules of `cuTensorMapEncodeTiled`.
     pub(super) fn check_tensor_map(&self, map: &TensorMap) -> Outcome {
-        let (rank, name) = (map.sizes.len(), &self.plan.program.tensors[map.tensor].name);
+        let (rank, name) = (map.sizes.len(), &self.compiled.program.tensors[map.tensor].name);
         let whole = (1..=5).contains(&rank) && map.box_sizes.len() == rank && map.strides.len() == rank - 1;
         require!(
             whole && matches!(map.element_bytes, 1 | 2 | 4 | 8),
@@ -97,7 +97,8 @@ impl<'a> Machine<'a> {
         map: usize,
         arguments: &[Reg],
     ) -> Outcome<(&'a TensorMap, Vec<i64>, Vec<Piece>)> {
-        let map = self.plan.tensor_maps.get(map).ok_or_else(|| format!("there is no tensor map {map}"))?;
+        let map =
+            self.compiled.tensor_maps.get(map).ok_or_else(|| format!("there is no tensor map {map}"))?;
         let value = |&reg: &Reg| warp.read(reg, 1 << lane).map(|lanes| lanes[lane] as i64);
         let (shared, origin) =
             (value(&arguments[0])? as u64, arguments[1..].iter().map(value).collect::<Outcome<Vec<_>>>()?);

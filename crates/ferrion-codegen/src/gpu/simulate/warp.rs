@@ -73,8 +73,8 @@ pub(super) struct Warp {
 }
 
 impl Warp {
-    pub fn new(number: u32, plan: &Compiled, code: &Code) -> Self {
-        let per_block = plan.threads / WARP;
+    pub fn new(number: u32, compiled: &Compiled, code: &Code) -> Self {
+        let per_block = compiled.threads / WARP;
         Warp {
             block: (number / per_block) as usize,
             number_in_block: number % per_block,
@@ -86,7 +86,7 @@ impl Warp {
 
     /// Readies it for the machine's next cluster.
     pub fn start(&mut self, machine: &Machine, code: &Code) {
-        let (plan, clock) = (machine.plan, Rc::new(Clock::default()));
+        let (compiled, clock) = (machine.compiled, Rc::new(Clock::default()));
         *self = Warp {
             block: self.block,
             number_in_block: self.number_in_block,
@@ -95,7 +95,8 @@ impl Warp {
             active: ALL,
             time: 1,
             clocks: std::array::from_fn(|_| clock.clone()),
-            register_limit: (65536 / (plan.threads * plan.program.min_blocks.max(1))).min(256) / 8 * 8,
+            register_limit: (65536 / (compiled.threads * compiled.program.min_blocks.max(1))).min(256) / 8
+                * 8,
             ..Warp::default()
         };
         for register in &mut self.registers {
@@ -104,9 +105,10 @@ impl Warp {
         for &(reg, preset) in &code.presets {
             let (first, step) = match preset {
                 Preset::Const(number) => (number.bits(), 0),
-                Preset::Param(id) => {
-                    (Number::from_bits(plan.program.scalars[id].dtype, machine.scalars[id.index()]).bits(), 0)
-                }
+                Preset::Param(id) => (
+                    Number::from_bits(compiled.program.scalars[id].dtype, machine.scalars[id.index()]).bits(),
+                    0,
+                ),
                 Preset::Address(tensor) => (machine.memory.span(tensor).address(), 0),
                 Preset::Special(Special::ThreadId) => ((self.number_in_block * WARP).into(), 1),
                 Preset::Special(Special::BlockId) => (machine.first_block + self.block as u64, 0),

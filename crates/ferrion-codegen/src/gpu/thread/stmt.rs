@@ -205,7 +205,7 @@ pub enum Stmt {
     /// `fence.proxy.async.shared::cta`.
     ProxyFence,
 
-    /// `cp.async.bulk.tensor` of one box of the plan's tensor map `map`, completing on `barrier`. The `I32`
+    /// `cp.async.bulk.tensor` of one box of the tensor map `map`, completing on `barrier`. The `I32`
     /// coordinates are innermost first. `multicast` is a mask of the cluster's blocks.
     TensorLoad {
         map: usize,

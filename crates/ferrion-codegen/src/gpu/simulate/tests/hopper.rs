@@ -149,9 +149,10 @@ fn consumer(rig: &mut Rig) -> Vec<Stmt> {
 fn product(flaw: &'static str) -> Result<Vec<Vec<f64>>> {
     let tensors = [(DType::BF16, 100 * i64::from(K)), (DType::BF16, 32 * i64::from(K)), (DType::F16, 3200)];
     let mut rig = Rig::new(flaw, 256, 2, EMPTY + 16, &tensors);
-    rig.plan.tensor_maps = vec![map(0, [K, 100], 64, 128), map(1, [32, K], 32, 64), map(2, [32, 100], 32, 0)];
-    rig.plan.tensor_maps[2].sizes[0] = Size::Const(rig.pick("ragged rows", 30, 32));
-    (rig.plan.cluster, rig.plan.program.min_blocks) = (2, 2);
+    rig.compiled.tensor_maps =
+        vec![map(0, [K, 100], 64, 128), map(1, [32, K], 32, 64), map(2, [32, 100], 32, 0)];
+    rig.compiled.tensor_maps[2].sizes[0] = Size::Const(rig.pick("ragged rows", 30, 32));
+    (rig.compiled.cluster, rig.compiled.program.min_blocks) = (2, 2);
     let init = |offset: u32, count| Stmt::MbarrierInit { address: shared(thread() * 8 + offset), count };
     let body = vec![
         rig.line(3),

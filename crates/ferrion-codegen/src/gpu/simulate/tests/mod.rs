@@ -12,7 +12,7 @@ use ferrion_ir::{
 };
 
 struct Rig {
-    plan: Compiled,
+    compiled: Compiled,
     /// The one step that is done wrongly.
     flaw: &'static str,
 }
@@ -77,7 +77,7 @@ impl Rig {
             failures: Vec::new(),
             defers_failure: false,
         };
-        let plan = Compiled {
+        let compiled = Compiled {
             remarks: Vec::new(),
             blocks_per_program: 1,
             source: String::new(),
@@ -96,11 +96,11 @@ impl Rig {
             calls_network: false,
             program,
         };
-        Rig { plan, flaw }
+        Rig { compiled, flaw }
     }
 
     fn var(&mut self, dtype: DType, length: Option<u32>) -> Var {
-        self.plan.program.vars.push(VarData { name: "r".into(), dtype, length })
+        self.compiled.program.vars.push(VarData { name: "r".into(), dtype, length })
     }
 
     fn scalar(&mut self, dtype: DType) -> (Var, Expr) {
@@ -109,11 +109,11 @@ impl Rig {
     }
 
     fn element(&self, var: Var, index: Expr) -> Expr {
-        Expr::new(self.plan.program.vars[var].dtype, Node::Element(var, index))
+        Expr::new(self.compiled.program.vars[var].dtype, Node::Element(var, index))
     }
 
     fn line(&mut self, line: u32) -> Stmt {
-        Stmt::Line(self.plan.program.locations.push(Location { line, ..Location::default() }))
+        Stmt::Line(self.compiled.program.locations.push(Location { line, ..Location::default() }))
     }
 
     fn pick<T>(&self, flaw: &str, wrong: T, right: T) -> T {
@@ -126,10 +126,10 @@ impl Rig {
 
     /// Gives every tensor's elements afterwards.
     fn run(mut self, body: Vec<Stmt>) -> Result<Vec<Vec<f64>>> {
-        self.plan.program.body = body;
-        let kernel = Kernel { tensors: self.plan.program.tensors.clone(), ..Kernel::new("test") };
+        self.compiled.program.body = body;
+        let kernel = Kernel { tensors: self.compiled.program.tensors.clone(), ..Kernel::new("test") };
         let mut buffers = Buffers::random(&kernel, &[], 3);
-        simulate(&self.plan, &buffers.memory(), &[], &mut Vec::new())?;
+        simulate(&self.compiled, &buffers.memory(), &[], &mut Vec::new())?;
         Ok(kernel.tensors.keys().map(|tensor| buffers.get(tensor)).collect())
     }
 }
