@@ -452,3 +452,19 @@ def test_loop_that_is_split_into_parts(engine):
     index[2, 20] = 4
     with pytest.raises(exc.IndexOutOfRange):
         bags(counting(4), index)
+
+
+@host_only
+def test_packed_groups():
+    @untuned
+    def firsts(x, groups):
+        out = x.new_empty(groups.size(0))
+        for t in hl.tile(groups.size(0)):
+            out[t] = hl.load_bfloat16_x16_to_float16(x, groups[t])[0]
+        return out
+
+    x = counting(2, 32).bfloat16()
+    check(firsts(x, integers(0, 3)), [1, 49])
+    for stray in 4, -5, 1 << 28, 1 << 32:
+        with pytest.raises(exc.IndexOutOfRange):
+            firsts(x, integers(0, stray))
