@@ -114,7 +114,7 @@ def test_attention_at_any_scale(engine, keeps_raw_peak):
 def test_attention_takes_one_instruction_to_shift_a_score(keeps_raw_peak):
     x = torch.empty(256, 16, dtype=torch.float16)
     (code,) = _debug.code(attention, (x, x, x, 0.3, keeps_raw_peak), target="sm_90", nvrtc=False)
-    assert any("fmaf(" in line and "fabsf(" in line for line in code.source.splitlines())
+    assert any("fmaf(" in line and " == " in line for line in code.source.splitlines())
 
 
 CANCELLATIONS = {

@@ -76,12 +76,18 @@ impl Lowering<'_> {
         self.held(root, &rows.through(&map))?;
         let best = self.element(best, &rows, register.clone());
         let [score, scale, peak] = [score, scale, peak].map(|it| self.element(it, layout, register.clone()));
-        let unary = |op, a: Expr| Expr::new(DType::F32, Node::Unary(op, Care::Full, a));
-        let is_huge = unary(UnaryOp::Abs, peak.clone()).compare(CompareOp::Ge, 1 << f32::MANTISSA_DIGITS)
-            & (best.clone() * scale.clone()).equals(peak.clone());
+        let unary = |op, a: Expr| match a.constant() {
+            Some(number) => number.unary(op).into(),
+            None => Expr::new(DType::F32, Node::Unary(op, Care::Full, a)),
+        };
         let power = (scale.clone().bitcast(DType::U32) & f32::NEG_INFINITY.to_bits()).bitcast(DType::F32);
-        let shift = is_huge.clone().select(best * power.clone(), peak);
-        Some(score * is_huge.select(power, scale) + unary(UnaryOp::Neg, shift))
+        // With the two tests apart, ptxas starts one row's exponentials while it finds the next row's peak.
+        let huge = scale.like(1 << f32::MANTISSA_DIGITS) / unary(UnaryOp::Abs, scale.clone());
+        let factor =
+            unary(UnaryOp::Abs, best.clone()).compare(CompareOp::Ge, huge).select(power, scale.clone());
+        let is_peak = (best.clone() * scale.clone()).equals(peak.clone());
+        let shift = is_peak.clone().select(best * factor.clone(), peak);
+        Some(score * is_peak.select(factor, scale) + unary(UnaryOp::Neg, shift))
     }
 
     fn care(&self, value: Value) -> Care {

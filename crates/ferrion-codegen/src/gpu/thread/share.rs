@@ -225,6 +225,10 @@ impl Writer<'_> {
 
     fn needs_variable(&self, shared: Shared) -> bool {
         let Written { is_static, weight, uses, reach, .. } = self.written[shared];
+        if let scalar::Node::Own(opaque) = &self.code.exprs[shared].node {
+            // Within an arm of another, a choice is a branch that the CUDA compiler repeats for each register.
+            return uses > 1 && matches!(*opaque.form.node, Node::Select(..));
+        }
         !is_static && weight > SHORT && (uses > 1 || reach > self.code.depth_of(shared))
     }
 
@@ -257,7 +261,14 @@ impl Writer<'_> {
         match item {
             Item::Definition(shared) if self.needs_variable(shared) => {
                 let (value, dtype) = (self.expr(shared), self.code.dtype(shared));
-                let name = if dtype == DType::Bool { "holds" } else { "i" }.into();
+                let name = if dtype == DType::Bool {
+                    "holds"
+                } else if dtype.is_int() {
+                    "i"
+                } else {
+                    "v"
+                }
+                .into();
                 let var = self.vars.push(VarData { name, dtype, length: None });
                 self.written[shared].expr = Some(Expr::new(dtype, Node::Var(var)));
                 Some(Stmt::Let(var, value))
