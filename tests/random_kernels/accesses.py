@@ -235,7 +235,7 @@ def as_list(indices):
     """Indices as a list, where a slice has to be spelled out."""
 
     def spell(index):
-        is_slice = ":" in index and "[" not in index
+        is_slice = ":" in index and "None" not in index
         return f"slice({', '.join(part or 'None' for part in index.split(':'))})" if is_slice else index
 
     return f"[{', '.join(map(spell, indices))}]"
