@@ -49,4 +49,4 @@ def _chart(results: Sequence[OperatorResult]) -> str:
 def page(results: Sequence[OperatorResult], scores: Scores, command: str) -> str:
     results = sorted(results, key=lambda each: each.verdict == "pass")
     template = jinja2.Template(Path(__file__).with_suffix(".html").read_text("utf-8"), autoescape=True)
-    return template.render(results=results, scores=scores, command=command, chart=_chart(results))
+    return str(template.render(results=results, scores=scores, command=command, chart=_chart(results)))

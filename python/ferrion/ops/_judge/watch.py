@@ -168,7 +168,7 @@ def _is_copy(y: Tensor, source: Tensor) -> bool:
         return False
     bits = getattr(torch, f"int{8 * y.itemsize}")
     ours, theirs = (x.detach().to(y.dtype).flatten().view(bits).long() for x in (y, source.to(y.device)))
-    (ours, counts), theirs = ours.unique(return_counts=True), theirs.sort().values
+    (ours, counts), theirs = torch.unique(ours, return_counts=True), theirs.sort().values
     available = torch.searchsorted(theirs, ours, right=True) - torch.searchsorted(theirs, ours)
     return bool((counts <= available).all())
 
