@@ -83,7 +83,7 @@ def test_the_command_shows_the_ir_the_source_and_the_configs(device, tmp_path, c
     options = ["--config", '{"block_sizes": [2]}', "--show", "ir", "source", "configs"]
     assert main([*command, "float32[37, 100]", *options]) == 0
     report, args = capsys.readouterr().out, [torch.empty(37, 100, device=device)]
-    assert _debug.ir(demo_kernels.softmax, args)[0].strip() in report
+    assert _debug.traces(demo_kernels.softmax, args)[0].kernel.whole_text().strip() in report
     assert "// " in report.partition("Source:")[2]
     assert re.search(r'given\):\n  .*"block_sizes":\[2\]', report)
     assert main([*command, "float32[37, 100] 2"]) == 1
