@@ -16,7 +16,7 @@ FINE = 2**-11
 def _on_tensor_cores():
     with _debug.engine("sm_90" if DEVICE == "cpu" else "native"):
         yield
-    torch.backends.fp32_precision = "none"
+    torch.backends.set_flags("none")
     torch.set_float32_matmul_precision("highest")
     torch.backends.cuda.matmul.fp32_precision = "none"
 
@@ -39,7 +39,7 @@ def is_exact(kernel):
         lambda on: torch.set_float32_matmul_precision("high" if on else "highest"),
         lambda on: setattr(torch.backends.cuda.matmul, "allow_tf32", on),
         lambda on: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32" if on else "ieee"),
-        lambda on: setattr(torch.backends, "fp32_precision", "tf32" if on else "ieee"),
+        lambda on: torch.backends.set_flags("tf32" if on else "ieee"),
     ],
     ids=["precision", "allow_tf32", "fp32_precision", "all backends"],
 )
