@@ -322,6 +322,23 @@ def test_a_config_that_cannot_run_is_refused_before_anything_is_written(device, 
     assert not out.any()
 
 
+def larger(a, b):
+    return torch.maximum(a, b)
+
+
+def suffix_maxima(x, out):
+    for t in hl.tile(16):
+        out[:, t] = hl.associative_scan(larger, x[:, t], dim=0, reverse=True)
+    return out
+
+
+def test_a_scan_whose_lanes_are_all_valid(device):
+    """On a GPU, ptxas 13.0 miscompiled the shuffles of their flags."""
+    x = torch.randn(4, 16, device=device)
+    out = run(suffix_maxima, (x, torch.empty(16, 4, device=device).T), [16], static_shapes=False, num_warps=4)
+    torch.testing.assert_close(out, x.flip(0).cummax(0).values.flip(0), rtol=0, atol=0)
+
+
 def positive_fp8(*shape, device):
     return torch.rand(shape, device=device).to(torch.float8_e4m3fn)
 

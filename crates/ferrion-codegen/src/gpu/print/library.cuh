@@ -86,7 +86,8 @@ DEVICE bf16 to_bf16(float x) { return pack_bf16(x, 0.0f); }
 DEVICE f16 to_f16(float x) { return pack_f16(x, 0.0f); }
 
 template <int Mantissa, int Bias, u32 Limit> DEVICE u8 to_fp8(float x) {
-  u32 bits = __float_as_uint(fabsf(x)), dropped = 23 - Mantissa;
+  // ptxas 13.0 drops fabsf of a choice between -0 and a positive number.
+  u32 bits = __float_as_uint(x) & 0x7fffffff, dropped = 23 - Mantissa;
   u32 normal = ((bits + (1 << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped) - ((127 - Bias) << Mantissa);
   u32 subnormal = __float2uint_rn(fabsf(x) * (1 << (Bias - 1 + Mantissa)));
   return (__float_as_uint(x) >> 24 & 0x80) | (x != x ? 0x7f : bits < (128 - Bias) << 23 ? subnormal : min(normal, Limit));
@@ -106,9 +107,15 @@ DEVICE f8e4m3 to_f8e4m3(float x) { return pair_f8e4m3(x, 0.0f); }
 
 DEVICE u32 pack_f8e4m3(float a, float b, float c = 0, float d = 0) { return pack_halves(pair_f8e4m3(a, b), pair_f8e4m3(c, d)); }
 
+// A flag travels beside the thread's number. Otherwise ptxas 13.0 folds the shuffle of a constant one, and may then
+// give the `or` of it and another flag the value of their `and`.
+DEVICE int beside_thread(bool x) { return 2 * threadIdx.x + x; }
+
 template <class T> DEVICE T shuffle_xor(T x, int bits) { return __shfl_xor_sync(0xffffffff, x, bits); }
+DEVICE bool shuffle_xor(bool x, int bits) { return shuffle_xor(beside_thread(x), bits) & 1; }
 
 template <class T> DEVICE T shuffle_from(T x, int lane) { return __shfl_sync(0xffffffff, x, lane); }
+DEVICE bool shuffle_from(bool x, int lane) { return shuffle_from(beside_thread(x), lane) & 1; }
 
 DEVICE int shared_base() { return (int)__cvta_generic_to_shared(shared_memory); }
 
