@@ -63,3 +63,26 @@ def test_a_thread_divides_once_for_each_divisor():
     divisions = [line for line in code.source.splitlines() if " / " in line and "//" not in line]
     assert len(divisions) == 2
     assert not any(line.startswith("    ") for line in divisions), "they stand outside every loop"
+
+
+def segment_sum(left, left_starts, right, right_starts):
+    return torch.where(right_starts != 0, right, left + right), left_starts | right_starts
+
+
+@ferrion.kernel(config=ferrion.Config(block_sizes=[1], num_warps=1))
+def sum_segments(x):
+    out = torch.empty_like(x)
+    for t in hl.tile(x.size(1)):
+        block = x[:, t].reshape(-1).reshape([x.size(0), t])
+        out[:, t] = hl.associative_scan(segment_sum, (block, (block > 2).to(torch.int32)), 0, reverse=True)[0]
+    return out
+
+
+def test_a_scan_whose_mask_is_constant(engine, device):
+    """ptxas miscompiled the shuffles of such a mask."""
+    x = torch.randint(0, 5, (8, 64), device=device).float()
+    want = x.clone()
+    for row in reversed(range(7)):
+        want[row] = torch.where(x[row] > 2, x[row], x[row] + want[row + 1])
+    assert torch.equal(sum_segments(x), want)
+    assert "__ballot_sync" in _debug.code(sum_segments, (x,), target="sm_90", nvrtc=False)[0].source

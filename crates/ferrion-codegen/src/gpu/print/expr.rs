@@ -117,6 +117,12 @@ impl Printer<'_> {
                 let function = self.load_function(*space, dtype, None, predicate.is_some());
                 self.apply(&function, [address].into_iter().chain(predicate))
             }
+            // A mask is often constant. ptxas 13.0 folds the shuffle of one after it has merged `p & q` and `p | q`
+            // into one instruction, and then keeps the wrong result. It does not fold a vote.
+            Node::Shuffle(Shuffle::Butterfly, value, bits) if dtype == DType::Bool => {
+                let (value, bits) = (self.expr(value), self.operand(bits));
+                format!("(bool)(__ballot_sync(0xffffffff, {value}) >> ((threadIdx.x ^ {bits}) & 31) & 1)")
+            }
             Node::Shuffle(Shuffle::Butterfly, value, bits) => self.apply("shuffle_xor", [value, bits]),
             Node::Shuffle(Shuffle::Index, value, lane) => self.apply("shuffle_from", [value, lane]),
         }
