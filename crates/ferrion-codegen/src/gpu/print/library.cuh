@@ -107,15 +107,11 @@ DEVICE f8e4m3 to_f8e4m3(float x) { return pair_f8e4m3(x, 0.0f); }
 
 DEVICE u32 pack_f8e4m3(float a, float b, float c = 0, float d = 0) { return pack_halves(pair_f8e4m3(a, b), pair_f8e4m3(c, d)); }
 
-// A flag travels beside the thread's number. Otherwise ptxas 13.0 folds the shuffle of a constant one, and may then
-// give the `or` of it and another flag the value of their `and`.
-DEVICE int beside_thread(bool x) { return 2 * threadIdx.x + x; }
-
 template <class T> DEVICE T shuffle_xor(T x, int bits) { return __shfl_xor_sync(0xffffffff, x, bits); }
-DEVICE bool shuffle_xor(bool x, int bits) { return shuffle_xor(beside_thread(x), bits) & 1; }
 
 template <class T> DEVICE T shuffle_from(T x, int lane) { return __shfl_sync(0xffffffff, x, lane); }
-DEVICE bool shuffle_from(bool x, int lane) { return shuffle_from(beside_thread(x), lane) & 1; }
+// ptxas 13.0 can miscompile the shuffle of a constant flag.
+DEVICE bool shuffle_from(bool x, int lane) { return __ballot_sync(0xffffffff, x) >> (lane & 31) & 1; }
 
 DEVICE int shared_base() { return (int)__cvta_generic_to_shared(shared_memory); }
 
