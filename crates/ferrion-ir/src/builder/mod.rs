@@ -43,7 +43,7 @@ pub use self::core::axes::gcd;
 pub use library::*;
 pub use rules::control::Printed;
 pub use rules::indexing::Index;
-pub use rules::memory::Memory;
+pub use rules::memory::Accessed;
 pub use rules::random::Distribution;
 pub use rules::tiles::{Tile, TileProperty};
 

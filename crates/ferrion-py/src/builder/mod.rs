@@ -6,7 +6,7 @@ mod ranks;
 
 use crate::{IrKernel, raise};
 use convert::{ArgumentIn, BlockIn, In, IndexIn, Named, Out, TileRange, Value, blocks, operands, subscript};
-use ferrion_ir::builder::{self, Combiner, Function, Memory, Operand, Options, Printed, TileProperty};
+use ferrion_ir::builder::{self, Accessed, Combiner, Function, Operand, Options, Printed, TileProperty};
 use ferrion_ir::{self as ir, DType, EntityRef, Number};
 use pyo3::prelude::*;
 use std::collections::BTreeMap;
@@ -44,9 +44,9 @@ enum PrintedIn {
 #[derive(FromPyObject)]
 struct MemoryIn(usize, Option<BlockIn>);
 
-impl From<MemoryIn> for Memory {
+impl From<MemoryIn> for Accessed {
     fn from(MemoryIn(tensor, addresses): MemoryIn) -> Self {
-        Memory { tensor: ir::Tensor::new(tensor), addresses: addresses.map(|block| block.0) }
+        Accessed { tensor: ir::Tensor::new(tensor), addresses: addresses.map(|block| block.0) }
     }
 }
 

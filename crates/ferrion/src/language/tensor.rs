@@ -2,7 +2,7 @@
 
 use super::trace::{Trace, current, foreign, step};
 use super::{Block, Tile};
-use ferrion_ir::builder::{self, Memory};
+use ferrion_ir::builder::{self, Accessed};
 use ferrion_ir::{AtomicOp, DType, Error, ErrorKind, MemoryOrder, Result};
 use std::ops::{Range, RangeFull};
 
@@ -164,7 +164,7 @@ impl Tensor {
         trace: &mut Trace,
         subscript: &[Index],
         is_written: bool,
-    ) -> Result<(Memory, Vec<builder::Index>)> {
+    ) -> Result<(Accessed, Vec<builder::Index>)> {
         let memory = trace.tensor(self.0, is_written)?.into();
         let bound = |at: usize| Some(builder::Operand::Int(at as i128));
         let convert = |index: &Index| {

@@ -11,22 +11,22 @@ use crate::{
 
 /// A host tensor, or a stack of buffers that are laid out like it.
 #[derive(Clone, Copy, Debug)]
-pub struct Memory {
+pub struct Accessed {
     pub tensor: Tensor,
     /// The buffers' addresses. Their axes come first in the result of an access.
     pub addresses: Option<Block>,
 }
 
-impl From<Tensor> for Memory {
+impl From<Tensor> for Accessed {
     fn from(tensor: Tensor) -> Self {
-        Memory { tensor, addresses: None }
+        Accessed { tensor, addresses: None }
     }
 }
 
 impl Builder {
     pub fn load(
         &mut self,
-        memory: Memory,
+        memory: Accessed,
         subscript: &[Index],
         extra_mask: Option<Operand>,
     ) -> Result<Block> {
@@ -40,7 +40,7 @@ impl Builder {
 
     pub fn store(
         &mut self,
-        memory: Memory,
+        memory: Accessed,
         subscript: &[Index],
         value: Operand,
         extra_mask: Option<Operand>,
@@ -115,7 +115,7 @@ impl Builder {
     pub fn atomic(
         &mut self,
         op: AtomicOp,
-        memory: Memory,
+        memory: Accessed,
         subscript: &[Index],
         (value, expected): (Operand, Option<Operand>),
         order: MemoryOrder,
@@ -127,7 +127,7 @@ impl Builder {
     pub fn atomic_where(
         &mut self,
         op: AtomicOp,
-        memory: Memory,
+        memory: Accessed,
         subscript: &[Index],
         (value, expected): (Operand, Option<Operand>),
         order: MemoryOrder,
@@ -160,7 +160,7 @@ impl Builder {
 
     fn selection(
         &mut self,
-        memory: Memory,
+        memory: Accessed,
         subscript: &[Index],
         written: Option<Operand>,
     ) -> Result<Selection> {
@@ -186,7 +186,7 @@ impl Builder {
     }
 
     /// `value` with the tensor's dtype and the axes of the subscript.
-    fn stored(&mut self, memory: Memory, value: Operand, target: &[Axis]) -> Result<Block> {
+    fn stored(&mut self, memory: Accessed, value: Operand, target: &[Axis]) -> Result<Block> {
         let block = self.to(value, self.kernel.tensors[memory.tensor].dtype);
         let (axes, rank) = (self.axes_of(block.value), target.len());
         let surplus: Vec<usize> = (0..axes.len().saturating_sub(rank)).collect();
@@ -203,7 +203,7 @@ impl Builder {
     /// The access, and the masks in it.
     fn access(
         &mut self,
-        memory: Memory,
+        memory: Accessed,
         selection: &Selection,
         extra_mask: Option<Operand>,
     ) -> Result<(Access, Vec<Mask>)> {

@@ -1,6 +1,6 @@
-//! Writes the kernel that a plan describes.
+//! Writes the kernel that an outline describes.
 
-use super::plan::{Plan, Step};
+use super::outline::{Outline, Step};
 use crate::passes::masking::{Verbatim, below, counting_dtype, fill, identity, restrict, skip_invalid};
 use crate::passes::{Pass, Rewriter};
 use ferrion_ir::{
@@ -8,16 +8,16 @@ use ferrion_ir::{
 };
 use std::collections::{HashMap, VecDeque};
 
-pub(super) fn emit(plan: &Plan, length: u64, chunk: u64) -> Kernel {
-    let mut rw = Rewriter::new(plan.kernel);
+pub(super) fn emit(outline: &Outline, length: u64, chunk: u64) -> Kernel {
+    let mut rw = Rewriter::new(outline.kernel);
     let chunk_axis = Axis::Symbol(rw.new.symbols.push(SymbolDef::Given(chunk)));
-    Cut { plan, length, chunk, chunk_axis }.region(&mut rw, plan.kernel.body, &[]);
+    Cut { outline, length, chunk, chunk_axis }.region(&mut rw, outline.kernel.body, &[]);
     rw.new
 }
 
 #[derive(Clone, Copy)]
 struct Cut<'a> {
-    plan: &'a Plan<'a>,
+    outline: &'a Outline<'a>,
     length: u64,
     chunk: u64,
     chunk_axis: Axis,
@@ -25,14 +25,14 @@ struct Cut<'a> {
 
 impl Cut<'_> {
     fn retype(&self, ty: &Type) -> Type {
-        let cut = |&axis: &Axis| if axis == self.plan.axis { self.chunk_axis } else { axis };
+        let cut = |&axis: &Axis| if axis == self.outline.axis { self.chunk_axis } else { axis };
         Type::new(ty.dtype, Vec::from_iter(ty.axes.iter().map(cut)))
     }
 
     fn region(self, rw: &mut Rewriter<'_>, region: Region, arguments: &[Value]) -> Vec<Value> {
         let old = rw.old;
         rw.bind_all(&old.regions[region].params, arguments);
-        for step in &self.plan.steps[region] {
+        for step in &self.outline.steps[region] {
             match *step {
                 Step::Loop { ref insts, backwards } => self.chunk_loop(rw, insts, backwards),
                 Step::Once(inst) => {
@@ -56,7 +56,7 @@ impl Cut<'_> {
 
     /// Past the true length of a covering axis every lane is masked, so those chunks are left out.
     fn end(&self, rw: &mut Rewriter<'_>) -> Value {
-        let Axis::Symbol(symbol) = self.plan.axis else { return self.int(rw, self.length) };
+        let Axis::Symbol(symbol) = self.outline.axis else { return self.int(rw, self.length) };
         let SymbolDef::Covering { length, .. } = rw.old.symbols[symbol] else { unreachable!("a slice axis") };
         let length = rw.emit(Op::Param(length), Type::scalar(rw.old.scalars[length].dtype));
         let (length, one) = (rw.cast(length, counting_dtype(self.length)), self.int(rw, 1));
@@ -89,7 +89,7 @@ impl Cut<'_> {
         let loop_loc = old.insts[insts[insts.len() - 1]].loc;
         rw.loc = loop_loc;
         let crossing =
-            Vec::from_iter(insts.iter().filter(|&&inst| self.plan.crosses_chunks(&old.insts[inst].op)));
+            Vec::from_iter(insts.iter().filter(|&&inst| self.outline.crosses_chunks(&old.insts[inst].op)));
         let inits = Vec::from_iter(crossing.iter().flat_map(|&&inst| self.starts(rw, &old.insts[inst].op)));
         let types = Vec::from_iter(inits.iter().map(|&init| rw.ty(init)));
         let (begin, end, step) = (self.int(rw, 0), self.end(rw), self.int(rw, self.chunk));
@@ -151,20 +151,20 @@ impl Pass for Chunk<'_> {
     }
 
     fn inst(&mut self, rw: &mut Rewriter<'_>, inst: Inst) {
-        let (plan, data) = (self.cut.plan, &rw.old.insts[inst]);
+        let (outline, data) = (self.cut.outline, &rw.old.insts[inst]);
         match rw.op(inst) {
-            Op::Iota if plan.dim(data.results[0]).is_some() => {
+            Op::Iota if outline.dim(data.results[0]).is_some() => {
                 let coordinates = self.coordinates(rw, rw.old.dtype(data.results[0]));
                 rw.bind(data.results[0], coordinates);
             }
-            Op::Reduce { inputs, combine, .. } if plan.crosses_chunks(&data.op) => {
+            Op::Reduce { inputs, combine, .. } if outline.crosses_chunks(&data.op) => {
                 self.reduce(rw, &inputs, combine)
             }
-            Op::Scan { inputs, dim, reverse, combine } if plan.crosses_chunks(&data.op) => {
+            Op::Scan { inputs, dim, reverse, combine } if outline.crosses_chunks(&data.op) => {
                 let results = self.scan(rw, inputs, dim, reverse, combine);
                 rw.bind_all(&data.results, &results);
             }
-            Op::Dot { lhs, rhs, precision, .. } if plan.crosses_chunks(&data.op) => {
+            Op::Dot { lhs, rhs, precision, .. } if outline.crosses_chunks(&data.op) => {
                 let [lhs, rhs] = [lhs, rhs].map(|operand| self.filled(rw, operand, BinaryOp::Add));
                 let acc = self.carried.pop_front().expect("`starts` gave it one");
                 self.carried.push_back(rw.emit(Op::Dot { lhs, rhs, acc, precision }, rw.ty(acc)));

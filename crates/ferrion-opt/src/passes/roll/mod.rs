@@ -6,11 +6,11 @@
 
 mod emit;
 mod order;
-mod plan;
+mod outline;
 
 use super::remove_dead_code;
 use ferrion_ir::{Axis, Kernel, Op, SymbolDef};
-use plan::Plan;
+use outline::Outline;
 
 /// How many lanes a slice axis has; `None` for any other axis.
 pub fn slice_length(kernel: &Kernel, axis: Axis) -> Option<u64> {
@@ -47,7 +47,7 @@ fn cuttable_axes(kernel: &Kernel, of_dots: bool) -> Vec<Axis> {
             }
         }
     }
-    axes.retain(|&axis| dot_axes.contains(&axis) == of_dots && Plan::of(&kernel, axis).is_some());
+    axes.retain(|&axis| dot_axes.contains(&axis) == of_dots && Outline::of(&kernel, axis).is_some());
     axes
 }
 
@@ -56,7 +56,7 @@ fn cuttable_axes(kernel: &Kernel, of_dots: bool) -> Vec<Axis> {
 pub fn roll(kernel: &Kernel, axis: Axis, chunk: u64) -> Option<Kernel> {
     let length = slice_length(kernel, axis).filter(|&length| (1..length).contains(&chunk))?;
     let kernel = remove_dead_code(kernel.clone());
-    Some(emit::emit(&Plan::of(&kernel, axis)?, length, chunk))
+    Some(emit::emit(&Outline::of(&kernel, axis)?, length, chunk))
 }
 
 /// Rolls each of [`rollable_axes`] that has a chunk in `chunks`, as [`crate::Schedule::reduction_loops`] lists them.

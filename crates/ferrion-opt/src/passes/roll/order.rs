@@ -1,6 +1,6 @@
-//! Memory order: whether a plan's repeated, delayed and interleaved accesses see what they saw before.
+//! Memory order: whether an outline's repeated, delayed and interleaved accesses see what they saw before.
 
-use super::plan::{Step, nested};
+use super::outline::{Step, nested};
 use crate::analysis::written_alias_sets;
 use ferrion_ir::{Axis, BinaryOp, Inst, Kernel, MemoryOrder, Op, Region, SecondaryMap, Type, Value};
 use std::collections::{BTreeSet, HashMap};
@@ -15,10 +15,10 @@ pub(super) struct Order<'a> {
     has_fence: bool,
 }
 
-/// A place where a plan runs an access.
+/// A place where an outline runs an access.
 struct Occurrence {
     inst: Inst,
-    /// Counts the plan's steps in the order of the new program.
+    /// Counts the outline's steps in the order of the new program.
     step: usize,
     /// The kernel's own loops around it.
     loops: Vec<Inst>,
@@ -158,7 +158,7 @@ impl<'a> Order<'a> {
         }
     }
 
-    /// Whether the plan runs every two conflicting accesses in program order.
+    /// Whether the outline runs every two conflicting accesses in program order.
     pub fn is_kept(&self, steps: &SecondaryMap<Region, Vec<Step>>) -> bool {
         let mut found = Vec::new();
         self.list(steps, self.kernel.body, &[], &mut found);

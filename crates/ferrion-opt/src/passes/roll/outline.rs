@@ -24,7 +24,7 @@ pub(super) enum Step {
     },
 }
 
-pub(super) struct Plan<'a> {
+pub(super) struct Outline<'a> {
     pub kernel: &'a Kernel,
     pub axis: Axis,
     pub steps: SecondaryMap<Region, Vec<Step>>,
@@ -65,16 +65,16 @@ pub(super) fn nested(kernel: &Kernel, inst: Inst) -> Vec<Inst> {
     kernel.insts[inst].op.regions().into_iter().flat_map(|region| kernel.walk(region)).collect()
 }
 
-impl<'a> Plan<'a> {
+impl<'a> Outline<'a> {
     /// `kernel` has no dead code. It gives `None` if the axis cannot be cut.
     pub fn of(kernel: &'a Kernel, axis: Axis) -> Option<Self> {
         let (steps, roles) = (SecondaryMap::new(), SecondaryMap::new());
-        let mut plan = Plan { kernel, axis, steps, roles, order: Order::of(kernel, axis) };
+        let mut outline = Outline { kernel, axis, steps, roles, order: Order::of(kernel, axis) };
         for inst in kernel.walk(kernel.body) {
-            plan.roles[inst] = plan.role(inst)?;
+            outline.roles[inst] = outline.role(inst)?;
         }
-        plan.schedule(kernel.body)?;
-        plan.order.is_kept(&plan.steps).then_some(plan)
+        outline.schedule(kernel.body)?;
+        outline.order.is_kept(&outline.steps).then_some(outline)
     }
 
     /// Where a value has the axis.
