@@ -8,6 +8,7 @@ import inspect
 import linecache
 import tokenize
 from collections.abc import Callable
+from functools import cached_property
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -30,10 +31,14 @@ class Source:
         self.lines = linecache.getlines(self.file, function.__globals__)
         self._is_checked = False
 
+    @cached_property
+    def _text(self) -> str:
+        return "".join(inspect.getblock(self.lines[self.function.__code__.co_firstlineno - 1 :]))
+
     def parse(self) -> ast.FunctionDef:
         code = self.function.__code__
         try:
-            text = "".join(inspect.getblock(self.lines[code.co_firstlineno - 1 :]))
+            text = self._text
             # An indented definition is parsed inside a block, which keeps its columns and its strings.
             indented = text[:1].isspace()
             padding = "\n" * (code.co_firstlineno - 1 - indented) + ("if 1:\n" if indented else "")

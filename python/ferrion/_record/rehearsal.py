@@ -250,7 +250,11 @@ class Scene:
 
     def _compile(self, position: int) -> CodeType:
         if position not in self._compiled:
-            module = ast.Module([_AsModule().visit(copy.deepcopy(self.code.statements[position]))], [])
+            statement = self.code.statements[position]
+            # Copying a tree takes longer than compiling it, and few statements change.
+            if any(isinstance(node, (ast.Return, ast.Nonlocal)) for node in ast.walk(statement)):
+                statement = _AsModule().visit(copy.deepcopy(statement))
+            module = ast.Module([statement], [])
             flags = __future__.annotations.compiler_flag
             self._compiled[position] = compile(module, self.code.body.co_filename, "exec", flags, True)
         return self._compiled[position]
