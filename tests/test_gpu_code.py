@@ -134,3 +134,21 @@ def test_names_and_comments_stay_text():
 
     (code,) = _debug.code(exp, (torch.zeros(8), torch.zeros(8)), target="sm_90")
     assert code.cubin
+
+
+def test_rows_gathered_by_checked_indices_are_still_copied_ahead():
+    def gathered_product(a, b, order, span):
+        out = torch.zeros([a.size(0), b.size(1)], dtype=a.dtype, device=a.device)
+        for i, j in hl.tile(out.size()):
+            is_used = i.index < span[1]
+            rows = order[span[0] + torch.where(is_used, i.index, 0)]
+            acc = hl.zeros([i, j])
+            for k in hl.tile(a.size(1)):
+                acc = torch.addmm(acc, a[rows, k], b[k, j])
+            out[i, j] = torch.where(is_used[:, None], acc, 0).to(out.dtype)
+        return out
+
+    a, b = (torch.empty(size, dtype=torch.bfloat16, device="meta") for size in [(4000, 1024), (1024, 2048)])
+    order, span = (torch.empty(size, dtype=torch.int32, device="meta") for size in (4000, 2))
+    (code,) = _debug.code(gathered_product, (a, b, order, span), target="sm_90")
+    assert "copy_async<16>" in code.source

@@ -2,12 +2,12 @@
 
 use super::Context;
 use crate::gpu::layout::BitMap;
-use ferrion_ir::{Inst, Kernel, Op, Region, SecondaryMap, Value};
+use ferrion_ir::{DType, Inst, Kernel, Op, Region, SecondaryMap, Value};
 use ferrion_opt::analysis::Uses;
 
 /// Bounds the expression that is repeated at each use of a formula, or built from fused operations.
 const MOST_OPERATIONS: u32 = 16;
-/// Wrapping and checking a loaded index repeats it several times.
+/// Wrapping and checking an index repeats it several times.
 const MOST_INDEX_OPERATIONS: u32 = 64;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -47,7 +47,8 @@ pub(super) fn residences(kernel: &Kernel, uses: &Uses, order: &[Inst]) -> Second
             Op::View { .. } | Op::Reshape(_) if needs_no_layout => Residence::Formula,
             Op::View { .. } | Op::Reshape(_) => Residence::Alias,
             _ if is_cheap && needs_no_layout => Residence::Formula,
-            _ if is_index && !needs_no_layout && size <= MOST_INDEX_OPERATIONS => Residence::Index,
+            _ if is_index && size <= MOST_INDEX_OPERATIONS && needs_no_layout => Residence::Formula,
+            _ if is_index && size <= MOST_INDEX_OPERATIONS => Residence::Index,
             _ if op.is_elementwise() && size <= MOST_OPERATIONS / 2 && fuses(kernel, uses, inst) => {
                 Residence::Fused
             }
@@ -69,7 +70,10 @@ fn only_indexing(kernel: &Kernel, uses: &Uses, order: &[Inst]) -> SecondaryMap<V
         let indexes = |&user: &Inst| match &kernel.insts[user].op {
             Op::Assert { .. } => true,
             op if op.is_elementwise() || matches!(op, Op::View { .. }) => {
-                only_indexes[kernel.insts[user].results[0]]
+                let result = kernel.insts[user].results[0];
+                // A check of lanes that may yet be discarded is carried out of its loop, and asserted there.
+                let is_carried_check = kernel.dtype(result) == DType::Bool && !uses.yields(result).is_empty();
+                only_indexes[result] || (is_carried_check && kernel.dtype(value) == DType::Bool)
             }
             op => op.access().is_some_and(|access| access.operands().any(|operand| operand == value)),
         };
