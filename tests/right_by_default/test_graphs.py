@@ -235,6 +235,7 @@ def test_make_fx_on_real_tensors():
     check(make_fx(lambda x: function(x) + 1)(x)(x + 5), (x + 5) ** 2 + 1)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has removed it")
 def test_jit_trace_is_refused():
     function, x = kernel(square), ones(4)
     function(x)
