@@ -201,6 +201,8 @@ impl<'a> Machine<'a> {
                 self.note_use(at, true)?;
                 self.locate(at, bytes, &access).map(|(span, offset)| read_span(span, offset, bytes))
             }
+            #[allow(unreachable_patterns)]
+            _ => Err(format!("the simulator has no access to {space:?}")),
         }
     }
 }

@@ -255,9 +255,13 @@ impl Machine<'_> {
                 self.failure = lanes_of(warp.active).map(|lane| numbers[lane]).chain(self.failure).min();
             }
             Stmt::Print(ref parts) => self.print(warp, parts, arguments)?,
-            _ => unreachable!("`Code` deals with the other statements"),
+            _ => self.order_globally(warp, stmt)?,
         }
         Ok(true)
+    }
+
+    fn order_globally(&mut self, _warp: &mut Warp, _stmt: &Stmt) -> Outcome {
+        Ok(())
     }
 
     fn print(
