@@ -6,6 +6,7 @@ pub mod gpu;
 mod remark;
 mod scalar;
 pub mod text;
+pub mod triton;
 
 pub use ferrion_opt::{BlockSizes, Schedule};
 pub use remark::Remark;

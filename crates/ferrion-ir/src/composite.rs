@@ -92,7 +92,7 @@ impl Composite {
 }
 
 impl Kernel {
-    /// The kernel with each composite replaced by its formula, as analyses and back ends take it.
+    /// The kernel with each composite replaced by its formula, and without what only derivatives read, as analyses and back ends take it.
     pub fn expanded(mut self) -> Kernel {
         self.expand(self.body, &mut SecondaryMap::new());
         self.sweep();
@@ -104,14 +104,21 @@ impl Kernel {
             let op = &mut self.insts[inst].op;
             op.for_each_operand_mut(&mut |value| *value = yielded[*value].unwrap_or(*value));
             op.regions().into_iter().for_each(|inner| self.expand(inner, yielded));
-            if let Op::Composite(Composite { body, .. }) = self.insts[inst].op {
-                let formula = std::mem::take(&mut self.regions[body]);
-                self.regions[region].insts.extend(formula.insts);
-                for (&result, value) in self.insts[inst].results.iter().zip(formula.yields) {
-                    yielded[result] = Some(value);
+            let values = match self.insts[inst].op {
+                Op::Composite(Composite { body, .. }) => {
+                    let formula = std::mem::take(&mut self.regions[body]);
+                    self.regions[region].insts.extend(formula.insts);
+                    formula.yields
                 }
-            } else {
-                self.regions[region].insts.push(inst);
+                Op::Detach(value) => vec![value],
+                Op::Rule { ref outputs, .. } => outputs.clone(),
+                _ => {
+                    self.regions[region].insts.push(inst);
+                    continue;
+                }
+            };
+            for (&result, value) in self.insts[inst].results.iter().zip(values) {
+                yielded[result] = Some(value);
             }
         }
         self.regions[region].yields.iter_mut().for_each(|value| *value = yielded[*value].unwrap_or(*value));
@@ -128,7 +135,8 @@ impl Kernel {
         for inst in std::mem::take(&mut self.regions[region].insts).into_iter().rev() {
             let data = &self.insts[inst];
             let regions = data.op.regions();
-            let may_act = data.op.has_effect() || !regions.is_empty() && !matches!(data.op, Op::Composite(_));
+            let may_act = data.op.has_effect()
+                || !regions.is_empty() && !matches!(data.op, Op::Composite(_) | Op::Rule { .. });
             if may_act || data.results.iter().any(|&result| used[result]) {
                 data.op.operands().into_iter().for_each(|value| used[value] = true);
                 regions.into_iter().for_each(|inner| self.sweep_region(inner, used));

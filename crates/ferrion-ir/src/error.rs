@@ -43,6 +43,8 @@ named_enum! {
         /// A driver, NVRTC or a C compiler is not installed.
         MissingDependency = "MissingDependency",
         NestedDeviceLoopsConflict = "NestedDeviceLoopsConflict",
+        /// A gradient reaches something that has no derivative.
+        NoDerivative = "NoDerivative",
         NotAllowedOnDevice = "NotAllowedOnDevice",
         /// The order of atomics would reach a result that must repeat exactly.
         NotDeterministic = "NotDeterministic",

@@ -203,6 +203,18 @@ impl Kernel {
         Err(error.remedy("Run all ranks on one node.").at(self.location(inst)))
     }
 
+    /// Its first call of Triton code, if it makes any.
+    pub fn snippet(&self) -> Option<Inst> {
+        self.walk(self.body).into_iter().find(|&inst| matches!(self.insts[inst].op, Op::Snippet(_)))
+    }
+
+    /// Refuses a kernel that calls Triton code, where Triton is not to compile it.
+    pub fn require_no_snippet(&self) -> Result<()> {
+        let Some(inst) = self.snippet() else { return Ok(()) };
+        let error = Error::new(ErrorKind::Unsupported, "Triton code runs only through the Triton back end");
+        Err(error.remedy("Pass GPU tensors, or set TRITON_INTERPRET=1.").at(self.location(inst)))
+    }
+
     /// Adds to its conditions. Of two that differ only in their constant, the stricter is kept.
     pub fn require(&mut self, conditions: impl IntoIterator<Item = Condition>) {
         let parts = |condition: &Condition| -> (Vec<_>, Vec<_>) {

@@ -140,6 +140,16 @@ named_enum! {
     }
 }
 
+named_enum! {
+    /// The two halves of a programmatic dependent launch. They mean nothing where launches do not overlap.
+    Dependency {
+        /// What follows sees all that earlier launches of the stream wrote.
+        Wait = "wait",
+        /// The next launch may begin, and run up to its own wait.
+        Release = "release",
+    }
+}
+
 impl NetworkCall {
     pub fn arity(self) -> usize {
         match self {
@@ -190,6 +200,16 @@ pub struct Asm {
     pub pure: bool,
 }
 
+/// A call of the user's Triton code: `function(*tensors, *arguments)`. It may read and write all of `tensors`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Snippet {
+    /// The text of a module that defines `function`.
+    pub source: String,
+    pub function: String,
+    pub tensors: Vec<Tensor>,
+    pub arguments: Vec<Value>,
+}
+
 /// An operation has one result unless it says otherwise. Result types are kept with the values.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Op {
@@ -234,6 +254,8 @@ pub enum Op {
     Bitcast(Value),
     /// One result per output operand.
     Asm(Asm),
+    /// Any number of results, of any types. It orders nothing, so the builder puts an [`Op::Fence`] on each side.
+    Snippet(Snippet),
 
     /// One result per input, without dimension `dim`.
     Reduce {
@@ -259,6 +281,15 @@ pub enum Op {
     /// A function of the library, with one result for each that its formula yields. Only a kernel that has not
     /// been [expanded](crate::Kernel::expanded) has any.
     Composite(Composite),
+    /// Its operand, through which no gradient passes. Expanding a kernel removes it.
+    Detach(Value),
+    /// Gives `outputs`, with a derivative of the user's. `backward` takes each result's gradient and yields each
+    /// input's. It may read outer values, but no memory. Expanding a kernel removes it.
+    Rule {
+        inputs: Vec<Value>,
+        outputs: Vec<Value>,
+        backward: Region,
+    },
 
     Load(Access),
     /// No result. The value has the tensor's dtype and the axes of the access.
@@ -282,6 +313,8 @@ pub enum Op {
     Print(Vec<PrintPart>),
     /// Orders all of the program's earlier accesses before its later ones, for every observer. No result.
     Fence,
+    /// No result.
+    Dependency(Dependency),
     /// Stands in a loop that waits for another rank. It gives the processor up for about so many nanoseconds
     /// and then reads a clock, in nanoseconds. Both are `I64` scalars.
     Pause(Value),
@@ -330,12 +363,14 @@ impl Op {
     /// Visits the direct operands: not the values that its regions read.
     pub fn for_each_operand_mut(&mut self, visit: &mut dyn FnMut(&mut Value)) {
         match self {
-            Op::Const(_) | Op::Param(_) | Op::ProgramId(_) | Op::Length(_) | Op::Iota | Op::Fence => {}
+            Op::Const(_) | Op::Param(_) | Op::ProgramId(_) | Op::Length(_) | Op::Iota => {}
+            Op::Fence | Op::Dependency(_) => {}
             Op::View { source: a, .. }
             | Op::Reshape(a)
             | Op::Unary(_, a)
             | Op::Cast(a)
             | Op::Bitcast(a)
+            | Op::Detach(a)
             | Op::Pause(a)
             | Op::Slot(a)
             | Op::Assert { condition: a, .. }
@@ -347,11 +382,13 @@ impl Op {
                 [a, b, c].into_iter().for_each(visit);
             }
             Op::Asm(Asm { arguments: list, .. })
+            | Op::Snippet(Snippet { arguments: list, .. })
             | Op::Network(_, list)
             | Op::Reduce { inputs: list, .. }
             | Op::Scan { inputs: list, .. }
             | Op::While { inits: list, .. } => list.iter_mut().for_each(visit),
             Op::Composite(composite) => composite.for_each_operand_mut(visit),
+            Op::Rule { inputs, outputs, .. } => inputs.iter_mut().chain(outputs).for_each(visit),
             Op::Load(access) => access.for_each_operand_mut(visit),
             Op::Store(access, value) => {
                 access.for_each_operand_mut(visit);
@@ -385,6 +422,7 @@ impl Op {
             Op::Reduce { combine: Combine::Region(body), .. }
             | Op::Scan { combine: Combine::Region(body), .. }
             | Op::Composite(Composite { body, .. })
+            | Op::Rule { backward: body, .. }
             | Op::For { body, .. } => vec![body],
             Op::While { condition: a, body: b, .. } | Op::If { then: a, otherwise: b, .. } => vec![a, b],
             _ => Vec::new(),
@@ -412,6 +450,7 @@ impl Op {
                 | Op::Select { .. }
                 | Op::Cast(_)
                 | Op::Bitcast(_)
+                | Op::Detach(_)
         )
     }
 
@@ -424,6 +463,8 @@ impl Op {
                 | Op::Assert { .. }
                 | Op::Print(_)
                 | Op::Fence
+                | Op::Dependency(_)
+                | Op::Snippet(_)
                 | Op::Pause(_)
                 | Op::Network(..)
                 | Op::Asm(Asm { pure: false, .. })

@@ -309,7 +309,20 @@ impl<'a> Verifier<'a> {
                 self.has_type(*condition, &Type { dtype: DType::Bool, ..kernel.ty(*condition).clone() })?;
                 same_types("the results", results, &[])
             }
-            Op::Print(_) | Op::Fence => same_types("the results", results, &[]),
+            Op::Rule { inputs, outputs, backward } => {
+                same_types("the results", results, &self.types(outputs))?;
+                let reads = |inst: Inst| kernel.insts[inst].op.access().is_some();
+                require!(!kernel.walk(*backward).into_iter().any(reads), "a rule touches no memory");
+                self.region_types(*backward, results, &self.types(inputs))
+            }
+            Op::Snippet(snippet) => {
+                require!(
+                    snippet.tensors.iter().all(|&it| kernel.tensors.is_valid(it)),
+                    "a tensor is not declared"
+                );
+                Ok(())
+            }
+            Op::Print(_) | Op::Fence | Op::Dependency(_) => same_types("the results", results, &[]),
             Op::Pause(nanoseconds) => {
                 let time = Type::scalar(DType::I64);
                 self.has_type(*nanoseconds, &time)?;
@@ -356,7 +369,7 @@ impl<'a> Verifier<'a> {
             Op::Unary(op, _) => (unary_takes(op, dtype), dtype),
             Op::Binary(op, ..) => (binary_takes(op, dtype), dtype),
             Op::Compare(..) => (!dtype.is_narrow_float(), DType::Bool),
-            Op::Select { .. } => (true, dtype),
+            Op::Select { .. } | Op::Detach(_) => (true, dtype),
             Op::Bitcast(_) => {
                 require!(dtype.bytes() == result.dtype.bytes(), "the dtypes must have one size");
                 (dtype != DType::Bool && result.dtype != DType::Bool, result.dtype)

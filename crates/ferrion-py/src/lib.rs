@@ -2,10 +2,13 @@
 
 mod backend;
 mod builder;
+mod derive;
 mod dispatch;
 mod export;
+mod graph;
 mod machine;
 mod program;
+mod triton;
 mod tuning;
 mod workspace;
 
@@ -88,7 +91,10 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<IrKernel>()?;
     backend::register(module)?;
     program::register(module)?;
+    derive::register(module)?;
     dispatch::register(module)?;
+    graph::register(module)?;
+    triton::register(module)?;
     export::register(module)?;
     machine::register(module)?;
     tuning::register(module)?;

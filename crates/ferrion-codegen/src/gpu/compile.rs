@@ -37,6 +37,7 @@ fn run_passes(
     target: &Target,
     stages: &mut Stages,
 ) -> Result<Compiled> {
+    kernel.require_no_snippet()?;
     let chunks = chunks(kernel, schedule, team(kernel, schedule, target))?;
     let mut tiles =
         stages.after("roll", roll_large_dots(roll_long_dots(roll_all(kernel, &chunks)), schedule)?)?;

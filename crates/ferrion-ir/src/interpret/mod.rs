@@ -49,6 +49,7 @@ pub fn interpret(kernel: &Kernel, memory: &Memory, scalars: &[u64], host: &mut d
 /// The lengths of each live value. It refuses what cannot be run, before anything is written.
 fn shapes(kernel: &Kernel) -> Result<SecondaryMap<Value, Vec<usize>>> {
     kernel.require_one_node()?;
+    kernel.require_no_snippet()?;
     let mut shapes = SecondaryMap::new();
     let mut elements = 0u64;
     for inst in kernel.walk(kernel.body) {
@@ -143,6 +144,8 @@ impl Machine<'_> {
                 self.call(if self.scalar(*condition) != 0 { *then } else { *otherwise }, [])?
             }
             Op::Composite(composite) => self.call(composite.body, [])?,
+            Op::Rule { outputs, .. } => self.copies(outputs),
+            Op::Dependency(_) => Vec::new(),
             Op::Reduce { inputs, dim, combine } => self.reduce(inputs, *dim, *combine)?,
             Op::Scan { inputs, dim, reverse, combine } => self.scan(inputs, *dim, *reverse, *combine)?,
             Op::Store(access, value) => {
@@ -199,7 +202,7 @@ impl Machine<'_> {
             Op::View { source, dims } => {
                 blocks::view(block(source), shape(source), dims, shape(&result), out)
             }
-            Op::Reshape(source) | Op::Slot(source) => out.copy_from_slice(block(source)),
+            Op::Reshape(source) | Op::Slot(source) | Op::Detach(source) => out.copy_from_slice(block(source)),
             Op::Gather { source, dim, index } => {
                 let cuts = [source, index].map(|value| Cut::new(shape(value), *dim));
                 blocks::gather(block(source), block(index), cuts, out);
@@ -220,6 +223,8 @@ impl Machine<'_> {
                 self.atomic(*op, access, *value, *expected, out)
             }
             Op::Asm(_)
+            | Op::Snippet(_)
+            | Op::Dependency(_)
             | Op::Store(..)
             | Op::Assert { .. }
             | Op::Print(_)
@@ -229,6 +234,7 @@ impl Machine<'_> {
                 unreachable!("refused or run by the caller")
             }
             Op::Composite(_)
+            | Op::Rule { .. }
             | Op::Reduce { .. }
             | Op::Scan { .. }
             | Op::For { .. }

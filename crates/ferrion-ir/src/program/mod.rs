@@ -159,6 +159,11 @@ pub fn tensor_uses(kernel: &Kernel) -> Vec<Use> {
             let how = &mut uses[access.tensor.index()];
             how.reads |= !matches!(op, Op::Store(..));
             how.writes |= matches!(op, Op::Store(..) | Op::Atomic { .. });
+        } else if let Op::Snippet(snippet) = op {
+            snippet
+                .tensors
+                .iter()
+                .for_each(|tensor| uses[tensor.index()] = Use { reads: true, writes: true });
         }
     }
     uses

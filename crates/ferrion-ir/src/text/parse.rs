@@ -166,6 +166,7 @@ fn plain_op(text: &mut Cursor, name: &str, result: Option<DType>) -> Result<Op> 
             message: text.string()?,
         },
         "fence" => Op::Fence,
+        "dependency" => Op::Dependency(text.read("`wait` or `release`", crate::Dependency::from_name)?),
         "pause" => Op::Pause(value(text)?),
         "network" => Op::Network(text.read("a call", crate::NetworkCall::from_name)?, text.bracketed(value)?),
         "slot" => Op::Slot(value(text)?),
@@ -182,6 +183,13 @@ fn plain_op(text: &mut Cursor, name: &str, result: Option<DType>) -> Result<Op> 
         }
         "cast" => Op::Cast(value(text)?),
         "bitcast" => Op::Bitcast(value(text)?),
+        "detach" => Op::Detach(value(text)?),
+        "snippet" => Op::Snippet(crate::Snippet {
+            source: text.string()?,
+            function: text.string()?,
+            tensors: text.bracketed(|text| text.entity("t"))?,
+            arguments: text.bracketed(value)?,
+        }),
         "asm" => Op::Asm(Asm {
             text: text.string()?,
             constraints: text.string()?,
@@ -352,6 +360,11 @@ impl Parser<'_> {
                 arguments: super::composite::arguments(text)?,
                 body: self.inner_region(depth)?,
             }),
+            "rule" => Op::Rule {
+                inputs: text.bracketed(value)?,
+                outputs: text.expect("gives")?.bracketed(value)?,
+                backward: self.inner_region(depth)?,
+            },
             "for" => Op::For {
                 begin: value(text)?,
                 end: value(text.expect("to")?)?,

@@ -95,6 +95,7 @@ impl Display for Op {
             Op::Iota => write!(f, "iota"),
             Op::Assert { condition, kind, message } => write!(f, "assert {condition} {kind} {message:?}"),
             Op::Fence => write!(f, "fence"),
+            Op::Dependency(half) => write!(f, "dependency {half}"),
             Op::Pause(nanoseconds) => write!(f, "pause {nanoseconds}"),
             Op::Network(call, arguments) => write!(f, "network {call} [{}]", list(arguments)),
             Op::Slot(program) => write!(f, "slot {program}"),
@@ -112,6 +113,13 @@ impl Display for Op {
             }
             Op::Cast(a) => write!(f, "cast {a}"),
             Op::Bitcast(a) => write!(f, "bitcast {a}"),
+            Op::Detach(a) => write!(f, "detach {a}"),
+            Op::Rule { inputs, outputs, .. } => {
+                write!(f, "rule [{}] gives [{}]", list(inputs), list(outputs))
+            }
+            Op::Snippet(crate::Snippet { source, function, tensors, arguments }) => {
+                write!(f, "snippet {source:?} {function:?} [{}] [{}]", list(tensors), list(arguments))
+            }
             Op::Asm(asm) => {
                 let (arguments, pure) = (list(&asm.arguments), flag("pure", asm.pure));
                 write!(f, "asm {:?} {:?} [{arguments}] pack {}{pure}", asm.text, asm.constraints, asm.pack)

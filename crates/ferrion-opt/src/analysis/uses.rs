@@ -92,6 +92,9 @@ pub fn written_alias_sets(kernel: &Kernel) -> BTreeSet<u32> {
         if matches!(kernel.insts[inst].op, Op::Atomic { .. } | Op::Fence) {
             written.extend(kernel.shared.iter().map(|&tensor| kernel.tensors[tensor].alias_set));
         }
+        if let Op::Snippet(snippet) = &kernel.insts[inst].op {
+            written.extend(snippet.tensors.iter().map(|&tensor| kernel.tensors[tensor].alias_set));
+        }
         if let Op::Store(access, _) | Op::Atomic { access, .. } = &kernel.insts[inst].op {
             match access.base {
                 Some(_) if kernel.shared.contains(&access.tensor) => {

@@ -78,6 +78,7 @@ pub struct Lowered {
 pub fn lower(facts: &Analysis) -> Result<Lowered> {
     let kernel = facts.kernel;
     kernel.require_one_node()?;
+    kernel.require_no_snippet()?;
     if let Some(inst) =
         kernel.walk(kernel.body).into_iter().find(|&inst| matches!(kernel.insts[inst].op, Op::Asm(_)))
     {
@@ -245,6 +246,7 @@ impl Lowering<'_> {
             }
             Op::Print(parts) => self.print(parts),
             Op::Fence => self.fence(),
+            Op::Dependency(_) => {}
             Op::Pause(nanoseconds) => self.pause(*nanoseconds, data.results[0]),
             _ => self.define(data.results[0]),
         }

@@ -203,7 +203,11 @@ impl Lowering<'_> {
             Op::Network(call, arguments) => self.network(*call, arguments, results[0]),
             Op::Assert { condition, .. } => self.assert(inst, *condition),
             Op::Slot(_) => unreachable!("slots are numbered with the programs"),
-            Op::Composite(_) => unreachable!("back ends take expanded kernels"),
+            Op::Composite(_) | Op::Detach(_) | Op::Rule { .. } => {
+                unreachable!("back ends take expanded kernels")
+            }
+            Op::Snippet(_) => unreachable!("refused before the passes"),
+            Op::Dependency(_) => {}
             Op::Asm(asm) => self.asm(asm, results),
             Op::Unary(..)
             | Op::Binary(..)

@@ -127,8 +127,9 @@ impl Checker<'_> {
             User::Operand(inst, _) => editor.before[inst],
             User::Yield(region, _) => editor.ends[region],
         };
-        let combines =
-            |&(owner, _): &(Inst, _)| matches!(kernel.insts[owner].op, Op::Reduce { .. } | Op::Scan { .. });
+        let combines = |&(owner, _): &(Inst, _)| {
+            matches!(kernel.insts[owner].op, Op::Reduce { .. } | Op::Scan { .. } | Op::Rule { .. })
+        };
         if let Some((owner, _)) = editor.enclosing(place).filter(combines).last() {
             return (Vec::new(), Route::Used(editor.before[owner]));
         }
@@ -171,7 +172,7 @@ impl Checker<'_> {
         let how = match *op {
             Op::For { .. } if at >= 3 => return (guards, Route::Slot(inst, at - 3, None)),
             Op::While { .. } => return (guards, Route::Slot(inst, at, None)),
-            Op::For { .. } | Op::If { .. } => return (guards, Route::Used(place)),
+            Op::For { .. } | Op::If { .. } | Op::Rule { .. } => return (guards, Route::Used(place)),
             _ if op.has_effect() => return (guards, Route::Used(place)),
             Op::View { ref dims, .. } => mapped(&|dim| dims.iter().position(|&own| own == Some(dim))),
             Op::Reshape(_) if extent.dims == Dims::default() => mapped(&|_| None),

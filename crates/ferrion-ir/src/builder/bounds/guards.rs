@@ -115,7 +115,7 @@ impl Search<'_, '_> {
             Op::View { source, ref dims } => Some(placed(self.blanks(source, blank)?, |dim| {
                 dims.iter().position(|&own| own == Some(dim)).or(Some(UNIT))
             })),
-            Op::Cast(a) | Op::Binary(Div, a, _) => self.blanks(a, blank),
+            Op::Cast(a) | Op::Detach(a) | Op::Binary(Div, a, _) => self.blanks(a, blank),
             Op::Binary(Add | Sub | Mul, a, _) if !is_zero => self.blanks(a, blank),
             _ if !is_zero => Some(Vec::new()),
             Op::Unary(UnaryOp::Exp | UnaryOp::Exp2, a) => self.blanks(a, f64::NEG_INFINITY),

@@ -3,7 +3,9 @@
 
 use crate::builder::core::lane::Lane;
 use crate::builder::{Block, Builder, Index, Operand};
-use crate::{Asm, Axis, BinaryOp, DType, Error, ErrorKind, Op, Result, Tensor, Type, named_enum};
+use crate::{
+    Asm, Axis, BinaryOp, DType, Dependency, Error, ErrorKind, Op, Result, Snippet, Tensor, Type, named_enum,
+};
 
 /// How many numbers a group load gives.
 const GROUP: u64 = 16;
@@ -68,6 +70,28 @@ impl Builder {
         let types = results.iter().map(|&dtype| Type::new(dtype, axes.clone())).collect();
         let values = self.append(Op::Asm(asm), types);
         Ok(values.into_iter().map(|value| self.derived(value, &arguments)).collect())
+    }
+
+    /// Calls `snippet` on `arguments`. Each result has the dtype, the axes and the valid lanes of one of `like`.
+    pub fn snippet(&mut self, mut snippet: Snippet, arguments: &[Block], like: &[Block]) -> Vec<Block> {
+        snippet.arguments = arguments.iter().map(|argument| argument.value).collect();
+        let types = like.iter().map(|block| self.type_of(block.value)).collect();
+        self.fence();
+        let values = self.append(Op::Snippet(snippet), types);
+        self.fence();
+        values.into_iter().zip(like).map(|(value, &block)| Block { value, ..block }).collect()
+    }
+
+    pub fn dependency(&mut self, half: Dependency) {
+        self.append(Op::Dependency(half), Vec::new());
+    }
+
+    /// `block`, through which no gradient passes.
+    pub fn detach(&mut self, block: Block) -> Block {
+        if !self.dtype(block).is_float() {
+            return block;
+        }
+        Block { value: self.emit(Op::Detach(block.value), self.type_of(block.value)), ..block }
     }
 
     /// The two `F32` numbers in each byte, the low half first.

@@ -226,7 +226,9 @@ impl Builder {
         };
         match *op {
             Op::Const(number) => !number.as_bool(),
-            Op::Cast(a) | Op::Unary(U::Neg | U::Abs | U::Sqrt | U::Tanh | U::Round, a) => zero(a),
+            Op::Cast(a) | Op::Detach(a) | Op::Unary(U::Neg | U::Abs | U::Sqrt | U::Tanh | U::Round, a) => {
+                zero(a)
+            }
             Op::Binary(B::Mul | B::And, a, b) if finite(a) || finite(b) => {
                 finite(b) && zero(a) || finite(a) && zero(b)
             }

@@ -91,7 +91,7 @@ impl Walk<'_> {
                 let recalled = if is_written && !place.has(WALKS) { RECALLED } else { 0 };
                 place.with(recalled | if place.has(STATE) { TRUSTED } else { 0 })
             }
-            Op::Atomic { .. } | Op::Slot(_) => Dependence::of(TRUSTED),
+            Op::Atomic { .. } | Op::Slot(_) | Op::Snippet(_) => Dependence::of(TRUSTED),
             ref op => self.all(op.operands(), tile),
         }
     }

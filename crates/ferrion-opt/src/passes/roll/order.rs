@@ -29,7 +29,7 @@ fn is_fence(op: &Op) -> bool {
     match op {
         Op::Atomic { order, .. } => *order != MemoryOrder::Relaxed,
         Op::Asm(asm) => !asm.pure,
-        Op::Fence => true,
+        Op::Fence | Op::Snippet(_) => true,
         _ => false,
     }
 }

@@ -109,7 +109,7 @@ impl<'a> Outline<'a> {
             Op::Reshape(source) => self.reshape_keeps_axis(kernel.ty(*source), kernel.ty(data.results[0])),
             Op::Gather { source, dim, .. } => self.dim(*source) != Some(*dim),
             Op::Asm(asm) => asm.pure && asm.pack == 1,
-            Op::Print(_) => false,
+            Op::Print(_) | Op::Snippet(_) => false,
             // The combiner is applied to whole chunks, lane by lane.
             op if self.crosses_chunks(op) => inner().all(|op| op.regions().is_empty()),
             Op::For { .. } | Op::While { .. } | Op::If { .. } => {

@@ -1,0 +1,1 @@
+//! Prints the tile IR as Triton source.

@@ -1,0 +1,1 @@
+//! Fusion of a graph of operators into kernels.

@@ -1,0 +1,7 @@
+//! Derivatives of traced kernels.
+
+use pyo3::prelude::*;
+
+pub fn register(_module: &Bound<'_, PyModule>) -> PyResult<()> {
+    Ok(())
+}

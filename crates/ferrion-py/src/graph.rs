@@ -1,0 +1,7 @@
+//! Whole graphs, for `torch.compile`.
+
+use pyo3::prelude::*;
+
+pub fn register(_module: &Bound<'_, PyModule>) -> PyResult<()> {
+    Ok(())
+}
