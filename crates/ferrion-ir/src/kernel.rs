@@ -73,6 +73,8 @@ pub struct Kernel {
     /// The tensors that other ranks may access during the launch. An access to one of them through an
     /// address reaches only such memory.
     pub shared: BTreeSet<Tensor>,
+    /// Those of `shared` at a multicast address. A load gives the sum over all ranks, and a store reaches all.
+    pub multicast: BTreeSet<Tensor>,
     pub scalars: PrimaryMap<Scalar, ScalarParam>,
     pub conditions: Vec<Condition>,
     /// A symbol's factors come before it.
@@ -97,6 +99,7 @@ impl Kernel {
             deterministic: false,
             tensors: PrimaryMap::new(),
             shared: BTreeSet::new(),
+            multicast: BTreeSet::new(),
             scalars: PrimaryMap::new(),
             symbols: PrimaryMap::new(),
             conditions: Vec::new(),
@@ -196,8 +199,12 @@ impl Kernel {
         self.walk(self.body).into_iter().find(|&inst| matches!(self.insts[inst].op, Op::Network(..)))
     }
 
-    /// Refuses a kernel that calls other nodes, where the host is to run it.
+    /// Refuses what only a GPU can do between ranks, where the host is to run the kernel.
     pub fn require_one_node(&self) -> Result<()> {
+        if !self.multicast.is_empty() {
+            let error = Error::new(ErrorKind::Unsupported, "only GPUs have multicast addresses");
+            return Err(error.at(&self.locations[self.loc]));
+        }
         let Some(inst) = self.network_call() else { return Ok(()) };
         let error = Error::new(ErrorKind::Unsupported, "only a real GPU can reach other nodes from a kernel");
         Err(error.remedy("Run all ranks on one node.").at(self.location(inst)))

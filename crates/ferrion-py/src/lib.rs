@@ -8,6 +8,7 @@ mod export;
 mod graph;
 mod machine;
 mod program;
+mod ranks;
 mod triton;
 mod tuning;
 mod workspace;
@@ -94,6 +95,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     derive::register(module)?;
     dispatch::register(module)?;
     graph::register(module)?;
+    ranks::register(module)?;
     triton::register(module)?;
     export::register(module)?;
     machine::register(module)?;

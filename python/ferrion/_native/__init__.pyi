@@ -9,6 +9,7 @@ from .graph import *  # noqa: F403
 from .kernel import *  # noqa: F403
 from .machine import *  # noqa: F403
 from .program import *  # noqa: F403
+from .ranks import *  # noqa: F403
 from .replay import *  # noqa: F403
 from .triton import *  # noqa: F403
 from .tuning import *  # noqa: F403

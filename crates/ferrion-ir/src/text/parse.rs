@@ -238,8 +238,10 @@ impl Parser<'_> {
         let own_line = text.location();
         kernel.name = text.expect("kernel")?.string()?;
         kernel.fast_math = text.eat("fast_math");
-        if text.eat("shared") {
-            kernel.shared.extend(text.bracketed(|text| text.entity::<crate::Tensor>("t"))?);
+        for (name, tensors) in [("shared", &mut kernel.shared), ("multicast", &mut kernel.multicast)] {
+            if text.eat(name) {
+                tensors.extend(text.bracketed(|text| text.entity::<crate::Tensor>("t"))?);
+            }
         }
         let loc = text.clause("@", |text| text.entity("loc"))?;
         loop {

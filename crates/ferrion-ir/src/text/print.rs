@@ -231,8 +231,10 @@ impl Display for Condition {
 impl Display for Kernel {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         write!(f, "kernel {:?}{}", self.name, flag("fast_math", self.fast_math))?;
-        if !self.shared.is_empty() {
-            write!(f, " shared [{}]", list(&self.shared))?;
+        for (name, tensors) in [("shared", &self.shared), ("multicast", &self.multicast)] {
+            if !tensors.is_empty() {
+                write!(f, " {name} [{}]", list(tensors))?;
+            }
         }
         write_loc(f, self.loc)?;
         writeln!(f)?;

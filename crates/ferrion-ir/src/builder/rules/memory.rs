@@ -97,7 +97,10 @@ impl Builder {
         let insts = &self.kernel.regions[self.scopes[self.scopes.len() - 1].region].insts;
         let is_quiet = |op: &Op| !op.has_effect() && op.regions().is_empty();
         let mut since = insts.iter().rev().take_while(|&&inst| is_quiet(&self.kernel.insts[inst].op));
-        is_load && is_exact && since.any(|&inst| Some(inst) == self.kernel.producer(loaded))
+        is_load
+            && is_exact
+            && !self.kernel.multicast.contains(&access.tensor)
+            && since.any(|&inst| Some(inst) == self.kernel.producer(loaded))
     }
 
     fn is_inside(&mut self, access: &Access) -> Value {

@@ -1,0 +1,7 @@
+//! Several ranks in the simulator.
+
+use pyo3::prelude::*;
+
+pub fn register(_module: &Bound<'_, PyModule>) -> PyResult<()> {
+    Ok(())
+}
