@@ -42,3 +42,13 @@ def replace(kind: type[_T], value: Any, change: Callable[[_T], Any]) -> Any:
 
 def storage_of(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
+
+
+def example_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The plain tensor inside the wrappers of `torch.func`: the first of a batch."""
+    transforms: Any = torch._C._functorch
+    if not transforms.is_functorch_wrapped_tensor(tensor):
+        return tensor
+    inner, dim = example_of(transforms.get_unwrapped(tensor)), transforms.maybe_get_bdim(tensor)
+    with torch._C._DisableFuncTorch(), torch.no_grad():
+        return inner if dim < 0 else inner.select(dim, 0)

@@ -204,7 +204,10 @@ class HostRewriter(ast.NodeTransformer):
         where = self._source.locate(loop)
         device = DeviceRewriter(self._source, loop, self._site_of, self._maybe_bound & (live_in | live_after))
         described = tuple(each for each, _ in inputs)
-        self.roots.append(Root(where, device.code, device.joins, device.refusals, described, fixed))
+        namespace = self._source.function.__globals__
+        self.roots.append(
+            Root(where, device.code, device.joins, device.refusals, described, fixed, namespace)
+        )
         values = ast.Tuple([value for _, value in inputs], ast.Load())
         return [*before, at(ast.Expr(method_call(CALL, "launch", len(self.roots) - 1, values)), loop)]
 

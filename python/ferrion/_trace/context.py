@@ -28,6 +28,10 @@ class Context:
     """The root loop's `seeds.Seeds`."""
     ranks: Any = None
     """The `ranks.Ranks` of a distributed kernel."""
+    finder: Any = None
+    """The trace's `places.Finder`."""
+    namespace: dict[str, Any] = field(default_factory=dict)
+    """The globals of the kernel's function."""
     location: exc.Location | None = None
     unread_updates: dict[int, tuple[object, exc.Location | None]] = field(default_factory=dict)
     """The loaded blocks that were updated in place and not read since, by identity."""

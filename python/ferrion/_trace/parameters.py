@@ -11,6 +11,7 @@ from .. import _native, exc
 from .._guards import Guard, Path, Test, Trace
 from .._integers import example
 from .._native import Builder, Value
+from .._tensors import example_of
 from .root import Lessons, Options, Retrace
 from .sites import BlockSize
 from .values import IR_DTYPES, Memory, Shape, unwrap, wrap
@@ -148,12 +149,6 @@ class Parameters:
 
 
 def _check_plain(name: str, tensor: torch.Tensor) -> None:
-    transforms: Any = torch._C._functorch
-    if transforms.is_gradtrackingtensor(tensor):
-        raise exc.NoDerivative(f"`torch.func` differentiates `{name}`, but a kernel has no derivative")
-    if transforms.is_functorch_wrapped_tensor(tensor):
-        remedy = "Give the kernel a batch dimension, or a `vmap` rule in a `torch.autograd.Function`."
-        raise exc.Unsupported(f"`{name}` is inside a transform of `torch.func`", remedy)
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
         cause = f"`{name}` is not a plain strided tensor"
         raise exc.UnsupportedPythonType(cause, "Convert it first, with `.to_dense()` or `.resolve_neg()`.")
@@ -170,7 +165,7 @@ class HostTensor(Memory):
         tensor: torch.Tensor,
         find_attribute: Callable[[str], Any] | None = None,
     ) -> None:
-        _check_plain(name, tensor)
+        _check_plain(name, tensor := example_of(tensor))
         self.path, self.name, self.place = path, name, tensor.device
         self._parameters, self._find_attribute = parameters, find_attribute
         self._type, self.actual_dtype = type(tensor), tensor.dtype

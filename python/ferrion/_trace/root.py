@@ -72,6 +72,8 @@ class Root(NamedTuple):
     inputs: tuple[Input, ...]
     fixed: dict[str, Any]
     """The modules of Ferrion that the body names."""
+    namespace: dict[str, Any]
+    """The globals of the kernel's function."""
     copies: dict[int, bool] | None = None
     """The sites of remote copies, if the kernel is distributed. Its inputs are then followed by two more."""
 

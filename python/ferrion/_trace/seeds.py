@@ -20,7 +20,7 @@ class _Drawn(threading.local):
         self._count, self._device = count, device
         self.latest = torch.empty(count, dtype=torch.int64, device=device)
 
-    def draw(self) -> None:
+    def draw(self, _inputs: object = None) -> None:
         """They are drawn on the device, so that each replay of a CUDA graph gets new ones."""
         # Helion discards a first draw. Doing the same gives its numbers for the same `torch.manual_seed`.
         for _ in range(2):

@@ -63,7 +63,7 @@ def _attempt(
         with building(builder, lessons.device, _refuse_tensor):
             with torch._C.DisableTorchFunction():
                 variables.update(inputs.variables(root, values[: len(root.inputs)]))
-            current().seeds = seeds
+            current().seeds, current().finder, current().namespace = seeds, inputs, root.namespace
             ranks = current().ranks = None if root.copies is None else Ranks(parameters, values, root.copies)
             exec(root.code, variables)
             check_updates_were_read()

@@ -215,7 +215,11 @@ class Block(Updatable, _Computed):
         return self.dtype.itemsize
 
     @property
-    def data(self) -> Block:
+    def data(self) -> Any:
+        return self.detach()
+
+    @property
+    def real(self) -> Block:
         return self
 
     @property
@@ -226,7 +230,7 @@ class Block(Updatable, _Computed):
     def mT(self) -> Block:
         return self._view(builder().transpose(self.value, -2, -1))
 
-    real, H, mH = data, T, mT
+    H, mH = T, mT
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_"):
