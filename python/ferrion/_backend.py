@@ -6,7 +6,9 @@ import functools
 import os
 import sys
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -25,9 +27,45 @@ def gpu_of(device: torch.device) -> int | None:
     return device.index
 
 
-def backend_for(device: torch.device, mode: str | None = None, nvrtc: bool = False) -> _native.Backend:
+def backend_for(
+    device: torch.device,
+    mode: str | None = None,
+    nvrtc: bool = False,
+    *,
+    settings: Any = None,
+    kernels: Iterable[_native.IrKernel] = (),
+) -> _native.Backend:
     offer_pytorchs_nvrtc()
     return _native.Backend(gpu_of(device), torch.get_num_threads(), mode or forced_mode, nvrtc)
+
+
+def is_foreign(device: torch.device) -> bool:
+    """Whether it is a GPU that is not NVIDIA's, which only Triton reaches."""
+    return device.type == "xpu" or (device.type == "cuda" and bool(torch.version.hip))
+
+
+def stream_of(device: torch.device) -> int:
+    """The current stream, as NVIDIA's driver takes it; 0 on any other device."""
+    is_nvidia = device.type == "cuda" and not is_foreign(device)
+    return int(torch.cuda.current_stream(device).cuda_stream) if is_nvidia else 0
+
+
+@functools.cache
+def why_unusable(device: torch.device) -> str | None:
+    """The cause and the remedy, if kernels cannot be compiled for this GPU."""
+    try:
+        _ = backend_for(device, "native").compiler
+    except (exc.Unsupported, exc.MissingDependency, exc.DeviceError) as error:
+        return str(error)
+    return None
+
+
+def default_device() -> torch.device:
+    """The current GPU if Ferrion can use it, and else the CPU."""
+    if not torch.accelerator.is_available():
+        return torch.device("cpu")
+    gpu = torch.device(str(torch.accelerator.current_accelerator()), torch.accelerator.current_device_index())
+    return torch.device("cpu") if why_unusable(gpu) else gpu
 
 
 @functools.cache

@@ -40,6 +40,7 @@ class Compiled(NamedTuple):
         target: str | None,
         *,
         tune: bool,
+        native: bool = False,
     ) -> Compiled:
         """Without `tune` nothing runs, and a config that was tuned earlier is still found."""
         if target not in (None, *_native.TARGETS):

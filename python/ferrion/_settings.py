@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import difflib
 import enum
+import functools
 import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,8 +15,10 @@ import torch
 
 from . import exc
 from ._config import Config, ConfigLike
+from ._log import logger
 
 EFFORTS = ("none", "quick", "default", "full")
+CODEGENS = ("auto", "native", "triton")
 
 _PRECISIONS = {
     "default": "tf32",
@@ -24,24 +28,31 @@ _PRECISIONS = {
     "tf32x3": "tf32x3",
     "ieee": "ieee",
 }
-_CHOICES: dict[str, Iterable[str]] = {"autotune_effort": EFFORTS, "dot_precision": _PRECISIONS}
 _FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 _INDEX_DTYPES = {"int32": torch.int32, "int64": torch.int64, "auto": None}
+_CHOICES: dict[str, Iterable[str]] = {
+    "autotune_effort": EFFORTS,
+    "codegen": CODEGENS,
+    "dot_precision": _PRECISIONS,
+    "index_dtype": _INDEX_DTYPES,
+}
+_OTHER_VARIABLES = """CACHE_DIR CACHE_LIMIT_MB CC CPU_ISA INTERPRET LINE_INFO LOGS LOWER_AS NVRTC
+    RANK_TIMEOUT SIMULATE SIMULATE_NVRTC SKIP_CACHE""".split()  # noqa: SIM905
+"""What else is read from the environment, after `FERRION_`."""
 
 _HELION_ONLY: dict[str, Any] = {
     "backend": "triton",
     "allow_warp_specialize": True,
     "output_origin_lines": True,
-    "persistent_reserved_sms": 0,
     **dict.fromkeys(
         """autotune_adaptive_timeout autotune_benchmark_fn autotune_benchmark_subprocess
         autotune_benchmark_timeout autotune_best_available_max_cache_scan autotune_best_available_max_configs
         autotune_best_of_k autotune_cache autotune_compile_timeout autotune_config_filter
-        autotune_force_persistent autotune_ignore_errors autotune_initial_population_strategy
+        autotune_ignore_errors autotune_initial_population_strategy
         autotune_log_details autotune_log_search_space autotune_log_search_space_path
         autotune_log_search_space_verbose autotune_max_generations autotune_precompile
         autotune_rebenchmark_threshold autotune_search_acf autotune_suspicious_rebenchmark_ratio
-        autotune_with_torch_compile_fusion autotuner_fn debug_dtype_asserts disable_autotuner_heuristics
+        autotune_with_torch_compile_fusion debug_dtype_asserts disable_autotuner_heuristics
         pallas_collective_id pallas_interpret pallas_topk_recall_target print_repro
         autotune_benchmark_input_banks autotune_fp8_accuracy autotune_handoff autotune_handoff_agent
         autotune_handoff_budget_seconds autotune_l2_flush_sweep autotune_worker_start_timeout
@@ -65,12 +76,20 @@ def _flag(text: str) -> bool:
     return _FLAGS[text.lower()]
 
 
+def _warnings(text: str) -> list[type[Warning]]:
+    return [getattr(exc, name.strip()) for name in text.split(",")]
+
+
 _FROM_TEXT: dict[str, Callable[[str], Any]] = {
+    "codegen": str.lower,
     "static_shapes": _flag,
     "index_dtype": lambda text: _INDEX_DTYPES[text.removeprefix("torch.")],
     "dot_precision": str.lower,
     "fast_math": _flag,
+    "distributed": _flag,
+    "persistent_reserved_sms": int,
     "print_output_code": _flag,
+    "ignore_warnings": _warnings,
     "force_autotune": _flag,
     "strict_table": _flag,
     "autotune_effort": str.lower,
@@ -79,6 +98,7 @@ _FROM_TEXT: dict[str, Callable[[str], Any]] = {
     "autotune_precompile_jobs": int,
     "autotune_accuracy_check": _flag,
     "autotune_config_overrides": Config.from_json,
+    "autotune_force_persistent": _flag,
     "autotune_progress_bar": _flag,
     "autotune_log": str,
     "autotune_log_level": _log_level,
@@ -89,11 +109,13 @@ _FROM_TEXT: dict[str, Callable[[str], Any]] = {
 class Settings:
     """See `docs/tuning.md` for each."""
 
+    codegen: str = "auto"
     static_shapes: bool = True
     index_dtype: torch.dtype | None = None
     dot_precision: str | None = None
     fast_math: bool = False
     distributed: bool = False
+    persistent_reserved_sms: int = 0
     print_output_code: bool = False
     ignore_warnings: Sequence[type[Warning]] = ()
     ref_mode: RefMode = RefMode.OFF
@@ -104,6 +126,8 @@ class Settings:
     autotune_random_seed: int = 0
     autotune_precompile_jobs: int | None = None
     autotune_config_overrides: Mapping[str, Any] = Config()
+    autotune_force_persistent: bool = False
+    autotuner_fn: Callable[..., Any] | None = None
     autotune_seed_configs: ConfigLike | Sequence[ConfigLike] | None = None
     autotune_accuracy_check: bool = True
     autotune_baseline_fn: Callable[..., Any] | None = None
@@ -118,6 +142,9 @@ class Settings:
         self._check_names(settings)
         vars(self).update(_HELION_ONLY | _from_environment(skip=settings) | settings)
         self.check()
+        if self.autotune_force_persistent:
+            stated = self.autotune_config_overrides
+            self.autotune_config_overrides = {"pid_type": "persistent_interleaved", **stated}
 
     def __setattr__(self, name: str, value: object) -> None:
         self._check_names([name])
@@ -126,11 +153,14 @@ class Settings:
     def _check_names(self, names: Iterable[str]) -> None:
         known = [*self.__dataclass_fields__, *_HELION_ONLY]
         for name in set(names).difference(known):
-            raise TypeError(f"there is no setting {name!r}. {_nearest(name, known)}".rstrip(". "))
+            raise TypeError(f"there is no setting {name!r}. {nearest(name, known)}".rstrip(". "))
 
     def check(self) -> None:
         budget, jobs = self.autotune_budget_seconds, self.autotune_precompile_jobs
+        reserved = self.persistent_reserved_sms
         for name, is_valid, wanted in [
+            ("codegen", self.codegen in CODEGENS, f"one of {', '.join(CODEGENS)}"),
+            ("persistent_reserved_sms", type(reserved) is int and reserved >= 0, "an int, at least 0"),
             ("autotune_effort", self.autotune_effort in EFFORTS, f"one of {', '.join(EFFORTS)}"),
             ("dot_precision", self.dot_precision in [None, *_PRECISIONS], "tf32, tf32x3, ieee or None"),
             ("index_dtype", self.index_dtype in _INDEX_DTYPES.values(), "torch.int32, torch.int64 or None"),
@@ -141,7 +171,7 @@ class Settings:
         ]:
             if not is_valid:
                 given = getattr(self, name)
-                remedy = f"Give {wanted}. {_nearest(str(given), _CHOICES.get(name, ()))}".rstrip()
+                remedy = f"Give {wanted}. {nearest(str(given), _CHOICES.get(name, ()))}".rstrip()
                 raise exc.InvalidSetting(f"the setting {name} is {given!r}", remedy)
 
     @property
@@ -153,12 +183,18 @@ class Settings:
         return {name: getattr(self, name) for name in (*self.__dataclass_fields__, *_HELION_ONLY)}
 
 
-def _nearest(mistyped: str, known: Iterable[str]) -> str:
-    import difflib
+def nearest(mistyped: str, known: Iterable[str], likeness: float = 0.6) -> str:
+    """A sentence that offers the name most like `mistyped`, or nothing if none is like it."""
+    found = difflib.get_close_matches(mistyped, list(known), n=1, cutoff=likeness)
+    return "".join(f"Did you mean {close!r}?" for close in found)
 
-    return "".join(
-        f"Did you mean {close!r}?" for close in difflib.get_close_matches(mistyped, list(known), n=1)
-    )
+
+@functools.cache
+def _warn_if_mistyped(variable: str) -> None:
+    known = [f"FERRION_{name.upper()}" for name in (*_FROM_TEXT, *_OTHER_VARIABLES)]
+    # Programs have variables of their own with this prefix, so only a near miss counts.
+    if variable not in known and (offer := nearest(variable, known, likeness=0.92)):
+        logger.warning("%s is set, and means nothing to Ferrion. %s", variable, offer)
 
 
 def _is_at_least(value: object, least: float) -> bool:
@@ -167,6 +203,8 @@ def _is_at_least(value: object, least: float) -> bool:
 
 def _from_environment(skip: Mapping[str, Any]) -> dict[str, Any]:
     found = {}
+    for name in [name for name in os.environ if name.startswith("FERRION_")]:
+        _warn_if_mistyped(name)
     for name, convert in _FROM_TEXT.items():
         variables = [f"FERRION_{name.upper()}", f"HELION_{name.upper()}"]
         variables += ["TRITON_F32_DEFAULT"] if name == "dot_precision" else []
@@ -177,5 +215,6 @@ def _from_environment(skip: Mapping[str, Any]) -> dict[str, Any]:
                 found[name] = convert(text)
             except (AttributeError, KeyError, ValueError, exc.InvalidConfig):
                 cause = f"{variable} is set to {text!r}, which is no value for the setting {name}"
-                raise exc.InvalidSetting(cause, "Correct it or unset it.") from None
+                offer = nearest(text, _FLAGS if convert is _flag else _CHOICES.get(name, ()))
+                raise exc.InvalidSetting(cause, f"Correct it or unset it. {offer}".rstrip()) from None
     return found

@@ -103,6 +103,21 @@ impl Executable {
         self.0.source()
     }
 
+    #[getter]
+    fn block_sizes(&self) -> BlockSizes {
+        self.0.schedule().block_sizes.clone()
+    }
+
+    /// Another kernel under the same schedule.
+    fn rebuilt(&self, py: Python<'_>, backend: &Backend, kernel: &IrKernel) -> PyResult<Executable> {
+        let (backend, kernel, schedule) = (backend.0.clone(), kernel.0.clone(), self.0.schedule().clone());
+        let job =
+            move || runtime::Executable::build(&*backend, &kernel, &schedule, &Cache::from_environment());
+        let poll = || Python::attach(|py| py.check_signals());
+        let mut built = py.detach(|| ferrion_tune::run_all(vec![Box::new(job)], 1, poll))?;
+        built.remove(0).map(|executable| Executable(Arc::new(executable))).map_err(raise)
+    }
+
     /// What each launch takes of the device, and then the workspace, as lines for `explain`.
     #[getter]
     fn resources(&self) -> Vec<String> {

@@ -25,16 +25,19 @@ pub enum Kind {
     Config,
     /// The name of the C compiler that built the binaries.
     Compiler,
+    /// A compiled graph of `torch.compile`.
+    Graph,
 }
 
 impl Kind {
-    const ALL: [Kind; 3] = [Kind::Binary, Kind::Config, Kind::Compiler];
+    const ALL: [Kind; 4] = [Kind::Binary, Kind::Config, Kind::Compiler, Kind::Graph];
 
     pub fn name(self) -> &'static str {
         match self {
             Kind::Binary => "binary",
             Kind::Config => "config",
             Kind::Compiler => "compiler",
+            Kind::Graph => "graph",
         }
     }
 }

@@ -48,6 +48,10 @@ impl Executable {
         self.launches.iter().map(Box::as_ref)
     }
 
+    pub fn schedule(&self) -> &Schedule {
+        &self.schedule
+    }
+
     pub fn workspace(&self) -> &Workspace {
         &self.workspace
     }

@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 import torch
 
 from .. import _native, exc
-from .context import current
 from .dtypes import ir_dtype, optional_dtype
 from .remote import symm_mem_sync
 from .values import Block, Memory, as_block, builder, unwrap
@@ -81,10 +80,18 @@ def dot_scaled(
 
 def _hint(*_args: object, **_kwargs: object) -> None:
     """A hint for another compiler. It is accepted and changes nothing."""
-    current()
 
 
-prefetch = prefetch_code = pdl_wait = pdl_launch_dependents = _hint
+prefetch = prefetch_code = _hint
+
+
+def pdl_wait() -> None:
+    """Every launch on sm_90 and later starts early, waits for the kernel before it, and lets the next one
+    start, so there is nothing left for this to do.
+    """
+
+
+pdl_launch_dependents = pdl_wait
 
 
 def inline_triton(*_args: object, **_kwargs: object) -> NoReturn:

@@ -24,6 +24,7 @@ macro_rules! library {
 mod device;
 mod driver;
 mod function;
+mod graph;
 mod lines;
 pub mod nvrtc;
 mod nvshmem;
@@ -32,6 +33,7 @@ mod timing;
 pub use device::{Gpu, Stream};
 pub use function::Function;
 pub(crate) use function::MapShape;
+pub use graph::Graph;
 pub(crate) use timing::Event;
 
 fn open_for_good(path: &std::path::Path) -> Result<&'static libloading::Library, String> {

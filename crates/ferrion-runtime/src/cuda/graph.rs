@@ -1,0 +1,3 @@
+//! CUDA graphs.
+
+pub struct Graph;
