@@ -9,6 +9,7 @@ that it states is dropped, and the two results must agree. The timing is that of
 from __future__ import annotations
 
 import argparse
+import functools
 import importlib.util
 import json
 import multiprocessing
@@ -22,8 +23,9 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from compare import import_dsl, median_us, relative_error
 from ferrion.compat._aliases import modules as ferrion_as_helion
+from timing import check, median_us
+from wide import import_dsl
 
 DEVICE = "cuda"
 TOLERANCE = 1e-2
@@ -158,9 +160,7 @@ def prepare(checkout: Path, example: str) -> tuple[dict[str, Callable[..., Any]]
     torch.manual_seed(0)
     args = (EXAMPLES | MORE)[example]()
     contenders = {dsl: untuned(dsl, checkout, example) for dsl in ("ferrion", "helion")}
-    error = relative_error(*(kernel(*args) for kernel in contenders.values()))
-    if error > TOLERANCE:
-        raise AssertionError(f"the results differ by {error:.3g}")
+    check(*(kernel(*args) for kernel in contenders.values()), TOLERANCE)
     return contenders, args
 
 
@@ -175,7 +175,8 @@ def measure(checkout: Path, examples: list[str], all_ready: Any, gpu: Any) -> di
     all_ready.wait()
     with gpu:
         for example, (contenders, args) in ready.items():
-            us = rows[example] = median_us(contenders, args, DEVICE, rounds=3, calls=7)
+            calls = {dsl: functools.partial(kernel, *args) for dsl, kernel in contenders.items()}
+            us = rows[example] = median_us(calls, DEVICE)
             cells = "".join(f"  {name} {time:9.1f} us" for name, time in us.items())
             print(f"{example:52}{cells}  {us['helion'] / us['ferrion']:6.2f}x", flush=True)
     return rows

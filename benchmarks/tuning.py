@@ -21,6 +21,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -30,7 +31,7 @@ import ferrion  # noqa: E402
 
 IMPORT_SECONDS = time.perf_counter() - _start
 
-import compare  # noqa: E402
+import timing  # noqa: E402
 import workloads  # noqa: E402
 from ferrion import _debug  # noqa: E402
 
@@ -73,7 +74,7 @@ def tuning(options, scratch: Path) -> None:
             effort: first_call_seconds(kernels[effort], args, options.device)
             for effort in ["default", *efforts[::2]]
         }
-        us = compare.median_us(kernels, args, options.device)
+        us = timing.median_us({each: partial(kernels[each], *args) for each in efforts}, options.device)
         seconds.append(took["default"])
         times.append(us)
         print(name)

@@ -1,0 +1,80 @@
+"""Processes that compile side by side, and then have the device one at a time."""
+
+from __future__ import annotations
+
+import multiprocessing
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+
+def _serve(pipe, kind: Callable[..., Any], arguments: tuple) -> None:
+    worker = kind(*arguments)
+    while True:
+        method, name = pipe.recv()
+        pipe.send(getattr(worker, method)(name))
+
+
+class _Process:
+    def __init__(self, kind: Callable[..., Any], arguments: tuple) -> None:
+        self._made = kind, arguments
+        self._start()
+
+    def _start(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, *self._made))
+        self._process.start()
+
+    def ask(self, method: str, name: str, patience: float) -> Any:
+        """`None` if the process hangs or dies, as after a fault on a GPU. Another then takes its place."""
+        try:
+            self._pipe.send((method, name))
+            if self._pipe.poll(patience):
+                return self._pipe.recv()
+        except (EOFError, OSError):
+            pass
+        print(f"{name}: its process hung or died in `{method}`", file=sys.stderr, flush=True)
+        self.end()
+        self._start()
+        return None
+
+    def end(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+
+class Workers:
+    """Each process holds a `kind(*arguments)`, which has the methods `prepare(name)` and `measure(name)`."""
+
+    def __init__(self, count: int, kind: Callable[..., Any], *arguments: Any, patience: float = 120) -> None:
+        self._processes = [_Process(kind, arguments) for _ in range(count)]
+        self._patience = patience
+        self._homes: dict[str, _Process] = {}
+
+    def __enter__(self) -> Workers:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for process in self._processes:
+            process.end()
+
+    def prepare(self, names: Sequence[str], seconds: float = float("inf")) -> None:
+        """Takes up no further name after `seconds`."""
+        pending, deadline = iter(names), time.monotonic() + seconds
+
+        def work(process: _Process) -> None:
+            while time.monotonic() < deadline and (name := next(pending, None)):
+                if process.ask("prepare", name, self._patience):
+                    self._homes[name] = process
+
+        with ThreadPoolExecutor(len(self._processes)) as threads:
+            list(threads.map(work, self._processes))
+
+    def measure(self, names: Sequence[str]) -> Iterator[Any]:
+        """The results for those of `names` that were prepared."""
+        for name in names:
+            if name in self._homes and (result := self._homes[name].ask("measure", name, self._patience)):
+                yield result
