@@ -118,15 +118,21 @@ impl<'a> Editor<'a> {
     /// Fails the launch at `gap` unless `ok` holds. It goes before the loops in which `ok` does not change.
     pub fn assert(&mut self, mut gap: Gap, mut ok: Value, message: &str) -> Option<Inst> {
         while let Some(owner) = self.owners[self.region_at(gap)]
-            && let Op::For { begin, end, step, .. } = self.kernel.insts[owner].op
+            && let Op::For { step, .. } = self.kernel.insts[owner].op
             && self.after[ok] <= self.before[owner]
             && self.counts_up(step)
         {
-            let never = self.compare(CompareOp::Ge, begin, end);
-            (gap, ok) = (self.before[owner], self.binary(BinaryOp::Or, ok, never));
+            (gap, ok) = (self.before[owner], self.unless_skipped(owner, ok));
         }
         let op = Op::Assert { condition: ok, kind: ErrorKind::IndexOutOfRange, message: message.into() };
         self.asserted.insert((ok, self.region_at(gap))).then(|| self.insert(gap, op, None))
+    }
+
+    /// `ok`, or true if `owner`, a `For` that counts up, has no turn.
+    pub fn unless_skipped(&mut self, owner: Inst, ok: Value) -> Value {
+        let Op::For { begin, end, .. } = self.kernel.insts[owner].op else { return ok };
+        let never = self.compare(CompareOp::Ge, begin, end);
+        self.binary(BinaryOp::Or, ok, never)
     }
 
     pub fn counts_up(&self, step: Value) -> bool {
@@ -168,6 +174,25 @@ impl<'a> Editor<'a> {
         let places =
             (0..self.kernel.ty(*source).rank()).map(|dim| dims.iter().position(|&it| it == Some(dim)));
         Mask { value: *source, dims: places.map(|place| place.unwrap_or(UNIT)).collect() }
+    }
+
+    /// What `part` shows, if it is a view, with the dimensions of the block that `part` walks.
+    pub fn shown(&self, part: &Mask) -> Option<Mask> {
+        let source = self.unviewed(part.value);
+        (source.value != part.value).then(|| source.moved(|dim| part.dims.get(dim).copied().unwrap_or(UNIT)))
+    }
+
+    /// Joins two parts of a block with these axes, over the dimensions that either walks.
+    pub fn joined(
+        &mut self,
+        a: &Mask,
+        b: &Mask,
+        axes: &[Axis],
+        join: impl Fn(&mut Self, Value, Value) -> Value,
+    ) -> Mask {
+        let dims = Vec::from_iter((0..axes.len()).filter(|dim| a.dims.contains(dim) || b.dims.contains(dim)));
+        let [a, b] = [a, b].map(|part| self.spread(part, &dims, axes));
+        Mask { value: join(self, a, b), dims }
     }
 
     /// `part`, which walks some dimensions of a block with these axes, repeated over the others of `dims`.

@@ -282,13 +282,20 @@ impl Checker<'_> {
     fn certain_successors(&self, value: Value, extent: Extent) -> Option<Vec<(Value, Extent)>> {
         let (editor, mut next) = (&self.editor, Vec::new());
         for &user in &editor.users[value] {
-            let (guards, route) = self.route(value, extent, user);
-            let region = match user {
+            let (mut guards, route) = self.route(value, extent, user);
+            guards.retain(|guard| !self.keeps_visited(guard));
+            let mut region = match user {
                 User::Operand(inst, _) => editor.region_at(editor.before[inst]),
                 User::Yield(region, _) => region,
             };
+            let home = editor.region_at(editor.after[value]);
+            if let Some(owner) =
+                editor.owners[region].filter(|&it| region != home && self.repeats_visited(it))
+            {
+                region = editor.region_at(editor.before[owner]);
+            }
             // A branch may not be taken, and a loop may not run.
-            if region != editor.region_at(editor.after[value]) || !relevant(guards, extent).0.is_empty() {
+            if region != home || !relevant(guards, extent).0.is_empty() {
                 continue;
             }
             match route {
@@ -380,6 +387,15 @@ impl Checker<'_> {
                 let mut kept = self.discard(spoiled.clone(), guards, &axes);
                 match route {
                     Route::Used(gap) => _ = assertions.insert((gap, kept.sound.value)),
+                    // The same lanes in every turn: they need not be carried.
+                    Route::Slot(owner, slot, Some(_))
+                        if self.editor.after[kept.sound.value] <= self.editor.before[owner]
+                            && self.only_accumulates(owner, slot) =>
+                    {
+                        let result = self.editor.kernel.insts[owner].results[slot];
+                        kept.sound.value = self.editor.unless_skipped(owner, kept.sound.value);
+                        pending.entry((self.editor.after[result], result)).or_default().push(kept);
+                    }
                     Route::Slot(owner, slot, from) => {
                         companions.entry((owner, slot)).or_default().arrivals.push((from, kept))
                     }
@@ -402,6 +418,23 @@ impl Checker<'_> {
             }
         }
         assertions.into_iter().collect()
+    }
+
+    /// Whether a carried value of a `For` reaches only its own successor, and each lane only the same lane.
+    fn only_accumulates(&self, owner: Inst, slot: usize) -> bool {
+        let kernel = &*self.editor.kernel;
+        let Op::For { step, body, .. } = kernel.insts[owner].op else { return false };
+        let mut value = kernel.regions[body].params[slot + 1];
+        while let [User::Operand(inst, at)] = self.editor.users[value][..]
+            && matches!(
+                (&kernel.insts[inst].op, at),
+                (Op::Binary(BinaryOp::Add, ..), _) | (Op::Dot { .. }, 2)
+            )
+        {
+            value = kernel.insts[inst].results[0];
+        }
+        self.editor.counts_up(step)
+            && matches!(self.editor.users[value][..], [User::Yield(region, at)] if (region, at) == (body, slot))
     }
 
     /// A companion of `own`, which nothing defines until it is installed.

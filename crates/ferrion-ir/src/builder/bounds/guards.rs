@@ -64,11 +64,8 @@ impl Checker<'_> {
         while let Some((mask, truth)) = pending.pop() {
             let part = |value| Mask { value, dims: mask.dims.clone() };
             let is_of_axis = truth && self.builder.axis_masks.contains(&mask.value);
-            let source = self.editor.unviewed(mask.value);
             match kernel.op(mask.value) {
-                _ if source.value != mask.value => {
-                    pending.push((source.moved(|dim| mask.dims.get(dim).copied().unwrap_or(UNIT)), truth))
-                }
+                Some(Op::View { .. }) => pending.extend(self.editor.shown(&mask).map(|it| (it, truth))),
                 Some(&Op::Unary(UnaryOp::Not, a)) => pending.push((part(a), !truth)),
                 Some(&Op::Binary(op, a, b))
                     if op == joins(truth) && guards.len() + pending.len() < MOST_GUARDS =>

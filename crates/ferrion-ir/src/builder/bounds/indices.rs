@@ -1,20 +1,20 @@
 //! The indices that are not proved: their masks, and the lanes that they spoil.
 
-use super::follow::{Extent, Spoiled, relevant};
+use super::follow::Spoiled;
 use super::guards::Guard;
 use super::prove::Form;
 use super::{Check, Checker, Position, Subject};
 use crate::builder::Operand;
 use crate::builder::rules::masks::Mask;
 use crate::builder::rules::promote::fits_in;
-use crate::{Access, Axis, BinaryOp, CompareOp, DType, Inst, Op, Size, UnaryOp, Value};
+use crate::{Access, Axis, BinaryOp, CompareOp, DType, Inst, Kernel, Op, Size, UnaryOp, Value};
 
 /// How many sums and products an index is followed through, to find the tile that it runs along.
 const PATTERN_DEPTH: u32 = 12;
 
 impl Checker<'_> {
     /// For each index of `access`, whether it is proved to be at least 0, and to be below its size.
-    fn proved_sides(&mut self, inst: Inst, access: &Access) -> Vec<[bool; 2]> {
+    pub(super) fn proved_sides(&mut self, inst: Inst, access: &Access) -> Vec<[bool; 2]> {
         let mut prover = self.prover(self.editor.before[inst]);
         let lane = access.indices.first().map_or(Vec::new(), |&index| prover.lane_of(index));
         if let Some(mask) = access.mask.filter(|_| !access.indices.is_empty()) {
@@ -57,12 +57,12 @@ impl Checker<'_> {
 
     /// The guards of an access. A kernel may also write the zeros that `where` left in the rest of a tile, which
     /// it told from the others by their position.
-    fn lanes_that_count(&self, inst: Inst) -> Vec<Guard> {
+    pub(super) fn lanes_that_count(&self, inst: Inst) -> Vec<Guard> {
         let kernel = &*self.editor.kernel;
         let op = &kernel.insts[inst].op;
         let is_by_position = |Guard { mask, is_of_axis, .. }: &Guard| {
             !is_of_axis
-                && matches!(kernel.op(mask.value), Some(&Op::Compare(_, a, b)) if self.runs(a) || self.runs(b))
+                && matches!(kernel.op(mask.value), Some(&Op::Compare(_, a, b)) if runs(kernel, a) || runs(kernel, b))
         };
         let written = if let Op::Store(_, value) = *op { self.nonzero(value) } else { Vec::new() };
         let masked =
@@ -70,7 +70,7 @@ impl Checker<'_> {
         masked.into_iter().chain(written.into_iter().filter(is_by_position)).collect()
     }
 
-    fn subject(&self, inst: Inst, access: &Access, dim: usize) -> Subject {
+    pub(super) fn subject(&self, inst: Inst, access: &Access, dim: usize) -> Subject {
         let tensor = &self.editor.kernel.tensors[access.tensor];
         let size = match tensor.sizes[dim] {
             Size::Const(size) => size.into(),
@@ -89,11 +89,14 @@ impl Checker<'_> {
         self.editor.loc = self.loc(inst);
         let sides = self.proved_sides(inst, &old).into_iter().enumerate();
         for (dim, proved) in sides.filter(|&(_, proved)| proved != [true; 2]) {
+            if self.checked_before.contains(&(inst, dim)) {
+                continue;
+            }
             let axes = self.editor.axes(old.indices[dim]);
             let Mask { value: written, dims } = self.editor.unviewed(old.indices[dim]);
             let size = self.editor.size(self.editor.kernel.tensors[old.tensor].sizes[dim]);
             let [mut index, limit] = self.alike([written, size]);
-            if !proved[0] && self.loaded[written] && !self.runs(written) {
+            if !proved[0] && self.loaded[written] && !runs(self.editor.kernel, written) {
                 let zero = self.editor.int(self.editor.kernel.dtype(index), 0);
                 let is_negative = self.editor.compare(CompareOp::Lt, index, zero);
                 let from_end = self.editor.binary(BinaryOp::Add, index, limit);
@@ -109,26 +112,6 @@ impl Checker<'_> {
             checks.push((self.subject(inst, &old, dim), Check { inst, spoiled, index: written }));
         }
         self.accesses.extend((new != old).then_some((inst, new)));
-    }
-
-    /// Whether a tile or an `arange` runs along `index`.
-    fn runs(&self, index: Value) -> bool {
-        (0..self.editor.kernel.ty(index).rank())
-            .any(|dim| self.pattern(index, dim, PATTERN_DEPTH) == Some(true))
-    }
-
-    /// Whether `index` runs along `dim` in equal steps, or else is the same all along it; `None` if neither.
-    fn pattern(&self, index: Value, dim: usize, depth: u32) -> Option<bool> {
-        let inner = |value, dim| self.pattern(value, dim, depth.checked_sub(1)?);
-        match *self.editor.kernel.op(index)? {
-            Op::Iota => Some(true),
-            Op::View { source, ref dims } => dims[dim].map_or(Some(false), |dim| inner(source, dim)),
-            Op::Cast(a) | Op::Unary(UnaryOp::Neg, a) => inner(a, dim),
-            Op::Binary(BinaryOp::Add | BinaryOp::Sub | BinaryOp::Mul | BinaryOp::Shl, a, b) => {
-                Some(inner(a, dim)? | inner(b, dim)?)
-            }
-            _ => None,
-        }
     }
 
     pub(super) fn check_position(&mut self, position: &Position) -> Option<(Subject, Check)> {
@@ -148,76 +131,23 @@ impl Checker<'_> {
         let is_proved = self.is_proved(self.editor.before[inst], spoiled.sound.value);
         (!is_proved).then_some((subject, Check { inst, spoiled, index: index.value }))
     }
+}
 
-    /// Checks before a loop the indices that run through its whole range, as `t` and `start + t.index` do. Gives an
-    /// end that keeps the loop from running if one fails, so that its accesses need no more masks.
-    pub(super) fn check_loop(&mut self, owner: Inst, checks: &mut Vec<(Subject, Check)>) -> Option<Value> {
-        let Op::For { begin, end, step, body, .. } = self.editor.kernel.insts[owner].op else { return None };
-        let counter = self.editor.kernel.regions[body].params[0];
-        let tile = self.builder.tiles.values().find(|tile| tile.begin == Operand::Scalar(counter));
-        let is_jagged =
-            tile.and_then(|tile| tile.mask).is_some_and(|mask| self.editor.kernel.ty(mask).rank() > 1);
-        let by_ones = self.editor.kernel.constant(step).is_some_and(|step| step.as_int() == 1);
-        let runners = [tile.filter(|_| !is_jagged).map(|tile| tile.index), by_ones.then_some(counter)];
-        let mut all = None;
-        for inst in self.editor.kernel.regions[body].insts.clone() {
-            let Some(access) = self.editor.kernel.insts[inst].op.access().cloned() else { continue };
-            let guards = self.lanes_that_count(inst);
-            for (dim, &index) in
-                access.indices.iter().enumerate().filter(|_| guards.iter().all(|it| it.is_of_axis))
-            {
-                let index = self.editor.unviewed(index);
-                let Some(offset) = self.offset(index.value, &runners, owner) else { continue };
-                let extent = relevant(guards.clone(), Extent::along(index.dims.clone())).1;
-                let may_count_from_the_end = self.loaded[index.value] && !self.runs(index.value);
-                if may_count_from_the_end
-                    || !(offset.iter().chain([&begin, &end]).any(|&it| self.loaded[it])
-                        && self.origin(inst).is_none_or(|origin| self.is_used(origin, extent))
-                        && self.proved_sides(inst, &access)[dim] != [true; 2])
-                {
-                    continue;
-                }
-                let editor = &mut self.editor;
-                editor.loc = editor.kernel.insts[inst].loc;
-                let size = editor.size(editor.kernel.tensors[access.tensor].sizes[dim]);
-                let zero = editor.int(DType::I64, 0);
-                let [first, last, limit, offset] =
-                    [begin, end, size, offset.unwrap_or(zero)].map(|it| editor.cast(it, DType::I64));
-                let (least, most) =
-                    (editor.binary(BinaryOp::Sub, zero, first), editor.binary(BinaryOp::Sub, limit, last));
-                let (low, high) = (
-                    editor.compare(CompareOp::Ge, offset, least),
-                    editor.compare(CompareOp::Le, offset, most),
-                );
-                let (inside, never) =
-                    (editor.binary(BinaryOp::And, low, high), editor.compare(CompareOp::Ge, begin, end));
-                let sound = Mask::whole(editor.binary(BinaryOp::Or, inside, never), 0);
-                all = Some(all.map_or(inside, |all| editor.binary(BinaryOp::And, all, inside)));
-                self.settled[body].push(inside);
-                let check = Check { inst: owner, spoiled: Spoiled::new(sound), index: index.value };
-                checks.push((self.subject(inst, &access, dim), check));
-            }
-        }
-        let dtype = self.editor.kernel.dtype(end);
-        let (all, unlimited) = (all?, self.editor.int(dtype, dtype.int_range()?.1));
-        let limit = self.editor.select(all, unlimited, begin);
-        Some(self.editor.binary(BinaryOp::Min, end, limit))
-    }
+/// Whether a tile or an `arange` runs along `index`.
+pub(crate) fn runs(kernel: &Kernel, index: Value) -> bool {
+    (0..kernel.ty(index).rank()).any(|dim| pattern(kernel, index, dim, PATTERN_DEPTH) == Some(true))
+}
 
-    /// If `index` is one of `runners`, the scalar from before the loop `owner` that is added to it, if any.
-    fn offset(&self, index: Value, runners: &[Option<Value>], owner: Inst) -> Option<Option<Value>> {
-        let kernel = &*self.editor.kernel;
-        let runs = |value: Value| match kernel.op(value) {
-            Some(&Op::Cast(narrow)) if kernel.dtype(value) == DType::I64 => runners.contains(&Some(narrow)),
-            _ => runners.contains(&Some(value)),
-        };
-        if runs(index) {
-            return Some(None);
+/// Whether `index` runs along `dim` in equal steps, or else is the same all along it; `None` if neither.
+fn pattern(kernel: &Kernel, index: Value, dim: usize, depth: u32) -> Option<bool> {
+    let inner = |value, dim| pattern(kernel, value, dim, depth.checked_sub(1)?);
+    match *kernel.op(index)? {
+        Op::Iota => Some(true),
+        Op::View { source, ref dims } => dims[dim].map_or(Some(false), |dim| inner(source, dim)),
+        Op::Cast(a) | Op::Unary(UnaryOp::Neg, a) => inner(a, dim),
+        Op::Binary(BinaryOp::Add | BinaryOp::Sub | BinaryOp::Mul | BinaryOp::Shl, a, b) => {
+            Some(inner(a, dim)? | inner(b, dim)?)
         }
-        let &Op::Binary(BinaryOp::Add, a, b) = kernel.op(index)? else { return None };
-        let offset = self.editor.unviewed(if runs(a) { b } else { Some(a).filter(|_| runs(b))? });
-        let is_outside =
-            offset.dims.is_empty() && self.editor.after[offset.value] <= self.editor.before[owner];
-        is_outside.then_some(Some(offset.value))
+        _ => None,
     }
 }

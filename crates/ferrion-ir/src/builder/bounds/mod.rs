@@ -2,7 +2,7 @@
 //! the kernel discards.
 //!
 //! An index that cannot be proved to lie inside (`prove`) masks its access (`indices`), and is asserted
-//! where its lanes are used (`follow`). An assertion that sizes alone break is an error at once (`foresee`).
+//! where its lanes are used (`follow`), unless it can be checked before its loop (`ranges`). An assertion that sizes alone break is an error at once (`foresee`).
 
 mod edit;
 mod follow;
@@ -10,6 +10,9 @@ mod foresee;
 mod guards;
 mod indices;
 mod prove;
+mod ranges;
+
+pub(crate) use indices::runs;
 
 use super::{Block, Builder, Operand};
 use crate::{Access, Condition, Inst, Kernel, Loc, Op, Region, Result, SecondaryMap, SymbolDef, Value};
@@ -17,6 +20,7 @@ use edit::{Editor, Gap, User};
 use follow::{Extent, Spoiled};
 use foresee::Foresight;
 use prove::Prover;
+use ranges::Visited;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 const REMEDY: &str = "Keep the index in range, or discard those lanes with `torch.where` or an `extra_mask`.";
@@ -55,8 +59,11 @@ struct Checker<'a> {
     loaded: SecondaryMap<Value, bool>,
     suspect: SecondaryMap<Value, bool>,
     used: HashMap<(Value, Extent), bool>,
-    /// For the body of a loop, what was checked before the loop.
+    /// For the body of a loop, what was checked before the loop; and the dimensions of accesses that it was for.
     settled: SecondaryMap<Region, Vec<Value>>,
+    checked_before: HashSet<(Inst, usize)>,
+    /// While such a check is weighed, the positions of its access. `used` holds only for them.
+    visited: Option<Visited>,
     /// Each new assertion's subject, and the indices that it checks.
     asserted: HashMap<Inst, (Subject, Vec<Value>)>,
     /// Changes to old instructions. They wait, so that a check is not taken for a mask of the user's.
@@ -83,6 +90,8 @@ impl Builder {
             suspect: SecondaryMap::new(),
             used: HashMap::new(),
             settled: SecondaryMap::new(),
+            checked_before: HashSet::new(),
+            visited: None,
             asserted: HashMap::new(),
             accesses: Vec::new(),
             conditions: Vec::new(),
@@ -159,6 +168,7 @@ impl Checker<'_> {
 
     fn assert_all(&mut self, checks: Vec<(Subject, Check)>) {
         self.suspect = self.reached(checks.iter().filter_map(|(_, check)| self.origin(check.inst)).collect());
+        self.visited = None;
         self.used.clear();
         // One index often serves two loads, and if one of them is used, the other need not be followed.
         let key = |this: &Self, check: &Check| {
