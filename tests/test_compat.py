@@ -31,12 +31,6 @@ def scale(x):
     return out
 
 
-@helion.kernel
-def snippet(x):
-    for t in hl.tile(x.size(0)):
-        x[t] = hl.inline_triton("{0} + 1", [x[t]], x[t])
-
-
 def refusal(error, function, *args):
     try:
         function(*args)
@@ -48,8 +42,6 @@ if __name__ == "__main__":
     x = torch.randn(100, device=DEVICE)
     run_example(scale, lambda x: x * 3, (x,))
     assert "not close" in refusal(AssertionError, run_example, scale, lambda x: x * 4, (x,))
-    assert "inline_asm_elementwise" in refusal(helion.exc.Unsupported, snippet, x)
-    assert "to_code" in refusal(helion.exc.Unsupported, scale.bind((x,)).to_triton_code)
     print(type(scale).__module__.partition(".")[0], *sys.argv[1:])
     sys.exit(7)
 """

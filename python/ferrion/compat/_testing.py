@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .._backend import default_device
 from .._ranks.exchange import is_symmetric
 from .._ranks.group import resolve
 
@@ -28,7 +29,7 @@ __all__ = [
     "run_example",
 ]
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEVICE = torch.device(default_device().type)
 HALF_DTYPE = torch.float16
 LONG_INT_TYPE = torch.int64
 

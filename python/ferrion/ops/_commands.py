@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 
 from .. import exc
+from .._backend import default_device
 from . import _directory
 from ._generate.loop import Generation
 from ._generate.providers import Model, ModelSettings
@@ -68,7 +69,7 @@ def _export(options: argparse.Namespace) -> int:
 
 
 def _suite(options: argparse.Namespace, name: str) -> Suite:
-    device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    device = options.device or default_device().type
     if device == "cuda" and not torch.cuda.is_available():
         raise exc.DeviceError("PyTorch finds no GPU.", "Use --device cpu.")
     dtype = options.dtype or ("bfloat16" if device == "cuda" and name != "smoke" else "float32")

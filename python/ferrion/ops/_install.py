@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from .. import exc
+from .._backend import why_unusable
 from .._binding import is_compiling
 from . import _directory
 from ._declined import Declined
@@ -71,6 +72,8 @@ class Installation:
             _thread.is_busy = True
             try:
                 try:
+                    if key == "CUDA":
+                        _require_usable_gpu([*args, *kwargs.values()])
                     result = kernel(*args, **kwargs)
                 except Declined as refusal:
                     usage.declined += 1
@@ -107,6 +110,17 @@ class Installation:
             f"{name:<{width}} {u.native:>9} {u.declined:>9}  {u.reason}".rstrip() for name, u in used.items()
         ]
         return "\n".join([f"{'operator':<{width}}    native  declined", *lines])
+
+
+def _require_usable_gpu(arguments: Iterable[Any]) -> None:
+    """Declines a call whose first GPU Ferrion cannot compile for."""
+    for argument in arguments:
+        first = argument[0] if isinstance(argument, (list, tuple)) and argument else argument
+        device = first.device if isinstance(first, torch.Tensor) else first
+        if isinstance(device, torch.device) and device.type == "cuda":
+            if reason := why_unusable(device):
+                raise Declined(reason)
+            return
 
 
 def _original(overload: Overload, key: str) -> Callable[[Any, Sequence[Any], dict[str, Any]], Any]:
