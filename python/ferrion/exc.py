@@ -266,6 +266,10 @@ class NotAllowedOnDevice(BaseError):
     pass
 
 
+class BreakpointInDeviceLoopRequiresInterpret(NotAllowedOnDevice):
+    remedy = "Pass `ref_mode=ferrion.RefMode.EAGER`, or set FERRION_REF_MODE=eager."
+
+
 class DeviceLoopElseBlock(StatementNotSupported):
     remedy = "Put the statements after the loop."
 

@@ -140,16 +140,6 @@ named_enum! {
     }
 }
 
-named_enum! {
-    /// The two halves of a programmatic dependent launch. They mean nothing where launches do not overlap.
-    Dependency {
-        /// What follows sees all that earlier launches of the stream wrote.
-        Wait = "wait",
-        /// The next launch may begin, and run up to its own wait.
-        Release = "release",
-    }
-}
-
 impl NetworkCall {
     pub fn arity(self) -> usize {
         match self {
@@ -313,8 +303,6 @@ pub enum Op {
     Print(Vec<PrintPart>),
     /// Orders all of the program's earlier accesses before its later ones, for every observer. No result.
     Fence,
-    /// No result.
-    Dependency(Dependency),
     /// Stands in a loop that waits for another rank. It gives the processor up for about so many nanoseconds
     /// and then reads a clock, in nanoseconds. Both are `I64` scalars.
     Pause(Value),
@@ -363,8 +351,7 @@ impl Op {
     /// Visits the direct operands: not the values that its regions read.
     pub fn for_each_operand_mut(&mut self, visit: &mut dyn FnMut(&mut Value)) {
         match self {
-            Op::Const(_) | Op::Param(_) | Op::ProgramId(_) | Op::Length(_) | Op::Iota => {}
-            Op::Fence | Op::Dependency(_) => {}
+            Op::Const(_) | Op::Param(_) | Op::ProgramId(_) | Op::Length(_) | Op::Iota | Op::Fence => {}
             Op::View { source: a, .. }
             | Op::Reshape(a)
             | Op::Unary(_, a)
@@ -463,7 +450,6 @@ impl Op {
                 | Op::Assert { .. }
                 | Op::Print(_)
                 | Op::Fence
-                | Op::Dependency(_)
                 | Op::Snippet(_)
                 | Op::Pause(_)
                 | Op::Network(..)

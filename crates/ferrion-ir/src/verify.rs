@@ -322,7 +322,7 @@ impl<'a> Verifier<'a> {
                 );
                 Ok(())
             }
-            Op::Print(_) | Op::Fence | Op::Dependency(_) => same_types("the results", results, &[]),
+            Op::Print(_) | Op::Fence => same_types("the results", results, &[]),
             Op::Pause(nanoseconds) => {
                 let time = Type::scalar(DType::I64);
                 self.has_type(*nanoseconds, &time)?;

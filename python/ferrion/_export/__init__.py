@@ -55,9 +55,9 @@ def export(
         }
         configs = [Config.from_dict({**each, "loop_parts": 1}) for each in configs]
     # Whatever cannot be exported is refused before the wait for tuning.
-    untuned = Compiled.of(fixed, args, configs, target, tune=False)
+    untuned = Compiled.of(fixed, args, configs, target, tune=False, native=True)
     cases = Cases(interface, untuned)
-    compiled = Compiled.of(fixed, args, configs, target, tune=True)
+    compiled = Compiled.of(fixed, args, configs, target, tune=True, native=True)
     if compiled.built.config != untuned.built.config:
         cases = Cases(interface, compiled)
     cases.explore()

@@ -145,7 +145,6 @@ impl Machine<'_> {
             }
             Op::Composite(composite) => self.call(composite.body, [])?,
             Op::Rule { outputs, .. } => self.copies(outputs),
-            Op::Dependency(_) => Vec::new(),
             Op::Reduce { inputs, dim, combine } => self.reduce(inputs, *dim, *combine)?,
             Op::Scan { inputs, dim, reverse, combine } => self.scan(inputs, *dim, *reverse, *combine)?,
             Op::Store(access, value) => {
@@ -224,7 +223,6 @@ impl Machine<'_> {
             }
             Op::Asm(_)
             | Op::Snippet(_)
-            | Op::Dependency(_)
             | Op::Store(..)
             | Op::Assert { .. }
             | Op::Print(_)

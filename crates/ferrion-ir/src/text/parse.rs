@@ -166,7 +166,6 @@ fn plain_op(text: &mut Cursor, name: &str, result: Option<DType>) -> Result<Op> 
             message: text.string()?,
         },
         "fence" => Op::Fence,
-        "dependency" => Op::Dependency(text.read("`wait` or `release`", crate::Dependency::from_name)?),
         "pause" => Op::Pause(value(text)?),
         "network" => Op::Network(text.read("a call", crate::NetworkCall::from_name)?, text.bracketed(value)?),
         "slot" => Op::Slot(value(text)?),

@@ -95,7 +95,6 @@ impl Display for Op {
             Op::Iota => write!(f, "iota"),
             Op::Assert { condition, kind, message } => write!(f, "assert {condition} {kind} {message:?}"),
             Op::Fence => write!(f, "fence"),
-            Op::Dependency(half) => write!(f, "dependency {half}"),
             Op::Pause(nanoseconds) => write!(f, "pause {nanoseconds}"),
             Op::Network(call, arguments) => write!(f, "network {call} [{}]", list(arguments)),
             Op::Slot(program) => write!(f, "slot {program}"),

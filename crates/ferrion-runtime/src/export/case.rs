@@ -434,7 +434,7 @@ impl Run {
         match self.generated() {
             Generated::Cuda(compiled) => self.programs(&compiled.grid) == 0.into(),
             Generated::C(compiled) => self.programs(&compiled.grid) == 0.into(),
-            Generated::Ir(_) => false,
+            _ => false,
         }
     }
 

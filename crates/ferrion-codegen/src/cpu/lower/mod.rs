@@ -246,7 +246,6 @@ impl Lowering<'_> {
             }
             Op::Print(parts) => self.print(parts),
             Op::Fence => self.fence(),
-            Op::Dependency(_) => {}
             Op::Pause(nanoseconds) => self.pause(*nanoseconds, data.results[0]),
             _ => self.define(data.results[0]),
         }

@@ -207,7 +207,6 @@ impl Lowering<'_> {
                 unreachable!("back ends take expanded kernels")
             }
             Op::Snippet(_) => unreachable!("refused before the passes"),
-            Op::Dependency(_) => {}
             Op::Asm(asm) => self.asm(asm, results),
             Op::Unary(..)
             | Op::Binary(..)

@@ -3,9 +3,7 @@
 
 use crate::builder::core::lane::Lane;
 use crate::builder::{Block, Builder, Index, Operand};
-use crate::{
-    Asm, Axis, BinaryOp, DType, Dependency, Error, ErrorKind, Op, Result, Snippet, Tensor, Type, named_enum,
-};
+use crate::{Asm, Axis, BinaryOp, DType, Error, ErrorKind, Op, Result, Snippet, Tensor, Type, named_enum};
 
 /// How many numbers a group load gives.
 const GROUP: u64 = 16;
@@ -80,10 +78,6 @@ impl Builder {
         let values = self.append(Op::Snippet(snippet), types);
         self.fence();
         values.into_iter().zip(like).map(|(value, &block)| Block { value, ..block }).collect()
-    }
-
-    pub fn dependency(&mut self, half: Dependency) {
-        self.append(Op::Dependency(half), Vec::new());
     }
 
     /// `block`, through which no gradient passes.
