@@ -24,7 +24,8 @@ use std::collections::HashMap;
 use std::hash::BuildHasher;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use torch::Torch;
+pub(crate) use torch::Torch;
+pub(crate) use variant::PythonHost;
 
 /// Past this many the table starts afresh. Python keeps the bindings themselves.
 const MOST_KEYS: usize = 1 << 16;

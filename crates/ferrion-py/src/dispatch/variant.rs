@@ -189,7 +189,7 @@ impl Variant {
         let launch = Launch { device: self.device, stream, threads, tensors: addresses, scalars };
         let (workspace, _lent) =
             crate::workspace::lend(py, self.device, self.executable.workspace().bytes(scalars))?;
-        let mut host = PythonHost { interrupt: None };
+        let mut host = PythonHost::default();
         // SAFETY: the caller vouches for the arguments, and PyTorch reuses GPU memory only in the order of
         // the current stream.
         let run = || py.detach(|| unsafe { self.executable.launch(&launch, workspace, &mut host) });
@@ -211,8 +211,9 @@ fn scalar_bits(found: &Found<'_>, dtype: DType) -> Option<u64> {
 }
 
 /// Gives the interpreter and the simulator Python's standard output and Ctrl-C.
-struct PythonHost {
-    interrupt: Option<PyErr>,
+#[derive(Default)]
+pub struct PythonHost {
+    pub interrupt: Option<PyErr>,
 }
 
 impl Host for PythonHost {

@@ -2,6 +2,7 @@
 
 pub(super) mod broadcast;
 pub(super) mod control;
+pub(super) mod gradients;
 pub(super) mod indexing;
 pub(super) mod masks;
 pub(super) mod memory;
