@@ -5,7 +5,7 @@ use crate::{
     Site, Symbol, SymbolDef, Tensor, TensorParam, TileRule, Type,
 };
 use cranelift_entity::{PrimaryMap, entity_impl};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Value(u32);
@@ -76,6 +76,8 @@ pub struct Kernel {
     /// Those of `shared` at a multicast address. A load gives the sum over all ranks, and a store reaches all.
     pub multicast: BTreeSet<Tensor>,
     pub scalars: PrimaryMap<Scalar, ScalarParam>,
+    /// What each integer scalar was in the traced call: a hint for cost models, and no part of the text form.
+    pub examples: BTreeMap<Scalar, i64>,
     pub conditions: Vec<Condition>,
     /// A symbol's factors come before it.
     pub symbols: PrimaryMap<Symbol, SymbolDef>,
@@ -101,6 +103,7 @@ impl Kernel {
             shared: BTreeSet::new(),
             multicast: BTreeSet::new(),
             scalars: PrimaryMap::new(),
+            examples: BTreeMap::new(),
             symbols: PrimaryMap::new(),
             conditions: Vec::new(),
             tile_rules: Vec::new(),
@@ -171,6 +174,14 @@ impl Kernel {
             Op::Const(number) => Some(*number),
             Op::View { source, .. } | Op::Reshape(source) => self.constant(*source),
             _ => None,
+        }
+    }
+
+    /// What `size` was in the traced call.
+    pub fn example(&self, size: crate::Size) -> Option<i64> {
+        match size {
+            crate::Size::Const(value) => Some(value),
+            crate::Size::Param(scalar) => self.examples.get(&scalar).copied(),
         }
     }
 

@@ -5,15 +5,17 @@ use super::Analysis;
 use super::layout::{TRANSPOSE_CYCLES, access_stride, contiguous_dim};
 use super::lower::FEW_ROWS;
 use super::storage::instructions;
+use crate::Estimate;
 use ferrion_ir::{
-    Access, Axis, BinaryOp, DType, GridDim, Inst, Kernel, Op, Region, Scalar, SecondaryMap, Size, Step,
-    SymbolDef, Value,
+    Access, BinaryOp, DType, GridDim, Inst, Kernel, Op, Region, SecondaryMap, Size, TensorParam, Value,
 };
-use std::collections::HashMap;
 
 /// Stands for a size, or the span of a loop, of which nothing is known.
 const USUAL_EXTENT: i64 = 1024;
 
+/// A server's usual clock, and its two multiply-adds a cycle.
+const CYCLES_PER_SECOND: f64 = 3e9;
+const FLOPS_PER_LANE: f64 = 4.0;
 const INSTRUCTIONS_PER_CYCLE: f64 = 2.5;
 const NEST_CYCLES: f64 = 12.0;
 const ROW_CYCLES: f64 = 3.0;
@@ -28,56 +30,18 @@ const RUN_START_CYCLES: f64 = 50.0;
 const SLOW_START_BYTES: f64 = 8192.0;
 const L2_BYTES_PER_CYCLE: f64 = 48.0;
 
-/// The values that scalar parameters had when the kernel was traced, as far as its symbols tell.
-pub struct Hints(HashMap<Scalar, i64>);
+fn usual_size(kernel: &Kernel, size: Size) -> f64 {
+    kernel.example(size).unwrap_or(USUAL_EXTENT) as f64
+}
 
-impl Hints {
-    /// `kernel` is not specialised.
-    pub fn of(kernel: &Kernel) -> Hints {
-        let extent = |axis: Axis| match axis {
-            Axis::Symbol(symbol) => match kernel.symbols[symbol] {
-                SymbolDef::Tuned { extent, .. } => extent.map(|extent| extent as i64),
-                _ => None,
-            },
-            Axis::Fixed(_) => None,
-        };
-        let mut hints = HashMap::new();
-        for symbol in kernel.symbols.values() {
-            if let SymbolDef::Covering { length, capacity } = *symbol {
-                hints.insert(length, capacity as i64);
-            }
-        }
-        for data in kernel.insts.values() {
-            if let Op::For { end, step, .. } = data.op
-                && let (Some(&Op::Param(scalar)), Some(&Op::Length(axis))) =
-                    (uncast(kernel, end), uncast(kernel, step))
-            {
-                hints.extend(extent(axis).map(|extent| (scalar, extent)));
-            }
-        }
-        for dim in &kernel.grid {
-            if let (Size::Param(scalar), Step::Tile(axis)) = (dim.end, dim.step) {
-                hints.extend(extent(axis).map(|extent| (scalar, extent)));
-            }
-        }
-        Hints(hints)
-    }
+fn programs(kernel: &Kernel, dim: &GridDim) -> f64 {
+    let (begin, step) =
+        (kernel.example(dim.begin).unwrap_or(0), kernel.example(dim.step_size()).unwrap_or(1));
+    trips(usual_size(kernel, dim.end) - begin as f64, step as f64)
+}
 
-    fn known(&self, size: Size) -> Option<i64> {
-        match size {
-            Size::Const(value) => Some(value),
-            Size::Param(scalar) => self.0.get(&scalar).copied(),
-        }
-    }
-
-    fn size(&self, size: Size) -> i64 {
-        self.known(size).unwrap_or(USUAL_EXTENT)
-    }
-
-    fn programs(&self, dim: &GridDim) -> f64 {
-        let begin = dim.begin.constant().unwrap_or(0);
-        trips(self.size(dim.end) as f64 - begin as f64, dim.step_size().constant().unwrap_or(1) as f64)
-    }
+fn all_programs(kernel: &Kernel) -> f64 {
+    kernel.grid.iter().map(|dim| programs(kernel, dim)).product()
 }
 
 fn uncast(kernel: &Kernel, mut value: Value) -> Option<&Op> {
@@ -100,24 +64,40 @@ fn trips(span: f64, step: f64) -> f64 {
     if step == 0.0 { 1.0 } else { (span / step).ceil().max(1.0) }
 }
 
-pub fn program_cycles(analysis: &Analysis, hints: &Hints) -> f64 {
-    Model { analysis, hints, usual: SecondaryMap::new() }.region(analysis.kernel.body)
+pub fn program_cycles(analysis: &Analysis) -> f64 {
+    Model::of(analysis).region(analysis.kernel.body)
 }
 
-/// The time of a whole launch on the target's threads.
-pub fn launch_cycles(analysis: &Analysis, hints: &Hints) -> f64 {
-    let programs: f64 = analysis.kernel.grid.iter().map(|dim| hints.programs(dim)).product();
-    let threads = f64::from(analysis.target.threads);
+/// A whole launch on the target's threads.
+pub fn launch(analysis: &Analysis) -> Estimate {
+    let (kernel, mut model) = (analysis.kernel, Model::of(analysis));
+    let (programs, threads) = (all_programs(kernel), f64::from(analysis.target.threads));
     // Threads never finish together, so on average part of a program's time is lost at the end.
     let rounds = (programs / threads).ceil() + if threads > 1.0 { 0.15 } else { 0.0 };
-    rounds * program_cycles(analysis, hints)
+    let seconds = rounds * model.region(kernel.body) / CYCLES_PER_SECOND;
+    let bytes_of = |tensor: &TensorParam| {
+        tensor.sizes.iter().map(|&size| usual_size(kernel, size)).product::<f64>()
+            * f64::from(tensor.dtype.bytes())
+    };
+    let (bytes, flops) = (kernel.tensors.values().map(bytes_of).sum(), model.flops * programs);
+    let memory_seconds = bytes / MEMORY_BYTES_PER_CYCLE / threads / CYCLES_PER_SECOND;
+    let compute_seconds =
+        flops / FLOPS_PER_LANE / analysis.target.isa.lanes() as f64 / threads / CYCLES_PER_SECOND;
+    let limit = match () {
+        _ if programs < threads => "too few programs",
+        _ if 2.0 * f64::max(memory_seconds, compute_seconds) < seconds => "instructions",
+        _ if memory_seconds > compute_seconds => "memory",
+        _ => "products",
+    };
+    Estimate { seconds, bytes, memory_seconds, flops, compute_seconds, limit }
 }
 
 struct Model<'a> {
     analysis: &'a Analysis<'a>,
-    hints: &'a Hints,
     /// What each integer scalar is in the middle of the grid and of its loops.
     usual: SecondaryMap<Value, Option<f64>>,
+    /// Those of the dots that it has passed, in one program.
+    flops: f64,
 }
 
 /// What one pass through a region costs, and the bytes that it keeps coming back to.
@@ -129,7 +109,11 @@ struct Tally {
     traffic: f64,
 }
 
-impl Model<'_> {
+impl<'a> Model<'a> {
+    fn of(analysis: &'a Analysis<'a>) -> Self {
+        Model { analysis, usual: SecondaryMap::new(), flops: 0.0 }
+    }
+
     fn region(&mut self, region: Region) -> f64 {
         let Analysis { kernel, storage, uses, target, .. } = self.analysis;
         let mut tally = Tally::default();
@@ -217,7 +201,9 @@ impl Model<'_> {
                 let trips = known.map_or(guess, |span| trips(span, step));
                 self.usual[kernel.regions[body].params[0]] =
                     Some(first + ((trips - 1.0) / 2.0).floor() * step);
-                carrying + trips * (NEST_CYCLES + self.region(body))
+                let (before, turn) = (self.flops, self.region(body));
+                self.flops = before + (self.flops - before) * trips;
+                carrying + trips * (NEST_CYCLES + turn)
             }
             Op::While { condition, body, .. } => {
                 carrying + 16.0 * (self.region(condition) + self.region(body))
@@ -232,6 +218,9 @@ impl Model<'_> {
             }
             Op::Dot { lhs, rhs, acc, .. } => {
                 let result = data.results[0];
+                self.flops += 2.0
+                    * (kernel.ty(result).elements() * kernel.ty(lhs).lengths()[kernel.ty(lhs).rank() - 1])
+                        as f64;
                 let lane_dim = self.analysis.vector_dim(result).unwrap_or(0);
                 let (broadcast, vector, row_dim) = self.analysis.dot_roles([lhs, rhs, acc], lane_dim);
                 let element = self.analysis.arithmetic(lhs, acc).element;
@@ -281,14 +270,14 @@ impl Model<'_> {
         for (&index, &size) in access.indices.iter().zip(&tensor.sizes) {
             for (length, _) in lengths.iter_mut().zip(&indices[index].dims).filter(|it| it.1.step == Some(1))
             {
-                *length = self.hints.known(size).map_or(*length, |size| (*length).min(size.max(1) as u64));
+                *length = kernel.example(size).map_or(*length, |size| (*length).min(size.max(1) as u64));
             }
         }
         let is_distinct = |&dim: &usize| access_stride(kernel, indices, access, dim) != Some(0);
         let distinct: f64 = (0..lengths.len()).filter(is_distinct).map(|dim| lengths[dim] as f64).product();
         let gathering = if is_gathered { distinct * SCATTERED_ELEMENT_CYCLES } else { 0.0 };
         let tensor_bytes: f64 =
-            tensor.sizes.iter().map(|&size| self.hints.size(size) as f64).product::<f64>() * size;
+            tensor.sizes.iter().map(|&size| usual_size(self.analysis.kernel, size)).product::<f64>() * size;
         if tensor_bytes <= f64::from(target.l2_bytes) / 4.0 {
             return gathering + distinct * size / L2_BYTES_PER_CYCLE;
         }
@@ -302,7 +291,10 @@ impl Model<'_> {
 
     fn distance_to_next(&self, inst: Inst) -> Option<f64> {
         let advance = self.analysis.advance(inst)?;
-        let moves = advance.rates.iter().map(|&(rate, stride)| rate as f64 * self.hints.size(stride) as f64);
+        let moves = advance
+            .rates
+            .iter()
+            .map(|&(rate, stride)| rate as f64 * usual_size(self.analysis.kernel, stride));
         Some(moves.sum::<f64>() * advance.step.map_or(Some(1.0), |step| self.usual[step])?)
     }
 
@@ -316,8 +308,8 @@ impl Model<'_> {
         };
         self.usual[result] = match data.op {
             Op::Const(number) => Some(number.as_float()),
-            Op::Param(scalar) => Some(self.hints.size(Size::Param(scalar)) as f64),
-            Op::ProgramId(dim) => Some((self.hints.programs(&kernel.grid[dim]) - 1.0) / 2.0),
+            Op::Param(scalar) => Some(usual_size(self.analysis.kernel, Size::Param(scalar))),
+            Op::ProgramId(dim) => Some((programs(kernel, &kernel.grid[dim]) - 1.0) / 2.0),
             Op::Cast(source) => self.usual[source],
             Op::Binary(op, a, b) => self.usual[a].zip(self.usual[b]).and_then(|(a, b)| match op {
                 BinaryOp::Add => Some(a + b),

@@ -19,7 +19,7 @@ mod streams;
 mod thin_dots;
 
 pub use plan::{Compiled, Isa, Target};
-pub use space::{candidates, neighbours};
+pub use space::{candidates, estimate, neighbours};
 
 use crate::Schedule;
 use ferrion_ir::{Error, ErrorKind, Kernel, Op, Result, Tensor, TensorParam};
@@ -103,7 +103,7 @@ pub fn compile(
         entry,
         grid: prepared.grid.clone(),
         scratch_bytes,
-        program_cycles: cost::program_cycles(&analysis, &cost::Hints::of(kernel)) as u64,
+        program_cycles: cost::program_cycles(&analysis) as u64,
         has_open_loops: has_open_loops(&prepared),
         failures,
         outputs: outputs(&analysis),

@@ -1,9 +1,8 @@
 //! The schedules that differ on a CPU: block sizes, and which way round each dot is computed. The rest of
 //! a config is ignored.
 
-use super::cost::{Hints, launch_cycles};
-use super::{Analysis, FLIPPED_DOTS, Target, prepare};
-use crate::{BlockSizes, Schedule};
+use super::{Analysis, FLIPPED_DOTS, Target, cost, prepare};
+use crate::{BlockSizes, Estimate, Schedule};
 use ferrion_ir::{Kernel, Op, Site, SymbolDef};
 use std::collections::BTreeMap;
 
@@ -46,14 +45,17 @@ fn schedule(block_sizes: BlockSizes) -> Schedule {
     Schedule { block_sizes, ..Schedule::default() }
 }
 
+pub fn estimate(kernel: &Kernel, target: &Target, schedule: &Schedule) -> Option<Estimate> {
+    let prepared = prepare(kernel, schedule, &mut Default::default()).ok()?;
+    Some(cost::launch(&Analysis::of(&prepared, schedule, target)))
+}
+
 /// Schedules worth trying, best first. Sites in `pinned` keep their size.
 pub fn candidates(kernel: &Kernel, target: &Target, pinned: &BlockSizes) -> Vec<Schedule> {
-    let (ranges, hints) = (ranges(kernel, pinned), Hints::of(kernel));
-    let estimate =
-        |sizes: &BlockSizes| match prepare(kernel, &schedule(sizes.clone()), &mut Default::default()) {
-            Ok(prepared) => launch_cycles(&Analysis::of(&prepared, &Schedule::default(), target), &hints),
-            Err(_) => f64::INFINITY,
-        };
+    let ranges = ranges(kernel, pinned);
+    let estimate = |sizes: &BlockSizes| {
+        estimate(kernel, target, &schedule(sizes.clone())).map_or(f64::INFINITY, |it| it.seconds)
+    };
     let most_estimates = (SEARCH_BUDGET / kernel.insts.len().max(1)).max(4);
     let mut best: BlockSizes =
         ranges.iter().map(|(&site, &(least, most))| (site, FIRST_GUESS.min(most).max(least))).collect();
@@ -63,9 +65,9 @@ pub fn candidates(kernel: &Kernel, target: &Target, pinned: &BlockSizes) -> Vec<
             let start = best.clone();
             for sizes in steps(&ranges, &start, factor) {
                 if estimates.len() < most_estimates && !estimates.contains_key(&sizes) {
-                    let cycles = estimate(&sizes);
-                    estimates.insert(sizes.clone(), cycles);
-                    if cycles < estimates[&best] {
+                    let seconds = estimate(&sizes);
+                    estimates.insert(sizes.clone(), seconds);
+                    if seconds < estimates[&best] {
                         best = sizes;
                     }
                 }

@@ -18,5 +18,5 @@ mod transform;
 pub use compile::compile;
 pub use compiled::{Compiled, TensorMap};
 pub use simulate::simulate;
-pub use space::{candidates, neighbours};
+pub use space::{candidates, expectation as estimate, neighbours};
 pub use target::{Feature, Target};

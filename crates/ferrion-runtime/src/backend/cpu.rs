@@ -51,6 +51,10 @@ impl Backend for Cpu {
         cpu::neighbours(kernel, &self.0, schedule)
     }
 
+    fn estimate(&self, kernel: &Kernel, schedule: &Schedule) -> Option<ferrion_codegen::Estimate> {
+        cpu::estimate(kernel, &self.0, schedule)
+    }
+
     fn compile(
         &self,
         kernel: &Kernel,

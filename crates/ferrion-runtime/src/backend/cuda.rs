@@ -41,6 +41,10 @@ impl Backend for Cuda {
         gpu::neighbours(kernel, &self.0.target, schedule)
     }
 
+    fn estimate(&self, kernel: &Kernel, schedule: &Schedule) -> Option<ferrion_codegen::Estimate> {
+        gpu::estimate(kernel, &self.0.target, schedule)
+    }
+
     fn compile(
         &self,
         kernel: &Kernel,

@@ -42,6 +42,11 @@ pub trait Backend: Send + Sync {
     /// The schedules that differ from `schedule` in one choice.
     fn neighbours(&self, kernel: &Kernel, schedule: &Schedule) -> Vec<Schedule>;
 
+    /// What the cost model expects of `schedule`, if there is one.
+    fn estimate(&self, _kernel: &Kernel, _schedule: &Schedule) -> Option<codegen::Estimate> {
+        None
+    }
+
     /// Compiles one launch, or finds it in the cache.
     fn compile(
         &self,

@@ -39,6 +39,10 @@ impl Backend for Simulator {
         gpu::neighbours(kernel, &self.target, schedule)
     }
 
+    fn estimate(&self, kernel: &Kernel, schedule: &Schedule) -> Option<ferrion_codegen::Estimate> {
+        gpu::estimate(kernel, &self.target, schedule)
+    }
+
     fn compile(
         &self,
         kernel: &Kernel,

@@ -210,3 +210,7 @@ pub fn neighbours(kernel: &Kernel, target: &Target, schedule: &Schedule) -> Vec<
     }
     found
 }
+
+pub fn expectation(_: &Kernel, _: &Target, _: &Schedule) -> Option<crate::Estimate> {
+    None
+}

@@ -16,6 +16,7 @@ impl Builder {
         let dtype = example.dtype();
         let scalar = self.kernel.scalars.push(ScalarParam { name: name.to_owned(), dtype, multiple_of });
         self.scalar_examples.push(example);
+        self.kernel.examples.extend(dtype.is_int().then(|| (scalar, example.as_int() as i64)));
         let operand = self.size_operand(Size::Param(scalar));
         self.name(operand, name);
         operand
