@@ -149,7 +149,7 @@ class Recorder(DispatchMode):
             trace = self.trace(code, root, inputs)
             if trace.draw and self.draws_seeds:
                 with unrecorded(self):
-                    trace.draw()
+                    trace.draw(inputs)
             self.add(self.recording.launch(code, root, inputs, trace))
 
     def block_size(self, site_id: int, *bounds: Any) -> Any:

@@ -182,6 +182,9 @@ class Scene:
         return bool(self._inputs)
 
     def rehearse(self, rehearsal: Rehearsal) -> None:
+        if torch._C._are_functorch_transforms_active():
+            raise Unrehearsable("host code runs inside a transform of torch.func")
+
         def host(call: Any, *_args: Any, **_kwargs: Any) -> None:
             with contextlib.closing(Sandbox()) as sandbox:
                 self._run(rehearsal, call, sandbox)
@@ -252,7 +255,7 @@ class Scene:
         if position not in self._compiled:
             statement = self.code.statements[position]
             # Copying a tree takes longer than compiling it, and few statements change.
-            if any(isinstance(node, (ast.Return, ast.Nonlocal)) for node in ast.walk(statement)):
+            if any(f"visit_{type(node).__name__}" in vars(_AsModule) for node in ast.walk(statement)):
                 statement = _AsModule().visit(copy.deepcopy(statement))
             module = ast.Module([statement], [])
             flags = __future__.annotations.compiler_flag

@@ -8,15 +8,14 @@ from typing import Any
 import torch
 
 from .. import _native
-from .._backend import gpu_of
+from .._backend import gpu_of, stream_of
 from .._tensors import find, replace
 from .private import PrivateMemory, allocate, poison, span_of
 from .recording import Allocate, Fill, Launch, Operator, Recording, Step, View, is_plain, written_by
 
 
 def queue_of(device: torch.device) -> tuple[int | None, int, int]:
-    gpu = gpu_of(device)
-    return gpu, 0 if gpu is None else torch.cuda.current_stream(gpu).cuda_stream, torch.get_num_threads()
+    return gpu_of(device), stream_of(device), torch.get_num_threads()
 
 
 def with_private_generator(overload: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any] | None:

@@ -1,9 +1,13 @@
-"""Fused attention, under the overloads that PyTorch chooses on the CPU. Heads may share keys and values."""
+"""Fused attention. Heads may share keys and values.
+
+The operators here are those that PyTorch chooses on the CPU. Compiled graphs call `attend` and
+`attend_backward` on both devices.
+"""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,103 +18,227 @@ from .common import Block, Constant, dynamic, operator, require_floats, size_cla
 from .layout import broadcast_strides
 from .reductions import add_up
 
-
-def _product(a: Block, b: Block) -> Block:
-    """The softmax magnifies this product's roundings, so float32 is summed in doubles."""
-    if a.dtype is not torch.float32:
-        return hl.dot(a, b, out_dtype=widened(a.dtype))
-    return hl.dot(a.double(), b.double(), out_dtype=torch.float64).float()
+_LOG2_E = math.log2(math.e)
+SPAN_UNIT = 128
+"""Spans are counted in this many positions, so that no tile straddles the end of one."""
 
 
-def _scores(queries: Block, keys: Block, at: Any, mask: Any, scale: Any, is_causal: bool) -> Block:
-    scores = _product(queries, keys.T) * scale
+class Dropout(NamedTuple):
+    """A weight is kept if the wrapped product of its row's and its column's key reaches `threshold`.
+
+    The keys are odd, random int32s. The draws along any row or column are then independent, and each costs
+    one multiplication, where Philox would cost more than the softmax.
+    """
+
+    row_keys: Tensor
+    column_keys: Tensor
+    threshold: int
+    gain: float
+
+
+class Spans(NamedTuple):
+    """What a mask leaves for each tile of `length` positions to do."""
+
+    table: Tensor
+    """`[batch, head, tile, 4]`: two ranges, of which the first has only zeros and the second is masked."""
+    length: int
+
+
+class Scoring(NamedTuple):
+    scale: float
+    mask: Tensor | None = None
+    """It is added, and has the scores' shape."""
+    dropout: Dropout | None = None
+
+
+def _product(a: Block, b: Block, is_exact: bool) -> Block:
+    """The softmax magnifies this product's roundings, so `is_exact` sums float32 in doubles."""
+    if is_exact and a.dtype is torch.float32:
+        return hl.dot(a.double(), b.double(), out_dtype=torch.float64).float()
+    return hl.dot(a, b, out_dtype=widened(a.dtype))
+
+
+def _ranges(spans: Any, tiles: Any, begin: Any, end: Any, mask: Any) -> list[tuple[Any, Any, Any]]:
+    """The ranges that a tile walks, each with the mask that it needs."""
+    if spans is None:
+        return [(begin, end, mask)]
+    row = tiles[0].begin, tiles[1].begin, tiles[2].id
+    bounds = [spans[(*row, at)].clamp(min=0).to(torch.int32) * SPAN_UNIT for at in range(4)]
+    return [(bounds[0], min(bounds[1], end), None), (bounds[2], min(bounds[3], end), mask)]
+
+
+def _pair(of_rows: Block, of_columns: Block, is_flipped: bool) -> tuple[Block, Block]:
+    return (of_rows[None, :], of_columns[:, None]) if is_flipped else (of_rows[:, None], of_columns[None, :])
+
+
+def _scores(
+    products: Block, at: Any, mask: Any, scale: Any, is_causal: bool, is_flipped: bool = False
+) -> Any:
+    """Gives the scores as a block and a positive factor, which costs nothing once it is in the exponent."""
+    if mask is not None:
+        products, scale = products * scale + (mask[at].T if is_flipped else mask[at]), None
     if is_causal:
-        scores = torch.where(at[2].index[:, None] >= at[3].index[None, :], scores, -math.inf)
-    return scores if mask is None else scores + mask[at]
+        rows, columns = _pair(at[2].index, at[3].index, is_flipped)
+        products = torch.where(rows >= columns, products, -math.inf)
+    return products, scale
+
+
+def _weights(scores: Block, factor: Any, base: Block) -> Block:
+    if factor is None:
+        return torch.exp2((scores - base) * _LOG2_E)
+    return torch.exp2(scores * (factor * _LOG2_E) - base * _LOG2_E)
+
+
+def _dropped(blocks: Any, dropout: Any, at: Any, is_flipped: bool = False) -> Any:
+    if dropout is None:
+        return blocks
+    rows, columns = _pair(dropout.row_keys[at[:3]], dropout.column_keys[at[0], at[1], at[3]], is_flipped)
+    is_kept = rows * columns >= dropout.threshold
+    return [torch.where(is_kept, block, 0) for block in blocks]
+
+
+def _gained(block: Block, dropout: Any) -> Block:
+    return block if dropout is None else block * dropout.gain
 
 
 @dynamic
 def _attend(
-    out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: float,
-    is_causal: Constant, _class: hl.constexpr,
+    out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, scoring: Any, spans: Any, length: Constant,
+    is_causal: Constant, is_exact: Constant, _class: hl.constexpr,
 ) -> None:  # fmt: skip
     sharing, dtype = q.size(1) // k.size(1), lse.dtype
-    for batches, heads, rows in hl.tile(lse.size(), block_size=[1, 1, None]):
+    for batches, heads, rows in hl.tile(lse.size(), block_size=[1, 1, length]):
         batch, head = batches.begin, heads.begin
         queries = q[batch, head, rows, :]
         peak, total = hl.full([rows], -math.inf, dtype), hl.zeros([rows], dtype)
-        mixed = torch.zeros_like(queries, dtype=dtype)
-        for columns in hl.tile(min(rows.end, k.size(2)) if is_causal else k.size(2)):
-            shared = (batch, head // sharing, columns, slice(None))
-            scores = _scores(queries, k[shared], (batch, head, rows, columns), mask, scale, is_causal)
-            higher = torch.maximum(peak, scores.amax(1))
-            base = torch.where(higher == -math.inf, 0, higher)
-            weights, decay = torch.exp(scores - base[:, None]), torch.exp(peak - base)
-            mixed = hl.dot(weights.to(v.dtype), v[shared], acc=mixed * decay[:, None])
-            peak, total = higher, total * decay + weights.sum(1)
+        mixed = hl.zeros([rows, out.size(3)], dtype)
+        last = min(rows.end, k.size(2)) if is_causal else k.size(2)
+        for begin, end, mask in _ranges(spans, (batches, heads, rows), 0, last, scoring.mask):
+            for columns in hl.tile(begin, end):
+                at, shared = (batch, head, rows, columns), (batch, head // sharing, columns, slice(None))
+                products = _product(queries, k[shared].T, is_exact)
+                scores, factor = _scores(products, at, mask, scoring.scale, is_causal)
+                higher = torch.maximum(peak, scores.amax(1) if factor is None else scores.amax(1) * factor)
+                base = torch.where(higher == -math.inf, 0, higher)
+                weights, decay = _weights(scores, factor, base[:, None]), _weights(peak, None, base)
+                (kept,) = _dropped([weights], scoring.dropout, at)
+                mixed = hl.dot(kept.to(v.dtype), v[shared], acc=mixed * decay[:, None])
+                peak, total = higher, total * decay + weights.sum(1)
         # A row that is wholly masked gives zeros.
         total = torch.where(total == 0, 1, total)
-        out[batch, head, rows, :] = mixed / total[:, None]
+        out[batch, head, rows, :] = mixed * _gained(1 / total, scoring.dropout)[:, None]
         lse[batch, head, rows] = torch.where(peak == -math.inf, 0, peak) + torch.log(total)
 
 
-def _slopes(saved: Any, at: Any, sharing: Any, is_causal: bool) -> tuple[Block, Block]:
-    """The attention weights of a block, and the gradient of its unscaled scores."""
-    grad, q, k, v, lse, along, mask, scale = saved
-    own, shared = (*at[:3], slice(None)), (at[0], at[1] // sharing, at[3], slice(None))
-    weights = torch.exp(_scores(q[own], k[shared], at, mask, scale, is_causal) - lse[at[:3]][:, None])
-    slopes = weights * (_product(grad[own], v[shared].T) - along[at[:3]][:, None]) * scale
-    return weights.to(q.dtype), slopes.to(q.dtype)
+def _slopes(
+    products: Block, changes: Block, saved: Any, at: Any, mask: Any, is_causal: bool, is_flipped: bool
+) -> tuple[Block, Block]:
+    """The weights of a block that were kept, and the gradient of its scores."""
+    lse, along, scoring = saved
+    spread = (None, slice(None)) if is_flipped else (slice(None), None)
+    scores, factor = _scores(products, at, mask, scoring.scale, is_causal, is_flipped)
+    weights = _weights(scores, factor, lse[at[:3]][spread])
+    kept, changes = _dropped([weights, changes], scoring.dropout, at, is_flipped)
+    return kept, weights * (_gained(changes, scoring.dropout) - along[at[:3]][spread])
 
 
 @dynamic
-def _query_gradient(out: Tensor, k: Tensor, saved: Any, is_causal: Constant, _class: hl.constexpr) -> None:
-    sharing = out.size(1) // k.size(1)
-    for batches, heads, rows in hl.tile(out.shape[:3], block_size=[1, 1, None]):
+def _query_gradient(
+    out: Tensor, of_mask: Any, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: Any, spans: Any,
+    length: Constant, is_causal: Constant, is_exact: Constant, _class: hl.constexpr,
+) -> None:  # fmt: skip
+    sharing, scoring = out.size(1) // k.size(1), saved[2]
+    for batches, heads, rows in hl.tile(out.shape[:3], block_size=[1, 1, length]):
         batch, head = batches.begin, heads.begin
+        queries, given = q[batch, head, rows, :], grad[batch, head, rows, :]
         total = hl.zeros([rows, out.size(3)], widened(out.dtype))
-        for columns in hl.tile(min(rows.end, k.size(2)) if is_causal else k.size(2)):
-            slopes = _slopes(saved, (batch, head, rows, columns), sharing, is_causal)[1]
-            total = hl.dot(slopes, k[batch, head // sharing, columns, :], acc=total)
-        out[batch, head, rows, :] = total
+        last = min(rows.end, k.size(2)) if is_causal else k.size(2)
+        for begin, end, mask in _ranges(spans, (batches, heads, rows), 0, last, scoring.mask):
+            for columns in hl.tile(begin, end):
+                at, shared = (batch, head, rows, columns), (batch, head // sharing, columns, slice(None))
+                keys = k[shared]
+                products, changes = (
+                    _product(queries, keys.T, is_exact),
+                    _product(given, v[shared].T, is_exact),
+                )
+                slopes = _slopes(products, changes, saved, at, mask, is_causal, False)[1]
+                total = hl.dot(slopes.to(keys.dtype), keys, acc=total)
+                if of_mask is not None:
+                    of_mask[at] = slopes
+        out[batch, head, rows, :] = total * scoring.scale
 
 
 @dynamic
 def _key_value_gradients(
-    keys: Tensor, values: Tensor, saved: Any, is_causal: Constant, _class: hl.constexpr
-) -> None:
-    grad, q = saved[:2]
-    sharing = q.size(1) // keys.size(1)
-    for batches, groups, columns in hl.tile(keys.shape[:3], block_size=[1, 1, None]):
+    of_keys: Tensor, of_values: Tensor, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: Any, spans: Any,
+    length: Constant, is_causal: Constant, is_exact: Constant, _class: hl.constexpr,
+) -> None:  # fmt: skip
+    """The scores are flipped, so that each product's left operand is the one that was just computed."""
+    sharing, scoring = q.size(1) // k.size(1), saved[2]
+    for batches, groups, columns in hl.tile(k.shape[:3], block_size=[1, 1, length]):
         batch, group = batches.begin, groups.begin
-        of_keys = hl.zeros([columns, keys.size(3)], widened(keys.dtype))
-        of_values = hl.zeros([columns, keys.size(3)], widened(keys.dtype))
-        for head in range(group * sharing, (group + 1) * sharing):
-            for rows in hl.tile(columns.begin if is_causal else 0, q.size(2)):
-                weights, slopes = _slopes(saved, (batch, head, rows, columns), sharing, is_causal)
-                of_keys = hl.dot(slopes.T, q[batch, head, rows, :], acc=of_keys)
-                of_values = hl.dot(weights.T, grad[batch, head, rows, :], acc=of_values)
-        keys[batch, group, columns, :] = of_keys
-        values[batch, group, columns, :] = of_values
+        keys, values = k[batch, group, columns, :], v[batch, group, columns, :]
+        key_total = hl.zeros([columns, k.size(3)], widened(k.dtype))
+        value_total = hl.zeros([columns, v.size(3)], widened(k.dtype))
+        first = columns.begin if is_causal else 0
+        for begin, end, mask in _ranges(spans, (batches, groups, columns), first, q.size(2), scoring.mask):
+            for member in range(sharing):
+                for rows in hl.tile(begin, end):
+                    at = batch, group * sharing + member, rows, columns
+                    queries, given = q[at[0], at[1], rows, :], grad[at[0], at[1], rows, :]
+                    products, changes = (
+                        _product(keys, queries.T, is_exact),
+                        _product(values, given.T, is_exact),
+                    )
+                    weights, slopes = _slopes(products, changes, saved, at, mask, is_causal, True)
+                    value_total = hl.dot(weights.to(given.dtype), given, acc=value_total)
+                    key_total = hl.dot(slopes.to(queries.dtype), queries, acc=key_total)
+        of_keys[batch, group, columns, :] = key_total * scoring.scale
+        of_values[batch, group, columns, :] = _gained(value_total, scoring.dropout)
+
+
+def attend(
+    out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, is_causal: bool,
+    spans: Spans | None = None, is_exact: bool = False,
+) -> None:  # fmt: skip
+    """The scale is positive. With `spans`, nothing is causal."""
+    classes = size_class(q.size(2), k.size(2))
+    _attend(out, lse, q, k, v, scoring, *(spans or (None, None)), is_causal, is_exact, classes)
+
+
+def attend_backward(
+    outs: tuple[Tensor, Tensor, Tensor, Tensor | None], grad: Tensor, q: Tensor, k: Tensor, v: Tensor,
+    out: Tensor, lse: Tensor, scoring: Scoring, is_causal: bool,
+    spans: tuple[Spans, Spans] | None = None, is_exact: bool = False,
+) -> None:  # fmt: skip
+    """`outs` are for `q`, `k`, `v` and the scores, and `spans` for tiles of queries and of keys."""
+    along = q.new_empty(q.shape[:3], dtype=widened(q.dtype))
+    add_up(lambda grad, out: widen(grad) * out, (along,), (grad, out), (3,))
+    operands = grad, q, k, v, (lse, along, scoring)
+    options = is_causal, is_exact, size_class(q.size(2), k.size(2))
+    of_rows, of_columns = spans or ((None, None), (None, None))
+    _query_gradient(outs[0], outs[3], *operands, *of_rows, *options)
+    _key_value_gradients(outs[1], outs[2], *operands, *of_columns, *options)
 
 
 def _checked(
     q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tensor | None, scale: float | None
-) -> tuple[Tensor | None, float]:
+) -> Scoring:
     require_floats(q, k, v)
     require(
         q.is_cpu and dropout == 0 and q.dim() == 4 == k.dim(), "batches of heads on the CPU, without dropout"
     )
     require(q.numel() and k.numel() and k.shape == v.shape, "keys and values of one shape")
     require(q.shape[::3] == k.shape[::3] and q.size(1) % k.size(1) == 0, "queries that match the keys")
+    require(scale is None or scale > 0, "a positive scale")
     if mask is not None:
         require(mask.dim() in (2, 4) and mask.dtype in (q.dtype, torch.float32), "a mask to add")
         shape = (*q.shape[:3], k.size(2))
         mask = mask.as_strided(shape, broadcast_strides(mask.shape, mask.stride(), shape))
-    return mask, q.size(3) ** -0.5 if scale is None else float(scale)
+    return Scoring(q.size(3) ** -0.5 if scale is None else float(scale), mask)
 
 
-def _heads_inside(like: Tensor, shape: torch.Size, dtype: torch.dtype | None = None) -> Tensor:
+def heads_inside(like: Tensor, shape: Any, dtype: torch.dtype | None = None) -> Tensor:
     return like.new_empty((shape[0], shape[2], shape[1], *shape[3:]), dtype=dtype).transpose(1, 2)
 
 
@@ -125,9 +253,9 @@ def attention(
     attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    mask, scale = _checked(query, key, value, dropout_p, attn_mask, scale)
-    out, lse = torch.empty_like(query), _heads_inside(query, query.shape[:3], widened(query.dtype))
-    _attend(out, lse, query, key, value, mask, scale, is_causal, size_class(query.size(2), key.size(2)))
+    scoring = _checked(query, key, value, dropout_p, attn_mask, scale)
+    out, lse = torch.empty_like(query), heads_inside(query, query.shape[:3], widened(query.dtype))
+    attend(out, lse, query, key, value, scoring, is_causal, is_exact=True)
     return out, lse
 
 
@@ -145,15 +273,11 @@ def attention_backward(
     attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    mask, scale = _checked(query, key, value, dropout_p, attn_mask, scale)
+    scoring = _checked(query, key, value, dropout_p, attn_mask, scale)
     require_floats(query, grad_out, out)
     require(grad_out.shape == out.shape == query.shape, "a gradient like the result")
     require(logsumexp.shape == query.shape[:3], "a normaliser for each query")
-    along = query.new_empty(query.shape[:3], dtype=widened(query.dtype))
-    add_up(lambda grad, out: widen(grad) * out, (along,), (grad_out, out), (3,))
-    saved = grad_out, query, key, value, logsumexp, along, mask, scale
-    grad_query, grad_key, grad_value = (_heads_inside(x, x.shape) for x in (query, key, value))
-    classes = size_class(query.size(2), key.size(2))
-    _query_gradient(grad_query, key, saved, is_causal, classes)
-    _key_value_gradients(grad_key, grad_value, saved, is_causal, classes)
-    return grad_query, grad_key, grad_value
+    of_query, of_key, of_value = (heads_inside(x, x.shape) for x in (query, key, value))
+    outs = of_query, of_key, of_value, None
+    attend_backward(outs, grad_out, query, key, value, out, logsumexp, scoring, is_causal, is_exact=True)
+    return of_query, of_key, of_value
