@@ -94,24 +94,36 @@ impl Composite {
 impl Kernel {
     /// The kernel with each composite replaced by its formula, and without what only derivatives read, as analyses and back ends take it.
     pub fn expanded(mut self) -> Kernel {
-        self.expand(self.body, &mut SecondaryMap::new());
+        self.expand(self.body, false, &mut SecondaryMap::new());
         self.sweep();
         self
     }
 
-    fn expand(&mut self, region: Region, yielded: &mut SecondaryMap<Value, Option<Value>>) {
+    /// The kernel with only its composites replaced. Values, instructions and regions keep their numbers.
+    pub fn inlined(mut self) -> Kernel {
+        self.expand(self.body, true, &mut SecondaryMap::new());
+        self.sweep();
+        self
+    }
+
+    fn expand(
+        &mut self,
+        region: Region,
+        keeps_rules: bool,
+        yielded: &mut SecondaryMap<Value, Option<Value>>,
+    ) {
         for inst in std::mem::take(&mut self.regions[region].insts) {
             let op = &mut self.insts[inst].op;
             op.for_each_operand_mut(&mut |value| *value = yielded[*value].unwrap_or(*value));
-            op.regions().into_iter().for_each(|inner| self.expand(inner, yielded));
+            op.regions().into_iter().for_each(|inner| self.expand(inner, keeps_rules, yielded));
             let values = match self.insts[inst].op {
                 Op::Composite(Composite { body, .. }) => {
                     let formula = std::mem::take(&mut self.regions[body]);
                     self.regions[region].insts.extend(formula.insts);
                     formula.yields
                 }
-                Op::Detach(value) => vec![value],
-                Op::Rule { ref outputs, .. } => outputs.clone(),
+                Op::Detach(value) if !keeps_rules => vec![value],
+                Op::Rule { ref outputs, .. } if !keeps_rules => outputs.clone(),
                 _ => {
                     self.regions[region].insts.push(inst);
                     continue;

@@ -21,7 +21,7 @@ use std::sync::Arc;
 
 /// One traced root loop: as it is compiled, with its composites still whole, and why its results may not repeat.
 #[pyclass(frozen, module = "ferrion._native")]
-pub struct IrKernel(pub Arc<ir::Kernel>, ir::Kernel, Option<ir::Error>);
+pub struct IrKernel(pub Arc<ir::Kernel>, pub ir::Kernel, pub Option<ir::Error>);
 
 impl IrKernel {
     /// `addresses` has each tensor's first byte, and `registered` the block sizes that host code was given.

@@ -13,6 +13,7 @@ pub mod facts;
 pub mod tuning;
 
 pub use arguments::{Device, Signature, TensorArgument};
+pub use backend::simulator;
 pub use backend::{Backend, Code, Generated, Interpreter, Launch, Mode};
 pub use cache::{Cache, Key, Kind};
 pub use executable::Executable;

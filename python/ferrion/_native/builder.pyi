@@ -186,6 +186,7 @@ def dot_scaled(
 # The parts of the protocols between ranks.
 
 def share(builder: Builder, tensor: int) -> None:
+def multicast(builder: Builder, tensor: int) -> None: ...
     """Notes that other ranks may access the tensor during the launch."""
 
 def fence(builder: Builder) -> None: ...

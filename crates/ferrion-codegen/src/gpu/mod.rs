@@ -9,7 +9,7 @@ mod lower;
 mod print;
 mod remarks;
 mod roles;
-mod simulate;
+pub mod simulate;
 mod space;
 mod target;
 pub mod thread;

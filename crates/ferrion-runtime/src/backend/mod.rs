@@ -3,7 +3,7 @@
 mod cpu;
 mod cuda;
 mod interpreter;
-mod simulator;
+pub mod simulator;
 mod staging;
 
 pub use interpreter::Interpreter;

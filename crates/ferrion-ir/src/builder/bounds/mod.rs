@@ -28,9 +28,9 @@ const REMEDY: &str = "Keep the index in range, or discard those lanes with `torc
 /// A user's index into a block.
 pub(crate) struct Position {
     /// A copy of the index, which only what is picked with it reads.
-    value: Value,
-    length: Value,
-    valid: Option<Value>,
+    pub value: Value,
+    pub length: Value,
+    pub valid: Option<Value>,
     what: String,
 }
 
