@@ -1,4 +1,6 @@
-"""A root loop that compiles to two launches and a workspace."""
+"""A root loop that compiles to several launches and a workspace."""
+
+import functools
 
 import ferrion
 import ferrion.language as hl
@@ -9,8 +11,13 @@ from torch.testing import assert_close
 on_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def split(function, block_sizes, parts, **settings):
-    return ferrion.kernel(function, config={"block_sizes": block_sizes, "loop_parts": parts}, **settings)
+def split(function, block_sizes, parts, whole=None, **settings):
+    config = {"block_sizes": block_sizes, "loop_parts": parts, "whole_programs": whole}
+    return ferrion.kernel(function, config=config, **settings)
+
+
+def launches(kernel, *args):
+    return ferrion.explain(kernel, args, show="stages").count("After split:")
 
 
 def is_split(kernel, *args):
@@ -85,19 +92,145 @@ def test_online_softmax_with_masked_and_empty_ranges(engine, device):
     assert is_split(kernel, q, k, v, bias, lengths)
 
 
-def test_a_loop_that_does_not_merge_stays_whole(device):
+def test_a_guarded_softmax_keeps_its_infinite_peak(engine, device):
+    def log_sum_exp(x):
+        out = x.new_empty(2, x.size(0))
+        for i in hl.tile(x.size(0)):
+            peak, total = hl.full([i], float("-inf")), hl.zeros([i])
+            for j in hl.tile(x.size(1)):
+                higher = torch.maximum(peak, x[i, j].amax(1))
+                base = torch.where(higher == float("-inf"), 0, higher)
+                total = total * torch.exp(peak - base) + torch.exp(x[i, j] - base[:, None]).sum(1)
+                peak = higher
+            out[0, i], out[1, i] = peak, peak + total.log()
+        return out
+
+    x, kernel = torch.randn(3, 150, device=device), split(log_sum_exp, [4, 16], 4)
+    x[0], x[1, :100] = float("-inf"), float("-inf")
+    assert_close(kernel(x), torch.stack([x.amax(1), x.logsumexp(1)]))
+    assert launches(kernel, x) == 2
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_the_position_of_a_maximum_keeps_its_rule_for_ties(engine, device, last):
+    def position(x, last: hl.constexpr):
+        out = x.new_empty(x.size(0), dtype=torch.int32)
+        for i in hl.tile(x.size(0)):
+            best, at = hl.full([i], float("-inf")), hl.full([i], -1, dtype=torch.int32)
+            for j in hl.grid(x.size(1)):
+                value = x[i, j]
+                at = torch.where(value >= best if last else value > best, j, at)
+                best = torch.maximum(best, value)
+            out[i] = at
+        return out
+
+    x, kernel = torch.randint(0, 4, (5, 21), device=device).float(), split(position, [4], 8)
+    assert_close(kernel(x, last), (20 - x.flip(1).argmax(1) if last else x.argmax(1)).int())
+    assert launches(kernel, x, last) == 2
+
+
+def test_a_scan_runs_again_from_the_totals(engine, device):
     def running_total(x):
+        for i in hl.tile(x.size(0)):
+            total = hl.full([i], 2.0)
+            for j in hl.tile(x.size(1)):
+                part = x[i, j]
+                x[i, j] = part.cumsum(1) + total[:, None]
+                total += part.sum(1)
+        return x
+
+    x, kernel = torch.randn(5, 211, device=device), split(running_total, [4, 16], 4)
+    assert_close(kernel(x.clone()), x.cumsum(1) + 2)
+    assert launches(kernel, x) == 2
+
+
+def test_a_recurrence_that_runs_backwards_and_is_reset(engine, device):
+    def returns(rewards, ends):
+        out, first = torch.empty_like(rewards), rewards.new_empty(rewards.size(1))
+        for i in hl.tile(rewards.size(1)):
+            value = hl.full([i], 1.0)
+            for t in range(rewards.size(0) - 1, -1, -1):
+                value = torch.where(ends[t, i], 0, value * 0.9) + rewards[t, i]
+                out[t, i] = value
+            first[i] = value
+        return out, first
+
+    rewards, ends = torch.randn(43, 6, device=device), torch.rand(43, 6, device=device) < 0.05
+    rewards[40, :2], ends[:, 0], ends[20, 1] = float("nan"), False, True
+    want, value = torch.empty_like(rewards), 1.0
+    for t in reversed(range(43)):
+        want[t] = value = torch.where(ends[t], 0, value * 0.9) + rewards[t]
+    kernel = split(returns, [8], 5, static_shapes=False)
+    assert_close(kernel(rewards, ends), (want, want[0]), equal_nan=True)
+    assert launches(kernel, rewards, ends) == 3
+
+
+def recurrence(x):
+    return hl.associative_scan(lambda a, b: (a[0] * b[0], a[1] * b[0] + b[1]), (x * 0 + 0.5, x), dim=1)[1]
+
+
+def halving(x):
+    steps = torch.arange(x.size(1), device=x.device)
+    return x @ (0.5 ** (steps - steps[:, None]).clamp(min=0)).triu()
+
+
+@pytest.mark.parametrize(
+    ("formula", "reference", "count"),
+    [
+        (lambda x: x * 2, None, 1),
+        (lambda x: x.softmax(1), None, 3),
+        (lambda x: x.cumsum(1), None, 2),
+        (lambda x: x - x.argmax(1, keepdim=True), None, 3),
+        (lambda x: hl.cumsum(x, 1, reverse=True), lambda x: x.flip(1).cumsum(1).flip(1), 2),
+        (recurrence, halving, 2),
+    ],
+)
+@pytest.mark.parametrize("static_shapes", [True, False])
+def test_a_long_slice(engine, device, formula, reference, count, static_shapes):
+    def rows(x, formula):
         out = torch.empty_like(x)
+        for i in hl.tile(x.size(0)):
+            out[i, :] = formula(x[i, :])
+        return out
+
+    x, kernel = torch.randn(3, 203, device=device), split(rows, [2], 3, static_shapes=static_shapes)
+    assert_close(kernel(x, formula), (reference or formula)(x))
+    assert launches(kernel, x, formula) == count
+
+
+def test_only_the_last_programs_are_split_and_their_merge_is_dealt_out(engine, device):
+    a, b, bias = product_inputs(device, rows=300, depth=130)
+    b, bias = b.repeat(1, 3), bias.repeat(3)
+    kernel = split(biased_product, [128, 64, 32], 3, whole=5)
+    assert_close(kernel(a, b, bias), (a.float() @ b.float() + bias).relu().half(), rtol=0, atol=0)
+    assert launches(kernel, a, b, bias) == 2
+
+
+def test_turns_that_meet_in_memory_stay_in_order(device):
+    def smear(x):
+        for i in hl.tile(x.size(0)):
+            for j in hl.grid(1, x.size(1)):
+                x[i, j] += x[i, j - 1]
+        return x
+
+    x, kernel = torch.randn(5, 21, device=device), split(smear, [4], 4)
+    assert_close(kernel(x.clone()), x.cumsum(1))
+    assert not launches(kernel, x)
+
+
+def test_a_loop_that_does_not_merge_stays_whole(device):
+    def bounded(x):
+        out = x.new_empty(x.size(0))
         for i in hl.tile(x.size(0)):
             total = hl.zeros([i])
             for j in hl.grid(x.size(1)):
-                total += x[i, j]
-                out[i, j] = total
+                total = (total + x[i, j]).relu()
+            out[i] = total
         return out
 
-    x, kernel = torch.randn(5, 21, device=device), split(running_total, [4], 4)
-    assert_close(kernel(x), x.cumsum(1))
-    assert not is_split(kernel, x)
+    x, kernel = torch.randn(5, 21, device=device), split(bounded, [4], 4)
+    assert_close(kernel(x), functools.reduce(lambda total, each: (total + each).relu(), x.T, 0))
+    assert not launches(kernel, x)
 
 
 @on_gpu

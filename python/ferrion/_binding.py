@@ -49,7 +49,7 @@ class _Compiling:
 
 
 @contextlib.contextmanager
-def _compiling() -> Iterator[None]:
+def compiling() -> Iterator[None]:
     """What is done inside is no part of the call, so no mode of the caller's sees it."""
     modes = _disable_current_modes if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext
     with _Compiling.lock, unrecorded(), modes():
@@ -86,7 +86,7 @@ class Binding(_native.Binding):
         self._with_larger_minimum: dict[object, Binding] = {}
 
     @property
-    def _kernel(self) -> Definition:
+    def kernel(self) -> Definition:
         kernel = self._owner()
         assert kernel is not None, "a kernel outlives its calls"
         return kernel
@@ -94,8 +94,8 @@ class Binding(_native.Binding):
     # The dispatcher calls the next three, while host code waits.
 
     def trace(self, args: Args, kwargs: dict[str, Any], root: int, inputs: Args) -> Binding:
-        with _compiling():
-            binding, code = self._current(), self._kernel.host_code
+        with compiling():
+            binding, code = self._current(), self.kernel.host_code
             if binding.has_variant(root, inputs):
                 return binding
             for generality in range(binding._generality() + 1):
@@ -114,7 +114,7 @@ class Binding(_native.Binding):
 
     def choose_block_size(self, args: Args, kwargs: dict[str, Any], slot: object, details: Args) -> Binding:
         site = Site.register(details[0], *details[1])
-        with _compiling():
+        with compiling():
             binding = self._current()
             if binding._told.given.sizes.get(site.id, site.min) < site.min:
                 binding = binding._with_larger_minimum.setdefault(slot, binding._derived(without=site.id))
@@ -124,7 +124,7 @@ class Binding(_native.Binding):
                 # This binding keeps no answer, so each call asks, and finds the one for its length.
                 binding = binding._covering(site, args, kwargs)
             if site.id not in binding._told.given.sizes:
-                earlier = sum(each < site.id for each in self._kernel.host_code.registered_sites)
+                earlier = sum(each < site.id for each in self.kernel.host_code.registered_sites)
                 size = binding._stated_size(earlier) or binding._told.given.size(site)
                 binding._tell(
                     Outline((), {site.id: site}, {}, HostValues({site.id: max(size, site.min)}, {}))
@@ -136,7 +136,7 @@ class Binding(_native.Binding):
         self, args: Args, kwargs: dict[str, Any], name: str, fragment: ConfigSpecFragment
     ) -> Binding:
         check_tunable(name, fragment)
-        with _compiling():
+        with compiling():
             binding = self._current()
             if name not in binding._told.tunables:
                 binding = binding._settle_numbers(args, kwargs)
@@ -148,8 +148,8 @@ class Binding(_native.Binding):
 
     def tune(self, args: Args, **changes: Any) -> None:
         """Chooses the config ahead of a call. Host code runs only if a search needs that."""
-        kernel, is_timed = self._kernel, changes["effort"] != "none" or not self.configs
-        with _compiling(), contextlib.suppress(Unrehearsable):
+        kernel, is_timed = self.kernel, changes["effort"] != "none" or not self.configs
+        with compiling(), contextlib.suppress(Unrehearsable):
             session = session_kind(kernel)(kernel, Scene(kernel.host_code, args, {}), self.configs)
             if session.is_faithful or not is_timed:
                 self._adopt(session.choose(**changes), session.gpu)
@@ -169,7 +169,7 @@ class Binding(_native.Binding):
         """The first few variants fit their arguments exactly. Once shapes have shown that they keep changing,
         new variants are made to serve more of them.
         """
-        if self._kernel.settings.static_shapes:
+        if self.kernel.settings.static_shapes:
             return Generality.EXACT
         variants = sum(root == 0 for root, *_ in self.executables)
         return Generality((variants >= _EXACT_VARIANTS) + (variants >= _VECTORISED_VARIANTS))
@@ -184,7 +184,7 @@ class Binding(_native.Binding):
 
     def _must_cover(self, site: Site) -> bool:
         """Whether the loops need so large a block size that a longer axis may need another."""
-        if self._kernel.settings.static_shapes or self.configs or not self.outline:
+        if self.kernel.settings.static_shapes or self.configs or not self.outline:
             return False
         return any(
             each.id == site.id and each.min >= (each.extent or 0) > site.min for each in self.outline.sites()
@@ -206,7 +206,7 @@ class Binding(_native.Binding):
     def _derived(self, without: int | None = None) -> Binding:
         given = self._told.given
         sizes = {site: size for site, size in given.sizes.items() if site != without}
-        return Binding(self._kernel, self.configs, self._told._replace(given=given._replace(sizes=sizes)))
+        return Binding(self.kernel, self.configs, self._told._replace(given=given._replace(sizes=sizes)))
 
     def _tell(self, outline: Outline) -> None:
         self._told = self._told.joined(outline)
@@ -215,7 +215,7 @@ class Binding(_native.Binding):
         return (
             self.configs[0]
             if self.configs
-            else Config.from_dict(self._kernel.settings.autotune_config_overrides)
+            else Config.from_dict(self.kernel.settings.autotune_config_overrides)
         )
 
     def _stated_size(self, position: int) -> int | None:
@@ -225,7 +225,7 @@ class Binding(_native.Binding):
     def _settle_numbers(self, args: Args, kwargs: dict[str, Any]) -> Binding:
         """It leaves a number open if the rehearsal does not get as far as the loops that would decide it."""
         try:
-            return self._settle(Scene(self._kernel.host_code, args, kwargs).catch_up({}))
+            return self._settle(Scene(self.kernel.host_code, args, kwargs).catch_up({}))
         except NoLoopReached:
             return self._derived()
         except Unrehearsable:
@@ -233,7 +233,7 @@ class Binding(_native.Binding):
 
     def _settle(self, scene: Scene, traces: Sequence[Trace] = ()) -> Binding:
         """Builds every root loop under the best config, and gives the binding that took them."""
-        kernel, changes = self._kernel, self._changes
+        kernel, changes = self.kernel, self._changes
         # One rank alone may need a new variant, so a distributed kernel keeps the config agreed on.
         agreed = [self.config] if self.config is not None and kernel.host_code.distribution else None
         known = self._told._replace(traces=traces)
@@ -270,7 +270,7 @@ class Binding(_native.Binding):
             zip(choice.outline.traces, choice.built.executables, strict=True)
         ):
             self.executables.setdefault(_key_of(root, trace), executable)
-            if self._kernel.settings.print_output_code:
+            if self.kernel.settings.print_output_code:
                 logger.warning("the code for config=%r:\n%s", choice.config, executable.source)
 
     def _build_alone(self, trace: Trace) -> _native.Executable:
@@ -280,7 +280,7 @@ class Binding(_native.Binding):
         stated = {at: size for position, at in enumerate(order) if (size := self._stated_size(position))}
         sizes = {at: max(size, sites[at].min) for at, size in (stated | self._sizes).items() if at in sites}
         known = Outline([trace], given=HostValues(sizes | self._told.given.sizes, {}))
-        session = Session(self._kernel, None, (), known)
+        session = Session(self.kernel, None, (), known)
         choice = session.choose(effort="none", overrides="{}")
         self._sizes |= self._told.given.sizes | choice.built.all_sizes
         if self.outline is None:

@@ -1,8 +1,10 @@
 //! What a root loop compiles to: one or more launches, and a workspace through which they pass values.
 
-use crate::passes::Splittable;
+use crate::passes::{Rewriter, Splittable, cut_grid};
 use crate::{Schedule, Stages};
-use ferrion_ir::{GridDim, Kernel, Result};
+use ferrion_ir::{
+    Access, Axis, DType, GridDim, Kernel, Result, ScalarParam, Size, Tensor, TensorParam, Value,
+};
 
 pub struct Plan {
     /// They run in this order, each under its own schedule. Each takes the root loop's tensors and scalars.
@@ -13,17 +15,24 @@ pub struct Plan {
 
 impl Plan {
     pub fn of(kernel: &Kernel, schedule: &Schedule, stages: &mut Stages) -> Result<Plan> {
+        let mut plan = Plan { launches: Vec::new(), workspace: Workspace::default() };
         let parts = schedule.loop_parts.unwrap_or(1);
-        let Some(splittable) = (parts > 1).then(|| Splittable::of(kernel)).flatten() else {
-            return Ok(Plan {
-                launches: vec![(kernel.clone(), schedule.clone())],
-                workspace: Workspace::default(),
-            });
+        let wanted = schedule.whole_programs.filter(|_| parts > 1 && plan.workspace.is_empty());
+        let halves = wanted.and_then(|wanted| cut_grid(kernel, &schedule.block_sizes, wanted.into()));
+        let rest = halves.as_ref().map_or(kernel, |[_, rest]| rest);
+        let Some(splittable) = (parts > 1).then(|| Splittable::of(rest, schedule).ok()).flatten() else {
+            plan.launches.push((kernel.clone(), schedule.clone()));
+            return Ok(plan);
         };
-        let Plan { launches, workspace } = splittable.plan(kernel, schedule, parts)?;
-        let checked =
-            launches.into_iter().map(|(kernel, schedule)| Ok((stages.after("split", kernel)?, schedule)));
-        Ok(Plan { launches: checked.collect::<Result<_>>()?, workspace })
+        let split = splittable.launches(schedule, parts, &mut plan.workspace)?;
+        if let Some([mut first, _]) = halves {
+            (first.tensors, first.scalars) = (split[0].0.tensors.clone(), split[0].0.scalars.clone());
+            plan.launches.push((first, schedule.clone()));
+        }
+        for (kernel, schedule) in split {
+            plan.launches.push((stages.after("split", kernel)?, schedule));
+        }
+        Ok(plan)
     }
 }
 
@@ -38,6 +47,40 @@ pub struct Workspace {
 }
 
 impl Workspace {
+    /// Gives `kernel` a tensor that has a block of these `sizes` for each program of `grid`.
+    pub(crate) fn add_buffer(
+        &mut self,
+        kernel: &mut Kernel,
+        grid: &[GridDim],
+        name: &str,
+        dtype: DType,
+        sizes: &[u64],
+    ) -> Tensor {
+        if self.is_empty() {
+            kernel.scalars.push(ScalarParam { name: "programs".into(), dtype: DType::I64, multiple_of: 1 });
+            self.grid = grid.to_vec();
+        }
+        let counted = Size::Param(kernel.scalars.keys().next_back().expect("the count is the last scalar"));
+        let programs = grid.iter().try_fold(1u64, |all, dim| all.checked_mul(dim.static_count()?));
+        let bytes = (sizes.iter().product::<u64>() * u64::from(dtype.bytes())).next_multiple_of(16);
+        self.buffers.push(bytes);
+        let (each, constant) = (bytes / u64::from(dtype.bytes()), |number: u64| Size::Const(number as i64));
+        let strides = (1..=sizes.len()).map(|dim| sizes[dim..].iter().product());
+        let alias_set = kernel.tensors.values().map(|tensor| tensor.alias_set + 1).max().unwrap_or(0);
+        kernel.tensors.push(TensorParam {
+            name: name.into(),
+            dtype,
+            sizes: [programs.map_or(counted, constant)]
+                .into_iter()
+                .chain(sizes.iter().copied().map(constant))
+                .collect(),
+            strides: [each].into_iter().chain(strides).map(constant).collect(),
+            alignment: 16,
+            wide: programs.is_none_or(|programs| programs.saturating_mul(each) > i32::MAX as u64),
+            alias_set,
+        })
+    }
+
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.buffers.is_empty()
@@ -59,4 +102,11 @@ impl Workspace {
             .iter()
             .scan(0, move |next, bytes| Some(std::mem::replace(next, *next + bytes * programs)))
     }
+}
+
+/// All of the block with these `axes` that a buffer has at the scalar indices `place`.
+pub(crate) fn buffer_access(rw: &mut Rewriter<'_>, tensor: Tensor, place: &[Value], axes: &[Axis]) -> Access {
+    let mut indices = Vec::from_iter(place.iter().map(|&index| rw.splat(index, axes)));
+    indices.extend((0..axes.len()).map(|dim| rw.coordinate(DType::I32, axes, dim)));
+    Access { tensor, indices, mask: None, base: None }
 }

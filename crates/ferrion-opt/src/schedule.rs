@@ -17,8 +17,10 @@ pub struct Schedule {
     /// For each slice axis that can be cut into chunks, in order of first use: the chunk's length, or
     /// `None` to keep it whole if it fits.
     pub reduction_loops: Vec<Option<u64>>,
-    /// Into how many ranges the first inner loop is split, if its carried values merge.
+    /// Into how many ranges the inner loops, or else the longest slice, are split where that is possible.
     pub loop_parts: Option<u32>,
+    /// Up to this many programs are not split, but run first, in a launch of their own.
+    pub whole_programs: Option<u32>,
     pub num_warps: Option<u32>,
     pub num_stages: Option<u32>,
     /// Whether a fixed number of blocks walks over all the programs.

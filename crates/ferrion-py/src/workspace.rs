@@ -16,8 +16,9 @@ pub fn lend(py: Python<'_>, device: Device, bytes: u64) -> PyResult<(u64, Option
         return Ok((0, None));
     }
     let device = match device {
-        Device::Cpu => "cpu".into(),
-        Device::Cuda(ordinal) => format!("cuda:{ordinal}"),
+        Device::Cpu => intern!(py, "cpu").clone().into_any(),
+        // A number means a GPU of the kind that PyTorch was built for.
+        Device::Cuda(ordinal) => ordinal.into_pyobject(py)?.into_any(),
     };
     let options = [(intern!(py, "device"), device)].into_py_dict(py)?;
     let storage = STORAGE.import(py, "torch", "UntypedStorage")?.call((bytes,), Some(&options))?;

@@ -52,7 +52,7 @@ class Request(NamedTuple):
 
 
 def is_capturing(gpu: int | None) -> bool:
-    if gpu is None:
+    if gpu is None or not torch.cuda.is_available():
         return False
     with torch.cuda.device(gpu):
         return bool(torch.cuda.is_current_stream_capturing())
@@ -93,7 +93,9 @@ class Session:
         return gpu_of(self.device)
 
     def backend(self) -> _native.Backend:
-        return backend_for(self.device, "interpreter" if self._settings.ref_mode == RefMode.EAGER else None)
+        mode = "interpreter" if self._settings.ref_mode == RefMode.EAGER else None
+        kernels = [trace.kernel for trace in self.first_outline.traces]
+        return backend_for(self.device, mode, settings=self._settings, kernels=kernels)
 
     def untimed(self) -> dict[str, Any]:
         """The changes of a request under which no clock has a say."""

@@ -13,7 +13,8 @@ pub use pad::pad;
 pub use rewrite::{Pass, Rewriter};
 pub use roll::{roll, roll_all, rollable_axes, rollable_dot_axes, slice_length};
 pub use simplify::simplify;
-pub use split::Splittable;
+pub(crate) use split::cut_grid;
+pub use split::{Slice, SplitLoop, Splittable, whole_rows};
 
 use crate::Schedule;
 use ferrion_ir::{Kernel, Result};

@@ -10,6 +10,7 @@ pub const STEERING: &[&str] = &[
     "l2_groupings",
     "reduction_loops",
     "loop_parts",
+    "whole_programs",
     "num_warps",
     "num_stages",
     "pid_type",
@@ -84,6 +85,9 @@ pub fn read(config: &mut Config, all: &Map<String, Value>, key: &str, value: &Va
             };
         }
         "loop_parts" => config.loop_parts = field.per_root(|item| Ok(item.integer(1, MAX_PARTS)? as u32))?,
+        "whole_programs" => {
+            config.whole_programs = field.per_root(|item| Ok(item.integer(0, MAX_LENGTH)? as u32))?
+        }
         "num_warps" => config.num_warps = field.per_root(Field::warps)?,
         "num_stages" => {
             config.num_stages = field.per_root(|item| Ok(item.integer(0, MAX_STAGES)?.max(1) as u32))?

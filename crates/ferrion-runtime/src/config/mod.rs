@@ -20,6 +20,7 @@ pub struct Config {
     l2_groupings: Vec<Option<u32>>,
     reduction_loops: PerRoot<Vec<Option<u64>>>,
     loop_parts: PerRoot<u32>,
+    whole_programs: PerRoot<u32>,
     num_warps: PerRoot<u32>,
     num_stages: PerRoot<u32>,
     persistent: PerRoot<bool>,
@@ -93,6 +94,7 @@ impl Config {
                 Some(s.reduction_loops.clone()).filter(|l| !l.is_empty())
             }),
             loop_parts: PerRoot::of(schedules, |schedule| schedule.loop_parts),
+            whole_programs: PerRoot::of(schedules, |schedule| schedule.whole_programs),
             num_warps: PerRoot::of(schedules, |schedule| schedule.num_warps),
             num_stages: PerRoot::of(schedules, |schedule| schedule.num_stages),
             persistent: PerRoot::of(schedules, |schedule| schedule.persistent),
@@ -117,6 +119,7 @@ impl Config {
                 schedule.reduction_loops = loops;
             }
             schedule.loop_parts = self.loop_parts.get(root).or(schedule.loop_parts);
+            schedule.whole_programs = self.whole_programs.get(root).or(schedule.whole_programs);
             schedule.num_warps = self.num_warps.get(root).or(schedule.num_warps);
             schedule.num_stages = self.num_stages.get(root).or(schedule.num_stages);
             schedule.persistent = self.persistent.get(root).or(schedule.persistent);
@@ -145,6 +148,7 @@ impl Config {
             ("l2_groupings", json!(groupings)),
             ("reduction_loops", self.reduction_loops.to_json(|loops| json!(loops))),
             ("loop_parts", self.loop_parts.to_json(|parts| json!(parts))),
+            ("whole_programs", self.whole_programs.to_json(|count| json!(count))),
             ("num_warps", self.num_warps.to_json(|warps| json!(warps))),
             ("num_stages", self.num_stages.to_json(|stages| json!(stages))),
             (

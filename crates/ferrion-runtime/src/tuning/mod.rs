@@ -349,11 +349,12 @@ impl<S: Subject> Space for Tuner<'_, S> {
 /// A few spilled registers are often outside the hot loop, and timing them is cheaper than guessing.
 const TOLERATED_SPILL_BYTES: u64 = 64;
 
-/// Whether extra runs can be kept private: not if they print, or write through addresses of their own.
+/// Whether extra runs can be kept private: not if they print, or reach memory in ways of their own.
 fn is_repeatable(outline: &Outline) -> bool {
     outline.roots.iter().all(|kernel| {
         kernel.walk(kernel.body).into_iter().all(|inst| match &kernel.insts[inst].op {
             Op::Print(_) => false,
+            Op::Snippet(snippet) => snippet.tensors.is_empty(),
             Op::Store(access, _) | Op::Atomic { access, .. } => {
                 access.base.is_none() || kernel.shared.contains(&access.tensor)
             }

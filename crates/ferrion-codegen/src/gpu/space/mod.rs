@@ -1,24 +1,31 @@
 //! The schedules that are worth trying, best first.
 
+mod constants;
 mod estimate;
+mod extents;
+mod model;
 mod profile;
+mod ways;
 
-use super::choices::{
-    BLOCKS, CLUSTER, CLUSTER_SIZES, MOST_SPLIT_SUMS, PING_PONG, SKEW, STORE_BUFFERS, TEAM,
-    blocks_per_program, most_stages,
-};
-use super::compile::RESIDENT_LANES;
+pub use constants::Constants;
+pub use model::{Case, expectation};
+
+use super::choices::{BLOCKS, CLUSTER, PING_PONG, SKEW, STORE_BUFFERS, TEAM, most_stages};
 use super::{Feature, Target};
 use crate::{BlockSizes, Schedule};
-use estimate::{Estimate, estimate};
 use ferrion_ir::{Axis, Kernel, Op, Site, Step, Symbol, SymbolDef};
-use profile::{Profile, Profiler};
+use model::{Model, Work};
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
+use ways::{Rated, cluster_sizes, rate, split_as, splits};
 
 /// How many sets of block sizes the model looks around before it stops.
 const EXPANSIONS: usize = 40;
 const MOST_CANDIDATES: usize = 96;
+/// Each further way of the same block sizes is ranked as if it took this much longer, so that a search sees many.
+const REPETITION: f64 = 1.02;
+/// Another split is tried unless the model has it this many times slower.
+const SPLIT_DOUBT: f64 = 1.5;
 const MOST_LONE_SITES: usize = 8;
 const INNER_GROUPS: usize = 3;
 const LARGEST_BLOCK: u64 = 1 << 15;
@@ -79,50 +86,20 @@ fn nearby(
     moves.filter_map(|(up, down)| moved(&moved(sizes, up, |size| size * 2)?, down, |size| size / 2)).collect()
 }
 
-/// How many blocks can share a program.
-fn cluster_sizes(profile: &Profile) -> impl Iterator<Item = u32> {
-    let sizes = CLUSTER_SIZES.into_iter().map(|blocks| blocks as u32);
-    sizes.filter(|blocks| blocks.is_power_of_two() || !profile.dots.is_empty())
-}
-
-/// `least` is the profile of the smallest block sizes. Rows that are long even then get ways of their own.
-fn rate(profiler: &Profiler, sizes: &BlockSizes, target: &Target, least: &Profile) -> Vec<Estimate> {
-    let Some(alone) = profiler.profile(sizes, 1) else { return Vec::new() };
-    let is_idle = |team: u32| alone.programs() * f64::from(team) <= f64::from(target.multiprocessors);
-    let has_long_rows = least.is_rolled && least.dots.is_empty();
-    // Otherwise smaller blocks make as many programs as a team could, at no cost.
-    let has_few_rows = least.reductions > 0.0 && least.programs() <= 8.0 * f64::from(target.multiprocessors);
-    let pays = |shared: &Profile| match shared.dots.is_empty() {
-        true if has_long_rows && !shared.is_rolled => true,
-        true => has_few_rows && is_idle(shared.team) && shared.largest >= 2048.0,
-        false => (1.0..=MOST_SPLIT_SUMS as f64).contains(&shared.split_sums) && shared.turns >= 4.0,
-    };
-    let teams = cluster_sizes(&alone)
-        .filter(|&team| team > 1 && target.has(Feature::Clusters) && (has_long_rows || is_idle(team)));
-    let in_teams: Vec<Profile> =
-        teams.filter_map(|team| profiler.profile(sizes, team)).filter(pays).collect();
-    let fills_registers = least.largest >= RESIDENT_LANES as f64 / 2.0;
-    in_teams
-        .into_iter()
-        .chain([alone])
-        .flat_map(|profile| estimate(&profile, sizes, target, fills_registers))
-        .collect()
-}
-
 pub fn candidates(kernel: &Kernel, target: &Target, pinned: &BlockSizes) -> Vec<Schedule> {
-    let (ranges, profiler) = (ranges(kernel, pinned), Profiler::new(kernel, target));
+    let (ranges, model) = (ranges(kernel, pinned), Model::new(kernel, target));
     let groups = groups(kernel, &ranges);
     let all_near = |size: u64| {
         ranges.iter().map(|(&site, range)| (site, size.clamp(*range.start(), *range.end()))).collect()
     };
-    let least = profiler.profile(&all_near(1), 1).unwrap_or_default();
-    let mut rated: BTreeMap<BlockSizes, (Vec<Estimate>, bool)> = BTreeMap::new();
+    let least = model.whole.profile(&all_near(1), 1, 1).unwrap_or_default();
+    let mut rated: BTreeMap<BlockSizes, (Vec<Rated>, bool)> = BTreeMap::new();
     let mut pending: Vec<BlockSizes> = [1, 16, 64, 1024].map(all_near).into();
     for _ in 0..EXPANSIONS {
         for sizes in pending.drain(..) {
-            rated.entry(sizes).or_insert_with_key(|sizes| (rate(&profiler, sizes, target, &least), false));
+            rated.entry(sizes).or_insert_with_key(|sizes| (rate(&model, sizes, &least), false));
         }
-        let best = |estimates: &[Estimate]| estimates.iter().map(|x| x.seconds).fold(f64::INFINITY, f64::min);
+        let best = |ways: &[Rated]| ways.iter().map(|way| way.cycles).fold(f64::INFINITY, f64::min);
         let open = rated.iter_mut().filter(|(_, (_, expanded))| !expanded);
         let Some((sizes, (_, expanded))) = open.min_by(|a, b| best(&a.1.0).total_cmp(&best(&b.1.0))) else {
             break;
@@ -130,10 +107,15 @@ pub fn candidates(kernel: &Kernel, target: &Target, pinned: &BlockSizes) -> Vec<
         *expanded = true;
         pending = nearby(sizes, &groups, &ranges);
     }
-    let mut estimates: Vec<Estimate> = rated.into_values().flat_map(|(estimates, _)| estimates).collect();
-    estimates.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
-    let mut schedules: Vec<Schedule> =
-        estimates.into_iter().take(MOST_CANDIDATES).map(|x| x.schedule).collect();
+    let mut all = Vec::new();
+    for (mut ways, _) in rated.into_values() {
+        ways.sort_by(|a, b| a.cycles.total_cmp(&b.cycles));
+        all.extend(
+            ways.into_iter().zip(0..).map(|(way, nth)| (way.cycles * REPETITION.powi(nth), way.schedule)),
+        );
+    }
+    all.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let mut schedules = Vec::from_iter(all.into_iter().take(MOST_CANDIDATES).map(|(_, schedule)| schedule));
     if schedules.is_empty() {
         schedules.push(Schedule { block_sizes: all_near(16), ..Schedule::default() });
     }
@@ -142,9 +124,9 @@ pub fn candidates(kernel: &Kernel, target: &Target, pinned: &BlockSizes) -> Vec<
 
 /// Schedules one step from `schedule`, the likeliest gains first.
 pub fn neighbours(kernel: &Kernel, target: &Target, schedule: &Schedule) -> Vec<Schedule> {
-    let profiler = Profiler::new(kernel, target);
-    let team = blocks_per_program(kernel, schedule, target);
-    let Some(profile) = profiler.profile(&schedule.block_sizes, team) else { return Vec::new() };
+    let model = Model::new(kernel, target);
+    let Some(case) = model.case(schedule) else { return Vec::new() };
+    let (profile, team) = (&case.work.profile, case.work.profile.team);
     let mut found = Vec::new();
     let mut vary = |change: &dyn Fn(&mut Schedule)| {
         found.push(schedule.clone());
@@ -156,9 +138,20 @@ pub fn neighbours(kernel: &Kernel, target: &Target, schedule: &Schedule) -> Vec<
             s.options.insert(name.into(), values[usize::from(now == values[0])]);
         }
     };
-    let (warps, stages) = (schedule.num_warps.unwrap_or(4), schedule.num_stages.unwrap_or(1));
-    if target.has(Feature::Clusters) && profile.programs() * 2.0 <= f64::from(target.multiprocessors) {
-        cluster_sizes(&profile)
+    let (warps, stages) = (case.way.warps, case.way.stages);
+    if let Some(alone) = model.whole.profile(&schedule.block_sizes, 1, 1) {
+        let time = |work: &Work| work.time(target, case.way, &Constants::FITTED).cycles;
+        let mut others = splits(&model, &schedule.block_sizes, &alone);
+        others.push(Work { whole: None, profile: alone });
+        others.retain(|work| {
+            work.profile.parts != profile.parts && time(work) < SPLIT_DOUBT * time(&case.work)
+        });
+        others.sort_by(|a, b| time(a).total_cmp(&time(b)));
+        others.iter().take(2).for_each(|work| vary(&|s| split_as(s, work)));
+    }
+    let has_room = profile.parts == 1 && profile.programs() * 2.0 <= f64::from(target.multiprocessors);
+    if target.has(Feature::Clusters) && has_room {
+        cluster_sizes(profile)
             .filter(|&blocks| blocks != team && (team / 2..=team * 2).contains(&blocks))
             .for_each(|blocks| vary(&|s| s.options.extend([(TEAM.into(), blocks.into())])));
     }
@@ -204,13 +197,15 @@ pub fn neighbours(kernel: &Kernel, target: &Target, schedule: &Schedule) -> Vec<
     }
     let ranges = ranges(kernel, &BlockSizes::new());
     for sizes in nearby(&schedule.block_sizes, &groups(kernel, &ranges), &ranges) {
-        if profiler.profile(&sizes, team).is_some_and(|profile| estimate::fits(&profile, target, warps)) {
-            vary(&|s| s.block_sizes = sizes.clone());
-        }
+        let resized = Schedule { block_sizes: sizes, ..schedule.clone() };
+        let Some(other) = model.case(&resized).filter(|it| estimate::fits(&it.work.profile, target, warps))
+        else {
+            continue;
+        };
+        // As many blocks as before.
+        let parts = f64::from(profile.parts) * profile.programs() / other.work.profile.programs();
+        let loop_parts = schedule.loop_parts.map(|_| parts.clamp(1.0, ways::MOST_PARTS) as u32);
+        vary(&|s| *s = Schedule { loop_parts, ..resized.clone() });
     }
     found
-}
-
-pub fn expectation(_: &Kernel, _: &Target, _: &Schedule) -> Option<crate::Estimate> {
-    None
 }

@@ -1,20 +1,24 @@
 //! What one program does at given block sizes, counted from the traced kernel without compiling it.
 
-use crate::BlockSizes;
+use super::extents::Walk;
 use crate::gpu::compile::{RESIDENT_LANES, SHORT_DOT_AXIS, roll_long_dots};
 use crate::gpu::decide::{PART_DEPTH, STEP_BYTES, has_tensor_cores, is_promoted};
 use crate::gpu::transform::summing_loop;
 use crate::gpu::{Feature, Target};
+use crate::{BlockSizes, Schedule};
 use ferrion_ir::{
     Access, Axis, BinaryOp, Inst, Kernel, Number, Op, Precision, PrimaryMap, Region, SecondaryMap, Size,
-    Step, Symbol, SymbolDef, UnaryOp, Value,
+    Step, Symbol, SymbolDef, TensorParam, UnaryOp, Value,
 };
 use ferrion_opt::analysis::Uses;
-use ferrion_opt::passes::{remove_dead_code, rollable_axes, rollable_dot_axes, slice_length};
+use ferrion_opt::passes::{
+    SplitLoop, Splittable, remove_dead_code, rollable_axes, rollable_dot_axes, slice_length,
+};
+use std::collections::BTreeMap;
 
 /// Assumed of a range that only the data knows.
 const UNKNOWN_EXTENT: f64 = 512.0;
-/// Assumed of a tensor's run-time size that no tile walks.
+/// Assumed of a tensor's size that the trace has not noted.
 const UNKNOWN_SIZE: f64 = 1e4;
 
 #[derive(Clone, Copy, Debug)]
@@ -29,23 +33,39 @@ pub struct DotProfile {
     pub count: f64,
 }
 
-/// Counts are per program, but for the first three.
+/// Counts are for one block, but for the grid and the memory bus.
 #[derive(Clone, Debug, Default)]
 pub struct Profile {
-    /// Programs along each dimension.
+    /// Programs along each dimension, and the share of their lanes that are valid.
     pub grid: Vec<f64>,
-    /// What must cross the memory bus at least once.
-    pub memory_bytes: f64,
+    pub fill: f64,
+    /// What must cross the memory bus at least once, and what later passes read again.
+    pub read_bytes: f64,
+    pub written_bytes: f64,
+    pub reread_bytes: f64,
     pub is_rolled: bool,
-    /// The blocks that share each program. Counts are then per block.
+    /// The blocks of a cluster that share each program.
     pub team: u32,
     /// The elements that those blocks add up between them, if they split a sum.
     pub split_sums: f64,
+    /// The parts into which its loops are split, the turns of the longest of those, and the launches that it takes.
+    pub parts: u32,
+    pub split_turns: f64,
+    pub launches: u32,
+    /// What a part hands on, and what it reads of the others.
+    pub handed_bytes: f64,
+    pub earlier_parts_bytes: f64,
     /// Bytes asked of the cache, in whole sectors, and the share of that in lines used only in part.
     pub cache_bytes: f64,
     pub scattered_bytes: f64,
+    pub atomic_bytes: f64,
+    /// Loads and stores of up to 16 bytes that pass through registers.
+    pub accesses: f64,
     pub lane_operations: f64,
     pub special_operations: f64,
+    pub scanned_lanes: f64,
+    /// The share of those operations that stand outside the innermost loops.
+    pub outer_share: f64,
     /// Instructions that every thread runs whatever the block's size.
     pub scalar_operations: f64,
     /// Reductions, and the lanes of their results.
@@ -54,8 +74,9 @@ pub struct Profile {
     /// Turns of innermost loops that load, and the bytes that the largest such turn loads.
     pub turns: f64,
     pub streamed_bytes: f64,
-    /// Bytes loaded outside those loops.
+    /// Bytes loaded and stored outside those loops.
     pub loaded_bytes: f64,
+    pub stored_bytes: f64,
     /// Bytes of dot operands that are not streamed.
     pub staged_bytes: f64,
     /// The most 32-bit words that are live at once, and the most lanes in one block.
@@ -74,6 +95,20 @@ impl Profile {
         self.grid.iter().product()
     }
 
+    pub fn blocks(&self) -> f64 {
+        self.programs() * f64::from(self.team * self.parts)
+    }
+
+    /// The same for only `count` programs along `dim`.
+    pub fn cut_to(&self, dim: usize, count: f64) -> Profile {
+        let (mut cut, share) = (self.clone(), count / self.grid[dim]);
+        cut.grid[dim] = count;
+        [&mut cut.read_bytes, &mut cut.written_bytes, &mut cut.reread_bytes]
+            .into_iter()
+            .for_each(|it| *it *= share);
+        cut
+    }
+
     pub fn has_dots(&self) -> bool {
         self.dots.iter().any(|dot| dot.on_tensor_cores)
     }
@@ -86,6 +121,10 @@ pub struct Profiler {
     uses: Uses,
     rollable: Vec<Axis>,
     summing_loop: Option<Inst>,
+    /// The loops that are split, if it is, and the launches of that.
+    split: Vec<SplitLoop>,
+    launches: u32,
+    walks: BTreeMap<Inst, Walk>,
     /// Blocks that take no registers: views, indices, masks, and what goes straight to a dot.
     is_free: SecondaryMap<Value, bool>,
     /// The dimensions of each block along which it varies, and whether a dot went into it.
@@ -95,7 +134,21 @@ pub struct Profiler {
 
 impl Profiler {
     pub fn new(kernel: &Kernel, target: &Target) -> Profiler {
-        let kernel = roll_long_dots(remove_dead_code(kernel.clone()));
+        Profiler::of(roll_long_dots(remove_dead_code(kernel.clone())), target)
+    }
+
+    pub fn kernel(&self) -> &Kernel {
+        &self.kernel
+    }
+
+    /// Of the kernel as `schedule` splits it, if it can.
+    pub fn split(&self, schedule: &Schedule) -> Option<Profiler> {
+        let splittable = Splittable::of(&self.kernel, schedule).ok()?;
+        let launches = splittable.launch_count() as u32;
+        Some(Profiler { split: splittable.loops, launches, ..Profiler::of(splittable.kernel, &self.target) })
+    }
+
+    fn of(kernel: Kernel, target: &Target) -> Profiler {
         let uses = Uses::of(&kernel);
         let (mut is_free, mut varies, mut from_dot) =
             (SecondaryMap::new(), SecondaryMap::with_default(u32::MAX), SecondaryMap::new());
@@ -128,6 +181,13 @@ impl Profiler {
         Profiler {
             rollable,
             target: *target,
+            split: Vec::new(),
+            launches: 1,
+            walks: kernel
+                .walk(kernel.body)
+                .into_iter()
+                .filter_map(|it| Some((it, Walk::of(&kernel, it)?)))
+                .collect(),
             summing_loop: summing_loop(&kernel, &uses),
             kernel,
             uses,
@@ -138,31 +198,44 @@ impl Profiler {
     }
 
     /// `None` if the sizes give some axis no whole length.
-    pub fn profile(&self, sizes: &BlockSizes, team: u32) -> Option<Profile> {
+    pub fn profile(&self, sizes: &BlockSizes, team: u32, parts: u32) -> Option<Profile> {
         let lengths = self.kernel.symbol_lengths(&|site| sizes.get(&site).copied()).ok()?;
         let mut count = Count {
             of: self,
             lengths,
-            profile: Profile { team, ..Profile::default() },
-            requested: vec![0.0; self.kernel.tensors.len()],
-            reached: vec![0.0; self.kernel.tensors.len()],
+            profile: Profile { team, parts, launches: self.launches, fill: 1.0, ..Profile::default() },
+            traffic: vec![Traffic::default(); self.kernel.tensors.len()],
+            pass: 1,
+            has_effects: true,
+            outer_operations: 0.0,
         };
-        count.profile.grid = (0..self.kernel.grid.len()).map(|dim| count.programs(dim)).collect();
+        (0..self.kernel.grid.len()).for_each(|dim| count.add_programs(dim));
         count.profile.live_words = count.region(self.kernel.body, 1.0, false);
         // A split loop is counted per block as it is met; a team's work is divided below.
         let [split, team] = if self.summing_loop.is_some() { [team, 1] } else { [1, team] };
-        let blocks = count.profile.programs() * f64::from(split);
-        for (requested, &reached) in count.requested.iter().zip(&count.reached) {
-            count.profile.memory_bytes += (requested * blocks).min(reached);
+        let (mut profile, blocks) =
+            (count.profile.clone(), count.profile.programs() * f64::from(split * parts));
+        // A rolled row is read again for each reduction.
+        let passes = if profile.is_rolled { 1.0 + profile.reductions.min(2.0) } else { 1.0 };
+        for traffic in &count.traffic {
+            let read = (traffic.read * blocks / traffic.passes.max(1.0)).min(traffic.reach);
+            profile.read_bytes += read;
+            profile.reread_bytes += read * (traffic.passes.max(passes) - 1.0);
+            profile.written_bytes += (traffic.written * blocks).min(traffic.reach);
         }
-        let mut profile = count.profile;
+        profile.cache_bytes *= (1.0 + passes) / 2.0;
+        profile.outer_share = count.outer_operations / profile.lane_operations.max(1.0);
         for share in [
             &mut profile.cache_bytes,
             &mut profile.scattered_bytes,
+            &mut profile.atomic_bytes,
+            &mut profile.accesses,
             &mut profile.lane_operations,
             &mut profile.special_operations,
+            &mut profile.scanned_lanes,
             &mut profile.streamed_bytes,
             &mut profile.loaded_bytes,
+            &mut profile.stored_bytes,
             &mut profile.live_words,
             &mut profile.largest,
         ] {
@@ -184,9 +257,24 @@ struct Count<'a> {
     of: &'a Profiler,
     lengths: PrimaryMap<Symbol, u64>,
     profile: Profile,
-    /// For each tensor, the bytes that one program asks for, and the most that all of them can reach.
-    requested: Vec<f64>,
-    reached: Vec<f64>,
+    traffic: Vec<Traffic>,
+    /// Counts the runs of the body's own loops.
+    pass: u32,
+    /// False in a scan's first run.
+    has_effects: bool,
+    outer_operations: f64,
+}
+
+/// One tensor's bytes.
+#[derive(Clone, Default)]
+struct Traffic {
+    /// What one block asks for, and the most that all of them can reach.
+    read: f64,
+    written: f64,
+    reach: f64,
+    /// The passes that read it, and the last of them.
+    passes: f64,
+    pass: u32,
 }
 
 impl Count<'_> {
@@ -218,26 +306,26 @@ impl Count<'_> {
         if is_rolled { most / 4.0 } else { self.lanes(value) }
     }
 
-    fn extent(&self, axis: Axis) -> f64 {
-        let Axis::Symbol(symbol) = axis else { return UNKNOWN_EXTENT };
-        match self.of.kernel.symbols[symbol] {
-            SymbolDef::Tuned { extent: Some(extent), .. } => extent as f64,
-            _ => UNKNOWN_EXTENT.max(self.lengths[symbol] as f64),
-        }
+    /// That of the range that `axis` tiles, if the trace has seen it.
+    fn extent(&self, axis: Axis) -> Option<f64> {
+        let Axis::Symbol(symbol) = axis else { return None };
+        let SymbolDef::Tuned { extent, .. } = self.of.kernel.symbols[symbol] else { return None };
+        extent.map(|extent| extent as f64)
     }
 
-    fn programs(&self, dim: usize) -> f64 {
-        let dim = self.of.kernel.grid[dim];
-        let (step, guess) = match dim.step {
+    fn add_programs(&mut self, dim: usize) {
+        let (kernel, dim) = (&self.of.kernel, self.of.kernel.grid[dim]);
+        let (step, extent) = match dim.step {
             Step::Tile(axis) => (self.length(axis) as f64, self.extent(axis)),
-            Step::Index(step) => (step.constant().map_or(1.0, |step| step as f64), UNKNOWN_EXTENT),
+            Step::Index(step) => (kernel.example(step).map_or(1.0, |step| step as f64), None),
         };
-        let span = dim
-            .end
-            .constant()
-            .zip(dim.begin.constant())
-            .map_or(guess, |(end, begin)| end as f64 - begin as f64);
-        (span / step).abs().ceil().max(1.0)
+        let span = kernel
+            .example(dim.end)
+            .zip(kernel.example(dim.begin))
+            .map(|(end, begin)| end as f64 - begin as f64);
+        let steps = (span.or(extent).unwrap_or(UNKNOWN_EXTENT) / step).abs().min(1e12);
+        self.profile.grid.push(steps.ceil().max(1.0));
+        self.profile.fill *= steps / steps.ceil().max(1.0);
     }
 
     /// An integer scalar's value in the program that is `share` of the way along the grid, on a loop's first turn.
@@ -251,28 +339,79 @@ impl Count<'_> {
         };
         Some(match *op {
             Op::Const(number) => number,
+            Op::Param(scalar) => Number::from_int(dtype, kernel.example(Size::Param(scalar))?.into()),
             Op::Length(axis) => Number::from_int(dtype, self.length(axis).into()),
             Op::ProgramId(dim) => Number::from_int(dtype, ((self.profile.grid[dim] - 1.0) * share) as i128),
             Op::Cast(a) => of(a)?.cast(dtype),
             // A run-time limit mostly cuts off only the last tile.
-            Op::Binary(BinaryOp::Min, a, b) if of(a).is_none() || of(b).is_none() => of(a).or(of(b))?,
-            Op::Binary(op, a, b) => of(a)?.binary(op, of(b)?),
+            Op::Binary(op, a, b) => match (of(a), of(b)) {
+                (Some(a), Some(b)) => a.binary(op, b),
+                (a, b) => a.or(b).filter(|_| op == BinaryOp::Min)?,
+            },
             _ => return None,
         })
     }
 
-    fn turns(&self, [begin, end, step]: [Value; 3], share: f64) -> f64 {
-        let [first, last, pace] =
-            [begin, end, step].map(|bound| self.typical(bound, share, 8).map(Number::as_float));
-        let guess = if let Some(&Op::Length(axis)) = self.of.kernel.op(step) {
-            self.extent(axis)
-        } else {
-            16.0 * pace.unwrap_or(1.0)
-        };
-        (last.zip(first).map_or(guess, |(last, first)| last - first) / pace.unwrap_or(1.0))
-            .abs()
-            .ceil()
-            .clamp(1.0, 1e9)
+    /// The turns of the loop `around` in the first program and in the last. Where data decides them, those are
+    /// the fewest and the most.
+    fn turns(&self, around: Inst, bounds: [Value; 3]) -> [f64; 2] {
+        [0.0, 1.0].map(|share| {
+            let [first, last, pace] = bounds.map(|bound| self.typical(bound, share, 8).map(Number::as_float));
+            let pace = pace.unwrap_or(1.0).abs();
+            let tiled =
+                if let Some(&Op::Length(axis)) = self.of.kernel.op(bounds[2]) { Some(axis) } else { None };
+            let known = last.zip(first).map(|(last, first)| (last - first).abs());
+            let guess = || match self.of.walks.get(&around) {
+                Some(Walk { size, sharing }) if !sharing.is_empty() => {
+                    size / sharing.iter().map(|&dim| self.profile.grid[dim]).product::<f64>() * (0.5 + share)
+                }
+                Some(walk) => walk.size,
+                None => tiled.map_or(16.0 * pace, |_| UNKNOWN_EXTENT),
+            };
+            (known.or(tiled.and_then(|axis| self.extent(axis))).unwrap_or_else(guess) / pace)
+                .ceil()
+                .clamp(1.0, 1e9)
+        })
+    }
+
+    /// Counts a loop, and returns the words that it keeps live.
+    fn count_loop(&mut self, around: Inst, repeats: f64) -> f64 {
+        let (kernel, results) = (&self.of.kernel, &self.of.kernel.insts[around].results);
+        let Op::For { begin, end, step, body, .. } = kernel.insts[around].op else { unreachable!("a loop") };
+        let split = self.of.split.iter().position(|split| split.around == around);
+        let team = if self.of.summing_loop == Some(around) { self.profile.team } else { 1 };
+        if team > 1 {
+            self.profile.split_sums = results.iter().map(|&sum| self.lanes(sum)).sum();
+        }
+        let whole = self.turns(around, [begin, end, step]);
+        let [first, last] =
+            whole.map(|turns| (turns / f64::from(team * split.map_or(1, |_| self.profile.parts))).ceil());
+        let is_uneven = last > 2.0 * first;
+        self.profile.is_uneven |= is_uneven;
+        let repeats = repeats * if is_uneven { (first + last) / 2.0 } else { last };
+        let is_innermost =
+            kernel.walk(body).iter().all(|&inner| !matches!(kernel.insts[inner].op, Op::For { .. }));
+        self.pass += u32::from(self.of.uses.place(around).0 == kernel.body);
+        let Some(at) = split else { return self.region(body, repeats, is_innermost) };
+
+        let (split, mut handed, mut shadows) = (&self.of.split[at], 0.0, 0.0);
+        for (carried, &result) in split.carried.iter().zip(results) {
+            let bytes =
+                self.lanes(carried.merged_value(kernel, result)) * f64::from(kernel.dtype(result).bytes());
+            handed += bytes * (1 + carried.shadows.len()) as f64;
+            shadows += self.lanes(result) * carried.shadows.len() as f64;
+        }
+        let readers = usize::from(split.is_scan) + self.of.split.len() - 1 - at;
+        self.profile.split_turns = self.profile.split_turns.max(whole[1]);
+        self.profile.handed_bytes += handed;
+        self.profile.stored_bytes += handed;
+        self.profile.earlier_parts_bytes += handed * f64::from(self.profile.parts) * readers as f64;
+        if split.is_scan {
+            self.has_effects = false;
+            self.region(body, repeats, is_innermost);
+            (self.has_effects, self.pass) = (true, self.pass + 1);
+        }
+        self.region(body, repeats, is_innermost) + shadows
     }
 
     /// Counts `repeats` runs of `region`, and returns the most words that it keeps live.
@@ -334,27 +473,9 @@ impl Count<'_> {
         let lanes = self.lanes(block);
         self.profile.largest = self.profile.largest.max(self.resident_lanes(block));
         self.profile.scalar_operations += repeats;
-        let (mut plain, mut special) = (if self.of.is_free[block] { 0.0 } else { 1.0 }, 0.0);
+        let mut plain = if self.of.is_free[block] { 0.0 } else { repeats * lanes };
         match data.op {
-            Op::For { begin, end, step, body, .. } => {
-                let blocks = if self.of.summing_loop == Some(inst) { self.profile.team } else { 1 };
-                if blocks > 1 {
-                    self.profile.split_sums = data.results.iter().map(|&sum| self.lanes(sum)).sum();
-                }
-                let [first, last] = [0.0, 1.0]
-                    .map(|share| (self.turns([begin, end, step], share) / f64::from(blocks)).ceil());
-                self.profile.is_uneven |= last > 2.0 * first;
-                let is_innermost =
-                    kernel.walk(body).iter().all(|&inner| !matches!(kernel.insts[inner].op, Op::For { .. }));
-                return (
-                    self.region(
-                        body,
-                        repeats * if self.profile.is_uneven { (first + last) / 2.0 } else { first },
-                        is_innermost,
-                    ),
-                    0.0,
-                );
-            }
+            Op::For { .. } => return (self.count_loop(inst, repeats), 0.0),
             Op::While { .. } | Op::If { .. } => {
                 return (
                     data.op
@@ -366,12 +487,18 @@ impl Count<'_> {
                 );
             }
             Op::Load(ref access) | Op::Store(ref access, _) | Op::Atomic { ref access, .. } => {
-                let bytes = self.access(
-                    access,
-                    block,
-                    repeats * if matches!(data.op, Op::Atomic { .. }) { 8.0 } else { 1.0 },
-                );
                 let is_load = matches!(data.op, Op::Load(_));
+                if !is_load && !self.has_effects {
+                    return (0.0, 0.0);
+                }
+                let bytes = self.access(access, block, repeats, is_load);
+                if matches!(data.op, Op::Atomic { .. }) {
+                    self.profile.atomic_bytes += repeats * lanes * f64::from(kernel.dtype(block).bytes());
+                }
+                // The parts of a split loop store what they carry, and leave the rest to a merge.
+                if !is_load && !in_innermost_loop && self.profile.handed_bytes == 0.0 {
+                    self.profile.stored_bytes += repeats * bytes;
+                }
                 self.profile.staged_bytes +=
                     if is_load && self.of.is_free[block] && !in_innermost_loop { bytes } else { 0.0 };
                 return (0.0, if is_load { bytes } else { 0.0 });
@@ -385,16 +512,17 @@ impl Count<'_> {
                 self.profile.reduced_lanes += repeats * self.lanes(data.results[0]);
             }
             Op::Scan { .. } => {
-                (self.profile.reductions, plain) = (self.profile.reductions + 2.0 * repeats, 8.0)
+                self.profile.reductions += 2.0 * repeats;
+                self.profile.scanned_lanes += repeats * lanes * data.results.len() as f64;
             }
             Op::Unary(UnaryOp::Neg | UnaryOp::Abs | UnaryOp::Not, _) => {}
             Op::Unary(..) | Op::Binary(BinaryOp::Div | BinaryOp::Pow, ..) => {
-                (plain, special) = (3.0 * plain, plain)
+                self.profile.special_operations += plain
             }
             _ => {}
         }
-        self.profile.lane_operations += repeats * lanes * plain;
-        self.profile.special_operations += repeats * lanes * special;
+        self.profile.lane_operations += plain;
+        self.outer_operations += if in_innermost_loop { 0.0 } else { plain };
         (0.0, 0.0)
     }
 
@@ -441,27 +569,17 @@ impl Count<'_> {
         }
     }
 
-    /// The elements that `access` reaches over the whole kernel. A size that is not compiled in is taken from
-    /// the loop that walks it.
-    fn reach(&self, access: &Access, axes: &[Axis]) -> f64 {
-        let (kernel, tensor) = (&self.of.kernel, &self.of.kernel.tensors[access.tensor]);
-        let walked = |index: Value| {
-            let mut along = (0..axes.len()).filter(|&dim| self.of.varies[index] >> dim & 1 == 1);
-            let (Some(dim), None) = (along.next(), along.next()) else { return None };
-            let Axis::Symbol(symbol) = axes[dim] else { return None };
-            let SymbolDef::Tuned { extent, .. } = kernel.symbols[symbol] else { return None };
-            extent
-        };
-        let length = |((size, stride), &index): ((&Size, &Size), &Value)| match size.constant() {
+    /// The elements of `tensor`.
+    fn reach(&self, tensor: &TensorParam) -> f64 {
+        let length = |(&size, stride): (&Size, &Size)| match self.of.kernel.example(size) {
             _ if stride.constant() == Some(0) => 1.0,
-            Some(size) => size as f64,
-            None => walked(index).map_or(UNKNOWN_SIZE, |extent| extent as f64),
+            size => size.map_or(UNKNOWN_SIZE, |size| size as f64),
         };
-        tensor.sizes.iter().zip(&tensor.strides).zip(&access.indices).map(length).product()
+        tensor.sizes.iter().zip(&tensor.strides).map(length).product()
     }
 
     /// Counts an access to `block`, and returns the bytes of it that exist at once.
-    fn access(&mut self, access: &Access, block: Value, repeats: f64) -> f64 {
+    fn access(&mut self, access: &Access, block: Value, repeats: f64, is_load: bool) -> f64 {
         let (tensor, axes) = (&self.of.kernel.tensors[access.tensor], &self.of.kernel.ty(block).axes);
         let element_bytes = f64::from(tensor.dtype.bytes());
         let bytes = axes.iter().map(|&axis| self.length(axis) as f64).product::<f64>() * element_bytes;
@@ -470,7 +588,7 @@ impl Count<'_> {
             .strides
             .iter()
             .zip(&access.indices)
-            .filter_map(|(stride, &index)| Some((Size::constant(*stride)?, index)))
+            .filter_map(|(stride, &index)| Some((self.of.kernel.example(*stride)?, index)))
             .collect();
         order.sort_unstable();
         let mut run = 1;
@@ -479,13 +597,18 @@ impl Count<'_> {
             run *= along.filter(|_| stride == run).map_or(1, |dim| self.length(axes[dim]) as i64);
         }
         let run_bytes = run as f64 * element_bytes;
-        let at = ferrion_ir::EntityRef::index(access.tensor);
-        self.requested[at] += bytes * repeats;
-        self.reached[at] = self.reached[at].max(self.reach(access, axes) * element_bytes);
+        let reach = self.reach(tensor) * element_bytes;
+        let traffic = &mut self.traffic[ferrion_ir::EntityRef::index(access.tensor)];
+        traffic.reach = reach;
+        *if is_load { &mut traffic.read } else { &mut traffic.written } += bytes * repeats;
+        if is_load && std::mem::replace(&mut traffic.pass, self.pass) != self.pass {
+            traffic.passes += 1.0;
+        }
         self.profile.cache_bytes += bytes * repeats * (32.0 / run_bytes).max(1.0);
         self.profile.scattered_bytes += bytes * repeats * (32.0 / run_bytes);
-        self.profile.lane_operations +=
-            repeats * bytes / run_bytes.min(16.0) * if self.of.is_free[block] { 0.0 } else { 3.0 };
+        if !self.of.is_free[block] {
+            self.profile.accesses += repeats * bytes / run_bytes.min(16.0);
+        }
         self.resident_lanes(block) * element_bytes
     }
 }

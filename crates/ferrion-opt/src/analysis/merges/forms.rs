@@ -144,6 +144,9 @@ impl Form {
 pub struct Forms<'a> {
     state: &'a State<'a>,
     known: HashMap<Value, Form>,
+    /// For a linear form, the dimensions along which it repeats the carried value, as bits. A scan adds its
+    /// carry to a whole chunk, and takes the next one from the last lane.
+    repeats: HashMap<Value, u32>,
 }
 
 impl<'a> Forms<'a> {
@@ -160,7 +163,7 @@ impl<'a> Forms<'a> {
                 known.insert(value, Form::Shift { exponent, bare: true });
             }
         }
-        let mut forms = Forms { state, known };
+        let mut forms = Forms { state, known, repeats: HashMap::new() };
         forms.visit(state.body);
         forms.get(state.yields[slot])
     }
@@ -202,11 +205,40 @@ impl<'a> Forms<'a> {
                     let last = yielded(self, body, held).either(self.get(inits[held]));
                     (0..results.len()).map(|slot| last.clone().filter(|_| slot == held)).collect()
                 }
-                _ => vec![self.form(inst)],
+                _ => {
+                    let repeats = self.repeats(inst);
+                    self.repeats.extend(repeats.map(|dims| (results[0], dims)));
+                    vec![repeats.and_then(|_| self.form(inst))]
+                }
             };
             for (&result, form) in results.iter().zip(forms) {
                 self.known.entry(result).or_insert(form.unwrap_or(Form::Other));
             }
+        }
+    }
+
+    /// `None` if `inst` mixes lanes of the carried value.
+    fn repeats(&self, inst: Inst) -> Option<u32> {
+        let (kernel, data) = (self.state.kernel, &self.state.kernel.insts[inst]);
+        let own =
+            data.op.operands().into_iter().filter(|&it| matches!(self.get(it), Form::Own(_) | Form::Linear));
+        let mut all = own.map(|operand| self.repeats.get(&operand).copied().unwrap_or(0));
+        let Some(dims) = all.next() else { return Some(0) };
+        let axes = &kernel.ty(data.results[0]).axes;
+        let repeats = |dim: usize| dims >> dim & 1 == 1;
+        match data.op {
+            Op::View { dims: ref sources, .. } => {
+                let is_new = |dim: usize| sources[dim].map_or(!is_unit(kernel, axes[dim]), repeats);
+                Some((0..axes.len()).map(|dim| u32::from(is_new(dim)) << dim).sum())
+            }
+            Op::Gather { dim, .. } => {
+                (repeats(dim) && is_unit(kernel, axes[dim])).then_some(dims & !(1 << dim))
+            }
+            Op::Reduce { dim, .. } => {
+                repeats(dim).then_some(dims & ((1 << dim) - 1) | dims >> (dim + 1) << dim)
+            }
+            Op::Reshape(_) => (dims == 0).then_some(0),
+            _ => all.all(|other| other == dims).then_some(dims),
         }
     }
 
@@ -222,9 +254,20 @@ impl<'a> Forms<'a> {
             }
             Op::View { source, ref dims } => {
                 let form = self.get(source).moved(dims)?;
-                let keeps_lanes = dims.iter().flatten().is_sorted()
-                    && dims.iter().zip(&ty.axes).all(|(dim, &axis)| dim.is_some() || is_unit(kernel, axis));
-                (keeps_lanes || matches!(form, Form::Shift { .. } | Form::Weight { .. })).then_some(form)
+                let is_admitted = match form {
+                    Form::Shift { .. } | Form::Weight { .. } => return Some(form),
+                    Form::Own(_) | Form::Linear => true,
+                    _ => dims.iter().zip(&ty.axes).all(|(dim, &axis)| dim.is_some() || is_unit(kernel, axis)),
+                };
+                (is_admitted && dims.iter().flatten().is_sorted()).then_some(form)
+            }
+            Op::Gather { source, index, .. } if !self.state.reads[index] => {
+                Some(self.get(source)).filter(|form| matches!(form, Form::Own(_) | Form::Linear))
+            }
+            Op::Reduce { ref inputs, combine: Combine::Binary(Add), .. }
+                if self.get(inputs[0]).is_linear() =>
+            {
+                Some(Form::Linear)
             }
             Op::Reshape(a) => Some(self.get(a)).filter(|form| matches!(form, Form::Own(_) | Form::Linear)),
             Op::Unary(UnaryOp::Neg, a) => self.get(a).negated(),

@@ -57,7 +57,9 @@ impl Cut<'_> {
     /// Past the true length of a covering axis every lane is masked, so those chunks are left out.
     fn end(&self, rw: &mut Rewriter<'_>) -> Value {
         let Axis::Symbol(symbol) = self.outline.axis else { return self.int(rw, self.length) };
-        let SymbolDef::Covering { length, .. } = rw.old.symbols[symbol] else { unreachable!("a slice axis") };
+        let SymbolDef::Covering { length, .. } = rw.old.symbols[symbol] else {
+            return self.int(rw, self.length);
+        };
         let length = rw.emit(Op::Param(length), Type::scalar(rw.old.scalars[length].dtype));
         let (length, one) = (rw.cast(length, counting_dtype(self.length)), self.int(rw, 1));
         rw.binary(BinaryOp::Max, length, one)

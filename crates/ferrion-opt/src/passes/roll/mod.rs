@@ -54,7 +54,12 @@ fn cuttable_axes(kernel: &Kernel, of_dots: bool) -> Vec<Axis> {
 /// Cuts `axis` of an unspecialised kernel into chunks of `chunk` lanes, which get a new `Given` symbol.
 /// It gives `None` if the axis cannot be cut, or if one chunk would hold it.
 pub fn roll(kernel: &Kernel, axis: Axis, chunk: u64) -> Option<Kernel> {
-    let length = slice_length(kernel, axis).filter(|&length| (1..length).contains(&chunk))?;
+    cut(kernel, axis, slice_length(kernel, axis)?, chunk)
+}
+
+/// The same for any axis, whose `length` the caller has settled.
+pub(super) fn cut(kernel: &Kernel, axis: Axis, length: u64, chunk: u64) -> Option<Kernel> {
+    (1..length).contains(&chunk).then_some(())?;
     let kernel = remove_dead_code(kernel.clone());
     Some(emit::emit(&Outline::of(&kernel, axis)?, length, chunk))
 }

@@ -10,26 +10,29 @@ pub struct Ranges {
     bounds: [Value; 3],
     turns: Value,
     each: Value,
+    descends: bool,
 }
 
 impl Ranges {
     pub fn new(rw: &mut Rewriter<'_>, bounds: [Value; 3], parts: u32) -> Ranges {
+        let descends = rw.new.constant(bounds[2]).is_some_and(|step| step.as_int() < 0);
         let turns = count(rw, bounds);
         let [zero, parts] = [0, parts.into()].map(|number| rw.int_like(number, turns));
         let each = count(rw, [zero, turns, parts]);
-        Ranges { bounds, turns, each: apply(rw, Max, each, 1) }
+        Ranges { bounds, turns, each: apply(rw, Max, each, 1), descends }
     }
 
     /// The begin and the end of a part's loop.
     pub fn bounds(&self, rw: &mut Rewriter<'_>, part: Value) -> [Value; 2] {
         let [begin, end, step] = self.bounds;
+        let part = rw.cast(part, rw.new.dtype(begin));
         let [first, last] = [part, apply(rw, Add, part, 1)].map(|part| {
             let wanted = rw.binary(Mul, part, self.each);
             let skipped = rw.binary(Min, wanted, self.turns);
             let distance = rw.binary(Mul, skipped, step);
             rw.binary(Add, begin, distance)
         });
-        [first, rw.binary(Min, last, end)]
+        [first, rw.binary(if self.descends { Max } else { Min }, last, end)]
     }
 
     /// How many parts have a turn.
