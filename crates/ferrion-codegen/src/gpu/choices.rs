@@ -1,11 +1,12 @@
 //! A schedule with every gap filled, and with what the kernel or the target cannot do taken out.
 
+use super::decide::{Context, Nest};
 use super::roles::{MOST_THREADS, Roles};
 use super::thread::WARP;
 use super::transform::summing_loop;
 use super::{Feature, Target};
 use crate::Schedule;
-use ferrion_ir::{Error, ErrorKind, Kernel, Op, Result, Scalar, Size};
+use ferrion_ir::{Error, ErrorKind, Kernel, Op, Result, Scalar, Size, Step};
 use ferrion_opt::analysis::Uses;
 
 /// The names of this back end's options, and the values that each takes.
@@ -17,8 +18,10 @@ pub const CLUSTER: &str = "gpu_cluster";
 pub const STORE_BUFFERS: &str = "gpu_store_buffers";
 pub const BLOCKS: &str = "gpu_blocks_per_sm";
 pub const TEAM: &str = "gpu_blocks_per_program";
+pub const MULTIPLIER: &str = "gpu_sm_multiplier";
+pub const EARLY_START: &str = "gpu_early_start";
 pub const CLUSTER_SIZES: [i64; 6] = [1, 2, 3, 4, 6, 8];
-const OPTIONS: [(&str, &[i64]); 8] = [
+const OPTIONS: [(&str, &[i64]); 10] = [
     (TEAM, &CLUSTER_SIZES),
     (WGMMA, &[0, 1]),
     (TMA, &[0, 1]),
@@ -27,6 +30,8 @@ const OPTIONS: [(&str, &[i64]); 8] = [
     (CLUSTER, &[1, 2]),
     (STORE_BUFFERS, &[0, 1, 2, 4]),
     (BLOCKS, &[1, 2, 3, 4, 6, 8]),
+    (MULTIPLIER, &[1, 2, 4, 8, 16, 32, 64, 128]),
+    (EARLY_START, &[0, 1, 2]),
 ];
 
 /// The elements of a split sum pass through shared memory twice, and more would not fit.
@@ -45,6 +50,8 @@ pub struct Choices {
     pub coalesces_stores: bool,
     /// How many blocks walk over the programs, if not one each.
     pub resident_blocks: Option<u32>,
+    /// The loops whose turns those blocks walk over too.
+    pub nest: Option<Nest>,
     /// Blocks of a cluster that run neighbouring programs and share their loads.
     pub cluster: u32,
     /// Blocks of a cluster that run one program as if they were one block.
@@ -56,6 +63,9 @@ pub struct Choices {
     pub grouping: u32,
     pub skew: bool,
     pub ping_pong: bool,
+    /// Whether the launch may start before the kernel ahead of it has ended, and whether the next one may.
+    pub starts_early: bool,
+    pub starts_next: bool,
     /// Parameters that are above 0 whenever a program runs.
     pub positive: Vec<Scalar>,
 }
@@ -88,6 +98,10 @@ fn check(kernel: &Kernel, schedule: &Schedule) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn is_unit(step: Step) -> bool {
+    matches!(step, Step::Index(Size::Const(1)) | Step::Tile(ferrion_ir::Axis::UNIT))
 }
 
 /// Without `cp.async`, a load on its way takes registers, which hold one turn's.
@@ -140,16 +154,20 @@ impl Choices {
         // Layouts deal bits to warps, so they take a power of two.
         let warps = 1 << warps.clamp(1, MOST_THREADS / WARP).ilog2();
         let roles = Roles::new(target, warps, option(BLOCKS, 1), for_dots(TMA), for_dots(WGMMA));
-        let order = match &schedule.loop_order[..] {
+        let mut order: Vec<usize> = match &schedule.loop_order[..] {
             [] => (0..kernel.grid.len()).rev().collect(),
             order => order.to_vec(),
         };
+        // Blocks that wait for other ranks must all be on the GPU at once, and be numbered alike everywhere.
+        let waits = kernel.waits();
+        // Such a kernel's first dimension says in what order data is due, which no timing on one rank shows.
+        if waits && order.len() > 2 && is_unit(kernel.grid[0].step) {
+            order.sort_by_key(|&dim| dim == 0);
+        }
         let pairs_up = order
             .first()
             .and_then(|&dim| kernel.grid[dim].static_count())
             .is_some_and(|count| count.is_multiple_of(2));
-        // Blocks that wait for other ranks must all be on the GPU at once, and be numbered alike everywhere.
-        let waits = kernel.waits();
         let splits = summing_loop(kernel, &Uses::of(kernel)).is_some_and(|around| {
             let sums = kernel.insts[around].results.iter().map(|&sum| kernel.ty(sum).elements());
             sums.sum::<u64>() <= MOST_SPLIT_SUMS
@@ -165,6 +183,8 @@ impl Choices {
             (Size::Const(0..), Size::Param(end), Size::Const(1..)) => Some(end),
             _ => None,
         });
+        let multiplier = if waits || sums > 0 { 1 } else { option(MULTIPLIER, 1) };
+        let starts_early = target.has(Feature::EarlyStart) && option(EARLY_START, 1) > 0;
         Ok(Choices {
             roles,
             stages,
@@ -172,8 +192,10 @@ impl Choices {
             store_buffers: option(STORE_BUFFERS, 2),
             coalesces_stores: true,
             resident_blocks: (waits || (schedule.persistent == Some(true) && team * split == 1)).then_some(
-                (target.multiprocessors * roles.blocks_per_multiprocessor).next_multiple_of(cluster),
+                (target.multiprocessors * roles.blocks_per_multiprocessor * multiplier)
+                    .next_multiple_of(cluster),
             ),
+            nest: None,
             cluster,
             team,
             split,
@@ -181,8 +203,25 @@ impl Choices {
             grouping: schedule.l2_grouping.unwrap_or(1).clamp(1, 1 << 16),
             skew: roles.wgmma && for_dots(SKEW) && split == 1,
             ping_pong: roles.wgmma && option(PING_PONG, 0) == 1 && split == 1,
+            starts_early,
+            // The next kernel's blocks could keep out those of another stream that this one waits for.
+            starts_next: starts_early && !waits && option(EARLY_START, 1) == 1,
             positive: positive.collect(),
         })
+    }
+
+    /// The same with persistent blocks that walk over the turns of the kernel's [`Nest`], where that pays. Unless
+    /// the schedule says whether blocks persist, they do for dots, which fill a multiprocessor with one block.
+    pub fn dealing_turns(self, kernel: &Kernel, schedule: &Schedule, target: &Target) -> Choices {
+        let multiplies = kernel.insts.values().any(|inst| matches!(inst.op, Op::Dot { .. }));
+        let may_persist = schedule.persistent.unwrap_or(multiplies) && self.team * self.split == 1;
+        let blocks =
+            self.resident_blocks.unwrap_or(target.multiprocessors * self.roles.blocks_per_multiprocessor);
+        let nest = may_persist.then(|| Context::new(kernel, target, &self).nest(blocks)).flatten();
+        let Some(nest) = nest else { return self };
+        let pairs_groups = self.order.first().is_some_and(|dim| nest.group_dims.contains(dim));
+        let cluster = if pairs_groups { 1 } else { self.cluster };
+        Choices { resident_blocks: Some(blocks.next_multiple_of(cluster)), nest: Some(nest), cluster, ..self }
     }
 
     /// The same with less shared memory, if anything is left to give.

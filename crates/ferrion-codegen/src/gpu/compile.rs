@@ -4,7 +4,9 @@ use super::choices::{Choices, team};
 use super::decide::Context;
 use super::lower::{Lowered, lower};
 use super::print::{Declaration, print};
-use super::transform::{legalise, linearise, sink_below_dots, skew, skip_zero_adds, split_sum};
+use super::transform::{
+    cover_dots, flatten, legalise, linearise, sink_below_dots, skew, skip_zero_adds, split_sum,
+};
 use super::{Compiled, Target, remarks};
 use crate::{Remark, Schedule};
 use ferrion_ir::{Axis, Error, ErrorKind, Kernel, Result};
@@ -31,6 +33,22 @@ pub fn compile(
     run_passes(kernel, schedule, target, stages).map_err(|error| error.at(&kernel.locations[kernel.loc]))
 }
 
+/// The passes that fix the block sizes and leave only what a GPU can do. It gives each rollable axis's chunk too.
+pub(crate) fn legal_tiles(
+    kernel: &Kernel,
+    schedule: &Schedule,
+    target: &Target,
+    stages: &mut Stages,
+) -> Result<(Kernel, Vec<Option<u64>>)> {
+    let chunks = chunks(kernel, schedule, team(kernel, schedule, target))?;
+    let mut tiles =
+        stages.after("roll", roll_large_dots(roll_long_dots(roll_all(kernel, &chunks)), schedule)?)?;
+    tiles = stages.after("prepare", prepare(&tiles, schedule)?)?;
+    tiles = stages.after("skip_zero_adds", skip_zero_adds(tiles))?;
+    tiles = stages.after("pad", pad(&tiles))?;
+    Ok((stages.after("legalise", legalise(&tiles, target))?, chunks))
+}
+
 fn run_passes(
     kernel: &Kernel,
     schedule: &Schedule,
@@ -38,25 +56,21 @@ fn run_passes(
     stages: &mut Stages,
 ) -> Result<Compiled> {
     kernel.require_no_snippet()?;
-    let chunks = chunks(kernel, schedule, team(kernel, schedule, target))?;
-    let mut tiles =
-        stages.after("roll", roll_large_dots(roll_long_dots(roll_all(kernel, &chunks)), schedule)?)?;
-    tiles = stages.after("prepare", prepare(&tiles, schedule)?)?;
-    tiles = stages.after("skip_zero_adds", skip_zero_adds(tiles))?;
+    let (mut tiles, chunks) = legal_tiles(kernel, schedule, target, stages)?;
     let grid = tiles.grid.clone();
-    tiles = stages.after("pad", pad(&tiles))?;
-    tiles = stages.after("legalise", legalise(&tiles, target))?;
-    let mut choices = Choices::new(&tiles, schedule, target)?;
+    tiles = stages.after("flatten", flatten(tiles))?;
+    let mut choices = Choices::new(&tiles, schedule, target)?.dealing_turns(&tiles, schedule, target);
     check_sizes(&tiles, &choices)?;
     if choices.roles.wgmma {
         tiles = stages.after("sink", sink_below_dots(tiles))?;
     }
     let mut remarks = remarks::of_rows(kernel, schedule, &chunks, &choices);
     remarks.extend(remarks::of_loops(&tiles, &choices, target));
+    tiles = stages.after("linearise", linearise(&tiles, &choices))?;
     if choices.skew {
         tiles = stages.after("skew", skew(&tiles))?;
+        tiles = stages.after("cover_dots", cover_dots(tiles))?;
     }
-    tiles = stages.after("linearise", linearise(&tiles, &choices))?;
     tiles = stages.after("simplify", simplify(&tiles))?;
     match (choices.split > 1).then(|| split_sum(&tiles, choices.split)).flatten() {
         Some(split) => tiles = stages.after("split_sum", split)?,
@@ -66,7 +80,7 @@ fn run_passes(
         lower_to_fit(&tiles, &choices, target)?;
     remarks.extend(of_lowering);
     let cluster = choices.cluster_blocks();
-    let declaration = Declaration { threads, cluster, tensor_maps: tensor_maps.len() };
+    let declaration = Declaration { threads, cluster, tensor_maps: &tensor_maps };
     let (entry, source) = print(&program, target, &declaration);
     let architecture = format!("--gpu-architecture={}", target.architecture());
     Ok(Compiled {
@@ -83,7 +97,8 @@ fn run_passes(
         tensor_maps,
         grid,
         cluster,
-        blocks_per_program: choices.team * choices.split,
+        // The turns of one program may be work for every block.
+        blocks_per_program: choices.nest.and(choices.resident_blocks).unwrap_or(choices.team * choices.split),
         resident_blocks: choices.resident_blocks,
         calls_network: tiles.network_call().is_some(),
         program,

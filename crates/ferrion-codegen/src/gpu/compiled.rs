@@ -1,16 +1,17 @@
 //! What the GPU back end tells the runtime about a launch.
 
-use super::thread::Program;
+use super::thread::{Program, Stmt};
 use crate::Remark;
-use ferrion_ir::{GridDim, Size, Tensor};
+use ferrion_ir::{DType, GridDim, Size, Tensor};
 
 /// The arguments of one `cuTensorMapEncodeTiled`: no interleave, element strides of 1, zeros out of range.
-/// Elements are described as unsigned integers of `element_bytes`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TensorMap {
     /// The map's base address is this tensor's.
     pub tensor: Tensor,
     pub element_bytes: u32,
+    /// The elements' dtype, if stores through the map add. Otherwise they are described as unsigned integers.
+    pub sum: Option<DType>,
     /// Innermost first. A size of 0 at launch is encoded as 1; no copy then reads it.
     pub sizes: Vec<Size>,
     /// In elements, for every dimension but the innermost.
@@ -51,6 +52,11 @@ impl Compiled {
     /// the assertions that the first could only note. It waits for the first by itself, so it may be launched early.
     pub fn reporter(&self) -> Option<&'static str> {
         self.program.defers_failure.then_some(super::print::REPORTER)
+    }
+
+    /// Whether the entry itself waits for the kernel ahead of it in the stream, so that it may be launched early.
+    pub fn starts_early(&self) -> bool {
+        self.program.body.iter().any(|stmt| matches!(stmt, Stmt::WaitForEarlierKernel))
     }
 
     /// How many blocks to launch. There is nothing to do when it is 0.

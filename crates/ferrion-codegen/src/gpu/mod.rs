@@ -1,19 +1,19 @@
 //! The back end for NVIDIA GPUs.
 
-mod choices;
-mod compile;
+pub(crate) mod choices;
+pub(crate) mod compile;
 mod compiled;
-mod decide;
+pub(crate) mod decide;
 mod layout;
 mod lower;
 mod print;
-mod remarks;
+pub(crate) mod remarks;
 mod roles;
 pub mod simulate;
 mod space;
 mod target;
 pub mod thread;
-mod transform;
+pub(crate) mod transform;
 
 pub use compile::compile;
 pub use compiled::{Compiled, TensorMap};

@@ -38,7 +38,7 @@ pub fn of_rows(
     axes.into_iter().enumerate().filter_map(remark).collect()
 }
 
-/// For each loop with several dots, whether it will be skewed.
+/// The loops whose turns are dealt to all blocks, and for each loop with several dots, whether it will be skewed.
 pub fn of_loops(kernel: &Kernel, choices: &Choices, target: &Target) -> Vec<Remark> {
     let remark = |inst: Inst| {
         let Op::For { body, .. } = kernel.insts[inst].op else { return None };
@@ -58,5 +58,13 @@ pub fn of_loops(kernel: &Kernel, choices: &Choices, target: &Target) -> Vec<Rema
         };
         Some(Remark::on(kernel, last, verdict))
     };
-    kernel.walk(kernel.body).into_iter().filter(|_| target.has(Feature::Wgmma)).filter_map(remark).collect()
+    let dealt = choices.nest.iter().flat_map(|nest| &nest.loops).map(|&inst| {
+        Remark::on(
+            kernel,
+            inst,
+            (true, "the loop's turns are dealt to the blocks of one persistent grid".into()),
+        )
+    });
+    let loops = kernel.walk(kernel.body).into_iter().filter(|_| target.has(Feature::Wgmma));
+    dealt.chain(loops.filter_map(remark)).collect()
 }

@@ -18,6 +18,10 @@ pub enum Feature {
     MatrixStores,
     /// Atomic sums of vectors, and of bf16.
     VectorAtomics,
+    /// `griddepcontrol`: a kernel may start before the one ahead of it has ended.
+    EarlyStart,
+    /// Loads and stores at multicast addresses.
+    Multimem,
     /// The tensor memory accelerator, with the mbarriers that it signals.
     Tma,
     /// Clusters of blocks that reach each other's shared memory.

@@ -80,15 +80,15 @@ library! {
         record_event = c"cuEventRecord" (Handle, Handle) -> Status;
         elapsed = c"cuEventElapsedTime" (*mut f32, Handle, Handle) -> Status;
         destroy_event = c"cuEventDestroy_v2" (Handle) -> Status;
-        launch = c"cuLaunchKernel" (
-            Handle, // function
-            c_uint, c_uint, c_uint, // grid
-            c_uint, c_uint, c_uint, // block
-            c_uint, // dynamic shared memory
-            Handle, // stream
-            *mut *mut c_void, // parameters
-            *mut *mut c_void // extra
-        ) -> Status;
+        create_stream = c"cuStreamCreate" (*mut Handle, c_uint) -> Status;
+        destroy_stream = c"cuStreamDestroy_v2" (Handle) -> Status;
+        is_capturing = c"cuStreamIsCapturing" (Handle, *mut c_int) -> Status;
+        begin_capture = c"cuStreamBeginCapture_v2" (Handle, c_int) -> Status;
+        end_capture = c"cuStreamEndCapture" (Handle, *mut Handle) -> Status;
+        instantiate_graph = c"cuGraphInstantiateWithFlags" (*mut Handle, Handle, u64) -> Status;
+        launch_graph = c"cuGraphLaunch" (Handle, Handle) -> Status;
+        destroy_graph = c"cuGraphDestroy" (Handle) -> Status;
+        destroy_instance = c"cuGraphExecDestroy" (Handle) -> Status;
         launch_with = c"cuLaunchKernelEx" (*const LaunchConfig<'_>, Handle, *mut *mut c_void, *mut *mut c_void) -> Status;
         encode_tensor_map = c"cuTensorMapEncodeTiled" (
             *mut EncodedMap,

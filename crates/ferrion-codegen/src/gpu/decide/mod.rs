@@ -3,15 +3,20 @@
 mod access;
 mod dots;
 mod layouts;
+mod nest;
+mod order;
 mod precision;
 mod promotion;
 mod remarks;
 mod streams;
 mod tensor_box;
 mod values;
+mod watches;
 
 pub use access::Contiguity;
 pub use dots::{Operand, Product, STEP_BYTES, Unit, fills_wgmma, has_tensor_cores};
+pub use nest::Nest;
+pub use order::is_same_place;
 pub use promotion::{PART_DEPTH, is_promoted, part_registers};
 pub use streams::{Ring, Stream, Streams};
 pub use tensor_box::{BoxDim, TensorBox};
@@ -35,7 +40,10 @@ pub struct Context<'a> {
     /// Every instruction, in program order.
     pub order: Vec<Inst>,
     pub residence: SecondaryMap<Value, Residence>,
+    pub watches: Vec<Inst>,
     written: BTreeSet<u32>,
+    /// The alias sets that may change in ways that the watches do not order.
+    unwatched: BTreeSet<u32>,
 }
 
 pub struct Decisions {
@@ -43,7 +51,6 @@ pub struct Decisions {
     pub layouts: SecondaryMap<Value, Option<Layout>>,
     pub streams: Streams,
     pub roles: Roles,
-    /// The floats whose last bits can be seen in an output.
     pub exact: SecondaryMap<Value, bool>,
 }
 
@@ -52,7 +59,9 @@ impl<'a> Context<'a> {
         let (uses, order) = (Uses::of(kernel), kernel.walk(kernel.body));
         let residence = values::residences(kernel, &uses, &order);
         let (indices, written) = (Indices::of(kernel), written_alias_sets(kernel));
-        Context { kernel, target, choices, indices, uses, order, residence, written }
+        let watches = watches::find(kernel, &uses, &order);
+        let unwatched = watches::unwatched_alias_sets(kernel, &watches).unwrap_or_else(|| written.clone());
+        Context { kernel, target, choices, indices, uses, order, residence, watches, written, unwatched }
     }
 
     pub fn decide(&self) -> Decisions {
@@ -62,7 +71,12 @@ impl<'a> Context<'a> {
         let streams = Streams::find(self, &dots);
         let roles =
             if streams.rings.is_empty() { self.choices.roles.without_producer() } else { self.choices.roles };
-        Decisions { dots, layouts, streams, roles, exact: precision::exact_values(self) }
+        Decisions { dots, layouts, streams, roles, exact: self.exact_values() }
+    }
+
+    /// The floats whose last bits can be seen in an output.
+    pub fn exact_values(&self) -> SecondaryMap<Value, bool> {
+        precision::exact_values(self)
     }
 
     pub fn op(&self, inst: Inst) -> &'a Op {
@@ -83,18 +97,40 @@ impl<'a> Context<'a> {
 
     /// Whether nothing can change what `access` reads during the launch.
     pub fn is_read_only(&self, access: &Access) -> bool {
-        access.base.is_none() && !self.written.contains(&self.kernel.tensors[access.tensor].alias_set)
+        self.is_outside(access, &self.written)
     }
 
-    /// The loops around `inst`, innermost first.
+    /// Whether `access` may be made at any time after the watches before it.
+    pub fn may_fetch_ahead(&self, access: &Access) -> bool {
+        self.is_outside(access, &self.unwatched)
+    }
+
+    fn is_outside(&self, access: &Access, alias_sets: &BTreeSet<u32>) -> bool {
+        access.base.is_none()
+            && !self.kernel.multicast.contains(&access.tensor)
+            && !alias_sets.contains(&self.kernel.tensors[access.tensor].alias_set)
+    }
+
+    /// The instructions around `inst`, innermost first.
+    pub fn owners(&self, inst: Inst) -> Vec<Inst> {
+        std::iter::successors(Some(inst), |&inner| self.uses.owner(self.uses.place(inner).0))
+            .skip(1)
+            .collect()
+    }
+
+    /// The loops among them.
     pub fn loops_around(&self, inst: Inst) -> Vec<Inst> {
-        let owners = std::iter::successors(Some(inst), |&inner| self.uses.owner(self.uses.place(inner).0));
-        owners.skip(1).filter(|&owner| matches!(self.op(owner), Op::For { .. } | Op::While { .. })).collect()
+        let mut owners = self.owners(inst);
+        owners.retain(|&owner| matches!(self.op(owner), Op::For { .. } | Op::While { .. }));
+        owners
     }
 
     /// Whether this loop's turns are programs, between which nothing is ordered.
     pub fn is_program_loop(&self, inst: Inst) -> bool {
-        self.choices.resident_blocks.is_some() && self.uses.place(inst).0 == self.kernel.body
+        let has_groups = self.choices.nest.as_ref().is_some_and(|nest| nest.has_groups);
+        let is_outermost = |inst: Inst| self.uses.place(inst).0 == self.kernel.body;
+        self.choices.resident_blocks.is_some()
+            && self.uses.owner(self.uses.place(inst).0).is_none_or(|outer| has_groups && is_outermost(outer))
     }
 
     /// Whether this loop's turns are dealt to the blocks of a cluster.

@@ -26,6 +26,15 @@ impl Context<'_> {
                 Op::Store(access, _) => {
                     vec![self.of_width(inst, access), self.of_store(inst, access, wanted, tensor_stores)]
                 }
+                Op::Atomic { access, .. } if tensor_stores.contains(&inst) => {
+                    vec![Some((
+                        true,
+                        format!("`{}` is added to by TMA", self.kernel.tensors[access.tensor].name),
+                    ))]
+                }
+                Op::While { .. } if decided.streams.skeleton.insts.contains(&inst) => {
+                    vec![Some((true, "the producer waits, and then fetches ahead".into()))]
+                }
                 Op::For { .. } if self.is_split_loop(inst) => {
                     vec![Some((true, format!("the sum is split between {} blocks", self.choices.split)))]
                 }
@@ -125,11 +134,14 @@ impl Context<'_> {
                 Some(_) if stream.multicast => {
                     (true, format!("`{name}` is fetched ahead by TMA, once for the cluster{cut}"))
                 }
+                Some(_) if stream.mask().is_some() => {
+                    (true, format!("`{name}` is fetched ahead by TMA, and masked in shared memory{cut}"))
+                }
                 Some(_) => (true, format!("`{name}` is fetched ahead by TMA{cut}")),
                 None if self.choices.has_tma() => (
                     false,
                     format!(
-                        "`{name}` is fetched ahead by cp.async{cut}: TMA needs an aligned box with affine indices, masked only at its far ends"
+                        "`{name}` is fetched ahead by cp.async{cut}: TMA needs an aligned box with affine indices"
                     ),
                 ),
                 None if self.target.has(Feature::Tma) && !decided.dots.is_empty() => {
@@ -147,7 +159,7 @@ impl Context<'_> {
             {
                 return None;
             }
-            () if !self.is_read_only(access) => "the kernel may write it",
+            () if !self.may_fetch_ahead(access) => "the kernel may write it",
             () if run.element_bytes << run.uniform_vector < 4 => "its accesses are under 4 bytes",
             () if stages == 1 => "there is one stage",
             () => "the block is small, or its address is not known ahead",

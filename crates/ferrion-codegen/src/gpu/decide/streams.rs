@@ -39,11 +39,32 @@ pub struct Ring {
 pub struct Streams {
     pub rings: Vec<Ring>,
     /// What the producer runs.
-    pub skeleton: BTreeSet<Inst>,
+    pub skeleton: Slice,
     /// For each loop, what its threads copy ahead, and the instructions of its body that give the addresses.
     pub copied: BTreeMap<Inst, (Vec<Stream>, BTreeSet<Inst>)>,
     /// Instructions that only the producer or those addresses need.
     pub unneeded: BTreeSet<Inst>,
+}
+
+/// Some of a kernel's instructions, and which results of the loops and branches among them count.
+#[derive(Default)]
+pub struct Slice {
+    pub insts: BTreeSet<Inst>,
+    pub results: BTreeSet<Value>,
+}
+
+impl Slice {
+    fn extend(&mut self, other: Slice) {
+        self.insts.extend(other.insts);
+        self.results.extend(other.results);
+    }
+}
+
+impl Stream {
+    /// The mask that the consumers must apply to what has arrived.
+    pub fn mask(&self) -> Option<Value> {
+        self.tensor_box.as_ref()?.mask
+    }
 }
 
 impl Ring {
@@ -67,6 +88,12 @@ impl Streams {
     pub(super) fn find(context: &Context<'_>, dots: &BTreeMap<Inst, Product>) -> Streams {
         let mut streams = Streams::default();
         let mut produced = Vec::new();
+        let mut watching =
+            context.watches.iter().map(|&watch| skeleton_for(context, watch, inputs(context, watch)));
+        let mut watches = watching.try_fold(Slice::default(), |mut all, watch| {
+            all.extend(watch?);
+            Some(all)
+        });
         for &load in &context.order {
             let Some(layout) = shared_layout(context, dots, load) else { continue };
             let mut stream = Stream { load, layout, tensor_box: None, multicast: false };
@@ -78,7 +105,9 @@ impl Streams {
                 around.is_some_and(|around| !context.is_program_loop(around) && has_dots(around));
             let serves_dots =
                 in_dot_loop || dots.values().any(operand_of) || follows_promoted_sum(context, dots, &stream);
-            if let Some(skeleton) = serves_dots.then(|| produce(context, &mut stream)).flatten() {
+            if let Some(skeleton) =
+                serves_dots.then(|| produce(context, &mut stream, watches.is_some())).flatten()
+            {
                 streams.skeleton.extend(skeleton);
                 produced.push(stream);
             } else if let Some(around) = around.filter(|_| in_dot_loop || dots.is_empty())
@@ -92,17 +121,54 @@ impl Streams {
         // A producer that never runs ahead only costs registers.
         if produced.iter().any(|stream| !context.loops_around(stream.load).is_empty()) {
             streams.rings = rings(context, dots, produced);
+            let is_watched = streams.skeleton.insts.iter().any(|&inst| context.is_watched(inst));
+            if let Some(watches) = watches.take().filter(|_| is_watched) {
+                streams.skeleton.extend(watches);
+                context.watches.iter().for_each(|&watch| streams.leave_to_producer(context, watch));
+            }
         } else {
-            streams.skeleton.clear();
+            streams.skeleton = Slice::default();
         }
         context.order.iter().for_each(|&inst| streams.check_ahead(context, inst));
         streams.find_unneeded(context);
         streams
     }
 
+    /// Spares the consumers a watch if they wait for a load that follows it before they touch memory again.
+    fn leave_to_producer(&mut self, context: &Context<'_>, watch: Inst) {
+        let always_runs = |inst: Inst| {
+            matches!(*context.op(inst), Op::For { begin, end, step, .. }
+                if context.indices[begin].range.1 < context.indices[end].range.0 && context.plain_step(step).is_some())
+        };
+        let follows = |load: Inst| {
+            let around = context.owners(load);
+            self.of(load).is_some_and(|stream| stream.tensor_box.is_some())
+                && context.loops_around(watch).iter().all(|outer| around.contains(outer))
+                && std::iter::once(load).chain(around).all(|inner| {
+                    let region = context.uses.place(inner).0;
+                    context.uses.ancestor_in(region, watch).is_some()
+                        || context.uses.owner(region).is_some_and(always_runs)
+                })
+        };
+        let touches = |inst: Inst| {
+            let op = context.op(inst);
+            (op.has_effect() && !matches!(op, Op::Assert { .. })) || context.is_watched(inst)
+        };
+        let later = context.order.iter().copied().skip_while(|&inst| inst != watch);
+        let mut later = later.filter(|&inst| !context.is_in_watch(inst));
+        if later.find(|&inst| follows(inst) || touches(inst)).is_some_and(follows) {
+            self.unneeded.extend([watch]);
+            self.unneeded
+                .extend(context.op(watch).regions().into_iter().flat_map(|it| context.kernel.walk(it)));
+        }
+    }
+
     /// Moves an assertion on indices to where they are loaded ahead, so that nothing has to load them again.
     fn check_ahead(&mut self, context: &Context<'_>, inst: Inst) {
         let Op::Assert { condition, .. } = *context.op(inst) else { return };
+        if context.is_in_watch(inst) {
+            return;
+        }
         let (kernel, region) = (context.kernel, context.uses.place(inst).0);
         let around = context.uses.owner(region);
         let mut join = |ahead: &mut BTreeSet<Inst>, within: Region, most_elements: u64| {
@@ -110,14 +176,17 @@ impl Streams {
                 let inst = kernel.producer(value).expect("a slice holds results");
                 let op = context.op(inst);
                 let is_cheap = op.is_elementwise() || context.residence[value] != Residence::Stored;
-                kernel.ty(value).elements() <= most_elements && (is_cheap || ahead.contains(&inst))
+                op.regions().is_empty()
+                    && kernel.ty(value).elements() <= most_elements
+                    && (is_cheap || ahead.contains(&inst))
             };
             let Some(needed) = slice(context, within, vec![condition], is_at_hand) else { return false };
-            ahead.extend(needed.into_iter().chain([inst]));
+            ahead.extend(needed.insts.into_iter().chain([inst]));
             self.unneeded.insert(inst)
         };
-        let is_produced = around.map_or(!self.rings.is_empty(), |around| self.skeleton.contains(&around));
-        if !(is_produced && join(&mut self.skeleton, kernel.body, 1))
+        let is_produced =
+            around.map_or(!self.rings.is_empty(), |around| self.skeleton.insts.contains(&around));
+        if !(is_produced && join(&mut self.skeleton.insts, kernel.body, 1))
             && let Some((_, addresses)) = around.and_then(|around| self.copied.get_mut(&around))
         {
             join(addresses, region, u64::MAX);
@@ -141,7 +210,8 @@ impl Streams {
                     let copies_ahead = self.copied.values().any(|(list, addresses)| {
                         addresses.contains(&user) || list.iter().any(|stream| stream.load == user)
                     });
-                    let skips = self.unneeded.contains(&user) || self.is_streamed(user);
+                    let skips = self.unneeded.contains(&user)
+                        || self.of(user).is_some_and(|stream| stream.mask() != Some(result));
                     !skips || (copies_ahead && context.uses.place(user).0 != region)
                 };
                 !context.uses.yields(result).is_empty() || context.uses.users(result).iter().any(reads)
@@ -173,7 +243,7 @@ fn follows_promoted_sum(context: &Context<'_>, dots: &BTreeMap<Inst, Product>, s
 fn shared_layout(context: &Context<'_>, dots: &BTreeMap<Inst, Product>, load: Inst) -> Option<SharedLayout> {
     let Op::Load(access) = context.op(load) else { return None };
     let (value, run) = (context.result(load), context.contiguity(load));
-    let inner = run.dim.filter(|_| run.dense && context.is_read_only(access))?;
+    let inner = run.dim.filter(|_| run.dense && context.may_fetch_ahead(access))?;
     let operands = dots
         .values()
         .flat_map(|product| [&product.rows, &product.columns])
@@ -194,36 +264,74 @@ fn shared_layout(context: &Context<'_>, dots: &BTreeMap<Inst, Product>, load: In
     .then_some(layout)
 }
 
-/// The instructions that compute `values` from loop indices and whatever lies outside `within`, if `allowed`
-/// takes each, none has an effect, and no carried value is involved.
+/// What computes `values` from loop indices and whatever lies outside `within`, if it has no effect and `allowed`
+/// takes each result. A carried value counts as its loop's result, and the loop must lie in `within`.
 fn slice(
     context: &Context<'_>,
     within: Region,
     mut values: Vec<Value>,
     allowed: impl Fn(Value) -> bool,
-) -> Option<BTreeSet<Inst>> {
-    let mut found = BTreeSet::new();
+) -> Option<Slice> {
+    let (kernel, mut found) = (context.kernel, Slice::default());
     while let Some(value) = values.pop() {
-        match context.kernel.values[value].definition {
+        match kernel.values[value].definition {
             _ if !context.is_inside(within, value) => {}
             Definition::Param(region, index) => {
-                (index == 0 && matches!(context.op(context.uses.owner(region)?), Op::For { .. }))
+                let around = context.uses.owner(region)?;
+                (matches!(context.op(around), Op::For { .. }) && (index == 0 || region != within))
                     .then_some(())?;
+                values.extend(index.checked_sub(1).map(|slot| kernel.insts[around].results[slot]));
             }
-            Definition::Result(inst, _) => {
-                let op = context.op(inst);
-                let is_pure = match op {
-                    Op::Load(access) => context.is_read_only(access),
-                    _ => op.regions().is_empty() && !op.has_effect() && !matches!(op, Op::Dot { .. }),
+            Definition::Result(inst, slot) => {
+                let yielded = |region: Region| kernel.regions[region].yields[slot];
+                let operands = match *context.op(inst) {
+                    Op::For { begin, end, step, ref inits, body } => {
+                        vec![begin, end, step, inits[slot], yielded(body)]
+                    }
+                    Op::If { condition, then, otherwise } => {
+                        vec![condition, yielded(then), yielded(otherwise)]
+                    }
+                    Op::Load(ref access) if !context.may_fetch_ahead(access) => return None,
+                    Op::Dot { .. } => return None,
+                    ref op => (op.regions().is_empty() && !op.has_effect()).then(|| op.operands())?,
                 };
-                (is_pure && allowed(value)).then_some(())?;
-                if found.insert(inst) {
-                    values.extend(op.operands());
+                allowed(value).then_some(())?;
+                found.insts.insert(inst);
+                if found.results.insert(value) {
+                    values.extend(operands);
                 }
             }
         }
     }
     Some(found)
+}
+
+/// What `inst` and its regions read from outside.
+fn inputs(context: &Context<'_>, inst: Inst) -> Vec<Value> {
+    let (kernel, regions) = (context.kernel, context.op(inst).regions());
+    let inner = regions.iter().flat_map(|&region| kernel.walk(region));
+    let read = inner.chain([inst]).flat_map(|inst| {
+        let op = context.op(inst);
+        let yields =
+            op.regions().into_iter().flat_map(|region| kernel.regions[region].yields.iter().copied());
+        yields.chain(op.operands())
+    });
+    read.filter(|&value| !regions.iter().any(|&region| context.is_inside(region, value))).collect()
+}
+
+/// What the producer must run in order to come to `inst` with the scalars that are `needed`.
+fn skeleton_for(context: &Context<'_>, inst: Inst, mut needed: Vec<Value>) -> Option<Slice> {
+    let (kernel, owners) = (context.kernel, context.owners(inst));
+    for &owner in &owners {
+        match *context.op(owner) {
+            Op::For { begin, end, step, .. } => needed.extend([begin, end, step]),
+            Op::If { condition, .. } => needed.push(condition),
+            _ => return None,
+        }
+    }
+    let mut skeleton = slice(context, kernel.body, needed, |value| kernel.ty(value).elements() == 1)?;
+    skeleton.insts.extend(owners.into_iter().chain([inst]));
+    Some(skeleton)
 }
 
 /// The instructions of the loop `around` that the addresses of `stream` need, if they can run turns ahead.
@@ -237,34 +345,26 @@ fn copy_ahead(context: &Context<'_>, around: Inst, stream: &Stream) -> Option<BT
     let moves = operands.iter().any(|&operand| context.is_inside(body, operand));
     // An address that itself comes from a large block would have to wait for it.
     let is_light = |value: Value| {
-        context.residence[value] != Residence::Stored
-            || context.kernel.ty(value).elements() * 4 <= u64::from(stream.layout.bytes / run.element_bytes)
+        let is_small =
+            context.kernel.ty(value).elements() * 4 <= u64::from(stream.layout.bytes / run.element_bytes);
+        context.kernel.op(value).is_some_and(|op| op.regions().is_empty())
+            && (context.residence[value] != Residence::Stored || is_small)
     };
-    (is_ready && moves).then(|| slice(context, body, operands, is_light)).flatten()
+    let waits = context.watches.iter().any(|&watch| context.loops_around(watch).contains(&around));
+    (is_ready && moves && !waits).then(|| Some(slice(context, body, operands, is_light)?.insts)).flatten()
 }
 
 /// Hands `stream` to the producer, if it can be, and returns what the producer must run for it.
-fn produce(context: &Context<'_>, stream: &mut Stream) -> Option<BTreeSet<Inst>> {
-    let kernel = context.kernel;
+fn produce(context: &Context<'_>, stream: &mut Stream, can_watch: bool) -> Option<Slice> {
     let whole = context
         .choices
         .has_tma()
         .then(|| context.tensor_box(stream.load, &stream.layout, usize::MAX))
         .flatten()?;
-    let mut needed: Vec<Value> = whole.dims.iter().flat_map(|dim| dim.origin.terms.keys().copied()).collect();
-    let mut controls = Vec::new();
-    let mut inner = stream.load;
-    while let Some(owner) = context.uses.owner(context.uses.place(inner).0) {
-        match *context.op(owner) {
-            Op::For { begin, end, step, .. } => needed.extend([begin, end, step]),
-            Op::If { condition, .. } => needed.push(condition),
-            _ => return None,
-        }
-        controls.push(owner);
-        inner = owner;
-    }
-    let mut skeleton = slice(context, kernel.body, needed, |value| kernel.ty(value).elements() == 1)?;
-    let is_the_same_in_cluster = !skeleton.iter().any(|&inst| *context.op(inst) == Op::ProgramId(1));
+    let needed = whole.dims.iter().flat_map(|dim| dim.origin.terms.keys().copied()).collect();
+    let skeleton = skeleton_for(context, stream.load, needed)
+        .filter(|skeleton| can_watch || !skeleton.insts.iter().any(|&inst| context.is_watched(inst)))?;
+    let is_the_same_in_cluster = !skeleton.insts.iter().any(|&inst| *context.op(inst) == Op::ProgramId(1));
     let rows =
         stream.layout.outer.map_or(0, |outer| context.shape(context.result(stream.load)).bases(outer).len());
     // Each block of the cluster copies half of the rows for both.
@@ -273,8 +373,6 @@ fn produce(context: &Context<'_>, stream: &mut Stream) -> Option<BTreeSet<Inst>>
         .flatten();
     stream.multicast = half.is_some();
     stream.tensor_box = half.or(Some(whole));
-    skeleton.extend(controls);
-    skeleton.insert(stream.load);
     Some(skeleton)
 }
 
@@ -285,8 +383,16 @@ fn rings(context: &Context<'_>, dots: &BTreeMap<Inst, Product>, streams: Vec<Str
     };
     let mut turns: Vec<Vec<Stream>> = Vec::new();
     for stream in streams {
-        let (region, _, end) = span(&stream);
-        match turns.last_mut().filter(|turn| (span(&turn[0]).0, span(&turn[0]).2) == (region, end)) {
+        let (region, position, end) = span(&stream);
+        let joins = |turn: &&mut Vec<Stream>| {
+            let (own, first, last) = span(&turn[0]);
+            let is_between = |&watch: &Inst| {
+                let holder = context.uses.ancestor_in(region, watch);
+                holder.is_some_and(|holder| (first..position).contains(&context.uses.place(holder).1))
+            };
+            (own, last) == (region, end) && !context.watches.iter().any(is_between)
+        };
+        match turns.last_mut().filter(joins) {
             Some(turn) => turn.push(stream),
             None => turns.push(vec![stream]),
         }

@@ -1,5 +1,5 @@
-//! Accesses that the tensor memory accelerator can make: boxes of a tensor, cut off only at its edges.
-//! The limits are those of `cuTensorMapEncodeTiled`.
+//! Accesses that the tensor memory accelerator can make: boxes of a tensor. It cuts them off at the tensor's edges,
+//! and leaves any other mask to the threads. The limits are those of `cuTensorMapEncodeTiled`.
 
 use super::Context;
 use crate::gpu::TensorMap;
@@ -21,7 +21,7 @@ pub struct BoxDim {
     pub may_be_wide: bool,
     pub may_be_empty: bool,
     pub size: Size,
-    stride: Size,
+    pub stride: Size,
 }
 
 /// What a mask asks of an index.
@@ -40,6 +40,8 @@ pub struct TensorBox {
     pub map: TensorMap,
     /// The block's bits that one copy covers.
     pub covered: u32,
+    /// The access's mask, if the copies do not heed it.
+    pub mask: Option<Value>,
 }
 
 /// The lesser of two sizes, if that is known.
@@ -51,14 +53,20 @@ fn lesser(first: Option<Size>, second: Size) -> Option<Size> {
 }
 
 impl Context<'_> {
-    /// The copies that make the access `inst` to or from `layout`, each of at most `row_bits` bits of rows.
-    pub fn tensor_box(&self, inst: Inst, layout: &SharedLayout, row_bits: usize) -> Option<TensorBox> {
-        let access = self.op(inst).access().filter(|access| access.base.is_none())?;
+    /// The dimensions of a map whose edges stand for the mask of the access `inst`, which is dense along `inner`.
+    pub fn box_dims(&self, inst: Inst, inner: usize) -> Option<Vec<BoxDim>> {
+        self.dims_of_map(inst, inner, false)
+    }
+
+    /// A map that `ignores_mask` covers the whole tensor, which keeps any box from reaching outside it.
+    fn dims_of_map(&self, inst: Inst, inner: usize, ignores_mask: bool) -> Option<Vec<BoxDim>> {
+        let access = self.op(inst).access()?;
+        (access.base.is_none() && !self.kernel.multicast.contains(&access.tensor)).then_some(())?;
         let tensor = &self.kernel.tensors[access.tensor];
         let (shape, element_bytes) = (self.shape(self.accessed(inst)), tensor.dtype.bytes());
         let is_aligned = |multiple: u64| multiple.saturating_mul(element_bytes.into()) >= VECTOR_BYTES.into();
         let mut limits = Vec::new();
-        if let Some(mask) = access.mask {
+        if let Some(mask) = access.mask.filter(|_| !ignores_mask) {
             self.limits(inst, mask, &mut limits)?;
         }
         let mut dims = Vec::new();
@@ -87,13 +95,15 @@ impl Context<'_> {
             let dim = BoxDim {
                 origin: affine.origin(),
                 along,
-                may_be_wide: !own.is_empty() && (i32::try_from(low).is_err() || i32::try_from(high).is_err()),
-                may_be_empty: own.contains(&Limit::BelowAny(size)),
+                may_be_wide: (ignores_mask || !own.is_empty())
+                    && (i32::try_from(low).is_err() || i32::try_from(high).is_err()),
+                may_be_empty: own.contains(&Limit::BelowAny(size))
+                    || (ignores_mask && size.constant().is_none()),
                 size: end.unwrap_or(size),
                 stride,
             };
-            if along == Some(layout.inner) {
-                let starts_well = is_aligned(self.indices[index].dims[layout.inner].start_multiple);
+            if along == Some(inner) {
+                let starts_well = is_aligned(self.indices[index].dims[inner].start_multiple);
                 (stride == Size::Const(1) && starts_well).then_some(())?;
                 dims.insert(0, dim);
             } else if size != Size::Const(1) || along.is_some() || !own.is_empty() {
@@ -109,12 +119,21 @@ impl Context<'_> {
         };
         let possible = limits.is_empty()
             && tensor.alignment >= VECTOR_BYTES
-            && layout.width >= VECTOR_BYTES
             && (1..=MOST_DIMS).contains(&dims.len())
             && (0..shape.rank()).all(is_run_once)
             && dims.iter().all(is_countable);
-        possible.then_some(())?;
+        possible.then_some(dims)
+    }
 
+    /// The copies that make the access `inst` to or from `layout`, each of at most `row_bits` bits of rows.
+    pub fn tensor_box(&self, inst: Inst, layout: &SharedLayout, row_bits: usize) -> Option<TensorBox> {
+        let access = self.op(inst).access().filter(|_| layout.width >= VECTOR_BYTES)?;
+        let (dims, mask) = match self.box_dims(inst, layout.inner) {
+            Some(dims) => (dims, None),
+            None => (self.dims_of_map(inst, layout.inner, true)?, access.mask),
+        };
+        let (shape, dtype) = (self.shape(self.accessed(inst)), self.kernel.tensors[access.tensor].dtype);
+        let element_bytes = dtype.bytes();
         let mut covered = 0;
         let mut side = |dim: &BoxDim| {
             let most = match dim.along {
@@ -132,6 +151,7 @@ impl Context<'_> {
         let map = TensorMap {
             tensor: access.tensor,
             element_bytes,
+            sum: matches!(self.op(inst), Op::Atomic { .. }).then_some(dtype),
             sizes: dims.iter().map(|dim| dim.size).collect(),
             strides: dims[1..].iter().map(|dim| dim.stride).collect(),
             box_sizes: dims.iter().map(&mut side).collect(),
@@ -139,7 +159,7 @@ impl Context<'_> {
         };
         // Each copy must start where the swizzle's pattern does.
         let starts_well = element_bytes << covered.count_ones() >= 8 * layout.width;
-        starts_well.then_some(TensorBox { dims, map, covered })
+        starts_well.then_some(TensorBox { dims, map, covered, mask })
     }
 
     /// Splits `mask` into limits on affine indices, which the host must know.

@@ -3,14 +3,31 @@
 use super::Lowering;
 use super::global::Places;
 use crate::gpu::Feature;
+use crate::gpu::decide::Contiguity;
+use crate::gpu::layout::Layout;
 use crate::gpu::thread::{Expr, Stmt, Var};
 use ferrion_ir::{AtomicOp, DType, Inst, MemoryOrder, Number, Op, Value};
 
 impl Lowering<'_> {
     pub(super) fn atomic(&mut self, inst: Inst) {
-        let Op::Atomic { op, value, expected, order, .. } = *self.cx.op(inst) else { return };
-        let (result, run) = (self.cx.result(inst), self.cx.contiguity(inst));
-        let places = self.places(inst, &run, &self.layout_of(result));
+        let (run, layout) = (self.cx.contiguity(inst), self.layout_of(self.cx.result(inst)));
+        let by_threads = |this: &mut Self| this.update(inst, &run, &layout);
+        if !(self.adds_vectors(inst) && self.tensor_store(inst, &run, &layout, by_threads)) {
+            by_threads(self);
+        }
+    }
+
+    /// Whether `inst` is a sum that the hardware can make of many elements at once.
+    fn adds_vectors(&self, inst: Inst) -> bool {
+        self.cx.target.has(Feature::VectorAtomics)
+            && self.cx.kernel.shared.is_empty()
+            && self.cx.blind_update(inst) == Some(AtomicOp::Add)
+            && matches!(self.cx.kernel.dtype(self.cx.result(inst)), DType::F32 | DType::F16 | DType::BF16)
+    }
+
+    fn update(&mut self, inst: Inst, run: &Contiguity, layout: &Layout) {
+        let Op::Atomic { value, expected, order, .. } = *self.cx.op(inst) else { return };
+        let (result, places) = (self.cx.result(inst), self.places(inst, run, layout));
         let layout = &places.layout;
         [value].into_iter().chain(expected).for_each(|operand| self.require(operand, layout));
         // One thread releases or acquires for the whole program, so the others meet it at a barrier.
@@ -19,11 +36,7 @@ impl Lowering<'_> {
         }
         self.touch_global(inst, layout);
         let (dtype, is_read) = (self.cx.kernel.dtype(result), self.cx.uses.count(result) > 0);
-        let has_vectors = self.cx.target.has(Feature::VectorAtomics)
-            && self.cx.kernel.shared.is_empty()
-            && (op, order, is_read) == (AtomicOp::Add, MemoryOrder::Relaxed, false)
-            && matches!(dtype, DType::F32 | DType::F16 | DType::BF16);
-        if has_vectors && places.vector > 0 {
+        if self.adds_vectors(inst) && places.vector > 0 {
             return self.add_vectors(inst, value, &places);
         }
         let olds = is_read.then(|| self.declare("old", dtype, layout, false));
@@ -35,6 +48,7 @@ impl Lowering<'_> {
             }
         });
         if matches!(order, MemoryOrder::Acquire | MemoryOrder::AcqRel) {
+            self.fence_aliases();
             self.barrier();
         }
         if let Some(olds) = olds {

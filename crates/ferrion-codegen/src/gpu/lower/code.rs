@@ -109,6 +109,22 @@ impl Lowering<'_> {
         }
     }
 
+    /// The statements of one arm of a branch that all threads take alike. What it computes is forgotten, and a
+    /// barrier in it counts for nothing afterwards. It must not need a dot that is in flight.
+    pub(super) fn arm(&mut self, fill: impl FnOnce(&mut Self)) -> Vec<Stmt> {
+        let (before, region) = (self.hazards.pending.clone(), self.scope().region);
+        let body = self.block(|this| this.scoped(region, fill));
+        self.hazards.merge(before);
+        body
+    }
+
+    /// Emits `fill` for a thread that runs it by itself. All of its blocks have one element.
+    pub(super) fn alone(&mut self, thread: u32, fill: impl FnOnce(&mut Self)) {
+        self.is_alone = true;
+        self.when(self.thread.clone().equals(thread), fill);
+        self.is_alone = false;
+    }
+
     /// Emits what `fill` does for the threads in which `condition` holds.
     pub(super) fn when(&mut self, condition: Expr, fill: impl FnOnce(&mut Self)) {
         match condition.constant() {

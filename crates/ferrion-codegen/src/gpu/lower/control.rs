@@ -28,21 +28,31 @@ impl Lowering<'_> {
     }
 
     /// Registers for the carried `params`, starting as `inits`.
-    fn carry(&mut self, params: &[Value], inits: &[Value]) -> Vec<Registers> {
+    pub(super) fn carry(&mut self, params: &[Value], inits: &[Value]) -> Vec<Registers> {
         let start = |(&param, &init): (&Value, &Value)| {
             self.fresh_copy(&self.name(param), init, &self.layout_of(param))
         };
         params.iter().zip(inits).map(start).collect()
     }
 
-    fn bind_all(&mut self, values: &[Value], registers: &[Registers]) {
+    pub(super) fn declare_all(&mut self, values: &[Value]) -> Vec<Registers> {
+        let declare =
+            |&x: &Value| self.declare(&self.name(x), self.cx.kernel.dtype(x), &self.layout_of(x), true);
+        values.iter().map(declare).collect()
+    }
+
+    pub(super) fn bind_all(&mut self, values: &[Value], registers: &[Registers]) {
         values.iter().zip(registers).for_each(|(&value, registers)| self.bind(value, registers.clone()));
     }
 
     /// Assigns the yields of `region` to `targets`, all at once.
     fn yield_into(&mut self, region: Region, targets: &[Registers]) {
+        self.assign_all(&self.cx.kernel.regions[region].yields, targets);
+    }
+
+    pub(super) fn assign_all(&mut self, values: &[Value], targets: &[Registers]) {
         let mut moves = Vec::new();
-        for (&value, target) in self.cx.kernel.regions[region].yields.iter().zip(targets) {
+        for (&value, target) in values.iter().zip(targets) {
             if self.held(value, &target.layout).is_some_and(|held| held.var == target.var) {
                 continue;
             }
@@ -158,9 +168,7 @@ impl Lowering<'_> {
     pub(super) fn branch(&mut self, condition: Value, arms: [Region; 2], results: &[Value]) {
         self.retire_all();
         let condition = self.scalar(condition);
-        let declare =
-            |&x: &Value| self.declare(&self.name(x), self.cx.kernel.dtype(x), &self.layout_of(x), true);
-        let merged: Vec<Registers> = results.iter().map(declare).collect();
+        let merged = self.declare_all(results);
         let (before, mut after) = (self.hazards.pending.clone(), Vec::new());
         let [then, otherwise] = arms.map(|arm| {
             self.hazards.pending = before.clone();

@@ -130,6 +130,10 @@ impl Lowering<'_> {
     /// indices has one, and only one that changes within the kernel is worth it.
     pub(super) fn holds_everywhere(&self, mask: Value) -> Option<Expr> {
         let (mask, _) = self.cx.root_of(mask);
+        if self.cx.kernel.ty(mask).elements() == 1 {
+            return Some(self.element(mask, &self.uniform(), Expr::int(0)))
+                .filter(|it| it.constant().is_none());
+        }
         if self.cx.residence[mask] != Residence::Formula {
             return None;
         }

@@ -37,6 +37,11 @@ impl<'a> Lowering<'a> {
         let access = self.cx.op(inst).access().expect("the instruction accesses memory");
         let (layout, vector) = run.arrange(layout);
         let vector = if run.element_bytes << vector < 4 { 0 } else { vector };
+        let is_multicast = self.cx.kernel.multicast.contains(&access.tensor);
+        let vector = if is_multicast { vector.min(run.uniform_vector) } else { vector };
+        if is_multicast && run.element_bytes << vector < 4 {
+            self.refusal.get_or_insert_with(|| super::ranks::unpaired().at(self.cx.kernel.location(inst)));
+        }
         access.operands().for_each(|operand| self.require(operand, &layout));
         let (mut anchors, mut distances) = (layout.clone(), Vec::new());
         for dim in 0..run.shape.rank() {
@@ -128,7 +133,7 @@ impl<'a> Lowering<'a> {
         let (result, run) = (self.cx.result(inst), self.cx.contiguity(inst));
         let places = self.places(inst, &run, &run.layout_near(wanted, true));
         self.touch_global(inst, &places.layout);
-        let space = if self.cx.is_read_only(places.access) { Space::ReadOnly } else { Space::Global };
+        let space = self.space(places.access);
         let (name, dtype) = (self.name(result), self.cx.kernel.dtype(result));
         let loaded = if places.vector == 0 {
             self.compute(&name, dtype, &places.layout, |this, register| {
@@ -204,17 +209,35 @@ impl<'a> Lowering<'a> {
     /// Whether `value` is a scalar in a kernel whose programs communicate through atomics.
     fn steers(&self, value: Value) -> bool {
         self.cx.kernel.ty(value).elements() == 1
-            && self.cx.order.iter().any(|&inst| matches!(self.cx.op(inst), Op::Atomic { .. }))
+            && self
+                .cx
+                .order
+                .iter()
+                .any(|&inst| matches!(self.cx.op(inst), Op::Atomic { .. }) && !self.cx.is_in_watch(inst))
     }
 
     pub(super) fn store(&mut self, inst: Inst) {
         let (value, run) = (self.cx.accessed(inst), self.cx.contiguity(inst));
         let own = self.own_layout(value).unwrap_or_else(|| run.coalesced(self.cx.choices.thread_bits()));
-        if self.tensor_store(inst, &run, &own) {
-            return;
+        if !self.tensor_store(inst, &run, &own, |this| this.store_in(inst, &run, &own)) {
+            let layout = if self.cx.choices.coalesces_stores { run.layout_near(&own, false) } else { own };
+            self.store_in(inst, &run, &layout);
         }
-        let layout = if self.cx.choices.coalesces_stores { run.layout_near(&own, false) } else { own };
-        let places = self.places(inst, &run, &layout);
+    }
+
+    fn space(&self, access: &Access) -> Space {
+        match () {
+            () if self.cx.kernel.multicast.contains(&access.tensor) => {
+                Space::Multicast(self.cx.kernel.tensors[access.tensor].dtype)
+            }
+            () if self.cx.is_read_only(access) => Space::ReadOnly,
+            () => Space::Global,
+        }
+    }
+
+    fn store_in(&mut self, inst: Inst, run: &Contiguity, layout: &Layout) {
+        let (value, places) = (self.cx.accessed(inst), self.places(inst, run, layout));
+        let space = self.space(places.access);
         let source = self.in_threads(value, &places.layout);
         self.touch_global(inst, &places.layout);
         let (owner, parts) = (self.is_owner(&places.layout), packing(source.dtype));
@@ -229,7 +252,7 @@ impl<'a> Lowering<'a> {
                 this.address(&places, &register),
                 (owner.clone() & this.mask(&places, &register)).as_predicate(),
             );
-            this.code.push(Stmt::Store { space: Space::Global, address, predicate, values });
+            this.code.push(Stmt::Store { space, address, predicate, values });
         });
         self.for_cut_vectors(&places, |this, first| {
             this.unroll(1 << places.vector, |this, lane| {
@@ -239,7 +262,7 @@ impl<'a> Lowering<'a> {
                     (owner & this.lane_mask(&places, &register)).as_predicate(),
                 );
                 this.code.push(Stmt::Store {
-                    space: Space::Global,
+                    space,
                     address,
                     predicate,
                     values: vec![this.read(&source, &places.layout, register)],

@@ -1,9 +1,10 @@
 //! Barriers, placed where an access could meet one that another thread made since the last barrier.
 
 use super::Lowering;
+use crate::gpu::decide::is_same_place;
 use crate::gpu::layout::Layout;
 use crate::gpu::thread::{Expr, Stmt};
-use ferrion_ir::{Access, Inst, MemoryOrder, Op};
+use ferrion_ir::{Access, Inst};
 use std::ops::Range;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -33,6 +34,11 @@ impl Hazards {
         other.into_iter().for_each(|touch| self.leave(touch));
     }
 
+    /// Whether the innermost open loop has had no barrier so far in its turn.
+    pub fn turn_lacks_barrier(&self) -> bool {
+        self.exposed.len().checked_sub(1).is_some_and(|depth| self.pending.contains(&Touch::LoopStart(depth)))
+    }
+
     /// Records an access that needs no barrier before it.
     pub fn leave(&mut self, touch: Touch) {
         if !self.pending.contains(&touch) {
@@ -43,6 +49,9 @@ impl Hazards {
 
 impl Lowering<'_> {
     pub(super) fn barrier(&mut self) {
+        if self.is_alone {
+            return;
+        }
         self.pass_baton();
         let id = Expr::int(self.decided.roles.meeting() as u32);
         let of_block = Stmt::Barrier { id, threads: self.cx.choices.threads() };
@@ -52,6 +61,9 @@ impl Lowering<'_> {
 
     /// Emits a barrier if `touch` needs one, and records it.
     pub(super) fn touch(&mut self, touch: Touch) {
+        if self.is_alone {
+            return;
+        }
         if self.hazards.pending.iter().any(|earlier| self.conflict(earlier, &touch, None)) {
             self.barrier();
         }
@@ -94,35 +106,18 @@ impl Lowering<'_> {
             }
             (Touch::Global { inst: a, layout: first }, Touch::Global { inst: b, layout: second }) => {
                 let Some((x, y)) = self.cx.op(*a).access().zip(self.cx.op(*b).access()) else { return false };
-                let alias_set = |access: &Access| self.cx.kernel.tensors[access.tensor].alias_set;
-                if self.commute(*a, *b)
-                    || (x.base.is_none() && y.base.is_none() && alias_set(x) != alias_set(y))
-                {
+                if self.cx.commute(*a, *b) || !self.cx.may_overlap(x, y) {
                     return false;
                 }
-                let same_place =
-                    x.tensor == y.tensor && x.indices == y.indices && x.base.is_none() && y.base.is_none();
+                let same_place = is_same_place(x, y);
                 match across {
                     Some(Some(around)) if self.cx.is_program_loop(around) => false,
-                    Some(around) => !(same_place && around.is_some_and(|around| self.moves_on(x, around))),
+                    Some(around) => !(same_place && around.is_some_and(|around| self.cx.moves_on(x, around))),
                     None => !(same_place && first.threads == second.threads && self.is_private(*a, x, first)),
                 }
             }
             _ => false,
         }
-    }
-
-    /// Whether the order of two accesses cannot matter.
-    fn commute(&self, a: Inst, b: Inst) -> bool {
-        let blind_update = |inst: Inst| match *self.cx.op(inst) {
-            Op::Atomic { op, order: MemoryOrder::Relaxed, expected: None, .. } => {
-                (self.cx.uses.count(self.cx.result(inst)) == 0 && op != ferrion_ir::AtomicOp::Exchange)
-                    .then_some(op)
-            }
-            _ => None,
-        };
-        let both_load = [a, b].iter().all(|&inst| matches!(self.cx.op(inst), Op::Load(_)));
-        both_load || (blind_update(a).is_some() && blind_update(a) == blind_update(b))
     }
 
     /// Whether each address of the access belongs to one thread: every dimension has an index to itself.
@@ -136,22 +131,5 @@ impl Lowering<'_> {
                 .any(|affine| affine.steps.iter().enumerate().all(|(d, &step)| (step != 0) == (d == dim)))
         };
         layout.copy_mask() == 0 && (0..shape.rank()).all(|dim| shape.mask(dim) == 0 || has_own_index(dim))
-    }
-
-    /// Whether each turn of the loop `around` makes the access in a place of its own.
-    fn moves_on(&self, access: &Access, around: Inst) -> bool {
-        let Op::For { step, body, .. } = *self.cx.op(around) else { return false };
-        let counter = self.cx.kernel.regions[body].params[0];
-        access.indices.iter().any(|&index| {
-            let Some((affine, step)) = self.cx.indices[index].affine.as_ref().zip(self.cx.plain_step(step))
-            else {
-                return false;
-            };
-            let (low, high) = affine.spread(&self.cx.kernel.ty(index).lengths());
-            let pace =
-                affine.terms.get(&counter).map_or(0, |&factor| i128::from(factor).abs() * i128::from(step));
-            high - low < pace
-                && affine.terms.keys().all(|&term| term == counter || !self.cx.is_inside(body, term))
-        })
     }
 }

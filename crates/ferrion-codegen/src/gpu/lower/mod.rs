@@ -67,10 +67,16 @@ struct Lowering<'a> {
     rings: Vec<RingState>,
     tensor_maps: Vec<TensorMap>,
     tensor_stores: Vec<Inst>,
+    /// For each size of box and count of buffers, where the warps' buffers for stores through TMA start.
+    staging: HashMap<(u32, u32), u32>,
+    /// Whether one thread runs what is being emitted, so that it has no one to meet.
+    is_alone: bool,
     has_baton: bool,
     /// How often the consumers have met the whole cluster.
     cluster_meetings: usize,
     line: Loc,
+    /// Why the kernel cannot run in these layouts.
+    refusal: Option<Error>,
     failures: Vec<Error>,
     /// The number of this thread's first failure so far, or their count.
     failed: Option<Var>,
@@ -79,6 +85,7 @@ struct Lowering<'a> {
 pub fn lower(cx: &Context<'_>, decided: &Decisions) -> Result<Lowered> {
     let kernel = cx.kernel;
     cx.order.iter().try_for_each(|&inst| text::check(cx, inst))?;
+    ranks::check(cx)?;
     let mut code = Code::default();
     let teammates = if cx.choices.team > 1 { cx.choices.threads() } else { 0 };
     let mut thread =
@@ -101,9 +108,12 @@ pub fn lower(cx: &Context<'_>, decided: &Decisions) -> Result<Lowered> {
         rings: Vec::new(),
         tensor_maps: Vec::new(),
         tensor_stores: Vec::new(),
+        staging: HashMap::new(),
+        is_alone: false,
         has_baton: false,
         cluster_meetings: 0,
         line: Loc::UNKNOWN,
+        refusal: None,
         failures,
         failed,
     };
@@ -112,6 +122,7 @@ pub fn lower(cx: &Context<'_>, decided: &Decisions) -> Result<Lowered> {
         lowering.hazards.leave(hazards::Touch::Shared { range: 0..u32::MAX, writes: true });
     }
     lowering.roles();
+    lowering.refusal.take().map_or(Ok(()), Err)?;
     let defers_failure = lowering.defers_failure();
     let (vars, body) = lowering.code.finish();
     let program = Program {
@@ -155,6 +166,7 @@ impl Lowering<'_> {
             if self.decided.streams.is_streamed(inst) {
                 self.mark_line(inst);
                 self.acquire(inst);
+                self.clear_masked(inst);
             } else if !self.decided.streams.unneeded.contains(&inst) && !self.is_loaded_early(inst) {
                 self.inst(inst);
             }
@@ -195,6 +207,7 @@ impl Lowering<'_> {
             Op::Gather { source, dim, index } => self.gather(*source, *dim, *index, results[0]),
             Op::Dot { .. } => self.dot(inst),
             Op::For { .. } => self.for_loop(inst),
+            Op::While { .. } if !self.is_alone && self.cx.watches.contains(&inst) => self.watch(inst),
             Op::While { inits, condition, body } => self.while_loop(inits, *condition, *body, results),
             Op::If { condition, then, otherwise } => self.branch(*condition, [*then, *otherwise], results),
             Op::Print(parts) => self.print(parts),
@@ -242,7 +255,7 @@ impl Lowering<'_> {
 
     /// Whether this thread is the first of those with the same elements.
     fn is_owner(&self, layout: &Layout) -> Expr {
-        (self.thread.clone() & layout.copy_mask()).equals(0)
+        (self.thread.clone() & if self.is_alone { 0 } else { layout.copy_mask() }).equals(0)
     }
 
     fn lane(&self) -> Expr {

@@ -30,7 +30,9 @@ impl Lowering<'_> {
             let Op::For { body, .. } = *cx.op(inst) else { return None };
             let insts = &cx.kernel.regions[body].insts;
             let work: Vec<Inst> = insts.iter().copied().filter(is_work).collect();
-            let is_flat = insts.iter().all(|&inst| cx.op(inst).regions().is_empty());
+            // A mask in shared memory takes a barrier, at which the baton's holder would wait for the other.
+            let is_masked = |inst: Inst| self.decided.streams.of(inst).is_some_and(|it| it.mask().is_some());
+            let is_flat = insts.iter().all(|&inst| cx.op(inst).regions().is_empty() && !is_masked(inst));
             let at = work.iter().position(is_wgmma).filter(|_| is_flat && !self.overlaps_turns(inst))?;
             work.get(at + 1).filter(|next| is_wgmma(next)).map(|&next| (work[at], next))
         };

@@ -1,14 +1,49 @@
-//! Fences, pauses and calls to other nodes, which a program makes with all of its threads.
+//! Fences, waits, multicast addresses and calls to other nodes.
 
 use super::Lowering;
+use crate::gpu::Feature;
+use crate::gpu::decide::Context;
 use crate::gpu::thread::{Expr, Stmt, Var};
-use ferrion_ir::{DType, NetworkCall, Number, Value};
+use ferrion_ir::{DType, Error, ErrorKind, Inst, NetworkCall, Number, Result, Value};
+
+pub fn check(cx: &Context<'_>) -> Result<()> {
+    if cx.kernel.multicast.is_empty() || cx.target.has(Feature::Multimem) {
+        return Ok(());
+    }
+    let cause = format!("{} has no multicast addresses", cx.target.name());
+    Err(Error::new(ErrorKind::Unsupported, cause).remedy("Access each rank's tensor in turn."))
+}
+
+pub fn unpaired() -> Error {
+    Error::new(ErrorKind::InvalidConfig, "a multimem access of 16-bit floats moves aligned pairs")
+        .remedy("Give each thread two elements or more, in rows of an even length that are aligned.")
+}
 
 impl Lowering<'_> {
     /// Each thread's fence then covers the earlier accesses of all, and precedes its own later ones.
     pub(super) fn fence(&mut self) {
         self.barrier();
         self.code.push(Stmt::Fence);
+        self.fence_aliases();
+    }
+
+    /// Follows whatever acquires: a multicast address is a second name for memory that has one already.
+    pub(super) fn fence_aliases(&mut self) {
+        if !self.cx.kernel.multicast.is_empty() {
+            self.code.push(Stmt::AliasFence);
+        }
+    }
+
+    /// One thread runs the watch `inst`, and the others wait for it.
+    pub(super) fn watch(&mut self, inst: Inst) {
+        self.retire_all();
+        // The program may have set the flag itself.
+        if !self.hazards.pending.is_empty() {
+            self.barrier();
+        }
+        let region = self.scope().region;
+        self.alone(0, |this| this.scoped(region, |this| this.inst(inst)));
+        self.barrier();
     }
 
     /// One thread reads the clock for all, or they would part ways at the deadline.

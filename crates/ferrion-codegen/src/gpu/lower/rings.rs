@@ -6,9 +6,9 @@
 use super::Lowering;
 use super::shared::{Buffer, shared_address};
 use crate::gpu::decide::{BoxDim, Ring, Stream, TensorBox, Unit};
-use crate::gpu::layout::{BitMap, Shape};
+use crate::gpu::layout::{BitMap, Layout, Shape};
 use crate::gpu::roles::Meeting;
-use crate::gpu::thread::{Care, Expr, Special, Stmt, Var, WARP};
+use crate::gpu::thread::{Care, Expr, Space, Special, Stmt, Var, WARP};
 use ferrion_ir::{BinaryOp, DType, Inst, Number};
 use std::ops::Range;
 
@@ -66,6 +66,14 @@ impl<'a> Lowering<'a> {
         self.rings
             .iter_mut()
             .for_each(|ring| ring.barriers = self.arena.reserve(2 * MBARRIER_BYTES * ring.depth).start);
+        self.when(self.thread.clone().equals(self.cx.choices.threads()), |this| {
+            rings.iter().flat_map(|ring| ring.turns.iter().flatten()).flat_map(|it| &it.tensor_box).for_each(
+                |copy| {
+                    this.map_number(copy);
+                },
+            );
+            (0..this.tensor_maps.len()).for_each(|map| this.code.push(Stmt::PrefetchMap(map)));
+        });
         self.when(self.thread.clone().equals(0), |this| {
             for (number, ring) in rings.iter().enumerate() {
                 this.unroll(ring.depth, |this, slot| {
@@ -194,6 +202,38 @@ impl<'a> Lowering<'a> {
         let until = self.cx.last_read(self.cx.uses.place(load).0, self.cx.result(load));
         let addresses = offsets.iter().map(|&offset| start.clone() + offset).collect();
         self.scope().holds.push((until, Hold::Slot { ring, slot, addresses }));
+    }
+
+    /// Writes zeros over the lanes of what has arrived for `load` that its mask leaves out, if TMA did not.
+    pub(super) fn clear_masked(&mut self, load: Inst) {
+        let Some(mask) = self.decided.streams.of(load).and_then(Stream::mask) else { return };
+        let run = self.cx.contiguity(load);
+        // A thread deals with lanes for which the mask is the same, as far as it can.
+        let (vector, mut rest) = (run.uniform_vector, run.order());
+        rest.drain(..vector);
+        let dims = &self.cx.indices[mask].dims;
+        rest.sort_by_key(|&basis| run.shape.dim_of(basis).is_some_and(|dim| dims[dim].step == Some(0)));
+        let layout = Layout::deal(&rest, 0, self.cx.choices.thread_bits(), |_| 0);
+        self.require(mask, &layout);
+        let buffer = self.buffers(self.cx.result(load)).next().expect("it has arrived").clone();
+        let zeros = match run.element_bytes << vector {
+            1 => vec![Number::zero(DType::U8).into()],
+            2 => vec![Number::zero(DType::U16).into()],
+            bytes => vec![Expr::from(Number::zero(DType::U32)); bytes as usize / 4],
+        };
+        let condition = !self.holds_everywhere(mask).unwrap_or(Expr::bool(false));
+        let then = self.arm(|this| {
+            let bytes = layout.through(&buffer.layout.offsets());
+            let place = this.addressing(&buffer.address, &bytes.threads, &bytes.registers);
+            this.unroll(layout.register_count(), |this, register| {
+                let is_left_out = this.is_owner(&layout) & !this.element(mask, &layout, register.clone());
+                let (address, predicate) = (place(&register), is_left_out.as_predicate());
+                this.code.push(Stmt::Store { space: Space::Shared, address, predicate, values: zeros });
+            });
+            this.code.push(Stmt::ProxyFence);
+            this.barrier();
+        });
+        self.code.push(Stmt::If { condition, then, otherwise: Vec::new() });
     }
 
     /// Gives up what this scope holds until `position` or before.

@@ -2,9 +2,10 @@
 //! the rings; the consumers run the kernel.
 
 use super::Lowering;
+use super::registers::Registers;
 use crate::gpu::roles::Role;
 use crate::gpu::thread::{Expr, Shuffle, Stmt};
-use ferrion_ir::{Op, Region};
+use ferrion_ir::{Inst, Op, Region, Value};
 
 impl Lowering<'_> {
     /// Emits the whole kernel.
@@ -13,11 +14,20 @@ impl Lowering<'_> {
         if self.has_wgmma() || roles.producer.is_some() {
             self.warp = self.code.define("warp", self.warp.clone().shuffle(Shuffle::Index, Expr::int(0)));
         }
+        if roles.producer.is_some() {
+            self.set_up_rings();
+        }
+        if self.cx.choices.starts_early {
+            self.code.push(Stmt::WaitForEarlierKernel);
+        }
+        // Only after the wait, so that no more than two kernels of a stream are at work, as others count on.
+        if self.cx.choices.starts_next {
+            self.code.push(Stmt::StartNextKernel);
+        }
         let Some(producer) = roles.producer else { return self.consume() };
-        self.set_up_rings();
         let mut then = self.play("The producer.", producer, |this| {
-            this.when(this.thread.clone().equals(this.cx.choices.threads()), |this| {
-                this.produce(this.cx.kernel.body, None);
+            this.alone(this.cx.choices.threads(), |this| {
+                this.scoped(this.cx.kernel.body, |this| this.produce(this.cx.kernel.body));
                 this.report_failure();
             });
         });
@@ -66,23 +76,58 @@ impl Lowering<'_> {
         self.report_failure();
     }
 
-    fn produce(&mut self, region: Region, index: Option<Expr>) {
-        let data = &self.cx.kernel.regions[region];
-        self.scoped(region, |this| {
-            index.into_iter().for_each(|index| this.bind_scalar(data.params[0], index));
-            for &inst in data.insts.iter().filter(|inst| this.decided.streams.skeleton.contains(inst)) {
-                match *this.cx.op(inst) {
-                    Op::For { body, .. } => this.counted(inst, |this, index| this.produce(body, Some(index))),
-                    Op::If { condition, then, otherwise } => {
-                        let condition = this.scalar(condition);
-                        let [then, otherwise] =
-                            [then, otherwise].map(|arm| this.block(|this| this.produce(arm, None)));
-                        this.code.push(Stmt::If { condition, then, otherwise });
-                    }
-                    _ if this.decided.streams.is_streamed(inst) => this.fill_slot(inst),
-                    _ => this.inst(inst),
+    fn produce(&mut self, region: Region) {
+        let (cx, streams) = (self.cx, &self.decided.streams);
+        for &inst in
+            cx.kernel.regions[region].insts.iter().filter(|inst| streams.skeleton.insts.contains(inst))
+        {
+            match cx.op(inst) {
+                Op::For { .. } | Op::If { .. } => self.produce_control(inst),
+                Op::While { .. } => {
+                    self.inst(inst);
+                    self.code.push(Stmt::GlobalProxyFence);
                 }
+                _ if streams.is_streamed(inst) => self.fill_slot(inst),
+                _ => self.inst(inst),
             }
-        });
+        }
+    }
+
+    /// The loop or branch `inst`, with only the results that the producer needs.
+    fn produce_control(&mut self, inst: Inst) {
+        let (kernel, skeleton) = (self.cx.kernel, &self.decided.streams.skeleton);
+        let results = &kernel.insts[inst].results;
+        let needed = |values: &[Value]| -> Vec<Value> {
+            let slots = values.iter().zip(results).filter(|(_, result)| skeleton.results.contains(result));
+            slots.map(|(&value, _)| value).collect()
+        };
+        let run = |this: &mut Self, region: Region, targets: &[Registers]| {
+            this.produce(region);
+            this.assign_all(&needed(&kernel.regions[region].yields), targets);
+        };
+        let held = match kernel.insts[inst].op {
+            Op::For { ref inits, body, .. } => {
+                let (&index, params) =
+                    kernel.regions[body].params.split_first().expect("a loop has an index");
+                let carried = self.carry(&needed(params), &needed(inits));
+                self.counted(inst, |this, at| {
+                    this.scoped(body, |this| {
+                        this.bind_scalar(index, at);
+                        this.bind_all(&needed(params), &carried);
+                        run(this, body, &carried);
+                    });
+                });
+                carried
+            }
+            Op::If { condition, then, otherwise } => {
+                let (condition, merged) = (self.scalar(condition), self.declare_all(&needed(results)));
+                let [then, otherwise] = [then, otherwise]
+                    .map(|arm| self.block(|this| this.scoped(arm, |this| run(this, arm, &merged))));
+                self.code.push(Stmt::If { condition, then, otherwise });
+                merged
+            }
+            _ => unreachable!("it is a loop or a branch"),
+        };
+        self.bind_all(&needed(results), &held);
     }
 }

@@ -101,7 +101,7 @@ pub fn shared_address(offset: u32) -> Expr {
 }
 
 /// The registers' bases in the order of their offsets, so that neighbours in memory make vectors.
-fn in_memory_order(layout: &Layout, offsets: &BitMap, element_bytes: u32) -> Layout {
+pub fn in_memory_order(layout: &Layout, offsets: &BitMap, element_bytes: u32) -> Layout {
     let with_offset = |bit: u32| {
         layout.registers.iter().copied().find(|&basis| offsets.apply(basis) == element_bytes << bit)
     };
@@ -226,6 +226,9 @@ impl Lowering<'_> {
 
     /// `source` in the threads of `layout`. Only the first of its copies need hold the right values.
     pub(super) fn exchange(&mut self, source: &Registers, layout: &Layout) -> Registers {
+        if self.is_alone {
+            return source.clone();
+        }
         let size = source.dtype.bytes();
         let in_vector = &layout.registers[..layout.registers.len().min((16 / size).ilog2() as usize)];
         let is_shared = |basis: &u32| source.layout.registers.contains(basis) && !in_vector.contains(basis);
@@ -306,6 +309,10 @@ impl Lowering<'_> {
         let source = self.in_threads(value, &self.layout_of(value));
         let range = self.arena.allocate(layout.bytes);
         let (address, offsets) = (shared_address(range.start), layout.offsets());
+        // The last turn's readers must be met somewhere. At the end of a turn, no dot would run meanwhile.
+        if self.has_dots_in_flight() && self.hazards.turn_lacks_barrier() {
+            self.barrier();
+        }
         self.touch(Touch::Shared { range: range.clone(), writes: true });
         let order = in_memory_order(&source.layout, &offsets, source.dtype.bytes());
         self.write_shared(&source, Transfer::whole(&address, &offsets, &order));

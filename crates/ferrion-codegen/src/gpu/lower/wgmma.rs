@@ -42,6 +42,10 @@ impl Lowering<'_> {
         self.decided.dots.values().any(|product| product.unit == Unit::Wgmma)
     }
 
+    pub(super) fn has_dots_in_flight(&self) -> bool {
+        !self.in_flight.groups.is_empty()
+    }
+
     /// A function from an accumulator register and a step to the operand's matrix descriptor, as the PTX
     /// manual's "Matrix Descriptor Format" lays it out, and whether the operand is transposed.
     fn descriptor(
@@ -269,7 +273,10 @@ impl Lowering<'_> {
         dots > 0
             && dots == in_place
             && cx.choices.stages >= 3
-            && region.insts.iter().all(|&inst| cx.op(inst).regions().is_empty())
+            && region
+                .insts
+                .iter()
+                .all(|inst| cx.op(*inst).regions().is_empty() || streams.unneeded.contains(inst))
     }
 
     pub(super) fn begin_overlap(&mut self, body: Region, carried: &[Registers]) -> Delayed {

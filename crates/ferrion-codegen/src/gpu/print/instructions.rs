@@ -25,10 +25,15 @@ fn vector(first: u32, count: u32) -> String {
     format!("{{{}}}", list(first..first + count, |index| format!("%{index}")))
 }
 
+/// The same, or one register alone.
+fn operands(first: u32, count: u32) -> String {
+    if count > 1 { vector(first, count) } else { format!("%{first}") }
+}
+
 /// The instruction's state space, the C++ type of its address and the constraint for it.
 fn addressing(space: Space) -> (&'static str, &'static str, char) {
     match space {
-        Space::Global => ("global", "u64", 'l'),
+        Space::Global | Space::Multicast(_) => ("global", "u64", 'l'),
         Space::ReadOnly => ("global.nc", "u64", 'l'),
         Space::Shared => ("shared", "int", 'r'),
         Space::Cluster | Space::Peer(_) => ("shared::cluster", "int", 'r'),
@@ -38,6 +43,34 @@ fn addressing(space: Space) -> (&'static str, &'static str, char) {
 fn access_type(dtype: DType, count: u32) -> String {
     let width = if count > 1 { format!("v{count}.") } else { String::new() };
     format!("{width}{}{}", if dtype.bytes() == 1 { 'u' } else { 'b' }, dtype.bits())
+}
+
+/// The instruction that loads or stores `count` registers of `dtype`, without its operands.
+fn access_name(space: Space, loads: bool, dtype: DType, count: u32) -> String {
+    let Space::Multicast(element) = space else {
+        return format!(
+            "{}.{}.{}",
+            if loads { "ld" } else { "st" },
+            addressing(space).0,
+            access_type(dtype, count)
+        );
+    };
+    let width = if count > 1 { format!(".v{count}") } else { String::new() };
+    let (sums, pairs) = if element == DType::F32 { ("", "") } else { (".acc::f32", "x2") };
+    if loads {
+        format!("multimem.ld_reduce.relaxed.sys.global.add{sums}{width}.{element}{pairs}")
+    } else {
+        format!("multimem.st.relaxed.sys.global{width}.{element}{pairs}")
+    }
+}
+
+/// What sets the functions for `space` apart from the others of its state space.
+fn suffix(space: Space) -> String {
+    match space {
+        Space::Peer(rank) => format!("_at_{rank}"),
+        Space::Multicast(element) => format!("_all_{element}"),
+        _ => String::new(),
+    }
 }
 
 /// An instruction, and the parameter and the operand that make it conditional on operand number `index`.
@@ -85,7 +118,7 @@ impl Printer<'_> {
     ) -> String {
         let ((state, address, letter), (held, passed), n) =
             (addressing(space), register(dtype), count.unwrap_or(1));
-        let load = format!("ld.{state}.{} {}, [%{n}];", access_type(dtype, n), vector(0, n));
+        let load = format!("{} {}, [%{n}];", access_name(space, true, dtype, n), operands(0, n));
         let (load, parameter, operand) = predicated(load, is_predicated.then_some(n + 1));
         let outputs = list(0..n, |i| format!("\"{}{held}\"(x[{i}])", if is_predicated { '+' } else { '=' }));
         let zeros = if is_predicated {
@@ -95,8 +128,9 @@ impl Printer<'_> {
         };
         let body = format!("{zeros}asm volatile(\"{load}\" : {outputs} : \"{letter}\"(at){operand});");
         let name = format!(
-            "load_{state}_{dtype}{}{}",
+            "load_{state}_{dtype}{}{}{}",
             count.map_or(String::new(), |n| format!("x{n}")),
+            suffix(space),
             if is_predicated { "_if" } else { "" }
         );
         match count {
@@ -118,11 +152,14 @@ impl Printer<'_> {
         is_predicated: bool,
     ) -> String {
         let ((state, address, letter), (held, passed)) = (addressing(space), register(dtype));
-        let store = format!("st.{state}.{} [%0], {};", access_type(dtype, count), vector(1, count));
+        let store = format!("{} [%0], {};", access_name(space, false, dtype, count), operands(1, count));
         let (store, parameter, operand) = predicated(store, is_predicated.then_some(count + 1));
         let inputs = list(0..count, |i| format!("\"{held}\"(x{i})"));
-        let peer = if let Space::Peer(rank) = space { format!("_at_{rank}") } else { String::new() };
-        let name = format!("store_{state}_{dtype}x{count}{peer}{}", if is_predicated { "_if" } else { "" });
+        let name = format!(
+            "store_{state}_{dtype}x{count}{}{}",
+            suffix(space),
+            if is_predicated { "_if" } else { "" }
+        );
         let parameters = format!("{address} at, {}{parameter}", list(0..count, |i| format!("{passed} x{i}")));
         let body = match space {
             Space::Cluster => {
@@ -176,6 +213,15 @@ impl Printer<'_> {
         );
         let parameters = format!("u64 at, {}", list(0..count, |i| format!("{passed} x{i}")));
         Some(self.function(format!("atomic_{op}_{dtype}_{order}"), passed, parameters, body))
+    }
+
+    /// An atomic that only reads.
+    pub(super) fn poll_function(&mut self, order: MemoryOrder, dtype: DType) -> String {
+        let ((held, passed), scope, bits) = (register(dtype), self.scope().0, dtype.bits());
+        let body = format!(
+            "{passed} x; asm volatile(\"ld.{order}.{scope}.global.b{bits} %0, [%1];\" : \"={held}\"(x) : \"l\"(at) : \"memory\"); return x;"
+        );
+        self.function(format!("poll_{dtype}_{order}"), passed, "u64 at".into(), body)
     }
 
     /// For `count` words, each a float or a pair of halves.
@@ -303,12 +349,22 @@ impl Printer<'_> {
     }
 
     /// It takes the map, the shared address, the coordinates, and for a load the mbarrier.
-    pub(super) fn tensor_copy_function(&mut self, rank: u32, loads: bool, multicast: Option<u16>) -> String {
+    pub(super) fn tensor_copy_function(&mut self, map: usize, loads: bool, multicast: Option<u16>) -> String {
+        let (rank, adds) = (self.tensor_maps[map].sizes.len() as u32, self.tensor_maps[map].sum.is_some());
         let tensor = format!("[%0, {}]", vector(2, rank));
         let mut inputs = format!("\"l\"(&map), \"r\"(at), {}", list(0..rank, |i| format!("\"r\"(x{i})")));
         let mut parameters =
             format!("const TensorMap& map, int at, {}", list(0..rank, |i| format!("int x{i}")));
-        let mut name = format!("tensor_{}_{rank}d", if loads { "load" } else { "store" });
+        let mut name = format!(
+            "tensor_{}_{rank}d",
+            if loads {
+                "load"
+            } else if adds {
+                "add"
+            } else {
+                "store"
+            }
+        );
         let instruction = if loads {
             inputs += ", \"r\"(full)";
             parameters += ", int full";
@@ -325,10 +381,11 @@ impl Printer<'_> {
                 rank + 2
             )
         } else {
-            format!("global.shared::cta.bulk_group {tensor}, [%1];")
+            format!("global.shared::cta{}.bulk_group {tensor}, [%1];", if adds { ".add" } else { "" })
         };
+        let copy = if adds { "cp.reduce" } else { "cp" };
         let body = format!(
-            "asm volatile(\"cp.async.bulk.tensor.{rank}d.{instruction}\"\n    :: {inputs} : \"memory\");"
+            "asm volatile(\"{copy}.async.bulk.tensor.{rank}d.{instruction}\"\n    :: {inputs} : \"memory\");"
         );
         self.function(name, "void", parameters, body)
     }

@@ -132,6 +132,10 @@ template <class T, class Word, class Update> DEVICE T atomic_update(u64 address,
 
 DEVICE void fence() { asm volatile("fence.acq_rel.$SCOPE;" ::: "memory"); }
 
+DEVICE void global_proxy_fence() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+DEVICE void alias_fence() { asm volatile("fence.proxy.alias;" ::: "memory"); }
+
 // A sleeping warp keeps no other from running, so nothing is gained by a long sleep.
 DEVICE i64 pause_for(i64 nanoseconds) {
   i64 now;
@@ -187,6 +191,8 @@ DEVICE void mbarrier_wait(int at, int parity) {
 }
 
 DEVICE void proxy_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map)); }
 
 DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 

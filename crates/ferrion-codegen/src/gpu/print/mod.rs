@@ -10,7 +10,7 @@ mod stmt;
 pub use failures::REPORTER;
 
 use super::thread::{Program, Var};
-use super::{Feature, Target};
+use super::{Feature, Target, TensorMap};
 use crate::text;
 use ferrion_ir::{DType, EntityRef, Scalar, Tensor};
 use std::fmt::Write;
@@ -22,6 +22,7 @@ struct Printer<'a> {
     program: &'a Program,
     target: &'a Target,
     cluster: u32,
+    tensor_maps: &'a [TensorMap],
     /// Functions by name, each after those that it calls.
     helpers: Vec<(String, String)>,
     body: String,
@@ -29,26 +30,23 @@ struct Printer<'a> {
 }
 
 /// What the kernel's declaration says beyond its program.
-pub struct Declaration {
+pub struct Declaration<'a> {
     pub threads: u32,
     pub cluster: u32,
-    pub tensor_maps: usize,
+    pub tensor_maps: &'a [TensorMap],
 }
 
 /// The entry's name and the source.
-pub fn print(program: &Program, target: &Target, declaration: &Declaration) -> (String, String) {
+pub fn print(program: &Program, target: &Target, declaration: &Declaration<'_>) -> (String, String) {
     let mut printer = Printer {
         program,
         target,
         cluster: declaration.cluster,
+        tensor_maps: declaration.tensor_maps,
         helpers: Vec::new(),
         body: String::new(),
         depth: 1,
     };
-    if program.defers_failure {
-        let start = printer.call("start_next_kernel", &[]);
-        printer.line(&(start + ";"));
-    }
     printer.statements(&program.body);
     let entry = text::entry(&program.name);
     let tensors = program
@@ -59,7 +57,8 @@ pub fn print(program: &Program, target: &Target, declaration: &Declaration) -> (
         .scalars
         .iter()
         .map(|(scalar, x)| format!("{} {}", type_name(x.dtype), printer.scalar_name(scalar)));
-    let maps = (0..declaration.tensor_maps).map(|map| format!("const __grid_constant__ TensorMap map{map}"));
+    let maps =
+        (0..declaration.tensor_maps.len()).map(|map| format!("const __grid_constant__ TensorMap map{map}"));
     let parameters: Vec<String> = tensors.chain(scalars).chain(maps).collect();
 
     let mut source = String::from(helpers::PRELUDE);

@@ -107,6 +107,17 @@ impl Printer<'_> {
                     self.store_function(*space, values[0].dtype, values.len() as u32, predicate.is_some());
                 self.apply(&name, [address].into_iter().chain(values).chain(predicate))
             }
+            Stmt::Atomic {
+                op: AtomicOp::Or,
+                order: order @ (MemoryOrder::Relaxed | MemoryOrder::Acquire),
+                address,
+                value,
+                old: Some(old),
+                ..
+            } if value.dtype.bytes() >= 4 && value.constant().is_some_and(|bits| !bits.as_bool()) => {
+                let name = self.poll_function(*order, value.dtype);
+                format!("{} = {}", self.var_name(*old), self.apply(&name, [address]))
+            }
             Stmt::Atomic { op, order, address, value, expected, old } => {
                 let target = old.map_or(String::new(), |old| format!("{} = ", self.var_name(old)));
                 match self.atomic_function(*op, *order, value.dtype) {
@@ -172,14 +183,14 @@ impl Printer<'_> {
                 )
             }
             Stmt::TensorLoad { map, coordinates, shared, barrier, multicast } => {
-                let name = self.tensor_copy_function(coordinates.len() as u32, true, *multicast);
+                let name = self.tensor_copy_function(*map, true, *multicast);
                 format!(
                     "{name}(map{map}, {})",
                     self.exprs([shared].into_iter().chain(coordinates).chain([barrier])).join(", ")
                 )
             }
             Stmt::TensorStore { map, coordinates, shared } => {
-                let name = self.tensor_copy_function(coordinates.len() as u32, false, None);
+                let name = self.tensor_copy_function(*map, false, None);
                 format!(
                     "{name}(map{map}, {})",
                     self.exprs([shared].into_iter().chain(coordinates)).join(", ")
@@ -227,6 +238,11 @@ impl Printer<'_> {
                 format!("{answer} = {name}({})", self.exprs(arguments).join(", "))
             }
             Stmt::Fence => self.call("fence", &[]),
+            Stmt::GlobalProxyFence => self.call("global_proxy_fence", &[]),
+            Stmt::AliasFence => self.call("alias_fence", &[]),
+            Stmt::WaitForEarlierKernel => self.call("wait_for_earlier_kernel", &[]),
+            Stmt::StartNextKernel => self.call("start_next_kernel", &[]),
+            Stmt::PrefetchMap(map) => self.call("prefetch_map", &[format!("map{map}")]),
             Stmt::Barrier { id, threads } => self.apply("barrier", [id, &Expr::int(*threads)]),
             Stmt::BarrierArrive { id, threads } => self.apply("barrier_arrive", [id, &Expr::int(*threads)]),
             Stmt::WarpBarrier => "__syncwarp()".into(),

@@ -451,7 +451,25 @@ impl<'a> Flattener<'a> {
         let zero = Expr::int(0);
         match stmt {
             Stmt::Line(loc) => self.loc = *loc,
-            Stmt::Comment(_) | Stmt::Pin(_) | Stmt::Fence => {}
+            Stmt::Comment(_) | Stmt::Pin(_) | Stmt::PrefetchMap(_) | Stmt::StartNextKernel => {}
+            Stmt::WaitForEarlierKernel => {
+                let touches_global = |(op, _): &(Op<'_>, Loc)| match op {
+                    Op::Load(load) => load.space != Space::Shared,
+                    Op::Do { stmt, .. } => !matches!(
+                        stmt,
+                        Stmt::MbarrierInit { .. }
+                            | Stmt::MbarrierInitFence
+                            | Stmt::Barrier { .. }
+                            | Stmt::ClusterBarrier
+                            | Stmt::Store { space: Space::Shared, .. }
+                    ),
+                    Op::Local(_) => false,
+                };
+                require!(
+                    !self.code.instructions.iter().any(touches_global),
+                    "race: global memory is touched while the kernel before may still run"
+                );
+            }
             Stmt::Declare(var) => {
                 let home = self.home(*var);
                 self.push(Op::Local(Local::Declare(home..home + self.length(*var))));

@@ -7,7 +7,7 @@ use super::shadow::{Access, Kind, PENDING, Unit};
 use super::warp::{Warp, lanes_of};
 use super::{Machine, Outcome, require};
 use crate::gpu::TensorMap;
-use ferrion_ir::Loc;
+use ferrion_ir::{AtomicOp, Loc, Number, lanes};
 
 /// One thread's TMA stores.
 pub(super) struct BulkGroups {
@@ -177,7 +177,7 @@ impl<'a> Machine<'a> {
 
     pub(super) fn tensor_store(&mut self, warp: &mut Warp, map: usize, arguments: &[Reg]) -> Outcome {
         for lane in lanes_of(warp.active) {
-            let (_, origin, pieces) = self.pieces(warp, lane, map, arguments)?;
+            let (map, origin, pieces) = self.pieces(warp, lane, map, arguments)?;
             require!(
                 origin.iter().all(|&coordinate| coordinate >= 0),
                 "out of bounds: a TMA store starts at {origin:?}"
@@ -189,7 +189,8 @@ impl<'a> Machine<'a> {
             let (agent, group) = (groups.agent, groups.committed + 1);
             let read = Access::by(warp, lane, Kind::Read, self.loc).through(Unit::Tma, agent, group);
             // The thread IR waits only for the reads, so nothing is ever known of the writes.
-            let write = Access::by(warp, lane, Kind::Write, self.loc).through(Unit::Tma, agent, PENDING);
+            let kind = if map.sum.is_some() { Kind::Atomic } else { Kind::Write };
+            let write = Access::by(warp, lane, kind, self.loc).through(Unit::Tma, agent, PENDING);
             for piece in pieces.iter().filter(|piece| piece.inside > 0) {
                 // Unlike a load, a store is cut off only between pieces.
                 require!(
@@ -198,6 +199,13 @@ impl<'a> Machine<'a> {
                 );
                 let data = self.shared(warp.block, piece.shared, 16, read, 0)?;
                 self.global(warp.block, piece.global, 16, write, data)?;
+                let Some(dtype) = map.sum else { continue };
+                let span = self.memory.span(map.tensor);
+                for offset in (0..16).step_by(dtype.bytes() as usize) {
+                    let value = Number::from_bits(dtype, (data >> (8 * offset)) as u64);
+                    let add = |old| lanes::atomic(AtomicOp::Add, old, value, None);
+                    span.update(piece.global.address - span.address() + offset, dtype, add);
+                }
             }
         }
         Ok(())

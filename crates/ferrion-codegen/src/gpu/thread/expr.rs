@@ -27,6 +27,8 @@ pub enum Space {
     Cluster,
     /// For stores: that shared address in the cluster's block of this rank.
     Peer(u32),
+    /// `multimem`: a load sums elements of this dtype over all ranks, and a store reaches all.
+    Multicast(DType),
 }
 
 /// `shfl.sync` over the whole warp.

@@ -114,6 +114,14 @@ pub enum Stmt {
     },
     /// `fence.acq_rel`, in the program's scope.
     Fence,
+    /// `fence.proxy.async.global`.
+    GlobalProxyFence,
+    /// `fence.proxy.alias`.
+    AliasFence,
+    /// `griddepcontrol.wait`. A program that has it touches no global memory before it.
+    WaitForEarlierKernel,
+    /// `griddepcontrol.launch_dependents`.
+    StartNextKernel,
     /// `nanosleep`, and then `%globaltimer` into `clock`, a declared scalar. Both are `I64`.
     Pause {
         nanoseconds: Expr,
@@ -205,6 +213,8 @@ pub enum Stmt {
     /// `fence.proxy.async.shared::cta`.
     ProxyFence,
 
+    /// `prefetch.tensormap`.
+    PrefetchMap(usize),
     /// `cp.async.bulk.tensor` of one box of the tensor map `map`, completing on `barrier`. The `I32`
     /// coordinates are innermost first. `multicast` is a mask of the cluster's blocks.
     TensorLoad {
@@ -214,7 +224,8 @@ pub enum Stmt {
         barrier: Expr,
         multicast: Option<u16>,
     },
-    /// `cp.async.bulk.tensor` from shared memory, in the thread's current bulk group.
+    /// `cp.async.bulk.tensor` from shared memory, in the thread's current bulk group. Where the map has a `sum`, it
+    /// is `cp.reduce.async.bulk.tensor`, which adds atomically.
     TensorStore {
         map: usize,
         coordinates: Vec<Expr>,
@@ -295,6 +306,11 @@ impl Stmt {
             | Declare(_)
             | Pin(_)
             | Fence
+            | GlobalProxyFence
+            | AliasFence
+            | WaitForEarlierKernel
+            | StartNextKernel
+            | PrefetchMap(_)
             | WarpBarrier
             | ClusterBarrier
             | AsyncCommit

@@ -3,6 +3,7 @@
 //! Afterwards program id 0 is the cluster's number, and program id 1 the block's rank in it. A persistent kernel
 //! is a loop over the cluster's programs, which later stages treat as any other loop.
 
+use super::groups::Groups;
 use crate::gpu::choices::Choices;
 use ferrion_ir::{
     BinaryOp, CompareOp, DType, GridDim, Inst, Kernel, Number, Op, SecondaryMap, Size, Step, Type, Value,
@@ -22,24 +23,26 @@ pub fn linearise(kernel: &Kernel, choices: &Choices) -> Kernel {
     let total = counts.iter().fold(one, |total, &count| rw.binary(BinaryOp::Mul, total, count));
     let [cluster, rank] = [0, 1].map(|dim| rw.emit(Op::ProgramId(dim), Type::scalar(DType::I32)));
     let run = |rw: &mut Rewriter<'_>, number: Value| {
-        let mut ids = split(rw, number, &counts, choices);
+        let mut ids = counts.clone();
+        split(rw, number, &counts, &choices.order, choices.grouping / choices.cluster, &mut ids);
         for (dim, id) in ids.iter_mut().enumerate() {
             if unevenness[dim] == Some(Trend::Growing) {
                 let last = apply(rw, BinaryOp::Sub, counts[dim], 1);
                 *id = rw.binary(BinaryOp::Sub, last, *id);
             }
-            if choices.order[0] == dim && choices.cluster > 1 {
-                let first = apply(rw, BinaryOp::Mul, *id, choices.cluster);
-                *id = rw.binary(BinaryOp::Add, first, rank);
-            }
         }
+        rank_in_cluster(rw, &mut ids, rank, choices);
         rw.inline(&mut ProgramIds { ids, cluster }, kernel.body, &[]);
     };
     let programs = kernel.grid.iter().try_fold(1u64, |all, dim| all.checked_mul(dim.static_count()?));
     let mut clusters = programs.map_or(i32::MAX as u64, |programs| programs / u64::from(choices.cluster));
-    match choices.resident_blocks.map(|blocks| blocks / choices.cluster) {
-        None => run(rw, cluster),
-        Some(resident) => {
+    match (choices.resident_blocks.map(|blocks| blocks / choices.cluster), &choices.nest) {
+        (None, _) => run(rw, cluster),
+        (Some(resident), Some(nest)) => {
+            clusters = resident.into();
+            Groups { nest, choices, counts: &counts, cluster, rank, resident }.deal(rw);
+        }
+        (Some(resident), None) => {
             clusters = clusters.min(resident.into());
             persist(rw, [cluster, total], resident, unevenness.iter().any(Option::is_some), run);
         }
@@ -88,17 +91,30 @@ fn persist(
     rw.emit_all(Op::For { begin, end, step, inits: Vec::new(), body }, Vec::new());
 }
 
-/// The coordinates of program `number`. With grouping, a band of the fastest dimension is walked across the next
-/// one before the following band begins.
-fn split(rw: &mut Rewriter<'_>, number: Value, counts: &[Value], choices: &Choices) -> Vec<Value> {
-    let mut ids = vec![number; counts.len()];
-    let (mut rest, mut order) = (number, &choices.order[..]);
-    let group = choices.grouping / choices.cluster;
+/// From the coordinates of a cluster to those of its block of this `rank`.
+pub(super) fn rank_in_cluster(rw: &mut Rewriter<'_>, ids: &mut [Value], rank: Value, choices: &Choices) {
+    if choices.cluster > 1 {
+        let first = apply(rw, BinaryOp::Mul, ids[choices.order[0]], choices.cluster);
+        ids[choices.order[0]] = rw.binary(BinaryOp::Add, first, rank);
+    }
+}
+
+/// Sets the coordinates of `number` along the dimensions of `order`, fastest first. A band of `group` along the
+/// fastest is walked across the next one before the following band begins.
+pub(super) fn split(
+    rw: &mut Rewriter<'_>,
+    number: Value,
+    counts: &[Value],
+    mut order: &[usize],
+    group: u32,
+    ids: &mut [Value],
+) {
+    let mut rest = number;
     if let [fast, slow, others @ ..] = order
         && group > 1
     {
         let plane = rw.binary(BinaryOp::Mul, counts[*fast], counts[*slow]);
-        let (within, full) = (rw.binary(BinaryOp::Rem, number, plane), int(rw, group));
+        let (within, full) = (rw.binary(BinaryOp::Rem, number, plane), rw.int_like(group.into(), number));
         let group = rw.binary(BinaryOp::Min, full, counts[*fast]);
         let band_size = rw.binary(BinaryOp::Mul, counts[*slow], group);
         let (band, place) =
@@ -116,14 +132,13 @@ fn split(rw: &mut Rewriter<'_>, number: Value, counts: &[Value], choices: &Choic
             if position + 1 == order.len() { rest } else { rw.binary(BinaryOp::Rem, rest, counts[dim]) };
         rest = rw.binary(BinaryOp::Div, rest, counts[dim]);
     }
-    ids
 }
 
-fn int(rw: &mut Rewriter<'_>, value: u32) -> Value {
+pub(super) fn int(rw: &mut Rewriter<'_>, value: u32) -> Value {
     rw.full(Number::from_int(DType::I32, value.into()), &[])
 }
 
-fn apply(rw: &mut Rewriter<'_>, op: BinaryOp, a: Value, b: u32) -> Value {
+pub(super) fn apply(rw: &mut Rewriter<'_>, op: BinaryOp, a: Value, b: u32) -> Value {
     let b = rw.int_like(b.into(), a);
     rw.binary(op, a, b)
 }
@@ -144,9 +159,9 @@ fn count(rw: &mut Rewriter<'_>, dim: &GridDim) -> Value {
     apply(rw, BinaryOp::Max, narrow, 1)
 }
 
-struct ProgramIds {
-    ids: Vec<Value>,
-    cluster: Value,
+pub(super) struct ProgramIds {
+    pub ids: Vec<Value>,
+    pub cluster: Value,
 }
 
 impl Pass for ProgramIds {

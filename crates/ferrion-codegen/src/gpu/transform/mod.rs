@@ -1,6 +1,9 @@
 //! Rewrites of the tile IR that only the GPU needs.
 
+mod cover;
+mod flatten;
 mod grid;
+mod groups;
 mod legalise;
 mod sink;
 mod skew;
@@ -9,6 +12,8 @@ mod split;
 mod tests;
 mod zero_adds;
 
+pub use cover::cover_dots;
+pub use flatten::flatten;
 pub use grid::linearise;
 pub use legalise::legalise;
 pub use sink::sink_below_dots;
