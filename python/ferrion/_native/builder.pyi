@@ -186,9 +186,9 @@ def dot_scaled(
 # The parts of the protocols between ranks.
 
 def share(builder: Builder, tensor: int) -> None:
-def multicast(builder: Builder, tensor: int) -> None: ...
     """Notes that other ranks may access the tensor during the launch."""
 
+def multicast(builder: Builder, tensor: int) -> None: ...
 def fence(builder: Builder) -> None: ...
 def pause(builder: Builder, nanoseconds: Operand) -> Operand:
     """Gives the clock afterwards, in nanoseconds."""
