@@ -9,7 +9,7 @@ from typing import Any
 
 from ._config import Config, ConfigLike
 from ._host import HostCode, remember_source
-from ._settings import Settings
+from ._settings import RefMode, Settings
 from ._table import Row, Table, row_for
 
 
@@ -45,6 +45,7 @@ class Definition:
             dot_precision=settings.precision,
             fast_math=settings.fast_math,
             distributed=bool(settings.distributed),
+            eager=(self.configs[0] if self.configs else {}) if settings.ref_mode is RefMode.EAGER else None,
         )
 
     def normalize_args(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:

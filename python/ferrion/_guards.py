@@ -100,8 +100,10 @@ class Trace:
     device: torch.device | None
     """Where the tensors are; `None` if the loop touches no tensor."""
     shared: Shared | None = None
-    draw: Callable[[], None] | None = None
-    """Is called before each launch, to put new seeds where one of `tensors` leads."""
+    draw: Callable[[object], None] | None = None
+    """Is called with the inputs before each launch, to put new seeds where one of `tensors` leads."""
+    lessons: Any = None
+    """The tracer's `Lessons`, which the eager mode follows."""
 
     @functools.cached_property
     def gradient_flows(self) -> list[tuple[int, list[int], bool]]:

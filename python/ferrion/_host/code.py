@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from .._eager import eager_host
 from .._guards import Path, Trace
 from .._integers import next_power_of_2
 from .._ranks.launch import with_ranks
@@ -34,7 +35,9 @@ class HostCode:
         dot_precision: str | None = None,
         fast_math: bool = False,
         distributed: bool = False,
+        eager: Mapping[str, Any] | None = None,
     ) -> None:
+        """With `eager`, which is a config or empty, its root loops run in the eager mode."""
         source = source or remember_source(function)
         rewritten = HostRewriter(source)
         self.function, self.statements = rewritten.function, rewritten.statements
@@ -53,6 +56,10 @@ class HostCode:
         self._options = Options(
             function.__name__, static_shapes, index_dtype, dot_precision, fast_math, rounds
         )
+        # Ranks wait for each other inside their launches, so a distributed kernel is only interpreted.
+        if eager is not None and not self.distribution:
+            self._options = self._options._replace(is_eager=True)
+            self.host = eager_host(self.host, self._roots, self._options, eager)
         self._histories: list[dict[object, object]] = [{} for _ in self._roots]
 
     @property

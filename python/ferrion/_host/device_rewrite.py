@@ -1,35 +1,40 @@
-"""Rewrites a root loop so that running it as Python traces it.
+"""Rewrites a root loop or a helper so that running it as Python traces it.
 
-The result is module-level code: device variables are entries of a dict, which the tracer reads and replaces
-where paths part and meet. Bodies stay inline and keep the user's line numbers. With `c` for the tracer's
-`Control` object and `k` for a statement's number:
+A root loop becomes module-level code, whose variables are entries of a dict. A helper stays a function, whose
+variables are cells. Either way the tracer reads and replaces them where paths part and meet. Bodies stay
+inline and keep the user's line numbers. With `c` for the tracer's `Control`, `s` for the `Scope`, and `j` for
+the fields of a `Join`:
 
-    for t in f(a): ...    ->  for t in c.loop(k, f, a): ...       (a real loop yields once)
-    while p: ...          ->  for _ in c.while_loop(k, lambda: p): ...
-    if p: A else: B       ->  if c.begin_if(k, p): A
-                              if c.begin_else(): B
-                              c.end_if()
+    for t in f(a): A      ->  o = c.loop(s, j, f, a); for t in o: A; o.end()       (a real loop yields once)
+    while p: A            ->  o = c.while_loop(s, j, lambda: p); for _ in o: A; o.end()
+    if p: A else: B       ->  o = c.branch(s, j, p); if o.then(): A; if o.otherwise(): B; o.end()
+    break                 ->  if o.jump("break"): break
+    return v              ->  if c.leave(s, v): return s.result
+
+What follows a statement that may jump stands in a branch of its own, `c.unless_jumped(s, j)`.
 """
 
 from __future__ import annotations
 import __future__
 
 import ast
-from collections.abc import Mapping
-from types import CodeType
+import functools
+from collections.abc import Callable, Mapping
+from types import CodeType, FunctionType
 
 from .. import exc
-from .._trace.questions import Questions
-from .._trace.root import CONTROL, Join
-from .names import Liveness, Names, bound_by, read_by
+from .._trace.definitions import compile_like, find_definition
+from .._trace.questions import Questions, answering_code
+from .._trace.root import CONTROL, SCOPE, Join
+from .expression_rewrite import ExpressionRewriter, is_in_place, write_through
+from .names import Liveness, Names, blocks_of, bound_by, jumps_out_of, parameters, read_by
 from .source import Source
 from .syntax import PREFIX, at, load, method_call, store, thunk
 
 MAX_NESTING = 16
 
-_TORCH_SCAN = "._higher_order_ops.associative_scan"
 _REFUSED: dict[type[ast.stmt], tuple[type[exc.Base], str, str]] = {
-    ast.Return: (exc.NotAllowedOnDevice, "return", "Put the rest of the body under an `if`."),
+    ast.Return: (exc.NotAllowedOnDevice, "return", "Use `continue`, which ends the program."),
     ast.With: (exc.StatementNotSupported, "with", "Move it to host code."),
     ast.Try: (exc.StatementNotSupported, "try", "Move it to host code."),
     ast.Match: (exc.StatementNotSupported, "match", "Use `if` and `elif`."),
@@ -37,211 +42,249 @@ _REFUSED: dict[type[ast.stmt], tuple[type[exc.Base], str, str]] = {
     ast.Global: (exc.GlobalMutation, "global", "Store the value into a tensor."),
     ast.Nonlocal: (exc.ClosureMutation, "nonlocal", "Return the new value instead."),
 }
+"""In the body of a root loop."""
+
+_UNFOLLOWED = (
+    ast.Yield,
+    ast.YieldFrom,
+    ast.AsyncFunctionDef,
+    ast.ClassDef,
+    ast.NamedExpr,
+    ast.Nonlocal,
+    ast.Global,
+)
 
 
-def _is_in_place(node: ast.expr) -> bool:
-    return (
-        isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr.endswith("_")
+def root_code(source: Source, root: ast.For, site_of: Mapping[ast.AST, int], protected: Names) -> CodeType:
+    """`site_of` numbers the function's loops; `protected` holds the host variables that may not be bound."""
+    module = ast.Module(_Rewriter(source, [root], site_of, protected).block([root]), [])
+    flags = __future__.annotations.compiler_flag
+    code: CodeType = compile(module, source.file, "exec", flags, dont_inherit=True)
+    return code
+
+
+class _Helper:
+    """A function, which is equal to any other with the same code."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self.function: FunctionType | None = function
+        self.code = function.__code__
+
+    def __hash__(self) -> int:
+        return id(self.code)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Helper) and other.code is self.code
+
+
+def helper_code(function: FunctionType) -> CodeType:
+    """The code that device code runs for `function`. Where that cannot be rewritten, it is plain Python."""
+    return _rewritten(_Helper(function)) or answering_code(function)
+
+
+@functools.lru_cache(maxsize=1024)
+def _rewritten(helper: _Helper) -> CodeType | None:
+    # The cache must not keep alive what the function has captured.
+    function, helper.function = helper.function, None
+    assert function is not None
+    source = Source(function)
+    try:
+        definition = find_definition(function) if helper.code.co_name == "<lambda>" else source.parse()
+        if definition is None or not _can_rewrite(definition):
+            return None
+        if isinstance(definition, ast.Lambda):
+            definition.body = ExpressionRewriter(source).visit(definition.body)
+        else:
+            _rewrite_function(source, definition)
+        return compile_like(definition, helper.code)
+    except (exc.SourceUnavailable, exc.LimitExceeded, RecursionError):
+        return None
+
+
+def _can_rewrite(definition: ast.AST) -> bool:
+    """Not if its variables or its jumps have rules that the tracer does not follow."""
+    return not any(
+        isinstance(node, _UNFOLLOWED)
+        or (isinstance(node, ast.Name) and node.id in ("super", "locals"))
+        or (isinstance(node, (ast.For, ast.While, ast.Try)) and node.orelse)
+        or getattr(node, "finalbody", None)
+        for node in ast.walk(definition)
     )
 
 
-def _write_through(node: ast.expr) -> None:
-    """Has the updates in `x[t].add_(1).relu_()` or `out=x[t]` reach `x`."""
-    if isinstance(node, ast.Subscript):
-        node.value = at(method_call(CONTROL, "target", node.value), node)
-    elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and _is_in_place(node):
-        _write_through(node.func.value)
+def _rewrite_function(source: Source, definition: ast.FunctionDef) -> None:
+    last = definition.body[-1]
+    body = definition.body if isinstance(last, ast.Return) else [*definition.body, at(ast.Return(None), last)]
+    names = sorted(bound_by(body).union(each.arg for each in parameters(definition.args)))
+    variables = thunk(ast.Tuple(list(map(load, names)), ast.Load()))
+    enter = ast.Assign([store(SCOPE)], method_call(CONTROL, "enter", definition.name, variables))
+    rewritten = _Rewriter(source, body, None, frozenset()).block(body)
+    definition.body = [at(enter, body[0]), *rewritten, at(_return(), last)]
 
 
-class DeviceRewriter(Questions):
-    """`site_of` numbers the function's loops; `protected` holds the host variables that may not be bound."""
+def _return() -> ast.Return:
+    return ast.Return(ast.Attribute(load(SCOPE), "result", ast.Load()))
+
+
+def _control(method: str, *arguments: ast.expr | str) -> ast.Call:
+    return method_call(CONTROL, method, load(SCOPE), *arguments)
+
+
+class _Rewriter:
+    """For the statements of one scope. Those of a helper have no `site_of`."""
 
     def __init__(
-        self, source: Source, root: ast.For, site_of: Mapping[ast.AST, int], protected: Names
+        self, source: Source, body: list[ast.stmt], site_of: Mapping[ast.AST, int] | None, protected: Names
     ) -> None:
-        self._source = source
-        self._site_of = site_of
-        self._protected = protected
-        self._liveness = Liveness([root])
+        self._source, self._site_of, self._protected = source, site_of, protected
+        self._expressions = ExpressionRewriter(source)
+        self._liveness = Liveness(body)
         self._depth = 0
-        self.joins: list[Join] = []
-        self.refusals: list[exc.Base] = []
-        self.code = self._compile(root)
+        self._loops: list[str] = []
+        """The variables that hold the open loops."""
 
-    def _compile(self, root: ast.For) -> CodeType:
-        module = ast.Module(self._block([root]), [])
-        flags = __future__.annotations.compiler_flag
-        code: CodeType = compile(module, self._source.file, "exec", flags, dont_inherit=True)
-        return code
-
-    def _block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
-        return [at(new, statement) for statement in statements for new in self._statement(statement)]
+    def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        result: list[ast.stmt] = []
+        for index, statement in enumerate(statements, 1):
+            rest = statements[index:] if jumps_out_of([statement]) else []
+            result += [at(new, statement) for new in self._statement(statement)]
+            if rest:
+                join = self._join(rest, self._liveness.after[rest[-1]], rest[0])
+                return result + self._unless_jumped(join, rest[0], functools.partial(self.block, rest))
+        return result
 
     def _statement(self, node: ast.stmt) -> list[ast.stmt]:
-        if type(node) in _REFUSED:
+        if self._site_of is not None and type(node) in _REFUSED:
             error, keyword, remedy = _REFUSED[type(node)]
-            return [self._refuse(error(f"`{keyword}` is not allowed in device code", remedy), node)]
+            return [self._refuse(error(f"`{keyword}` is not allowed in device code", remedy))]
         if isinstance(node, (ast.For, ast.While)):
             return self._loop(node)
         if isinstance(node, ast.If):
-            return self._if(node)
+            join = self._join([node], self._liveness.after[node], node)
+            opening = at(_control("branch", join, self._expressions.visit(node.test)), node.test)
+            return self._branch(opening, lambda: self.block(node.body), node.orelse)
         if isinstance(node, (ast.Break, ast.Continue)):
-            return [ast.Expr(method_call(CONTROL, "jump", type(node).__name__.lower())), node]
+            return [ast.If(method_call(self._loops[-1], "jump", type(node).__name__.lower()), [node], [])]
+        if isinstance(node, ast.Return):
+            result = self._expressions.visit(node.value) if node.value else ast.Constant(None)
+            return [ast.If(_control("leave", result), [_return()], [])]
         if isinstance(node, ast.FunctionDef):
-            for inner in ast.walk(node):
-                if isinstance(inner, (ast.Nonlocal, ast.Global)):
-                    return self._statement(inner)
-            return [Questions().visit(node)]
+            return self._definition(node)
         if isinstance(node, ast.Assert):
-            return [self._assert(node)] if __debug__ else [ast.Pass()]
+            return [ast.Expr(self._expressions.assertion(node))] if __debug__ else [ast.Pass()]
         if isinstance(node, ast.AnnAssign):
             plain = ast.Assign([node.target], node.value) if node.value else ast.Pass()
             return self._statement(ast.copy_location(plain, node))
-        return self._simple(node)
+        return self._compound(node) if blocks_of(node) else self._simple(node)
 
-    def _assert(self, node: ast.Assert) -> ast.stmt:
-        """A message that is no literal is known only if the condition fails while tracing."""
-        is_literal = isinstance(node.msg, ast.Constant) and isinstance(node.msg.value, str)
-        text = (
-            ast.literal_eval(node.msg) if node.msg and is_literal else f"`{ast.unparse(node.test)}` is false"
-        )
-        message = thunk(self.visit(node.msg) if node.msg else ast.Constant(text))
-        return ast.Expr(method_call(CONTROL, "require", self.visit(node.test), text, message))
+    def _definition(self, node: ast.FunctionDef) -> list[ast.stmt]:
+        for inner in ast.walk(node):
+            if isinstance(inner, (ast.Nonlocal, ast.Global)):
+                return [at(each, inner) for each in self._statement(inner)]
+        if not _can_rewrite(node):
+            return [Questions().visit(node)]
+        _rewrite_function(self._source, node)
+        return [node]
+
+    def _compound(self, node: ast.stmt) -> list[ast.stmt]:
+        """`with`, `try` or `match`, which Python decides."""
+        blocks = [(block, block.copy()) for block in blocks_of(node)]
+        for block, _ in blocks:
+            block.clear()
+        self._expressions.visit(node)
+        for block, statements in blocks:
+            block += self.block(statements)
+        return [node]
 
     def _simple(self, node: ast.stmt) -> list[ast.stmt]:
         names = bound_by([node])
-        checks = self._check_binding(names, node)
-        rewritten = self.visit(node)
-        if isinstance(node, ast.Expr) and _is_in_place(node.value):
-            _write_through(node.value)
+        checks = self._check_binding(names)
         if isinstance(node, ast.AugAssign) and checks:
             return checks
-        if names:
-            checks.append(ast.Expr(method_call(CONTROL, "name", *sorted(names))))
-        return [rewritten, *checks]
+        if isinstance(node, ast.Expr) and is_in_place(node.value):
+            write_through(node.value)
+        return [self._expressions.visit(node), *checks, *self._name(names)]
 
-    def _check_binding(self, names: Names, node: ast.stmt) -> list[ast.stmt]:
+    def _name(self, names: Names) -> list[ast.stmt]:
+        return [ast.Expr(_control("name", *sorted(names)))] if names else []
+
+    def _check_binding(self, names: Names) -> list[ast.stmt]:
         cause = "device code assigns to `{}`, a variable of the host"
         clashes = sorted(names & self._protected)
+        return [self._refuse(exc.CannotModifyHostVariableOnDevice(cause.format(name))) for name in clashes]
+
+    def _refuse(self, error: exc.Base) -> ast.stmt:
+        return ast.Expr(self._expressions.refusal(error))
+
+    def _join(
+        self, nodes: list[ast.stmt], live: Names, inside: ast.stmt, loop: ast.stmt | None = None
+    ) -> ast.expr:
+        """For `nodes`, whose paths meet where `live` is read. They jump to where `inside` would."""
+        bound, captured = bound_by(nodes), self._liveness.captured
+        target = loop.target if isinstance(loop, ast.For) else None
+        join = Join(
+            tuple(sorted(bound)),
+            tuple(sorted(bound & (live | captured))),
+            tuple(sorted(bound & (self._liveness.at_jumps[inside] | captured))),
+            tuple(sorted(read_by(nodes) | captured)),
+            (self._site_of or {}).get(loop, 0) if loop else 0,
+            tuple(sorted(bound_by([target]))) if target else (),
+            target is not None and not isinstance(target, ast.Name),
+            isinstance(loop, (ast.For, ast.While)) and ast.Break in jumps_out_of(loop.body),
+        )
+        return ast.Constant(tuple(join))  # type: ignore[arg-type]
+
+    def _branch(
+        self, opening: ast.expr, then: Callable[[], list[ast.stmt]], otherwise: list[ast.stmt]
+    ) -> list[ast.stmt]:
+        name = f"{PREFIX}open{self._depth}"
+        self._depth += 1
+        arms = then(), self.block(otherwise) or [ast.Pass()]
+        self._depth -= 1
         return [
-            self._refuse(exc.CannotModifyHostVariableOnDevice(cause.format(name)), node) for name in clashes
+            ast.Assign([store(name)], opening),
+            ast.If(method_call(name, "then"), arms[0], []),
+            ast.If(method_call(name, "otherwise"), arms[1], []),
+            ast.Expr(method_call(name, "end")),
         ]
 
-    def _refuse(self, error: exc.Base, node: ast.stmt | ast.expr) -> ast.Expr:
-        """A statement that raises `error` when it is reached; under a false constant anything may stand."""
-        error.location = self._source.locate(node)
-        self.refusals.append(error)
-        return ast.Expr(method_call(CONTROL, "refuse", len(self.refusals) - 1))
-
-    def _join(self, node: ast.For | ast.While | ast.If) -> int:
-        bound = bound_by([node])
-        live = bound & self._liveness.at_join[node]
-        if isinstance(node, ast.For):
-            live -= bound_by([node.target])
-        unpacks = isinstance(node, ast.For) and not isinstance(node.target, ast.Name)
-        read = read_by([node]) | self._liveness.captured
-        self.joins.append(
-            Join(sorted(bound), sorted(live), sorted(read), self._site_of.get(node, 0), unpacks)
-        )
-        return len(self.joins) - 1
+    def _unless_jumped(
+        self, join: ast.expr, place: ast.stmt, body: Callable[[], list[ast.stmt]]
+    ) -> list[ast.stmt]:
+        return [at(each, place) for each in self._branch(_control("unless_jumped", join), body, [])]
 
     def _loop(self, node: ast.For | ast.While) -> list[ast.stmt]:
         if node.orelse:
-            return [self._refuse(exc.DeviceLoopElseBlock("a device loop cannot have an `else`"), node)]
-        if self._depth == MAX_NESTING:
+            return [self._refuse(exc.DeviceLoopElseBlock("a device loop cannot have an `else`"))]
+        if len(self._loops) == MAX_NESTING:
             cause = f"device loops are nested more than {MAX_NESTING} deep"
             raise exc.LimitExceeded(cause, "Merge some of them.", self._source.locate(node))
-        join = self._join(node)
-        checks = []
+        join = self._join([node], self._liveness.at_jumps[node.body[0]], node.body[0], node)
+        may_end = bool(jumps_out_of(node.body) - {ast.Continue})
+        name, item = f"{PREFIX}open{self._depth}", f"{PREFIX}item{self._depth}"
         if isinstance(node, ast.While):
-            target: ast.expr = store(PREFIX + "nothing")
-            items: ast.expr = at(
-                method_call(CONTROL, "while_loop", join, thunk(self.visit(node.test))), node.test
-            )
+            opening = at(_control("while_loop", join, thunk(self._expressions.visit(node.test))), node.test)
+            checks, binding = [], []
         else:
-            target, items = node.target, at(self._items(join, self.visit(node.iter)), node.iter)
-            checks = self._check_binding(bound_by([target]), node)
-        self._depth += 1
-        body = self._block(node.body)
-        self._depth -= 1
-        if isinstance(node, ast.For):
-            body.insert(0, ast.Expr(method_call(CONTROL, "name", *sorted(bound_by([target])))))
-        return [*checks, ast.For(target, items, body, []), ast.Expr(method_call(CONTROL, "end_loop"))]
+            opening, names = at(self._items(join, node.iter), node.iter), bound_by([node.target])
+            checks = self._check_binding(names)
+            binding = [ast.Assign([node.target], load(item)), *self._name(names)]
 
-    def _items(self, join: int, iterable: ast.expr) -> ast.expr:
+        def turn() -> list[ast.stmt]:
+            return [*binding, *self.block(node.body)]
+
+        self._loops.append(name)
+        self._depth += 1
+        body = self._unless_jumped(join, node, turn) if may_end else turn()
+        self._depth -= 1
+        self._loops.pop()
+        loop = ast.For(store(item), load(name), body, [])
+        return [*checks, ast.Assign([store(name)], opening), loop, ast.Expr(method_call(name, "end"))]
+
+    def _items(self, join: ast.expr, iterable: ast.expr) -> ast.expr:
+        iterable = self._expressions.visit(iterable)
         if not isinstance(iterable, ast.Call):
-            return method_call(CONTROL, "unroll", iterable)
-        call = method_call(CONTROL, "loop", join, iterable.func, *iterable.args)
+            return _control("unroll", iterable)
+        call = _control("loop", join, iterable.func, *iterable.args)
         call.keywords = iterable.keywords
         return call
-
-    def _if(self, node: ast.If) -> list[ast.stmt]:
-        begin = at(method_call(CONTROL, "begin_if", self._join(node), self.visit(node.test)), node.test)
-        return [
-            ast.If(begin, self._block(node.body), []),
-            ast.If(method_call(CONTROL, "begin_else"), self._block(node.orelse) or [ast.Pass()], []),
-            ast.Expr(method_call(CONTROL, "end_if")),
-        ]
-
-    # Expressions for which Python would ask a run-time value for its truth.
-
-    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
-        method = "all_of" if isinstance(node.op, ast.And) else "any_of"
-        return at(method_call(CONTROL, method, *(thunk(self.visit(each)) for each in node.values)), node)
-
-    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
-        if isinstance(node.op, ast.Not):
-            return at(method_call(CONTROL, "negate", self.visit(node.operand)), node)
-        return self.generic_visit(node)
-
-    def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
-        self.joins.append(Join([], [], [], 0))
-        join = len(self.joins) - 1
-        arms = (thunk(self.visit(arm)) for arm in (node.body, node.orelse))
-        return at(method_call(CONTROL, "choose", join, self.visit(node.test), *arms), node)
-
-    def visit_Compare(self, node: ast.Compare) -> ast.expr:
-        if len(node.ops) == 1:
-            is_membership = isinstance(node.ops[0], (ast.In, ast.NotIn))
-            return self._contains(node) if is_membership else super().visit_Compare(node)
-        links: list[ast.expr] = []
-        for operator, operand in zip(node.ops, node.comparators, strict=True):
-            left, right = PREFIX + "left", PREFIX + "right"
-            compare = thunk(self.visit(at(ast.Compare(load(left), [operator], [load(right)]), node)))
-            compare.args.args = [ast.arg(left), ast.arg(right)]
-            links.append(ast.Tuple([compare, thunk(self.visit(operand))], ast.Load()))
-        return at(method_call(CONTROL, "chain", self.visit(node.left), *links), node)
-
-    def _contains(self, node: ast.Compare) -> ast.expr:
-        test = at(
-            method_call(CONTROL, "contains", self.visit(node.left), self.visit(node.comparators[0])), node
-        )
-        return at(method_call(CONTROL, "negate", test), node) if isinstance(node.ops[0], ast.NotIn) else test
-
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        self.generic_visit(node)
-        for keyword in node.keywords:
-            if keyword.arg == "out":
-                _write_through(keyword.value)
-        # These names are also types, so they cannot simply be shadowed as `min` and `print` are.
-        if self._source.calls(node, int, float, bool) and len(node.args) == 1 and not node.keywords:
-            return at(method_call(CONTROL, "convert", node.func, *node.args), node)
-        if self._source.calls(node, print):
-            node.args = [self._text(each) if isinstance(each, ast.JoinedStr) else each for each in node.args]
-        # Unlike PyTorch's other functions, this one cannot be overridden for a proxy.
-        if isinstance(node.func, ast.Attribute) and ast.unparse(node.func).endswith(_TORCH_SCAN):
-            node.func = at(method_call(CONTROL, "torch_scan").func, node)
-        return node
-
-    def _text(self, node: ast.JoinedStr) -> ast.expr:
-        parts = [
-            method_call(CONTROL, "formatted", part.value, part.conversion, part.format_spec or "")
-            if isinstance(part, ast.FormattedValue)
-            else part
-            for part in node.values
-        ]
-        return at(method_call(CONTROL, "text", *parts), node)
-
-    def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
-        error = exc.NotAllowedOnDevice("`:=` is not allowed in device code", "Use an assignment statement.")
-        return at(self._refuse(error, node).value, node)

@@ -20,8 +20,8 @@ from .._trace import host_functions as host
 from .._trace import intrinsics, loops, low_level, random
 from .._trace.libraries import is_own_module
 from .._trace.root import CONSTANT, MISSING, Input, Role, Root
-from .._trace.sites import MAX_LOOP_RANK
-from .device_rewrite import DeviceRewriter
+from .._trace.sites import SITES_PER_LOOP
+from .device_rewrite import helper_code, root_code
 from .devices import device_of, lacks_device
 from .names import Liveness, Names, bound_by, parameters, read_by, surely_bound_by
 from .origins import Origins
@@ -61,6 +61,7 @@ class HostRewriter(ast.NodeTransformer):
         self._wrappable = self._wrappable_parameters()
         self._specialized: list[Input] = []
         self._maybe_bound = self._surely_bound = frozenset(each.arg for each in self._parameters)
+        self._helpers = self._device_helpers()
         self._check_structure()
         self.statements = postpone_tuned_numbers(self._body(), CALL)
         self.function = self._link(self.statements)
@@ -86,7 +87,7 @@ class HostRewriter(ast.NodeTransformer):
         # A loop's own dimensions come after any block size that is registered among its arguments.
         ends = {node: node.iter if isinstance(node, ast.For) else node for node in sites}
         sites.sort(key=lambda node: (ends[node].end_lineno, ends[node].end_col_offset))
-        return {node: index * MAX_LOOP_RANK for index, node in enumerate(sites)}
+        return {node: index * SITES_PER_LOOP for index, node in enumerate(sites)}
 
     def _wrappable_parameters(self) -> list[str]:
         """The parameters that may arrive as `hl.constexpr(v)`: all but those that are plainly tensors."""
@@ -111,10 +112,21 @@ class HostRewriter(ast.NodeTransformer):
     def _is_barrier(self, node: ast.AST) -> bool:
         return isinstance(node, ast.Expr) and self._source.calls(node.value, host.barrier)
 
+    def _device_helpers(self) -> set[ast.stmt]:
+        """The functions that host code defines for device code. They are left as they are."""
+        body = self._definition.body
+        found: set[ast.stmt] = set()
+        read = read_by(filter(self._is_root, body))
+        while (
+            new := {each for each in body if isinstance(each, ast.FunctionDef) and each.name in read} - found
+        ):
+            found, read = found | new, read_by(new)
+        return found
+
     def _check_structure(self) -> None:
         body = self._definition.body
         for statement in body:
-            if not self._is_root(statement) and not self._is_barrier(statement):
+            if not (self._is_root(statement) or self._is_barrier(statement) or statement in self._helpers):
                 for node in ast.walk(statement):
                     self._check_host_node(node)
         roots = [index for index, statement in enumerate(body) if self._is_root(statement)]
@@ -164,7 +176,7 @@ class HostRewriter(ast.NodeTransformer):
                 self._surely_bound |= surely_bound_by(statement)
                 if isinstance(statement, ast.Delete):
                     self._surely_bound -= bound_by([statement])
-                body.append(self.visit(statement))
+                body.append(statement if statement in self._helpers else self.visit(statement))
         return [*self._prologue(), *body]
 
     def _check_host_reads(self, body: list[ast.stmt], last_root: int, live_after: Names) -> None:
@@ -202,12 +214,10 @@ class HostRewriter(ast.NodeTransformer):
             inputs.append((Input(_WRAPPED, CONSTANT, Role.WRAPPED), load(_WRAPPED)))
 
         where = self._source.locate(loop)
-        device = DeviceRewriter(self._source, loop, self._site_of, self._maybe_bound & (live_in | live_after))
+        code = root_code(self._source, loop, self._site_of, self._maybe_bound & (live_in | live_after))
         described = tuple(each for each, _ in inputs)
         namespace = self._source.function.__globals__
-        self.roots.append(
-            Root(where, device.code, device.joins, device.refusals, described, fixed, namespace)
-        )
+        self.roots.append(Root(where, code, helper_code, described, fixed, namespace))
         values = ast.Tuple([value for _, value in inputs], ast.Load())
         return [*before, at(ast.Expr(method_call(CALL, "launch", len(self.roots) - 1, values)), loop)]
 

@@ -70,29 +70,54 @@ def surely_bound_by(statement: ast.stmt) -> Names:
     return frozenset()
 
 
+def blocks_of(statement: ast.stmt) -> list[list[ast.stmt]]:
+    """The lists of statements that a compound statement runs in its own scope."""
+    if isinstance(statement, (*_FUNCTIONS, ast.ClassDef)):
+        return []
+    holders = [statement, *getattr(statement, "handlers", ()), *getattr(statement, "cases", ())]
+    blocks = (getattr(holder, field, None) for holder in holders for field in ("body", "orelse", "finalbody"))
+    return list(filter(None, blocks))
+
+
+def jumps_out_of(statements: Iterable[ast.stmt]) -> set[type[ast.stmt]]:
+    """Which of `break`, `continue` and `return` may leave `statements`."""
+    found: set[type[ast.stmt]] = set()
+    for statement in statements:
+        inner = jumps_out_of(each for block in blocks_of(statement) for each in block)
+        found |= inner & {ast.Return} if isinstance(statement, (ast.For, ast.While)) else inner
+        found |= {type(statement)} & {ast.Break, ast.Continue, ast.Return}
+    return found
+
+
 class Liveness:
-    """`at_join[s]` holds the names live where the paths of `s` meet: after an `if`, at a loop's head."""
+    """`after[s]` holds the names live after `s`, and `at_jumps[s]` those at the head of its loop."""
 
     def __init__(self, statements: Sequence[ast.stmt]) -> None:
-        self.at_join: dict[ast.stmt, Names] = {}
+        self.after: dict[ast.stmt, Names] = {}
+        self.at_jumps: dict[ast.stmt, Names] = {}
         self._exposed: dict[ast.stmt, Names] = {}
-        # A nested function may be called at any later point.
         functions = [node for each in statements for node in ast.walk(each) if isinstance(node, _FUNCTIONS)]
         self.captured = read_by(functions)
+        """What nested functions read. They may be called at any later point."""
         self.at_entry = self._before(statements, frozenset(), frozenset())
 
     def _before(self, statements: Sequence[ast.stmt], live: Names, at_loop_head: Names) -> Names:
         for statement in reversed(statements):
+            self.after[statement], self.at_jumps[statement] = live, at_loop_head
             if isinstance(statement, ast.If):
-                self.at_join[statement] = live | self.captured
                 arms = (self._before(arm, live, at_loop_head) for arm in (statement.body, statement.orelse))
                 live = read_by([statement.test]).union(*arms)
             elif isinstance(statement, (ast.For, ast.While)):
                 live = self._before_loop(statement, live | read_by(statement.orelse))
             elif isinstance(statement, (ast.Break, ast.Continue)):
                 live = at_loop_head
+            elif isinstance(statement, ast.Return):
+                live = read_by([statement])
             else:
                 live = (live - surely_bound_by(statement)) | read_by([statement])
+                live = live.union(
+                    *(self._before(block, live, at_loop_head) for block in blocks_of(statement))
+                )
         return live
 
     def _before_loop(self, loop: ast.For | ast.While, after: Names) -> Names:
@@ -103,6 +128,5 @@ class Liveness:
             else:
                 self._exposed[loop] = exposed | read_by([loop.test])
         head = after | self._exposed[loop]
-        self.at_join[loop] = head | self.captured
         self._before(loop.body, head, head)
         return head | read_by([loop.iter]) if isinstance(loop, ast.For) else head

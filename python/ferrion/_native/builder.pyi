@@ -159,6 +159,28 @@ class Builder:
     def end_scan(self, results: Sequence[Operand], dim: int, reverse: bool) -> list[Value]: ...
     def matmul(self, lhs: Value, rhs: Value, of: str | None) -> Value: ...
 
+def carry_out(builder: Builder, made: Operand, is_running: Operand) -> Operand:
+    """Has the innermost loop carry what its body has made, too. Gives the successor for `end_loop`."""
+
+class Eager:
+    """Runs one program while `builder` makes it. A loop is opened for each turn, and carries nothing."""
+
+    def __init__(self, builder: Builder, block_sizes: Mapping[int, int], program: Sequence[int]) -> None: ...
+    def add_address(self, address: int) -> None:
+        """That of the builder's next tensor, which is on the CPU and must outlive the program."""
+    def set_block_size(self, site: int, size: int) -> None: ...
+    def set_turn(self, turn: int) -> None:
+        """Which turn the next loop that is opened makes."""
+    def programs(self, builder: Builder) -> list[int]:
+        """How many each dimension of the grid has."""
+    def catch_up(self, builder: Builder) -> bool:
+        """Runs what has been built. Says whether the loop that was opened last has its turn."""
+    def end_turn(self, builder: Builder, changes: Sequence[tuple[Value, Value]]) -> list[Value]:
+        """Takes each block that has changed, as it was and as it is. Gives what the loop carries on."""
+    def read(self, builder: Builder, value: Value) -> tuple[bytearray, list[int], list[int]] | None:
+        """Its bytes, its lengths, and how far its valid lanes reach. A combine function's have none."""
+    def decide(self, builder: Builder, condition: Operand) -> bool: ...
+
 # Random numbers, inline PTX and packed formats.
 
 def random(builder: Builder, distribution: str, seed: Operand, offsets: Operand) -> list[Value]: ...
@@ -182,6 +204,14 @@ def dot_scaled(
     acc: Value | None,
     of: str | None,
 ) -> Value: ...
+
+# The user's say in a derivative.
+
+def detach(builder: Builder, block: Value) -> Value: ...
+def begin_rule(builder: Builder, outputs: Sequence[Operand]) -> list[Value]: ...
+def end_rule(
+    builder: Builder, inputs: Sequence[Operand], gradients: Sequence[Operand], outputs: Sequence[Operand]
+) -> list[Value]: ...
 
 # The parts of the protocols between ranks.
 

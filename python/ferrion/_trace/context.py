@@ -17,6 +17,9 @@ from .. import exc
 from .._native import Builder
 from .libraries import is_library_module
 
+Position = tuple[int | None, ...]
+"""The lines and the columns of an instruction. Before Python 3.11, its offset."""
+
 
 @dataclass
 class Context:
@@ -24,8 +27,12 @@ class Context:
     device: torch.device
     adopt: Callable[[torch.Tensor], Any]
     """Gives the proxy of a real tensor."""
-    seeds: Any = None
-    """The root loop's `seeds.Seeds`."""
+    seed: Any = None
+    """Takes a generator or `None`, and gives the seed for one call of a random function."""
+    eager: Any = None
+    """In eager mode, the `Program` that is running."""
+    skips_breakpoints: bool = False
+    """Whether the eager mode will stop at them."""
     ranks: Any = None
     """The `ranks.Ranks` of a distributed kernel."""
     finder: Any = None
@@ -37,13 +44,14 @@ class Context:
     """The loaded blocks that were updated in place and not read since, by identity."""
     _place: tuple[CodeType, int] | None = None
     _libraries: dict[object, bool] = field(default_factory=dict)
-    _columns: dict[int, tuple[CodeType, list[int | None]]] = field(default_factory=dict)
+    _positions: dict[int, tuple[CodeType, list[Position]]] = field(default_factory=dict)
+
+    def start_afresh(self, builder: Builder) -> None:
+        self.builder, self._place = builder, None
 
     def locate(self, frame: FrameType | None) -> None:
         """Points the builder at the innermost frame of the user's own code."""
-        while frame and self._is_library(frame.f_globals.get("__name__")):
-            frame = frame.f_back
-        if frame is None:
+        if (frame := self.user_frame(frame)) is None:
             return
         code = frame.f_code
         if self._place and self._place[0] is code and self._place[1] == frame.f_lasti:
@@ -51,7 +59,7 @@ class Context:
         self._place = code, frame.f_lasti
         line = frame.f_lineno or 0
         text = linecache.getline(code.co_filename, line).rstrip("\r\n")
-        offset = self._byte_offset(code, frame.f_lasti) or len(text) - len(text.lstrip())
+        offset = self.position(frame)[2] or len(text) - len(text.lstrip())
         column = len(text.encode()[:offset].decode(errors="ignore"))
         self.location = exc.Location(code.co_filename.encode(errors="replace").decode(), line, column, text)
         self.builder.locate(*self.location)
@@ -61,13 +69,19 @@ class Context:
             self._libraries[module] = is_library_module(module)
         return self._libraries[module]
 
-    def _byte_offset(self, code: CodeType, instruction: int) -> int | None:
+    def user_frame(self, frame: FrameType | None) -> FrameType | None:
+        while frame and self._is_library(frame.f_globals.get("__name__")):
+            frame = frame.f_back
+        return frame
+
+    def position(self, frame: FrameType) -> Position:
+        code = frame.f_code
         if not hasattr(code, "co_positions"):
-            return None
+            return frame.f_lasti, None, None, None
         # Hashing a code object reads all of it, so the key is its identity.
-        if id(code) not in self._columns:
-            self._columns[id(code)] = code, [position[2] for position in code.co_positions()]
-        return self._columns[id(code)][1][instruction // 2]
+        if id(code) not in self._positions:
+            self._positions[id(code)] = code, list(code.co_positions())
+        return self._positions[id(code)][1][frame.f_lasti // 2]
 
 
 class _Running(threading.local):

@@ -1,123 +1,174 @@
-"""Loops and branches of device code. Rewritten code calls these methods; `_host/device_rewrite.py` shows how.
+"""Loops, branches and jumps of device code. Rewritten code calls these methods; `_host/device_rewrite.py`
+shows how.
 
-What constants decide is left to Python. Anything else opens a region in the builder and runs its body once.
+Where a trace fails, another attempt is made with more left to Python: `learn_from` says what.
 """
 
 from __future__ import annotations
 
-import copy
+import contextlib
+import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from types import CodeType, FrameType, FunctionType
+from typing import Any, NoReturn
 
 from .. import exc
-from .._integers import cdiv
-from .._native import Value
-from . import loops
+from . import loops, openers
+from .constructs import Branch, Choice, Decided, Loop, Nesting, Unrolled, While, is_known_to_host
+from .context import current
+from .device_builtins import Text
+from .errors import unbound_name
 from .expressions import Expressions, is_run_time
-from .ranges import Range, Ranges, grid_ranges, tile_ranges
-from .root import MISSING, Lessons, Root
-from .sites import MAX_BLOCK_SIZE
-from .state import State, check_alike, leaves, rebuild
+from .ranges import Ranges, grid_ranges, tile_ranges
+from .root import MISSING, CallPath, Join, Lessons, Retrace
+from .scopes import Cells, Going, Scope
+from .sites import MAX_LOOP_RANK, SITES_PER_LOOP
 from .tile import Tile
-from .values import Block, Scalar, builder, maximum, minimum, unwrap, wrap
-
-if TYPE_CHECKING:
-    from .._native import Operand
+from .values import Block, Scalar, builder, constant, unwrap
 
 MAX_UNROLLED = 1 << 13
-"""Iterations of unrolled loops, over one whole root loop."""
+"""Iterations of the unrolled loops that stand in one root loop."""
 
 _SHORT_RANGE = 256
-"""A `range` of constants up to this length is unrolled if it cannot be traced as a real loop."""
+"""A `range` of constants up to this length is unrolled in a helper, and elsewhere if nothing else traces."""
 
-_PERSISTENT_PROGRAMS = 512
-"""The programs that share a root loop's dimension when the host cannot know its length."""
-
-_Opener = Callable[[list["Operand"]], tuple[Any, list["Operand"]]]
-
-
-class _Frame:
-    """An open loop or branch."""
-
-    def __init__(self, kind: str, join: int = -1, *, can_settle: bool = False) -> None:
-        self.kind, self.join, self.can_settle = kind, join, can_settle
-        self.close: Callable[[], None] = lambda: None
-        self.switch: Callable[[], bool] = lambda: False
+_Literal = tuple[Any, ...]
+"""The fields of a `Join`."""
 
 
 class Control(Expressions):
-    def __init__(self, root: Root, variables: dict[str, Any], lessons: Lessons) -> None:
-        self._root = root
-        self._variables = variables
+    def __init__(self, code: CodeType, lessons: Lessons) -> None:
+        self._code = code
         self._lessons = lessons
-        self._frames: list[_Frame] = []
-        self._unbound_by: dict[str, _Frame] = {}
-        self._unrolled = 0
+        self._nesting = Nesting(lessons)
+        self._unrolled = self._last_site = 0
+        self._could_settle_all = False
 
     def learn_from(self, error: Exception) -> bool:
         """Whether compiling a condition in, or unrolling a loop, may avoid `error` in another attempt."""
-        frames = list(self._frames)
-        if isinstance(error, NameError) and error.name in self._unbound_by:
-            frames.append(self._unbound_by[error.name])
-        for frame in reversed(frames):
-            if frame.can_settle and not isinstance(error, exc.LimitExceeded):
-                self._lessons.settled.add(frame.join)
+        regions = list(self._nesting.open)
+        if ended := self._nesting.unbound_by.get(unbound_name(error) or ""):
+            regions.append(ended)
+        for region in reversed(regions):
+            if region.can_settle and not isinstance(error, (exc.LimitExceeded, RecursionError)):
+                self._lessons.settled.add(region.path)
                 return True
         return False
 
-    def refuse(self, index: int) -> NoReturn:
-        raise copy.copy(self._root.refusals[index])
+    def settle_all(self) -> bool:
+        """The last resort, for an error that shows only after the branch or the loop which caused it."""
+        if not self._could_settle_all or self._lessons.settles_all:
+            return False
+        self._lessons.settles_all = True
+        for learnt in (self._lessons.settled, self._lessons.rolled, self._lessons.exits):
+            learnt.clear()
+        return True
 
-    def require(self, condition: Any, text: str, message: Callable[[], object]) -> None:
-        """`assert`. A constant that is false fails the trace, unless only a branch at run time leads here."""
-        if is_run_time(condition):
-            builder().require(unwrap(condition), text)
-        elif not condition:
-            if not any(frame.kind == "branch" for frame in self._frames):
-                raise exc.AssertionFailed(message())
-            builder().require(False, text)
+    def path(self) -> CallPath:
+        """Where the user's code is, and from where that was called."""
+        context, places = current(), []
+        frame: FrameType | None = sys._getframe(1)
+        while frame := context.user_frame(frame):
+            places.append((frame.f_code.co_firstlineno, context.position(frame)))
+            frame = None if frame.f_code is self._code else frame.f_back
+        return tuple(places)
 
-    def name(self, *names: str) -> None:
+    def known(self, value: Any) -> Any:
+        if not is_known_to_host(value):
+            return value
+        self._could_settle_all = True
+        return constant(value) if self._lessons.settles_all else value
+
+    # Simple statements
+
+    def refuse(self, error: str, cause: str, remedy: str) -> NoReturn:
+        raise getattr(exc, error)(cause, remedy)
+
+    def require(self, condition: Any, text: str, message: Callable[[], object], is_plain: bool) -> None:
+        """`assert`. A constant that is false fails the trace, unless only a branch at run time leads here.
+
+        A `message` that `is_plain` can be made ahead of a failure. Otherwise that shows `text`.
+        """
+        if not is_run_time(condition):
+            if condition:
+                return
+            if not any(isinstance(region, Choice) for region in self._nesting.open):
+                raise exc.AssertionFailed(_said(message(), format))
+        with contextlib.suppress(AttributeError, TypeError, exc.Base):
+            text = _said(message(), lambda _: "...") if is_plain else text
+        builder().require(unwrap(condition) if is_run_time(condition) else False, text)
+
+    def name(self, scope: Scope, *names: str) -> None:
         for name in names:
-            value = self._variables.get(name)
+            value = scope.variables.get(name)
             value = value.block_size if isinstance(value, Tile) else value
             if isinstance(value, (Block, Scalar)):
                 builder().name(value.value, name)
 
-    def _state(self, join: int, names: Sequence[str]) -> State:
-        mutated = self._lessons.mutated.setdefault(join, set())
-        return State(self._variables, names, self._root.joins[join].read, mutated)
+    # Helpers
 
-    def _unbind(self, frame: _Frame, names: Iterable[str]) -> None:
-        for name in names:
-            self._variables.pop(name, None)
-            self._unbound_by[name] = frame
+    def enter(self, helper: str, variables: FunctionType) -> Scope:
+        """`variables` is a function that captures all of the helper's."""
+        return Scope(Cells(variables), len(self._nesting.open), helper)
+
+    def leave(self, scope: Scope, result: Any) -> bool:
+        """`return`. Says whether Python can make the jump itself."""
+        scope.going, scope.result = Going(False, False, False), result
+        return len(self._nesting.open) == scope.depth
+
+    # Branches
+
+    def _decide(self, condition: Any) -> bool | None:
+        """The truth of `condition`, or `None` if it is left to run time."""
+        condition = self.known(condition)
+        if is_run_time(condition) and not (
+            is_known_to_host(condition) and self.path() in self._lessons.settled
+        ):
+            return None
+        return bool(condition)
+
+    def branch(self, scope: Scope, join: _Literal, condition: Any) -> Branch | Decided:
+        if (taken := self._decide(condition)) is not None:
+            return Decided(taken)
+        return Branch(self._nesting, self.path(), condition, scope, Join(*join))
+
+    def unless_jumped(self, scope: Scope, join: _Literal) -> Branch | Decided:
+        branch = self.branch(scope, join, scope.going.turn)
+        if isinstance(branch, Decided):
+            scope.going, scope.result = (
+                (Going(), MISSING) if branch.taken else (scope.going.after_jump(), scope.result)
+            )
+        return branch
+
+    def choose(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        if (taken := self._decide(condition)) is not None:
+            return then() if taken else otherwise()
+        return Choice(self._nesting, self.path(), condition).between(then, otherwise)
 
     # Loops
 
-    def loop(self, join: int, function: Any, /, *args: Any, **kwargs: Any) -> Iterable[Any]:
-        site = self._root.joins[join].site
+    def loop(self, scope: Scope, literal: _Literal, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """`for ... in function(...)`."""
+        join = Join(*literal)
+        self._last_site = max(self._last_site, join.site)
         if function is loops.tile:
-            ranges = tile_ranges(*args, **kwargs)
-            sizes = [self._block_size(site + index, dim) for index, dim in enumerate(ranges.dims)]
-            return [self._open(join, ranges, sizes)]
+            return self._over(scope, join, tile_ranges(*args, **kwargs), self._site(scope, join))
         if function is loops.grid:
-            return [self._open(join, grid_ranges(*args, **kwargs), None)]
+            return self._over(scope, join, grid_ranges(*args, **kwargs), None)
         if function is loops.jagged_tile:
-            return [self._open_jagged(join, site, *args, **kwargs)]
-        if function is not range:
-            return self.unroll(function(*args, **kwargs))
-        if join in self._lessons.settled:
-            return self.unroll(range(*args))
-        is_short = not any(map(is_run_time, args)) and len(range(*args)) <= _SHORT_RANGE
-        index = self._open(join, grid_ranges(*args, **kwargs), None)
-        self._frames[-1].can_settle = is_short
-        return [index]
+            return self._jagged(scope, join, self._site(scope, join), *args, **kwargs)
+        if function is range:
+            return self._range(scope, join, *args, **kwargs)
+        return self.unroll(scope, function(*args, **kwargs))
 
-    def unroll(self, items: Any) -> Iterator[Any]:
+    def unroll(self, scope: Scope, items: Any) -> Unrolled:
+        """A helper may loop as any Python function does."""
+        return Unrolled(self._nesting, scope, items if scope.helper else self._counted(items))
+
+    def _counted(self, items: Any) -> Iterator[Any]:
         if is_run_time(items) or isinstance(items, (Tile, dict, set)) or not isinstance(items, Iterable):
             raise exc.InvalidDeviceForLoop(f"device code cannot loop over a {type(items).__name__}")
-        self._frames.append(_Frame("unrolled"))
         for item in items:
             self._unrolled += 1
             if self._unrolled > MAX_UNROLLED:
@@ -125,200 +176,95 @@ class Control(Expressions):
                 raise exc.LimitExceeded(cause, "Use `range` or `hl.grid`, which are real loops.")
             yield item
 
-    def end_loop(self) -> None:
-        self._frames[-1].close()
-        self._frames.pop()
+    def _site(self, scope: Scope, join: Join) -> int:
+        """A helper's loop has its own for each place that calls it, after that of the loop before."""
+        if not scope.helper:
+            return join.site
+        sites, site = self._lessons.sites, self._last_site + MAX_LOOP_RANK
+        while site in sites.values():
+            site += MAX_LOOP_RANK
+        if (site := sites.setdefault(self.path(), site)) % SITES_PER_LOOP == 0:
+            most = SITES_PER_LOOP // MAX_LOOP_RANK - 1
+            cause = f"helpers have over {most} tile loops between two loops of the kernel"
+            raise exc.LimitExceeded(cause, "Call them from a loop.")
+        self._last_site = max(self._last_site, site)
+        return site
 
-    def jump(self, keyword: str) -> None:
-        """Lets `break` or `continue` run if constants alone lead to it."""
-        while self._frames[-1].kind == "constant":
-            self._frames.pop()
-        if self._frames[-1].kind != "unrolled" and (self._frames[-1].kind, keyword) != ("loop", "continue"):
-            remedy = "Put the rest of the body under an `if`, or use `while`."
-            raise exc.StatementNotSupported(f"this `{keyword}` would be decided at run time", remedy)
+    def _range(self, scope: Scope, join: Join, *bounds: Any) -> Any:
+        path, lessons = self.path(), self._lessons
+        examples = [builder().example(each.value) if isinstance(each, Scalar) else each for each in bounds]
+        is_known = not any(each is None or is_run_time(each) for each in examples)
+        turns = range(*examples) if is_known else None
+        is_short = turns is not None and not any(map(is_run_time, bounds)) and not turns[_SHORT_RANGE:]
+        can_settle = is_short or bool(scope.helper and turns is not None and not turns[MAX_UNROLLED:])
+        if can_settle and path in lessons.settled:
+            return self.unroll(scope, range(*bounds))
+        if scope.helper and can_settle:
+            self._could_settle_all = True
+            if lessons.settles_all:
+                return self.unroll(scope, range(*bounds))
+            if is_short and path not in lessons.rolled:
+                return Unrolled(
+                    self._nesting, scope, range(*bounds), functools.partial(self._roll, path, True)
+                )
+        loop = self._over(scope, join, grid_ranges(*bounds), None)
+        loop.can_settle = can_settle
+        return loop
 
-    def _block_size(self, site: int, dim: Range) -> Value:
-        if dim.step is not None:
-            return builder().given_block_size(unwrap(dim.step))
-        bounds = [
-            builder().example(unwrap(each)) if isinstance(each, (int, Scalar)) else None for each in dim[:2]
-        ]
-        extent = None if bounds[0] is None or bounds[1] is None else max(int(bounds[1] - bounds[0]), 1)
-        return builder().tuned_block_size(site, 1, MAX_BLOCK_SIZE, extent)
+    def _roll(self, path: CallPath, can_settle: bool) -> None:
+        self._lessons.rolled[path] = can_settle
+        raise Retrace
 
-    def _open(self, join: int, ranges: Ranges, sizes: list[Value] | None) -> Any:
-        """Opens a tile loop, or without `sizes` a grid loop, and gives what it yields."""
-        if self._root.joins[join].unpacks and not ranges.is_sequence:
+    def _over(self, scope: Scope, join: Join, ranges: Ranges, site: int | None) -> Any:
+        """A tile loop, or without `site` a grid loop."""
+        if join.unpacks and not ranges.is_sequence:
             raise exc.FailedToUnpackTile("the loop has one dimension, but several names to unpack it into")
-        block_sizes: Sequence[Value | None] = sizes or [None] * len(ranges.dims)
-        dims = list(zip(ranges.dims, block_sizes, strict=True))
-        if self._frames:
-            items = self._open_inner(join, [self._opener(dim.loaded(), size) for dim, size in dims])
-        else:
-            items = self._open_root(join, dims)
-        return tuple(items) if ranges.is_sequence else items[0]
+        if not self._nesting.open:
+            return self._root(scope, join, ranges, site)
+        dims = [openers.inner(dim.loaded(), size) for dim, size in openers.with_sizes(ranges, site)]
+        return self._inner(scope, join, dims, ranges.is_sequence)
 
-    def _opener(self, dim: Range, size: Value | None, count: Any = None) -> _Opener:
-        def open_dimension(carried: list[Operand]) -> tuple[Any, list[Operand]]:
-            begin, end = unwrap(dim.begin), unwrap(dim.end)
-            if size is None:
-                index, inside = builder().begin_grid_loop(begin, end, _step(dim), carried)
-                return wrap(index), inside
-            tile, inside = builder().begin_tile_loop(begin, end, size, carried)
-            return Tile(tile, count), inside
+    def _jagged(self, scope: Scope, join: Join, site: int, parent: Any) -> Any:
+        return self._inner(scope, join, [openers.jagged(site, parent)], False)
 
-        return open_dimension
+    def _inner(self, scope: Scope, join: Join, dims: Sequence[openers.Opener], is_sequence: bool) -> Any:
+        return Loop(self._nesting, self.path(), scope, join, dims, tuple if is_sequence else _only)
 
-    def _open_jagged(self, join: int, site: int, parent: Any) -> Tile:
-        if not isinstance(parent, Block):
-            cause = f"`hl.jagged_tile` takes a block of lengths, not a {type(parent).__name__}"
-            raise exc.InvalidJaggedTileUsage(cause, "For one length, use `hl.tile`.")
-
-        def open_dimension(carried: list[Operand]) -> tuple[Any, list[Operand]]:
-            size = builder().tuned_block_size(site, 1, MAX_BLOCK_SIZE, None)
-            tile, inside = builder().begin_jagged_loop(parent.value, size, carried)
-            return Tile(tile), inside
-
-        tile: Tile = self._open_inner(join, [open_dimension])[0]
-        return tile
-
-    def _open_root(self, join: int, dims: list[tuple[Range, Value | None]]) -> list[Any]:
-        if self._lessons.mutated.get(join):
-            name = min(str(route[0]) for route in self._lessons.mutated[join])
+    def _root(self, scope: Scope, join: Join, ranges: Ranges, site: int | None) -> Any:
+        if changed := self._lessons.mutated.get(self.path()):
+            name = min(str(route[0]) for route in changed)
             raise exc.CannotModifyHostVariableOnDevice(
                 f"device code changes `{name}`, a container of the host"
             )
-        if not dims:
-            builder().root_grid(0, 1, 1)  # Over the sizes of a tensor of rank 0 there is one program.
-        items: dict[int, Any] = {}
-        inner: dict[int, _Opener] = {}
-        for position, (dim, size) in enumerate(dims):
-            if dim.is_in_memory():
-                inner[position] = (
-                    self._share(dim.loaded(), size) if not inner else self._opener(dim.loaded(), size)
-                )
-            elif size is None:
-                items[position] = wrap(builder().root_grid(unwrap(dim.begin), unwrap(dim.end), _step(dim)))
-            else:
-                items[position] = Tile(builder().root_tile(unwrap(dim.begin), unwrap(dim.end), size))
-        items.update(zip(inner, self._open_inner(join, list(inner.values())), strict=True))
-        return [items[position] for position in range(len(dims))]
+        items, later = openers.root(openers.with_sizes(ranges, site))
 
-    def _share(self, dim: Range, size: Value | None) -> _Opener:
-        """Gives each of a fixed number of programs an equal run of a dimension's iterations."""
-        step = wrap(_step(dim) if size is None else size)
-        program = wrap(builder().root_grid(0, _PERSISTENT_PROGRAMS, 1))
-        count = maximum(cdiv(dim.end - dim.begin, step), 0)
-        stretch = cdiv(count, _PERSISTENT_PROGRAMS) * step
-        begin = dim.begin + program * stretch
-        return self._opener(Range(begin, minimum(begin + stretch, dim.end), dim.step), size, count)
+        def target(opened: list[Any]) -> Any:
+            ordered = [item for _, item in sorted([*items.items(), *zip(later, opened, strict=True)])]
+            return tuple(ordered) if ranges.is_sequence else ordered[0]
 
-    def _open_inner(self, join: int, openers: list[_Opener]) -> list[Any]:
-        bound, live, *_ = self._root.joins[join]
-        carried = [name for name in live if name in self._variables]
-        state = self._state(join, carried)
-        before = state.read()
-        operands, items = leaves(before), []
-        for open_dimension in openers:
-            item, operands = open_dimension(operands)
-            items.append(item)
-        state.write(rebuild(before, iter(operands)))
+        return Loop(self._nesting, self.path(), scope, join, list(later.values()), target)
 
-        def close() -> None:
-            state.check_updates()
-            after = state.read()
-            names, operands = state.pair(before, after), leaves(after)
-            for _ in openers:
-                operands = builder().end_loop(operands, names)
-            state.write(rebuild(before, iter(operands)))
-            self._unbind(frame, set(bound).difference(carried))
+    def while_loop(self, scope: Scope, join: _Literal, test: Callable[[], Any]) -> Any:
+        """In a helper it is Python's own, for as long as constants decide it."""
+        path, lessons = self.path(), self._lessons
+        is_settled = path in lessons.settled
+        if not scope.helper or (path in lessons.rolled and not is_settled):
+            return While(self._nesting, path, scope, Join(*join), test, lessons.rolled.get(path, False))
 
-        frame = _Frame("loop", join)
-        frame.close = close
-        self._frames.append(frame)
-        return items
+        def goes_on() -> bool:
+            if is_run_time(holds := self.known(test())) and not is_settled:
+                self._roll(path, is_known_to_host(holds))
+            return bool(holds)
 
-    def while_loop(self, join: int, condition: Callable[[], Any]) -> Iterable[None]:
-        def open_loop(carried: list[Operand]) -> tuple[Any, list[Operand]]:
-            return None, builder().begin_while(carried)
-
-        self._open_inner(join, [open_loop])
-        # The condition and the body are regions of their own, and each has its stand-ins for what is carried.
-        state = self._state(join, [name for name in self._root.joins[join].live if name in self._variables])
-        test = condition()
-        if not is_run_time(test) and test:
-            raise exc.StatementNotSupported("this `while` never ends", "Test a value that the body changes.")
-        operands = builder().begin_while_body(unwrap(test) if is_run_time(test) else False)
-        state.write(rebuild(state.read(), iter(operands)))
-        return [None] if is_run_time(test) else []
-
-    # Branches
-
-    def _decide(self, join: int, condition: Any) -> bool | None:
-        """The truth of `condition`, or `None` if it is left to run time."""
-        if is_run_time(condition) and not (join in self._lessons.settled and _known_to_host(condition)):
-            return None
-        return bool(condition)
-
-    def begin_if(self, join: int, condition: Any) -> bool:
-        if (taken := self._decide(join, condition)) is not None:
-            self._frames.append(_Frame("constant"))
-            self._frames[-1].switch = lambda: not taken
-            return taken
-        bound, live, *_ = self._root.joins[join]
-        state = self._state(join, bound)
-        before, then = state.read(), []
-
-        def switch() -> bool:
-            state.check_updates()
-            then.extend(state.read())
-            state.write(before)
-            builder().begin_else()
-            return True
-
-        def close() -> None:
-            state.check_updates()
-            otherwise = state.read()
-            for index, name in enumerate(bound):
-                if name not in live or then[index] is MISSING or otherwise[index] is MISSING:
-                    then[index] = otherwise[index] = MISSING
-                    self._unbound_by[name] = frame
-            state.write(_merge(then, otherwise, state.pair(then, otherwise)))
-
-        frame = self._open_branch(join, condition)
-        frame.switch, frame.close = switch, close
-        return True
-
-    def _open_branch(self, join: int, condition: Any) -> _Frame:
-        builder().begin_if(unwrap(condition))
-        self._frames.append(_Frame("branch", join, can_settle=_known_to_host(condition)))
-        return self._frames[-1]
-
-    def begin_else(self) -> bool:
-        return self._frames[-1].switch()
-
-    end_if = end_loop
-
-    def choose(self, join: int, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-        if (taken := self._decide(join, condition)) is not None:
-            return then() if taken else otherwise()
-        self._open_branch(join, condition)
-        first = then()
-        builder().begin_else()
-        second = otherwise()
-        check_alike("the result", first, second)
-        chosen = _merge(first, second, ["the result"] * len(leaves(first)))
-        self._frames.pop()
-        return chosen
+        on_exit = None if is_settled else functools.partial(self._roll, path, False)
+        return Unrolled(self._nesting, scope, iter(goes_on, False), on_exit)
 
 
-def _step(dim: Range) -> Operand:
-    return 1 if dim.step is None else unwrap(dim.step)
+def _only(items: list[Any]) -> Any:
+    return items[0]
 
 
-def _known_to_host(condition: Any) -> bool:
-    return isinstance(condition, Scalar) and builder().example(condition.value) is not None
-
-
-def _merge(then: Any, otherwise: Any, names: Sequence[str]) -> Any:
-    return rebuild(then, iter(builder().end_if(leaves(then), leaves(otherwise), names)))
+def _said(message: object, show: Callable[[Any], str]) -> str:
+    """`show` gives the text of a part that is known only at run time."""
+    parts = message if isinstance(message, Text) else [message]
+    return "".join(show(part) if is_run_time(part) else str(part) for part in parts)

@@ -13,7 +13,9 @@ from typing import Any
 
 import torch
 
+from .. import exc
 from . import values
+from .context import current
 from .parameters import HostTensor
 from .tile import Tile
 from .values import Block, Memory, Scalar, Shape, StandIn, builder, unwrap
@@ -85,15 +87,12 @@ _MATH = {
 def host_type(value: object) -> type:
     """The type of what `value` stands for."""
     kind = type(value)
-    if kind is Scalar:
+    if issubclass(kind, Scalar):
         dtype = values.unwrap(value).dtype  # type: ignore[union-attr]
         return bool if dtype == "bool" else float if "f" in dtype else int
     if issubclass(kind, StandIn):
         return kind.stands_for(value)  # type: ignore[arg-type]
-    return _HOST_TYPES.get(kind, kind)
-
-
-_HOST_TYPES: dict[type, type] = {Block: torch.Tensor, Shape: torch.Size}
+    return torch.Tensor if issubclass(kind, Block) else torch.Size if kind is Shape else kind
 
 
 def _isinstance(value: object, classes: Any) -> bool:
@@ -124,6 +123,11 @@ def _callable(value: object) -> bool:
     return any("__call__" in vars(kind) for kind in host_type(value).__mro__)
 
 
+def _breakpoint(*_args: object, **_kwargs: object) -> None:
+    if not current().skips_breakpoints:
+        raise exc.BreakpointInDeviceLoopRequiresInterpret("a compiled kernel cannot stop at `breakpoint()`")
+
+
 _NOTHING = object()
 
 BUILTINS = {
@@ -133,6 +137,7 @@ BUILTINS = {
     "any": _folded(any, "bitwise_or"),
     "all": _folded(all, "bitwise_and"),
     "print": device_print,
+    "breakpoint": _breakpoint,
     "isinstance": _isinstance,
     "getattr": _getattr,
     "hasattr": _hasattr,

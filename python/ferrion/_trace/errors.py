@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import linecache
+import re
 from types import TracebackType
 
 import torch
@@ -21,11 +22,17 @@ def location(file: str, line: int, byte_offset: int, text: str) -> exc.Location:
     return exc.Location(file, line, column, text.rstrip("\r\n"))
 
 
+def unbound_name(error: Exception) -> str | None:
+    """Only its text says which local variable an error is about."""
+    found = re.search(r"'(\w+)'", str(error)) if isinstance(error, NameError) else None
+    return found and found[1]
+
+
 def explain(error: Exception, otherwise: exc.Location) -> exc.Base:
     if isinstance(error, exc.Base):
         explained = error
-    elif isinstance(error, NameError) and error.name:
-        explained = exc.UndefinedVariable(f"`{error.name}` has no value here")
+    elif name := unbound_name(error):
+        explained = exc.UndefinedVariable(f"`{name}` has no value here")
     elif isinstance(error, NoSuchMethod):
         explained = exc.TorchOpTracingError(error, "Write it with elementwise functions and reductions.")
     elif isinstance(error, AttributeError) and _is_torchs_instead(error):

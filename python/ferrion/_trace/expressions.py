@@ -33,6 +33,15 @@ class _Target:
 class Expressions:
     formatted = staticmethod(formatted)
 
+    def known(self, value: Any) -> Any:
+        """`value`, or the constant that it is taken for in this trace."""
+        return value
+
+    def callee(self, function: Any) -> Any:
+        """These names are also types, so they cannot simply be shadowed as `min` and `print` are."""
+        converts = function is int or function is float or function is bool
+        return functools.partial(self._convert, function) if converts else function
+
     def target(self, value: Any) -> Any:
         return _Target(value) if isinstance(value, Memory) else value
 
@@ -40,13 +49,13 @@ class Expressions:
         return Text(parts)
 
     def all_of(self, *operands: Callable[[], Any]) -> Any:
-        return _logical(operands, stop_at=False)
+        return self._logical(operands, stop_at=False)
 
     def any_of(self, *operands: Callable[[], Any]) -> Any:
-        return _logical(operands, stop_at=True)
+        return self._logical(operands, stop_at=True)
 
     def negate(self, value: Any) -> Any:
-        return _truth(value) ^ True if is_run_time(value) else not value
+        return truth(value) ^ True if is_run_time(value) else not value
 
     def chain(self, left: Any, *links: tuple[Callable[[Any, Any], Any], Callable[[], Any]]) -> Any:
         def link(compare: Callable[[Any, Any], Any], operand: Callable[[], Any]) -> Any:
@@ -54,13 +63,13 @@ class Expressions:
             previous, left = left, operand()
             return compare(previous, left)
 
-        return _logical([functools.partial(link, *each) for each in links], stop_at=False)
+        return self._logical([functools.partial(link, *each) for each in links], stop_at=False)
 
-    def convert(self, kind: type, value: Any) -> Any:
-        """`int(value)`, `float(value)` or `bool(value)`."""
-        if not isinstance(value, (Block, Scalar)):
-            return kind(value)
-        return wrap(builder().item(unwrap(value), ir_dtype(kind)))
+    def _convert(self, kind: type, *arguments: Any, **keywords: Any) -> Any:
+        arguments = tuple(map(self.known, arguments))
+        if keywords or len(arguments) != 1 or not isinstance(arguments[0], (Block, Scalar)):
+            return kind(*arguments, **keywords)
+        return wrap(builder().item(unwrap(arguments[0]), ir_dtype(kind)))
 
     def contains(self, item: Any, container: Any) -> Any:
         if isinstance(item, (Block, Scalar)) and isinstance(container, (tuple, list, set, frozenset)):
@@ -72,23 +81,24 @@ class Expressions:
     ) -> Any:
         return associative_scan(combine_fn, xs, dim, reverse)
 
+    def _logical(self, operands: Sequence[Callable[[], Any]], stop_at: bool) -> Any:
+        """`or` if `stop_at` is true, else `and`. Only a constant cuts the evaluation short."""
+        first = self.known(operands[0]())
+        if len(operands) == 1:
+            return first
+        if not is_run_time(first):
+            return first if bool(first) == stop_at else self._logical(operands[1:], stop_at)
+        rest = self._logical(operands[1:], stop_at)
+        if not is_run_time(rest) and not isinstance(rest, (int, float)):
+            rest = bool(rest)
+        if all(
+            isinstance(each, bool) or getattr(unwrap(each), "dtype", "") == "bool" for each in (first, rest)
+        ):
+            return first | rest if stop_at else first & rest
+        return torch.where(truth(first), *((first, rest) if stop_at else (rest, first)))
 
-def _truth(value: Any) -> Any:
+
+def truth(value: Any) -> Any:
     if isinstance(value, Block) and value.value.rank:
         return apply("ne", value, 0)
     return wrap(builder().truth(unwrap(value)))
-
-
-def _logical(operands: Sequence[Callable[[], Any]], stop_at: bool) -> Any:
-    """`or` if `stop_at` is true, else `and`. Only a constant cuts the evaluation short."""
-    first = operands[0]()
-    if len(operands) == 1:
-        return first
-    if not is_run_time(first):
-        return first if bool(first) == stop_at else _logical(operands[1:], stop_at)
-    rest = _logical(operands[1:], stop_at)
-    if not is_run_time(rest) and not isinstance(rest, (int, float)):
-        rest = bool(rest)
-    if all(isinstance(each, bool) or getattr(unwrap(each), "dtype", "") == "bool" for each in (first, rest)):
-        return first | rest if stop_at else first & rest
-    return torch.where(_truth(first), *((first, rest) if stop_at else (rest, first)))

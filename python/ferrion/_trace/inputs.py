@@ -18,7 +18,7 @@ import operator
 import re
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, MethodWrapperType, ModuleType
 from typing import Any
 
 import torch
@@ -35,8 +35,9 @@ from .objects import HostFunction, HostObject, Query, importing, reading_method
 from .parameters import HostTensor, Parameters, is_symbolic, marked_sizes
 from .places import Place
 from .root import CONSTANT, MISSING, OUTER, SIZE, Origin, Role, Root
+from .seeds import HostGenerator
 from .sites import BlockSize
-from .values import Block, Memory, Scalar, Shape, constant
+from .values import Block, Memory, Scalar, Shape, StandIn, constant
 
 MAX_VALUES = 1 << 14
 
@@ -44,12 +45,19 @@ _COMPARED = (str, bytes, range, slice, re.Pattern, torch.device, torch.finfo, to
 _SINGLETONS = (type(None), type(...), torch.dtype, torch.layout, torch.memory_format, logging.Logger)
 _CONTAINERS = (tuple, list, dict, collections.OrderedDict, torch.Size)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_SINGLE_DISPATCH = functools.singledispatch(abs).__code__  # type: ignore[attr-defined]
 
 
 class Inputs:
     """`history` lasts across traces, and holds the first value of each global that was compiled in."""
 
-    def __init__(self, parameters: Parameters, history: dict[object, object]) -> None:
+    def __init__(
+        self,
+        parameters: Parameters,
+        history: dict[object, object],
+        helper_code: Callable[[FunctionType], CodeType],
+    ) -> None:
+        self.helper_code = helper_code
         self._parameters = parameters
         self._history = history
         self._shapes: tuple[object, ...] = ()
@@ -63,6 +71,7 @@ class Inputs:
         self._first: dict[int, Place] = {}
         """Where each function was first met."""
         self._classes: dict[type, Any] = {}
+        self._dispatchers: dict[type, Callable[[Any], Any]] = {}
         self._copies: list[tuple[Place, Any, list[object]]] = []
         self._own: dict[int, Any] = {
             id(type): _type_function(self._type_of),
@@ -138,7 +147,7 @@ class Inputs:
             with torch._C.DisableTorchFunction():
                 made = self._make(place, value)
             self._found[place.path] = value, made
-            if made is not value and issubclass(type(made), (HostObject, HostTensor, tuple, list, dict, set)):
+            if made is not value and issubclass(type(made), (StandIn, tuple, list, dict, set)):
                 self._places.setdefault(id(made), place)
         return self._found[place.path][1]
 
@@ -217,6 +226,10 @@ class Inputs:
         if isinstance(value, torch.Tensor):
             attribute = functools.partial(self._attribute, place)
             return HostTensor(self._parameters, place.path, place.name, value, attribute)
+        if isinstance(value, torch.Generator):
+            self.guard(place.path, "type", kind)
+            (generator := HostGenerator()).path = place.path
+            return generator
         if isinstance(value, enum.Enum):
             self.guard(place.path, "is", value)
             mirror = self.class_of(kind)
@@ -337,6 +350,9 @@ class Inputs:
         kind = type(value)
         if (replaced := self._own.get(id(value)) or replacement(value)) is not None:
             return self._fixed(place, value, replaced)
+        if kind is FunctionType and value.__code__ is _SINGLE_DISPATCH:
+            self.guard((*place.path, ("attr", "__code__")), "is", value.__code__)
+            return lambda *args, **kwargs: self._overload(place, *args[:1])(*args, **kwargs)
         if kind is FunctionType and not is_library(value):
             first = self._first.setdefault(id(value), place)
             if first.path != place.path:
@@ -363,6 +379,13 @@ class Inputs:
             return self._fixed(place, value, value)
         wrapper = Query if how is Kind.QUERY else HostObject
         return self._fixed(place, value, self._held(wrapper, Place.of(value, place.name), value))
+
+    def _overload(self, place: Place, argument: Any) -> Any:
+        """The function that a `functools.singledispatch` one has for `argument`."""
+        kind = classes.original(host_type(argument))
+        return self.take(
+            place, ("through", self._dispatchers.setdefault(kind, operator.methodcaller("dispatch", kind)))
+        )
 
     def _bound_in_c(self, place: Place, name: str) -> Any:
         self.guard((*place.path, ("attr", "__name__")), "equals", name)

@@ -35,6 +35,8 @@ def static_range(begin_or_end: int, end_or_none: int | None = None, /, step: int
 def _not_in_for(name: str) -> exc.Base:
     if is_building():
         return exc.LoopFunctionNotInFor(
-            f"`hl.{name}` is called outside a `for` statement of the kernel itself"
+            f"`hl.{name}` is called outside a `for` statement, or in a helper that runs as plain Python",
+            f"Write `for ... in hl.{name}(...)`. A helper needs its source for that, and cannot use `yield`, "
+            "`nonlocal`, `:=`, `super`, `finally` or a loop's `else`.",
         )
     return exc.NotInsideKernel(f"`hl.{name}` is called outside a kernel")

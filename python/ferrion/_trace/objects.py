@@ -21,11 +21,11 @@ from .context import is_building
 from .device_builtins import host_type
 from .libraries import Kind, is_library, kind_of
 from .places import Finder, Place
-from .questions import answering_code, read
+from .questions import read
 from .root import DATA, MISSING, OUTER
 from .values import Proxy, StandIn
 
-_BUILT_IN = (tuple, list, dict, set, int, float, str, torch.Generator)
+_BUILT_IN = (tuple, list, dict, set, int, float, str)
 """What C code takes for one of these must really be one."""
 _GLOBAL_HOOKS = ("_global_forward_hooks", "_global_forward_pre_hooks")
 
@@ -224,7 +224,7 @@ class HostFunction(HostObject):
 
 
 def _copy(finder: Finder, place: Place, function: FunctionType) -> FunctionType:
-    code, outer = answering_code(function), function.__globals__
+    code, outer = finder.helper_code(function), function.__globals__
     scope = {"__builtins__": finder.builtins} | {
         name: outer.get(name) for name in ("__name__", "__package__")
     }
@@ -243,7 +243,8 @@ def _copy(finder: Finder, place: Place, function: FunctionType) -> FunctionType:
             captured = (function.__closure__ or ())[index].cell_contents
         except ValueError:
             continue
-        cells[name].cell_contents = finder.stand_in(at._replace(origin=frozenset([DATA])), captured)
+        if name in cells:
+            cells[name].cell_contents = finder.stand_in(at._replace(origin=frozenset([DATA])), captured)
     copy = FunctionType(code, scope, function.__name__, None, tuple(cells.values()))
     for name in ("__defaults__", "__kwdefaults__"):
         if getattr(function, name):

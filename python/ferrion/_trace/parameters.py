@@ -165,10 +165,11 @@ class HostTensor(Memory):
         tensor: torch.Tensor,
         find_attribute: Callable[[str], Any] | None = None,
     ) -> None:
-        _check_plain(name, tensor := example_of(tensor))
+        self._type, tensor = type(tensor), example_of(tensor)
+        _check_plain(name, tensor)
         self.path, self.name, self.place = path, name, tensor.device
         self._parameters, self._find_attribute = parameters, find_attribute
-        self._type, self.actual_dtype = type(tensor), tensor.dtype
+        self.actual_dtype = tensor.dtype
         given: dict[_Measure, Sequence[Any]] = {"size": tensor.shape, "stride": tensor.stride()}
         self.actual = {kind: tuple(map(example, numbers)) for kind, numbers in given.items()}
         self._is_symbolic = {kind: list(map(is_symbolic, numbers)) for kind, numbers in given.items()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple, Protocol
 
 from .._guards import Path, Step, Test, path_to
@@ -31,6 +32,7 @@ class Finder(Protocol):
     """Each method guards what it tells."""
 
     builtins: dict[str, Any]
+    helper_code: Callable[[FunctionType], CodeType]
 
     def guard(self, path: Path, test: Test, expected: object) -> None: ...
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from enum import Enum, IntEnum, auto
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,14 @@ from .. import exc
 
 CONTROL = "_ferrion_control"
 """The name under which rewritten device code finds its `Control`."""
+
+SCOPE = "_ferrion_scope"
+"""The same for its `Scope`."""
+
+CallPath = tuple[object, ...]
+"""Tells one loop, branch or call from all others in a root loop, also from itself in another call of its
+helper.
+"""
 
 MISSING: Any = object()
 """Stands for a name that has no value."""
@@ -51,24 +60,28 @@ class Input(NamedTuple):
 class Join(NamedTuple):
     """A loop or a branch of device code."""
 
-    bound: list[str]
+    bound: tuple[str, ...]
     """The variables that it may bind."""
-    live: list[str]
+    live: tuple[str, ...]
     """Those of them that are read after its paths meet."""
-    read: list[str]
+    at_jumps: tuple[str, ...]
+    """Those of them that are read after a `break` or a `continue` in it."""
+    read: tuple[str, ...]
     """The variables through which it can reach a value and update it in place."""
     site: int
-    """The site of a loop's first dimension."""
-    unpacks: bool = False
-    """Whether a loop has several targets."""
+    """The site of a loop's first dimension, unless it stands in a helper."""
+    targets: tuple[str, ...]
+    unpacks: bool
+    """Whether a loop's target is no plain name."""
+    breaks: bool
+    """Whether a loop has a `break`."""
 
 
 class Root(NamedTuple):
     location: exc.Location
     code: CodeType
-    joins: list[Join]
-    refusals: list[exc.Base]
-    """The errors of the statements that may not be reached."""
+    helper_code: Callable[[FunctionType], CodeType]
+    """Rewrites a helper as `code` has been."""
     inputs: tuple[Input, ...]
     fixed: dict[str, Any]
     """The modules of Ferrion that the body names."""
@@ -98,10 +111,11 @@ class Options(NamedTuple):
     rounded_lengths: bool
     """Whether the kernel calls `next_power_of_2`, and so may count on Helion's padding of slices."""
     generality: Generality = Generality.EXACT
+    is_eager: bool = False
 
 
 class Lessons:
-    """What earlier attempts at one trace found out. Loops and branches go by their index in `Root.joins`."""
+    """What earlier attempts at one trace found out."""
 
     def __init__(self, wide: bool, device: torch.device) -> None:
         self.device = device
@@ -110,11 +124,23 @@ class Lessons:
         """Whether indices need 64 bits."""
         self.fixed_block_sizes = False
         """Whether registered block sizes are compiled in, because a tensor's dimension has to match one."""
-        self.seeds = 1
-        """How many a launch draws, if it calls PyTorch's random functions at all."""
-        self.settled: set[int] = set()
-        """The `range` loops to unroll and the conditions to compile in, since nothing else traces."""
-        self.mutated: dict[int, set[tuple[object, ...]]] = {}
+        self.seeds: dict[object, int] = {}
+        """How many a launch draws from each generator."""
+        self.draws: dict[CallPath, list[Callable[[], int]]] = {}
+        """For the eager mode, the latest seeds of each call of a random function."""
+        self.loops: set[CallPath] = set()
+        """For the eager mode, the real loops."""
+        self.settled: set[CallPath] = set()
+        """The loops to unroll and the conditions to compile in, since nothing else traces."""
+        self.settles_all = False
+        """Whether that goes for every condition and every loop of a helper that the host can decide."""
+        self.rolled: dict[CallPath, bool] = {}
+        """The loops of helpers that constants do not decide after all, and whether the host could."""
+        self.exits: dict[CallPath, int] = {}
+        """For a loop that may end early, how many flags it carries: one for `break`, two for `return`."""
+        self.sites: dict[CallPath, int] = {}
+        """Those of the tile loops in helpers."""
+        self.mutated: dict[CallPath, set[tuple[object, ...]]] = {}
         """The places in containers, and the blocks, that each loop or branch updates in place."""
 
 

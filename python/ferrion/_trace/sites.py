@@ -11,6 +11,8 @@ from .._integers import example, next_power_of_2
 MAX_BLOCK_SIZE = 1 << 20
 MAX_LOOP_RANK = 16
 """Each loop or `register_block_size` call owns this many site numbers, one per possible dimension."""
+SITES_PER_LOOP = 1 << 12
+"""From one of the kernel's loops to the next. The numbers between are for the loops of helpers."""
 
 
 class Site(NamedTuple):

@@ -7,14 +7,16 @@ hide behind aliases and helpers, so they are found by watching, and carried in t
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterator, MutableMapping, Sequence
 from enum import Enum
-from types import SimpleNamespace
+from types import CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import exc
 from .libraries import is_library
-from .root import MISSING, Retrace
+from .root import CONTROL, MISSING, SCOPE, Retrace
+from .scopes import Cells
 from .values import Block, Scalar, unwrap, wrap
 
 if TYPE_CHECKING:
@@ -75,6 +77,13 @@ def _describe(value: Any) -> str:
     return "unbound" if value is MISSING else "a block" if isinstance(value, Block) else repr(value)
 
 
+def _names(code: CodeType) -> Iterator[str]:
+    yield from (name for name in code.co_names if name not in (CONTROL, SCOPE))
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names(inner)
+
+
 class Cell(NamedTuple):
     """A place that holds a value: an entry of a list or a dict, or a block that may be updated in place."""
 
@@ -109,7 +118,11 @@ class State:
     """
 
     def __init__(
-        self, variables: dict[str, Any], names: Sequence[str], read: Sequence[str], mutated: set[_Route]
+        self,
+        variables: MutableMapping[str, Any],
+        names: Sequence[str],
+        read: Sequence[str],
+        mutated: set[_Route],
     ) -> None:
         self.cells = [Cell(name, variables, name) for name in names]
         self._mutated = mutated
@@ -125,6 +138,12 @@ class State:
         if isinstance(value, Block):
             self._visited.add(id(value))
             self._watch_cell((*route, Block), Cell(name, value, None))
+        elif isinstance(value, (MethodType, functools.partial)):
+            for part in ("__self__", "func", "args", "keywords"):
+                self._watch(name, (*route, part), getattr(value, part, None))
+        elif type(value) is FunctionType:
+            self._visited.add(id(value))
+            self._watch_function(route, value)
         elif (children := _children(value)) is not None:
             self._visited.add(id(value))
             holder = value if isinstance(value, (list, tuple)) else children
@@ -132,6 +151,17 @@ class State:
             for key, child in children.items():
                 if isinstance(value, tuple) or self._watch_cell((*route, key), Cell(name, holder, key)):
                     self._watch(name, (*route, key), child)
+
+    def _watch_function(self, route: _Route, function: FunctionType) -> None:
+        """A function that device code has made can update what it captures, from another's loop."""
+        if is_library(function):
+            return
+        for name, value in (captured := Cells(function)).items():
+            is_own = any(cell.name == name and cell.content() is value for cell in self.cells)
+            if is_own or self._watch_cell((*route, name), Cell(name, captured, name)):
+                self._watch(name, (*route, name), value)
+        for name in _names(function.__code__):
+            self._watch(name, (*route, name), function.__globals__.get(name))
 
     def _watch_cell(self, route: _Route, cell: Cell) -> bool:
         if route in self._mutated:
@@ -145,10 +175,13 @@ class State:
             if len(container) != length:
                 cause = f"`{name}` changes its length in a loop or branch that is decided at run time"
                 raise exc.CantCombineTypesInControlFlow(cause, "Unroll the loop with `hl.static_range`.")
-        changed = {route for route, cell, content in self._watched if cell.content() is not content}
-        if changed:
+        if changed := {route for route, cell, content in self._watched if cell.content() is not content}:
             self._mutated |= changed
             raise Retrace
+
+    def updates(self) -> list[tuple[Cell, Any]]:
+        """The cells that have changed in place, with what they held."""
+        return [(cell, wrap(old)) for _, cell, old in self._watched if cell.content() is not old]
 
     def read(self) -> list[Any]:
         return [cell.get() for cell in self.cells]

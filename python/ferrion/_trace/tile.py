@@ -6,6 +6,7 @@ from typing import Any, Literal, NoReturn
 
 from .. import exc
 from .._native import TileRange
+from .context import running
 from .values import TileLike, builder, wrap
 
 
@@ -52,7 +53,8 @@ class Tile(TileLike):
         return self._property("index")
 
     def __repr__(self) -> str:
-        return "<tile>"
+        is_real = running.context and running.context.eager
+        return f"<tile {self.begin}:{self.end}>" if is_real else "<tile>"
 
     def __iter__(self) -> NoReturn:
         raise exc.FailedToUnpackTile("the loop has one dimension, but its tile is unpacked into several")

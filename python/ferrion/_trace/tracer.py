@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -17,7 +18,8 @@ from .errors import explain
 from .inputs import Inputs
 from .parameters import Parameters
 from .ranks import Ranks
-from .root import CONTROL, Generality, Lessons, Options, Retrace, Root
+from .root import CONTROL, SCOPE, Generality, Lessons, Options, Retrace, Root
+from .scopes import Scope
 from .seeds import Seeds
 from .torch_settings import TorchSettings
 from .updates import check_updates_were_read
@@ -34,14 +36,13 @@ def trace(root: Root, values: Sequence[Any], options: Options, history: dict[obj
         except Retrace:
             continue
         if traced.device in (None, lessons.device) or lessons.device != device:
-            return traced
+            return dataclasses.replace(traced, lessons=lessons)
         lessons.device = traced.device or device
 
 
-def _attempt(
-    root: Root, values: Sequence[Any], options: Options, history: dict[object, object], lessons: Lessons
-) -> Trace:
-    settings = TorchSettings(options)
+def new_builder(
+    options: Options, lessons: Lessons, settings: TorchSettings, location: exc.Location
+) -> Builder:
     builder = Builder(
         options.name,
         index_dtype="i64" if lessons.wide else "i32",
@@ -51,26 +52,37 @@ def _attempt(
         rounded_lengths=options.rounded_lengths,
     )
     settings.apply_to(builder)
-    builder.locate(*root.location)
+    builder.locate(*location)
+    return builder
+
+
+def _attempt(
+    root: Root, values: Sequence[Any], options: Options, history: dict[object, object], lessons: Lessons
+) -> Trace:
+    settings = TorchSettings(options)
+    builder = new_builder(options, lessons, settings, root.location)
+    lessons.loops.clear()
     parameters = Parameters(builder, options, lessons, root.location)
-    inputs = Inputs(parameters, history)
-    seeds = Seeds(
-        parameters, lessons, next((each.device for each in find(torch.Tensor, values)), lessons.device)
-    )
+    inputs = Inputs(parameters, history, root.helper_code)
     variables: dict[str, Any] = {"__builtins__": inputs.builtins, "__name__": "<device code>", **root.fixed}
-    control = variables[CONTROL] = Control(root, variables, lessons)
+    control = inputs.builtins[CONTROL] = Control(root.code, lessons)
+    variables[SCOPE] = Scope(variables, 0)
+    device = next((each.device for each in find(torch.Tensor, values)), lessons.device)
+    seeds = Seeds(parameters, lessons, device, control.path)
     try:
         with building(builder, lessons.device, _refuse_tensor):
             with torch._C.DisableTorchFunction():
                 variables.update(inputs.variables(root, values[: len(root.inputs)]))
-            current().seeds, current().finder, current().namespace = seeds, inputs, root.namespace
-            ranks = current().ranks = None if root.copies is None else Ranks(parameters, values, root.copies)
+            context = current()
+            context.seed, context.finder, context.namespace = seeds.next, inputs, root.namespace
+            context.skips_breakpoints = options.is_eager
+            ranks = context.ranks = None if root.copies is None else Ranks(parameters, values, root.copies)
             exec(root.code, variables)
             check_updates_were_read()
             inputs.check_unchanged()
         return seeds.added_to(settings.guarded((ranks or parameters).finish(), builder))
     except Exception as error:
-        if control.learn_from(error) or parameters.learn_from(error):
+        if control.learn_from(error) or parameters.learn_from(error) or control.settle_all():
             raise Retrace from None
         explained = explain(error, root.location)
         if explained is error:

@@ -94,6 +94,12 @@ class _Computed(Proxy):
         def __mul__(self, other: object) -> Any: ...
         def __truediv__(self, other: object) -> Any: ...
 
+    def __new__(cls, value: Value | None = None, opaque: torch.dtype | None = None) -> Any:
+        """In eager mode it is of a class that also holds its numbers."""
+        program = value and running.context and running.context.eager
+        shown = program.show(value, opaque) if program else None
+        return super().__new__(cls) if shown is None else shown
+
     def __pos__(self) -> Any:
         return self
 
@@ -119,7 +125,7 @@ class Scalar(_Computed):
         if known is None:
             raise exc.NotAllowedOnDevice(
                 f"this number is not known until the kernel runs, but it is used as {use}",
-                "Use `torch` functions on it, and put `if` and `range` in the kernel's own body.",
+                "Use `torch` functions on it, or an `if` or `for` statement.",
             )
         return known
 
@@ -256,7 +262,7 @@ class Block(Updatable, _Computed):
         if isinstance(index, tuple):
             index = tuple(torch.tensor(item) if isinstance(item, list) else item for item in index)
         value = builder().subscript(self.value, subscript(index))
-        gathers = any(isinstance(item, Block) and item.ndim for item in _flattened(index))
+        gathers = any(isinstance(item, Block) and item.ndim for item in flattened(index))
         return Block(value, self.opaque) if gathers else self._view(value)
 
     def __setitem__(self, index: object, value: object) -> None:
@@ -282,7 +288,7 @@ class Block(Updatable, _Computed):
     def _not_a_number(self) -> NoReturn:
         raise exc.NotAllowedOnDevice(
             "a block has no value until the kernel runs, so Python cannot use it as a condition or a number",
-            "Use `torch.where`, or put the `if` in the kernel's own body.",
+            "Use `torch.where`, or an `if` statement in the kernel or in a helper whose source can be read.",
         )
 
     __bool__ = __int__ = __float__ = _not_a_number
@@ -415,7 +421,7 @@ def unwrap(value: object) -> Operand:
 
 def constant(value: Any) -> Any:
     """A run-time number is compiled in; anything else is left alone."""
-    return value._constant("a constant") if type(value) is Scalar else value
+    return value._constant("a constant") if issubclass(type(value), Scalar) else value
 
 
 def as_block(value: object) -> Value:
@@ -434,16 +440,16 @@ def length(value: object) -> Operand:
     return unwrap(constant(value) if is_negative else value)
 
 
-def _flattened(items: object) -> Iterator[object]:
+def flattened(items: object) -> Iterator[object]:
     if isinstance(items, (tuple, list)):
         for item in items:
-            yield from _flattened(item)
+            yield from flattened(item)
     else:
         yield items
 
 
 def lengths(shape: object) -> list[Operand]:
-    return [length(item) for item in _flattened(shape)]
+    return [length(item) for item in flattened(shape)]
 
 
 def subscript(index: object) -> list[Index]:
@@ -453,7 +459,7 @@ def subscript(index: object) -> list[Index]:
             raise exc.InvalidIndexingType(
                 "a list is not an index", "Index with a block, such as `hl.arange(n)`."
             )
-    return [_index(item) for item in _flattened(items)]
+    return [_index(item) for item in flattened(items)]
 
 
 def _index(item: object) -> Index:
@@ -504,13 +510,18 @@ def _call(implementation: registry.Implementation, args: Any, kwargs: dict[str, 
 def _note_views(implementation: registry.Implementation, arguments: list[Any], result: Any) -> None:
     """Whatever views an implementation takes on its way, its results are views only if PyTorch's are."""
     is_view = implementation in registry.VIEWS and isinstance(arguments[0], Block)
-    for part in _flattened(result):
-        if isinstance(part, Block) and not any(part is each for each in _flattened(arguments)):
+    for part in flattened(result):
+        if isinstance(part, Block) and not any(part is each for each in flattened(arguments)):
             part.set_base(arguments[0] if is_view else None)
 
 
 def _dispatch(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    for argument in _flattened((args, tuple(kwargs.values()))):
+    program = running.context and running.context.eager
+    return (program.dispatch if program else dispatch)(function, args, kwargs)
+
+
+def dispatch(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    for argument in flattened((args, tuple(kwargs.values()))):
         if isinstance(argument, torch.Tensor):
             current().adopt(argument)
     if implementation := registry.FUNCTIONS.get(getattr(function, "overloadpacket", function)):
@@ -520,9 +531,9 @@ def _dispatch(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     is_aten = str(function).startswith("aten.")
     if (is_aten or name.endswith("_")) and (implementation := registry.by_name(name.removesuffix("_"))):
         return _call(implementation, args, kwargs | {"inplace": name.endswith("_")})
-    if not any(isinstance(argument, Proxy) for argument in _flattened((args, tuple(kwargs.values())))):
+    if not any(isinstance(argument, Proxy) for argument in flattened((args, tuple(kwargs.values())))):
         result = function(*args, **kwargs)
-        if not any(isinstance(each, torch.Tensor) for each in _flattened(result)):
+        if not any(isinstance(each, torch.Tensor) for each in flattened(result)):
             return result
     remedy = "Compute it before the loop, or write it with elementwise functions and reductions."
     raise exc.TorchOpTracingError(f"`{name}` has no meaning on blocks", remedy)

@@ -33,13 +33,17 @@
 //! | `rules` | The implicit parts of every operation; loops, branches and memory |
 //! | `bounds` | The check that no index leaves its tensor |
 //! | `library` | The functions on blocks |
+//! | `eager` | Running what is built at once |
 
 mod bounds;
 mod core;
+mod eager;
 mod library;
 mod rules;
 
 pub use self::core::axes::gcd;
+pub(crate) use bounds::runs;
+pub use eager::{Eager, Lanes};
 pub use library::*;
 pub use rules::control::Printed;
 pub use rules::indexing::Index;
@@ -159,6 +163,7 @@ pub(crate) struct Scope {
 pub struct Builder {
     kernel: Kernel,
     options: Options,
+    is_eager: bool,
     default_float: DType,
     read_default_float: AtomicBool,
     /// The open regions, from the kernel's body inwards.
@@ -213,6 +218,7 @@ impl Builder {
         Builder {
             kernel,
             options,
+            is_eager: false,
             default_float: DType::F32,
             read_default_float: AtomicBool::new(false),
             scopes: vec![body],

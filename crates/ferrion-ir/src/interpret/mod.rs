@@ -2,12 +2,14 @@
 
 mod access;
 mod blocks;
+mod stepper;
 
 use crate::{
     Combine, DType, EntityRef, Error, ErrorKind, Host, Inst, Kernel, Memory, Number, Op, PrintPart, Region,
     Result, SecondaryMap, Value, lanes,
 };
 use blocks::Cut;
+pub(crate) use stepper::Stepper;
 
 /// The most elements that all of a kernel's blocks may have together. Each takes eight bytes.
 const MAX_ELEMENTS: u64 = 1 << 28;

@@ -1,6 +1,9 @@
 //! The builder, as `_native/builder.pyi` declares it. Each method converts its arguments and makes one call.
 
+mod control;
 mod convert;
+mod eager;
+mod gradients;
 mod low_level;
 mod ranks;
 
@@ -14,6 +17,9 @@ use std::collections::BTreeMap;
 type Object = PyResult<Py<PyAny>>;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    control::register(module)?;
+    eager::register(module)?;
+    gradients::register(module)?;
     low_level::register(module)?;
     ranks::register(module)?;
     module.add_function(wrap_pyfunction!(function_names, module)?)?;

@@ -35,7 +35,7 @@ impl Builder {
 
     /// As `depth`, for a value that is being used.
     pub(crate) fn reach(&mut self, value: Value) -> usize {
-        self.depth(value).unwrap_or_else(|| {
+        self.depth(value).or(self.is_eager.then_some(self.scopes.len() - 1)).unwrap_or_else(|| {
             let name = self.kernel.values[value].name.as_ref().map_or("a value".into(), |n| format!("`{n}`"));
             self.fail(
                 ErrorKind::CantCombineTypes,
@@ -47,7 +47,7 @@ impl Builder {
     }
 
     fn check_limits(&mut self, types: &[Type]) {
-        if self.kernel.insts.len() >= MAX_INSTRUCTIONS {
+        if self.kernel.insts.len() >= MAX_INSTRUCTIONS && !self.is_eager {
             let cause = format!("the loop traces to more than {MAX_INSTRUCTIONS} instructions");
             self.fail(
                 ErrorKind::LimitExceeded,

@@ -188,6 +188,34 @@ impl Builder {
         Some([zero, self.binary(BinaryOp::Add, turn, one)])
     }
 
+    /// Has the innermost loop carry one more value, which its body has made and which starts as zeros. Gives
+    /// its successor: `made` in a turn that `is_running`, and else what it was. That is how a result leaves a loop.
+    pub fn carry_out(&mut self, made: Operand, is_running: Operand) -> Result<Operand> {
+        let (value, is_running) = (self.convert(made, self.dtype(made)), self.condition(is_running)?);
+        let ty = self.type_of(value);
+        let like =
+            |value| made.block().map_or(Operand::Scalar(value), |block| Block { value, ..block }.into());
+        let mut scope =
+            (self.scopes.len() > 1).then(|| self.scopes.pop()).flatten().ok_or_else(unbalanced)?;
+        let zero = self.int(ty.dtype, 0);
+        let zeros = self.splat(zero, &ty.axes);
+        let (carried, regions) = match &mut scope.construct {
+            Construct::For { carried, .. } => (carried, vec![scope.region]),
+            Construct::WhileBody { carried, condition } => (carried, vec![*condition, scope.region]),
+            _ => return Err(unbalanced()),
+        };
+        carried.push(Carried { initial: like(zeros), value: zeros });
+        let mut old = zeros;
+        for region in regions {
+            let definition = Definition::Param(region, self.kernel.regions[region].params.len());
+            old = self.kernel.values.push(ValueData { ty: ty.clone(), definition, name: None });
+            self.kernel.regions[region].params.push(old);
+            self.homes[old] = Some((self.scopes.len(), region));
+        }
+        self.scopes.push(scope);
+        Ok(like(self.choose(is_running, value, old)))
+    }
+
     /// Closes the innermost loop, and gives the last carried values. `names` are theirs, for errors.
     pub fn end_loop(&mut self, successors: &[Operand], names: &[String]) -> Result<Vec<Operand>> {
         let (Construct::For { carried, .. } | Construct::WhileBody { carried, .. }) = self.construct() else {

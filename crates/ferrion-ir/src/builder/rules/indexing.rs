@@ -140,8 +140,9 @@ impl Builder {
         };
         let walks = |value: Value| self.axes_of(value).contains(&axis);
         let is_data = |value| {
-            walks(value)
-                && self.kernel.op(value).is_none_or(|op| op.access().is_some() || !op.regions().is_empty())
+            // Only the eager mode reads a value from a loop's body, where a trace has the loop's result.
+            let is_opaque = |op: &Op| op.access().is_some() || !op.regions().is_empty();
+            walks(value) && (self.depth(value).is_none() || self.kernel.op(value).is_none_or(is_opaque))
         };
         let is_local = |value: Value| {
             let is_lanes = |op: &Op| *op == Op::Length(axis) || *op == Op::Iota && walks(value);
