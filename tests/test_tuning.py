@@ -270,7 +270,7 @@ def test_a_launcher_takes_the_place_of_each_launch(device):
 
     x, launched = torch.zeros(5, device=device), []
     run = ferrion.kernel(fill).bind([x]).compile_config(TWO[0])
-    assert run(x, _launcher=lambda *args: launched.append(args)).sum().item() == 0
+    assert run(x, _launcher=lambda *args, **_: launched.append(args)).sum().item() == 0
     assert (len(launched), run(x).sum().item()) == (1, 5)
 
 

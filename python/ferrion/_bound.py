@@ -20,11 +20,18 @@ from ._tuning.session import Session
 _R = TypeVar("_R")
 
 
+class HeldLaunch:
+    """What a `_launcher=` gets in place of a Triton kernel. If it is wanted, it runs when the launcher returns."""
+
+    is_wanted = False
+
+
 @contextlib.contextmanager
 def _launching_by(launcher: Callable[..., object]) -> Iterator[None]:
-    def take_over(_trace: object, executable: _native.Executable, inputs: tuple[Any, ...]) -> bool:
-        launcher(executable, (), *inputs)
-        return True
+    def take_over(_trace: object, _executable: object, inputs: tuple[Any, ...]) -> bool:
+        held = HeldLaunch()
+        launcher(held, (), *inputs, num_warps=None, num_stages=None)
+        return not held.is_wanted
 
     outer = _native.observe_launches(take_over)
     try:

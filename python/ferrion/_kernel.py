@@ -87,6 +87,15 @@ class Kernel(Dispatcher, Generic[_R]):
         marked = tuple(tuple(marked_sizes(each).items()) for each in args if isinstance(each, torch.Tensor))
         return self.slot(tuple(args), {}), specialized(self.host_code, tuple(args)), marked
 
+    def autotune(self, args: Sequence[Any], *, force: bool = True, **_options: Any) -> Config:
+        """Finds the best config for arguments like these, by the setting `autotuner_fn` if there is one."""
+        tuner, bound = vars(self.settings).get("autotuner_fn"), BoundKernel(self, tuple(args))
+        if not tuner or (self.configs and not force):
+            return super().autotune(args, force=force)
+        config = Config.from_dict(tuner(bound, args).autotune(skip_cache=force))
+        bound.set_config(config)
+        return config
+
     def reset(self) -> None:
         super().reset()
         self._bound.clear()

@@ -48,21 +48,26 @@ _KERNEL, _AOT_KERNEL = _with_helions_defaults(ferrion.kernel), _with_helions_def
 _DECORATORS = {"kernel": _KERNEL, "jit": _KERNEL, "aot_kernel": _AOT_KERNEL}
 
 
+def _members(module: ModuleType, *names: str) -> dict[str, Any]:
+    return {name: getattr(module, name) for name in names}
+
+
 def _public(module: ModuleType) -> dict[str, Any]:
-    return {name: getattr(module, name) for name in module.__all__}
+    return _members(module, *module.__all__)
 
 
 def modules() -> dict[str, ModuleType]:
-    runtime: dict[str, Any] = {name: getattr(ferrion, name) for name in ("Config", "Kernel", "Settings")}
+    runtime = _members(ferrion, "Config", "Kernel", "Settings")
     runtime |= {"BoundKernel": BoundKernel, "kernel": _KERNEL}
     searches = dict.fromkeys(_SEARCHES, _frameworks.Search)
-    launching = {name: getattr(_frameworks, name) for name in ("default_launcher", "set_triton_allocator")}
+    launching = _members(_frameworks, "default_launcher", "set_triton_allocator")
     contents: dict[str, ModuleType | dict[str, Any]] = {
         "helion": {**_public(ferrion), **_DECORATORS, "__ferrion__": True},
-        "helion._compat": {"use_tileir_tunables": lambda: False},
+        "helion._compat": dict.fromkeys(("use_tileir_tunables", "supports_torch_compile_fusion"), lambda: False),
         "helion._testing": _public(_testing),
         "helion.autotuner": _public(autotuner) | searches,
-        "helion.autotuner.base_search": {"BaseAutotuner": _frameworks.BaseAutotuner},
+        "helion.autotuner.accuracy": _members(_frameworks, "assert_close", "is_fp8_dtype"),
+        "helion.autotuner.base_search": _members(_frameworks, "BaseAutotuner", "BaseSearch"),
         "helion.autotuner.benchmarking": {
             "do_bench": _testing.do_bench,
             "do_bench_generic": _testing.do_bench,

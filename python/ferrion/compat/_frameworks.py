@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
-from .. import exc
-from .._bound import BoundKernel
+import torch
+from torch.utils._pytree import tree_map_only
+
+from .._bound import BoundKernel, HeldLaunch
 from .._config import Config
+from .._config_spec import ConfigSpec
+from .._dispatch import Dispatcher
 
 
 class BaseAutotuner(abc.ABC):
@@ -18,20 +22,42 @@ class BaseAutotuner(abc.ABC):
     def autotune(self, *, skip_cache: bool = False) -> Config: ...
 
 
-class Search(BaseAutotuner):
+class BaseSearch(BaseAutotuner):
+    def __init__(self, kernel: BoundKernel[Any], args: Sequence[Any], **_options: Any) -> None:
+        self.kernel, self.args, self.settings = kernel, args, kernel.settings
+
+    @property
+    def config_spec(self) -> ConfigSpec:
+        return self.kernel.config_spec
+
+
+class Search(BaseSearch):
     """Ferrion's one search, which stands for each of Helion's. Their own options have no meaning for it."""
 
-    def __init__(self, kernel: BoundKernel[Any], args: Sequence[Any], **_options: Any) -> None:
-        self.kernel, self.args = kernel, args
-
     def autotune(self, *, skip_cache: bool = False) -> Config:
-        return self.kernel.autotune(self.args, force=skip_cache)
+        return Dispatcher.autotune(self.kernel.kernel, self.args, force=skip_cache)
 
 
 def set_triton_allocator() -> None:
     """There is nothing to set: a launch's workspace always comes from PyTorch's allocator."""
 
 
-def default_launcher(*_args: object, **_kwargs: object) -> NoReturn:
-    cause = "Ferrion launches its own kernels, and has no launcher for Triton's"
-    raise exc.Unsupported(cause, "Call the Triton kernel itself: `kernel[grid](*args)`.")
+def default_launcher(launch: Any, grid: Sequence[int], *args: Any, **options: Any) -> None:
+    """Lets a launch that a `_launcher=` was handed go ahead, or starts a Triton kernel."""
+    if isinstance(launch, HeldLaunch):
+        launch.is_wanted = True
+    else:
+        launch[grid](*args, **options)
+
+
+def is_fp8_dtype(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1
+
+
+def assert_close(actual: object, expected: object, atol: float, rtol: float) -> None:
+    """Compares two nests of results. For 8-bit floats the tolerances count steps of their encoding."""
+    found, wanted = (
+        tree_map_only(torch.Tensor, lambda x: x.view(torch.uint8) if is_fp8_dtype(x.dtype) else x, each)
+        for each in (actual, expected)
+    )
+    torch.testing.assert_close(found, wanted, atol=atol, rtol=rtol)
