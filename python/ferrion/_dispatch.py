@@ -33,6 +33,7 @@ class Dispatcher(_native.Dispatcher, Definition):
     def __init__(self, fn: Callable[..., Any], **options: Any) -> None:
         Definition.__init__(self, fn, **options)
         self.bindings: dict[Hashable, Binding] = {}
+        self.own_backward: Callable[..., Any] | None = None
 
     def autotune(self, args: Sequence[Any], *, force: bool = True, **_options: Any) -> Config:
         """Finds the best config for arguments like these, which later calls then use. With `force` it
@@ -57,7 +58,9 @@ class Dispatcher(_native.Dispatcher, Definition):
         """What tells this call's binding from the others. Its second part is the table's config."""
         table = None if self.configs else self.table
         listed = table.lookup(self.table_row(args, kwargs)) if table and table.rows else None
-        return self._key(args, kwargs, self.settings.static_shapes), listed
+        key = self._key(args, kwargs, self.settings.static_shapes)
+        # Nothing is tuned inside a transform of `torch.func`, so a plain call must not get that config.
+        return (key, "transformed") if torch._C._are_functorch_transforms_active() else key, listed
 
     def binding(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Binding:
         _, listed = slot = self.slot(args, kwargs)
@@ -76,7 +79,9 @@ class Dispatcher(_native.Dispatcher, Definition):
         marked = [name in code.constexpr_params for name in function.co_varnames[: function.co_argcount]]
         by_shape = self.settings.static_shapes or bool(self.table and self.table.rows)
         user_key = self._group_key if code.distribution else self._user_key if self.key else None
-        self._install(hidden_from_dynamo(code.host), by_shape, marked, constexpr, user_key)
+        self._install(
+            hidden_from_dynamo(code.host), by_shape, marked, constexpr, user_key, bool(self.own_backward)
+        )
 
     @hidden_from_dynamo
     def _binding_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Binding:

@@ -2,12 +2,29 @@
 
 from __future__ import annotations
 
+import math
 import operator
+from collections.abc import Callable, Sequence
 from typing import Any, SupportsIndex
 
 import torch
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{
+        name: getattr(operator, name)
+        for name in ("add", "mul", "floordiv", "mod", "pow", "eq", "ne", "lt", "le")
+    },
+    **{"min": torch.sym_min, "max": torch.sym_max, "div": operator.truediv, "sqrt": torch.sym_sqrt},
+    **{
+        "floor": math.floor,
+        "ceil": math.ceil,
+        "and": operator.and_,
+        "or": operator.or_,
+        "not": torch.sym_not,
+    },
+}
 
 
 def cdiv(dividend: Any, divisor: Any) -> Any:
@@ -29,3 +46,12 @@ def example(number: Any) -> Any:
     if not isinstance(number, SYMBOLIC):
         return number
     return number.node.pytype(2 if number.node.hint is None else number.node.hint)
+
+
+def evaluate(expr: Any, values: Sequence[Any]) -> Any:
+    """A program's expression, on ints or on a tracer's symbols."""
+    if not isinstance(expr, (tuple, list)):
+        return expr
+    if expr[0] == "variable":
+        return values[expr[1]]
+    return _FUNCTIONS[expr[0]](*(evaluate(each, values) for each in expr[1:]))

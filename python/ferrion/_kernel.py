@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, overload
 
 import torch
 
+from ._autograd import own
 from ._binding import Binding
 from ._bound import BoundKernel
 from ._config import Config, ConfigLike
@@ -96,6 +97,16 @@ class Kernel(Dispatcher, Generic[_R]):
         bound.set_config(config)
         return config
 
+    def register_backward(self, backward: _F) -> _F:
+        """Gives the kernel a derivative of the user's, in place of the derived one. Use it as a decorator.
+
+        `backward(gradient, result, *args)` gives a gradient, or `None`, for each argument. `gradient` has the
+        form of `result`.
+        """
+        self.own_backward = backward
+        self._uninstall()
+        return backward
+
     def reset(self) -> None:
         super().reset()
         self._bound.clear()
@@ -114,7 +125,9 @@ class Kernel(Dispatcher, Generic[_R]):
         return super()._binding_for(args, kwargs)
 
     @hidden_from_dynamo
-    def _call_in_graph(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
+    def _call_otherwise(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
+        if own.applies(self, args, kwargs or {}):
+            return own.call(self, args, kwargs or {})
         return self.call_traced(self, args, kwargs or {})
 
 

@@ -28,8 +28,11 @@ _WORDS_IN_IMPL = 26
 
 _C: Any = torch._C
 
-TRACER_KEYS = [_C._parse_dispatch_key(name) for name in ("Python", "PreDispatch", "Tracer")]
-"""One of them is on for a thread under any dispatch mode, and under `torch.jit.trace`."""
+TRACER_KEYS = [
+    _C._parse_dispatch_key(name)
+    for name in ("Python", "PreDispatch", "Tracer", "FuncTorchDynamicLayerFrontMode")
+]
+"""One of them is on for a thread under any dispatch mode, under `torch.jit.trace`, and under `torch.func`."""
 
 
 class Library(NamedTuple):

@@ -4,10 +4,11 @@ import math
 
 from .case import Case
 from .generator import Generator
+from .gradients import for_gradients
 from .products import Products
 
 
-def generate(seed):
+def generate(seed, gradients=False):
     generator = (Products if seed % 3 == 2 else Generator)(seed)
     lines = generator.kernel()
     settings = {"static_shapes": generator.chance(0.75)}
@@ -15,7 +16,8 @@ def generate(seed):
         settings["dot_precision"] = generator.choice(["ieee", "tf32x3"])
     if generator.chance(0.1):
         settings["index_dtype"] = "int64"
-    return Case(seed, lines, generator.tensors, generator.scalars, settings)
+    case = Case(seed, lines, generator.tensors, generator.scalars, settings)
+    return for_gradients(case) if gradients else case
 
 
 def is_small(seed):

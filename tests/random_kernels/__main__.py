@@ -24,14 +24,20 @@ REPROS_PER_KIND = 3
 class Campaign:
     def __init__(self, options):
         self.options, self.lock = options, threading.Lock()
-        seeds = (seed for seed in itertools.count(options.seed) if not options.small or is_small(seed))
-        self.seeds = itertools.islice(seeds, options.count)
+        self.seeds = (seed for seed in itertools.count(options.seed) if not options.small or is_small(seed))
+        self.started, self.uncompared = 0, collections.Counter()
         self.deadline = time.monotonic() + options.seconds
         self.checked, self.failures = 0, collections.Counter()
 
     def next_seed(self):
         with self.lock:
-            return next(self.seeds, None) if time.monotonic() < self.deadline else None
+            if (
+                self.started - self.uncompared.total() >= self.options.count
+                or time.monotonic() >= self.deadline
+            ):
+                return None
+            self.started += 1
+            return next(self.seeds)
 
     def work(self):
         """Kernels run in a child process, so that a crash or a hang loses only the kernel that caused it."""
@@ -47,21 +53,25 @@ class Campaign:
         """Whether the child can go on."""
         options = self.options
         try:
-            failures = child.submit(run_seed, seed, options.engines, options.out).result()
+            failures = child.submit(run_seed, seed, options.gradients, options.engines, options.out).result()
             with self.lock:
+                if isinstance(failures, str):
+                    self.uncompared[failures] += 1
+                    return True
                 self.checked += 1
                 if self.checked % 100 == 0:
                     print(f"{self.checked} checked, up to seed {seed}", flush=True)
             for failure in failures:
-                wanted = (
-                    self.record(seed, failure.engine, failure.kind) <= REPROS_PER_KIND
-                    or failure.kind == "wrong result"
-                )
+                wanted = self.record(
+                    seed, failure.engine, failure.kind
+                ) <= REPROS_PER_KIND or failure.kind.startswith("wrong ")
                 # After a fault on the device, the process cannot use it again.
                 if "DeviceError" in failure.kind or "CUDA error" in failure.message:
                     return False
                 if wanted and options.shrink:
-                    child.submit(shrink_seed, seed, failure, options.shrink, options.out).result()
+                    child.submit(
+                        shrink_seed, seed, options.gradients, failure, options.shrink, options.out
+                    ).result()
         except BrokenProcessPool:
             self.record(seed, "any", "crash or hang")
             return False
@@ -86,6 +96,7 @@ def main():
         default=ENGINES,
         help="simulator is sm_80 or sm_90 by the seed, and any is one of all (default: %(default)s)",
     )
+    parser.add_argument("--gradients", action="store_true", help="compare gradients with PyTorch's autograd")
     parser.add_argument("--small", action="store_true", help="skip long kernels and large tensors")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     parser.add_argument("--shrink", type=float, default=20, help="seconds to spend on shrinking each failure")
@@ -105,6 +116,8 @@ def main():
     print(f"{campaign.checked} kernels on {', '.join(options.engines)}: {campaign.failures.total()} failures")
     for (engine, kind), count in campaign.failures.most_common():
         print(f"{count:6} {engine}: {kind}")
+    for reason, count in campaign.uncompared.most_common():
+        print(f"{count:6} more were left out: each {reason}")
     return bool(campaign.failures)
 
 

@@ -111,6 +111,8 @@ class Case:
     tensors: list
     scalars: dict
     settings: dict
+    gradients: bool = False
+    """Whether its gradients are compared, in place of its memory."""
 
     def used(self):
         """The tensors and the scalars that the kernel names."""
@@ -183,6 +185,7 @@ class Case:
         owners = {spec.storage_of for spec in tensors}
         specs = [asdict(spec) for spec in self.tensors if spec in tensors or spec.name in owners]
         header |= {"seed": self.seed, "scalars": scalars, "settings": self.settings}
+        header |= {"gradients": True} if self.gradients else {}
         return "".join(f"# {json.dumps(part)}\n" for part in [header, *specs]) + self.source()
 
     @staticmethod
@@ -195,13 +198,17 @@ class Case:
                 bodies[depth - 1].append(Line(line.strip()))
                 bodies[depth:] = [bodies[depth - 1][-1].body]
         tensors = [TensorSpec(**spec) for spec in specs]
-        return Case(
-            header.pop("seed"), bodies[0], tensors, header.pop("scalars"), header.pop("settings")
-        ), header
+        rest = header.pop("scalars"), header.pop("settings"), header.pop("gradients", False)
+        return Case(header.pop("seed"), bodies[0], tensors, *rest), header
 
 
 def larger(a, b):
     return torch.maximum(a, b)
+
+
+def first_largest(a, b):
+    """A tie has one winner, in whatever order a scan joins its lanes."""
+    return torch.where(a >= b, a, b)
 
 
 def sum_plus_one(a, b):
@@ -214,4 +221,4 @@ def segment_sum(left, left_starts, right, right_starts):
     return torch.where(right_starts != 0, right, left + right), left_starts | right_starts
 
 
-COMBINERS = {combiner.__name__: combiner for combiner in [larger, sum_plus_one, segment_sum]}
+COMBINERS = {combiner.__name__: combiner for combiner in [larger, first_largest, sum_plus_one, segment_sum]}

@@ -12,6 +12,8 @@ import ferrion.language as hl
 import torch
 from ferrion import _debug, exc
 
+from . import gradients, reference
+
 DEVICE = os.environ.get("FERRION_TEST_DEVICE", "cpu")
 ENGINES = ["interpreter", "native", "sm_80", "sm_90"] if DEVICE == "cpu" else ["native"]
 MISFITS = (exc.InvalidConfig, exc.LimitExceeded)
@@ -33,6 +35,10 @@ class Failure:
         """What failures with one cause have in common."""
         words = re.sub(r"\[.*?\]|`.*?`|\w*\d[\w.]*", "", self.message.splitlines()[0])
         return " ".join(words.split()[:12])
+
+
+def expectation(case):
+    return (gradients if case.gradients else reference).run(case)
 
 
 def kernel_of(case, config=None):
@@ -156,9 +162,12 @@ def check(case, engine, expected, config="choose"):
                 config = choose_config(case, engine, device)
             kernel, world = kernel_of(case, config)
             calls = zip(case.calls(), expected, strict=True)
+            compare = gradients.mismatch if case.gradients else mismatch
             message = next(
-                filter(None, (mismatch(call, kernel, world, it, device) for call, it in calls)), None
+                filter(None, (compare(call, kernel, world, it, device) for call, it in calls)), None
             )
+        except gradients.Uncompared:
+            raise
         except Exception as error:
             if config not in (None, TUNE) and isinstance(error, MISFITS):
                 return check(case, engine, expected, None)

@@ -1,13 +1,14 @@
 """Makes a failing case smaller, for as long as it fails in the same way."""
 
+import contextlib
 import copy
 import re
 import time
 from dataclasses import replace
 
-from . import reference
 from .case import GUARD, contiguous_strides, render
-from .check import check
+from .check import check, expectation
+from .gradients import Uncompared
 
 
 def places(lines):
@@ -45,10 +46,15 @@ class Shrinker:
         self.case, self.failure, self.deadline = case, failure, time.monotonic() + seconds
 
     def attempt(self, case, config):
+        with contextlib.suppress(Uncompared):
+            return self.keep_if_it_fails(case, config)
+        return False
+
+    def keep_if_it_fails(self, case, config):
         if time.monotonic() > self.deadline:
             return False
         try:
-            expected = reference.run(case)
+            expected = expectation(case)
         except Exception:
             return False
         config, engine = refit(config, self.case, case), self.failure.engine

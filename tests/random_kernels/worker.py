@@ -6,9 +6,10 @@ from contextlib import contextmanager
 
 import torch
 
-from . import generate, reference
+from . import generate
 from .case import Case
-from .check import DEVICE, ENGINES, check
+from .check import DEVICE, ENGINES, check, expectation
+from .gradients import Uncompared
 from .shrink import shrink
 
 HANG_SECONDS = 180
@@ -27,7 +28,7 @@ def watched(seconds):
 
 def failures(case, engines):
     """A failure of the interpreter hides the others, which most likely share its cause."""
-    expected, found = reference.run(case), []
+    expected, found = expectation(case), []
     if engines == ["any"]:
         engines = [random.Random(case.seed).choice(ENGINES)]
     for engine in engines:
@@ -43,24 +44,28 @@ def save(case, failure, folder):
     (folder / f"{case.seed}-{failure.engine}.txt").write_text(text, encoding="utf-8")
 
 
-def run_seed(seed, engines, folder):
+def run_seed(seed, gradients, engines, folder):
+    """Its failures, or why it has no gradient to compare."""
     torch.set_num_threads(1 + seed % 2)
     with watched(HANG_SECONDS):
-        found = failures(case := generate(seed), engines)
+        try:
+            found = failures(case := generate(seed, gradients), engines)
+        except Uncompared as reason:
+            return str(reason)
     for failure in found:
         save(case, failure, folder)
     return found
 
 
-def shrink_seed(seed, failure, seconds, folder):
+def shrink_seed(seed, gradients, failure, seconds, folder):
     with watched(seconds + HANG_SECONDS):
-        save(*shrink(generate(seed), failure, seconds), folder)
+        save(*shrink(generate(seed, gradients), failure, seconds), folder)
 
 
 def replay(file):
     """Whether a saved failure now passes."""
     case, header = Case.from_text(file.read_text(encoding="utf-8-sig"))
     engine = header["engine"] if DEVICE == "cpu" else "native"
-    failure = check(case, engine, reference.run(case), header["config"])
+    failure = check(case, engine, expectation(case), header["config"])
     print(f"{file}: {failure.message if failure else 'passes'}")
     return not failure

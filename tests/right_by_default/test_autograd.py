@@ -140,22 +140,6 @@ def test_a_function_gives_the_first_derivative_and_not_the_second():
     refuses_backward(first + x)
 
 
-@pytest.mark.parametrize(
-    "transform",
-    [
-        lambda f: torch.func.grad(lambda x: (f(x) + x).sum())(ones(4)),
-        lambda f: torch.func.jvp(f, (ones(4),), (ones(4),)),
-        lambda f: torch.func.vmap(f)(ones(3, 4)),
-        lambda f: torch.func.grad(lambda w: applied(ones(4), lambda v: v * w[0]).sum() + w.sum())(ones(4)),
-    ],
-    ids=["grad", "jvp", "vmap", "captured"],
-)
-def test_transforms_are_refused(transform):
-    squared(ones(4))
-    with pytest.raises((exc.NoDerivative, exc.Unsupported), match=r"torch\.func"):
-        transform(squared)
-
-
 def test_an_optimisers_step_leaves_no_history():
     @kernel
     def step(weight, average):

@@ -1,7 +1,9 @@
 """A graph that holds a kernel gives what the plain calls would, or raises."""
 
 import collections
+import ctypes
 import functools
+import io
 import os
 import types
 
@@ -63,10 +65,33 @@ def test_state_that_sizes_a_result_is_guarded(monkeypatch):
         assert mean(ones(8)) == (1, 128)
 
 
-def test_state_that_no_guard_sees_is_caught_when_the_graph_runs(monkeypatch):
-    mean = whole(repeating(lambda: int(os.environ.get("REPEATS", "1"))), dynamic=True)
+def test_the_environment_arrays_and_objects_of_c_are_guarded(monkeypatch):
+    numpy = pytest.importorskip("numpy")
+    array, number, text = numpy.array([1, 1]), ctypes.c_int(1), io.StringIO()
+
+    def count():
+        return int(os.environ.get("REPEATS", "1")) * int(array[1]) * number.value * (1 + text.closed)
+
+    mean = whole(repeating(count))
     assert mean(ones(8)) == (1, 8)
     monkeypatch.setenv("REPEATS", "2")
+    assert mean(ones(8)) == (1, 16)
+    array[1] = 2
+    assert mean(ones(8)) == (1, 32)
+    number.value = 2
+    assert mean(ones(8)) == (1, 64)
+    text.close()
+    assert mean(ones(8)) == (1, 128)
+    monkeypatch.setenv("UNRELATED", "1")
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert mean(ones(8)) == (1, 128)
+
+
+def test_state_that_no_guard_sees_is_caught_when_the_graph_runs(tmp_path):
+    (file := tmp_path / "repeats").write_text("1")
+    mean = whole(repeating(lambda: int(file.read_text())), dynamic=True)
+    assert mean(ones(8)) == (1, 8)
+    file.write_text("2")
     with pytest.raises(exc.Unsupported, match="no longer returns or writes"):
         mean(ones(8))
 
@@ -197,37 +222,6 @@ def test_stores_by_address_stay_out_of_a_graph():
         compiled(use)(x, ones(4), torch.tensor([x.data_ptr()], dtype=torch.uint64, device=DEVICE)),
         ones(4) * 2,
     )
-
-
-def square_in_place(x):
-    for t in hl.tile(x.size(0)):
-        x[t] = x[t] * x[t]
-    return x
-
-
-@pytest.mark.parametrize("function", [square, square_in_place])
-@pytest.mark.parametrize("exports", [False, True])
-def test_a_gradient_through_a_kernel_raises_in_backward(function, exports):
-    function = kernel(function)
-
-    class Model(torch.nn.Module):
-        def forward(self, x):
-            return function(x * 1) + x, x * 3
-
-    x = ones(4, requires_grad=True)
-    model = torch.export.export(Model(), (ones(4),)).module() if exports else Model()
-    for run in model, whole(model):
-        with pytest.raises(exc.NoDerivative):
-            run(x)[0].sum().backward()
-        check(torch.autograd.grad(run(x)[1].sum(), x)[0], ones(4) * 3)
-
-
-def test_a_gradient_through_an_argument_that_a_graph_wrote():
-    x, function = ones(4, requires_grad=True), kernel(square_in_place)
-    y = x * 2
-    whole(lambda y: (function(y), None)[1])(y)
-    with pytest.raises(exc.NoDerivative):
-        y.sum().backward()
 
 
 def test_make_fx_on_real_tensors():

@@ -14,11 +14,13 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor, is_fake
 
 from .. import _native, exc
+from .._autograd import BatchedAllocations
 from .._kernel import Kernel
 from .._record import HostValues, Launch, Recorder
 from .._tensors import find
+from .nodes import WithNodes
 from .operators import is_making_graph, record_call
-from .packing import Leaves, pack
+from .packing import Leaves, pack, tensors_in
 from .tokens import register
 
 
@@ -34,9 +36,19 @@ def _call_traced(kernel: Kernel[Any], args: tuple[Any, ...], kwargs: dict[str, A
         leaves = Leaves()
         return record_call(kernel.token, pack((args, kwargs), leaves), leaves.tensors, leaves.numbers)
     if not empty:
-        return NotImplemented
+        return (
+            _transformed(kernel, args, kwargs)
+            if torch._C._are_functorch_transforms_active()
+            else NotImplemented
+        )
     with getattr(empty[0], "fake_mode", contextlib.nullcontext()):
         return _shapes_only(kernel, args, kwargs)
+
+
+def _transformed(kernel: Kernel[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A call inside `torch.vmap` or another transform of `torch.func`. Host code runs on its wrappers."""
+    with BatchedAllocations(list(tensors_in([args, kwargs]))):
+        return kernel.binding(args, kwargs).run(kernel.host_code.host, args, kwargs)
 
 
 def _has_fixed_sizes(tensor: torch.Tensor) -> bool:
@@ -47,14 +59,20 @@ def _has_fixed_sizes(tensor: torch.Tensor) -> bool:
 def _shapes_only(kernel: Kernel[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Runs host code, under the kernel's first config if it has one, and launches nothing."""
     config = kernel.configs[0] if kernel.configs else {}
-    recorder = Recorder(kernel.name, [args, kwargs], HostValues({}, dict(config)))
+    recorder = _WithNodes(kernel, [args, kwargs], HostValues({}, dict(config)))
     result = recorder.run(kernel.host_code, args, kwargs)
     if not recorder.sites or "block_sizes" not in config:
         return result
     traces = [step.trace for step in recorder.recording.steps if isinstance(step, Launch)]
     sites = sorted({*recorder.sites, *(site for trace in traces for site, *_ in trace.kernel.sites())})
     values = HostValues(dict(zip(sites, config["block_sizes"], strict=False)), dict(config))
-    return Recorder(kernel.name, [args, kwargs], values).run(kernel.host_code, args, kwargs)
+    return _WithNodes(kernel, [args, kwargs], values).run(kernel.host_code, args, kwargs)
+
+
+class _WithNodes(WithNodes, Recorder):
+    def __init__(self, kernel: Kernel[Any], arguments: object, values: HostValues) -> None:
+        super().__init__(kernel.name, arguments, values)
+        self.kernel = kernel
 
 
 def _show_to_dynamo() -> None:

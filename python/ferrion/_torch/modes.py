@@ -10,7 +10,7 @@ import torch
 Autocast = Sequence[Sequence[str]]
 """The device types on which it is enabled, each with its dtype."""
 
-_DEVICE_TYPES = ("cpu", "cuda")
+_DEVICE_TYPES = ("cpu", "cuda", "xpu")
 
 
 def current_autocast() -> Autocast:

@@ -7,76 +7,27 @@ from __future__ import annotations
 
 import functools
 import itertools
-import json
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
 
-from .. import exc
+from .._autograd import own
+from .._kernel import Kernel
 from .._tensors import storage_of
-from . import gradients
+from . import gradients, training
+from .call import Call, Tensors, parse
 from .modes import Autocast, autocast_as, current_autocast
 from .packing import Form, Leaves, NotInGraph, pack, unpack
-from .results import Layout, Results
 from .tokens import recall
 
-if TYPE_CHECKING:
-    from .outline import Outline
-
-_FORMAT = 2
 _RESULT_COUNTS = range(13)
 """A mutating operator cannot return a list, so it has an overload for each number of results."""
 
 _library = torch.library.Library("ferrion", "DEF")  # type: ignore[no-untyped-call]
 _random_calls = itertools.count(1)
-
-Tensors = Sequence[torch.Tensor]
-
-
-class Call(NamedTuple):
-    kernel: str
-    arguments: Form
-    floats: list[float | None]
-    """One for each number of the arguments; `None` where it is the operator's next int."""
-    autocast: Autocast
-    written: list[int]
-    """Where the written tensors go among all of them."""
-    new: list[int]
-    """Which of the results' tensors the operator returns."""
-    identity: str
-    """Keeps PyTorch from merging random calls."""
-    expected: Results | None = None
-    """Format 1 has none."""
-    has_grad: bool = False
-    requires_grad: Sequence[int] = ()
-    format: int = _FORMAT
-
-    def leaves(
-        self, written: Tensors, others: Tensors, ints: Sequence[Any]
-    ) -> tuple[list[torch.Tensor], list[Any]]:
-        tensors, remaining = list(others), iter(ints)
-        for index, tensor in zip(self.written, written, strict=True):
-            tensors.insert(index, tensor)
-        return tensors, [next(remaining) if each is None else each for each in self.floats]
-
-    def outline(self, tensors: Tensors, numbers: Sequence[Any]) -> Outline:
-        from .outline import outline_of
-
-        with autocast_as(self.autocast):
-            return outline_of(recall(self.kernel), self.arguments, tensors, numbers)
-
-
-@functools.cache
-def _parse(text: str) -> Call:
-    fields = json.loads(text)
-    if fields.get("format") not in (1, _FORMAT):
-        raise exc.Unsupported("another version of Ferrion saved this program", "Export it again.")
-    if expected := fields.get("expected"):
-        fields["expected"] = Results(*expected)._replace(layouts=list(map(Layout._make, expected[1])))
-    return Call(**{name: value for name, value in fields.items() if name in Call._fields})
 
 
 def is_making_graph() -> bool:
@@ -88,9 +39,11 @@ def is_making_graph() -> bool:
 def record_call(token: str, form: Form, tensors: list[torch.Tensor], numbers: list[Any]) -> Any:
     """Calls the operator that suits the kernel's effects, and gives what the kernel would."""
     kernel = recall(token)
-    if not any(map(is_fake, tensors)) and not is_making_graph():
-        args, kwargs = unpack(form, tensors, numbers)
+    args, kwargs = unpack(form, tensors, numbers)
+    if not (any(map(is_fake, tensors)) or is_making_graph()) or own.applies(kernel, args, kwargs):
         return kernel(*args, **kwargs)
+    if torch._C._are_functorch_transforms_active():
+        raise NotInGraph(f"a graph cannot hold `{kernel.name}` inside a transform of `torch.func`")
     if kernel.host_code.distribution:
         # A graph may copy a symmetric tensor, or drop a call that other ranks wait for.
         raise NotInGraph(f"`{kernel.name}` reaches other ranks, so it cannot be part of a graph")
@@ -112,7 +65,7 @@ def record_call(token: str, form: Form, tensors: list[torch.Tensor], numbers: li
 
 
 def _call_operator(call: Call, is_random: bool, tensors: Tensors, ints: list[Any]) -> Any:
-    text = json.dumps(call._asdict(), separators=(",", ":"))
+    text = call.text()
     if not call.written:
         return (torch.ops.ferrion.random_call if is_random else torch.ops.ferrion.call)(text, tensors, ints)
     if len(call.new) not in _RESULT_COUNTS:
@@ -144,10 +97,21 @@ def _run(call: Call, tensors: list[torch.Tensor], numbers: list[Any]) -> list[to
     }
     made = call.expected.take(results, tensors, numbers) if call.expected else _in_format_1(call, results)
     if made is None or (changed and changed - {storage_of(tensors[at]) for at in call.written}):
-        cause = f"`{kernel.name}` no longer returns or writes what it did when its graph was made"
-        remedy = "Make the graph again for these sizes and this state, as after `torch.compiler.reset()`."
-        raise exc.Unsupported(cause, remedy, kernel.source.locate(kernel.source.parse()))
+        raise call.stale()
     return [each.detach() if each.requires_grad and not had_grad else each for each in made]
+
+
+def opened(
+    text: str, tensors: Tensors, ints: Sequence[Any]
+) -> tuple[Kernel[Any], tuple[Any, ...], dict[str, Any], Autocast, Callable[[Any], Any]] | None:
+    """The call that `ferrion.call` stands for: the kernel, its arguments, and a function that takes the
+    operator's results from the kernel's. `None` for a program in an old format.
+    """
+    if (expected := (call := parse(text)).expected) is None:
+        return None
+    tensors, numbers = call.leaves((), tensors, ints)
+    args, kwargs = unpack(call.arguments, tensors, numbers)
+    return recall(call.kernel), args, kwargs, call.autocast, lambda it: expected.take(it, tensors, numbers)
 
 
 def _infer(call: Call, tensors: list[torch.Tensor], numbers: list[Any]) -> list[torch.Tensor]:
@@ -170,14 +134,10 @@ def _define(name: str, signature: str, *tags: Any) -> None:
     is_pure = "Tensor(a!)" not in signature
 
     def inputs(text: str, *lists: Any) -> tuple[Call, list[torch.Tensor], list[Any]]:
-        return (call := _parse(text)), *call.leaves(*(((), *lists) if is_pure else lists))
+        return (call := parse(text)), *call.leaves(*(((), *lists) if is_pure else lists))
 
-    def returning(work: Callable[..., list[torch.Tensor]]) -> Callable[..., Any]:
-        def operator(*args: Any) -> Any:
-            made = work(*inputs(*args))
-            return made if is_pure else made[0] if len(made) == 1 else tuple(made) or None
-
-        return operator
+    def returned(made: list[torch.Tensor]) -> Any:
+        return made if is_pure else made[0] if len(made) == 1 else tuple(made) or None
 
     def differentiate(keys: Any, *args: Any) -> Any:
         """On real tensors the ordinary call tells autograd itself."""
@@ -185,22 +145,22 @@ def _define(name: str, signature: str, *tags: Any) -> None:
         if not torch.is_grad_enabled():
             return run()
         call, tensors, numbers = inputs(*args)
-        if not any(tensor.requires_grad and is_fake(tensor) for tensor in tensors):
+        if not any(each.requires_grad and (is_fake(each) or is_making_graph()) for each in tensors):
             return run()
-        nodes = call.outline(tensors, numbers).needs_node
+        if (outline := call.outline(tensors, numbers)).differentiable:
+            return returned(training.record(call, outline, tensors, args[-1]))
         # As in an ordinary call, a kernel may update a parameter whatever the gradient mode.
-        with torch.set_grad_enabled(any(kind == "argument" for kind, _ in nodes)):
-            made = run()
-        places = {"argument": tensors, "result": dict(zip(call.new, _as_list(made), strict=True))}
-        gradients.forbid(call.kernel, [places[kind][at] for kind, at in nodes], tensors)  # type: ignore[index]
-        return made
+        with torch.no_grad():
+            return run()
 
     _library.define(name + signature, tags=(torch.Tag.needs_exact_strides, *tags))  # type: ignore[no-untyped-call]
     packet, _, variant = name.partition(".")
     overload = getattr(getattr(torch.ops.ferrion, packet), variant or "default")
-    _library.impl(name, returning(_run), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    _library.impl(name, lambda *args: returned(_run(*inputs(*args))), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     _library.impl(name, differentiate, "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]
-    torch.library.register_fake(f"ferrion::{name}", returning(_infer), lib=_library)
+    torch.library.register_fake(
+        f"ferrion::{name}", lambda *args: returned(_infer(*inputs(*args))), lib=_library
+    )
 
 
 def _define_all() -> None:
@@ -211,6 +171,7 @@ def _define_all() -> None:
         signature = f"(str call, Tensor(a!)[] written, {inputs}) -> ({', '.join(['Tensor'] * count)})"
         _define(f"mutating_call.results{count}", signature)
     gradients.define(_library)
+    training.define(_library)
 
 
 _define_all()

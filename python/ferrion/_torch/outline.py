@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,18 +13,20 @@ import torch
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import guard_or_true
 
-from .. import _autograd, exc
+from .. import exc
 from .._guards import follow
 from .._host import Site
-from .._integers import example, next_power_of_2
+from .._integers import evaluate, example, next_power_of_2
 from .._kernel import Kernel
-from .._record import Launch, Step
+from .._record import Launch, Operator, Recording, Step
 from .._record.recording import Expr
 from .._record.symbolic import DependsOnData, SymbolicRecorder, is_dense
 from .._tensors import find, storage_of
+from .kept import Saved, can_skip_launches
 from .modes import autocast_as, current_autocast
+from .nodes import WithNodes
 from .packing import Form, Leaves, NotInGraph, pack, unpack
-from .results import Layout, Results, evaluate
+from .results import Layout, Results
 from .state import State
 
 _MOST_SAMPLES = 12
@@ -34,8 +37,10 @@ class Outline(NamedTuple):
     """The arguments' tensors that the call writes."""
     results: Results
     is_random: bool
-    needs_node: list[tuple[str, int]]
-    """What a gradient reaches through a launch: `("argument", n)`, or `("result", n)`."""
+    differentiable: list[int]
+    """Among the new results, and then the written arguments, those that a gradient passes through."""
+    kept: Results | None
+    """What its nodes save, if a backward pass can do with that and without the launches."""
 
 
 def outline_of(
@@ -76,21 +81,26 @@ def _agreed(
     results = functools.reduce(Results.merged, (each.results for each in outlines))
     results.check_is_usable()
     written = sorted({index for each in outlines for index in each.written})
-    return outlines[0]._replace(written=written, results=results), conditions
+    return outlines[0]._replace(written=written, results=results, kept=_kept_by_all(outlines)), conditions
 
 
-class _GraphRecorder(SymbolicRecorder):
+def _kept_by_all(outlines: Sequence[Outline]) -> Results | None:
+    kept = [each.kept for each in outlines if each.kept]
+    with contextlib.suppress(NotInGraph):
+        if len(kept) == len(outlines) and (merged := functools.reduce(Results.merged, kept)):
+            merged.check_is_usable()
+            return None if any(None in each.sizes for each in merged.layouts) else merged
+    return None
+
+
+class _GraphRecorder(WithNodes, SymbolicRecorder):
     """Each `sample` answers host code with another config."""
 
     def __init__(self, kernel: Kernel[Any], sample: int) -> None:
         super().__init__(kernel.name)
-        self._kernel, self._sample = kernel, sample
+        self.kernel, self._sample = kernel, sample
         self._sources: list[Sequence[Any]] = []
         self._inner: dict[object, Any] = {}
-        self._autograd = _autograd.Call()
-        self._given_nodes: list[object] = [None]
-        self._has_node = False
-        """Whether a gradient reaches a launch."""
         self._has_guessed = False
         """Whether an argument has a size that only the data decides."""
 
@@ -99,24 +109,37 @@ class _GraphRecorder(SymbolicRecorder):
     ) -> tuple[Outline, list[Expr]]:
         fakes = [self._stand_in(index, tensor) for index, tensor in enumerate(tensors)]
         numbers = [self._own(each, "number", index) for index, each in enumerate(numbers)]
-        result = self._rehearse(*unpack(form, fakes, numbers))
-        leaves = Leaves()
-        results_form = pack(result, leaves)
-        layouts = [self._layout(each, fakes, leaves.tensors) for each in leaves.tensors]
-        results = Results(results_form, layouts, list(map(self._known, leaves.numbers)), self._sources)
+        nodes = [each.grad_fn for each in fakes]
+        with Saved().noting() as saved:
+            result = self._rehearse(*unpack(form, fakes, numbers))
+        results, tensors = self._results(result, fakes)
         written = [index for index, fake in enumerate(fakes) if self.recording.writes(fake)]
-        nodes = [("argument", index) for index in written if self._needs_node(fakes[index])]
-        nodes += [("result", index) for index in results.new() if self._needs_node(leaves.tensors[index])]
-        if not (written or results.new()) and any(isinstance(step, Launch) for step in self.recording.steps):
+        made = [tensors[index] for index in results.new()]
+        if not (written or made) and any(isinstance(step, Launch) for step in self.recording.steps):
             raise NotInGraph("the kernel writes nothing that a graph sees, so the graph would drop it")
+        passes = [each.requires_grad for each in made] + [
+            fakes[at].grad_fn is not nodes[at] for at in written
+        ]
+        differentiable, kept = [at for at, each in enumerate(passes) if each], None
+        if differentiable and not (written or self.kernel.own_backward) and can_skip_launches(self.recording):
+            described = saved.described(fakes, made)
+            kept = None if described is None else self._results(described, [])[0]
+        if differentiable and self.recording.is_random and _has_own_generator(self.recording):
+            raise NotInGraph("a graph's backward pass cannot draw from the kernel's generator again")
         conditions = [each for each, _ in self.conditions()]
-        return Outline(written, results, self.recording.is_random, nodes), conditions
+        return Outline(written, results, self.recording.is_random, differentiable, kept), conditions
+
+    def _results(self, value: Any, arguments: list[torch.Tensor]) -> tuple[Results, list[torch.Tensor]]:
+        leaves = Leaves()
+        form = pack(value, leaves)
+        layouts = [self._layout(each, arguments, leaves.tensors) for each in leaves.tensors]
+        return Results(form, layouts, list(map(self._known, leaves.numbers)), self._sources), leaves.tensors
 
     def _rehearse(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         before = _contents((args, kwargs))
-        state = State(self._kernel, list(find(FunctionType, [args, kwargs])))
+        state = State(self.kernel, list(find(FunctionType, [args, kwargs])))
         try:
-            result = self.run(self._kernel.host_code, args, kwargs)
+            result = self.run(self.kernel.host_code, args, kwargs)
         except RuntimeError as error:
             has_guessed = self._has_guessed or self.recording.reads_data
             if isinstance(error, exc.Base) and not (has_guessed and isinstance(error, exc.IndexOutOfRange)):
@@ -124,7 +147,6 @@ class _GraphRecorder(SymbolicRecorder):
             reason = str(error).partition("\n")[0]
             raise NotInGraph(f"host code fails on tensors that have no contents: {reason}") from error
         finally:
-            self._autograd.finish()
             has_changed = state.restore()
         if has_changed or _contents((args, kwargs)) != before:
             raise NotInGraph("host code changes Python's state, which a graph could not keep in order")
@@ -151,20 +173,10 @@ class _GraphRecorder(SymbolicRecorder):
         for path, tensor in zip(step.trace.tensors, tensors, strict=True):
             if any(tensor is each for each in self.recording.captured):
                 raise _captures(
-                    f"the tensor `{self._kernel.host_code.name_of(step.root, path)}`", step.location
+                    f"the tensor `{self.kernel.host_code.name_of(step.root, path)}`", step.location
                 )
         if step.trace.kernel.has_raw_accesses():
             raise NotInGraph("a graph cannot follow a kernel's raw addresses", location=step.location)
-        self._autograd.note_launch(step.trace, tensors)
-        self._has_node |= any(tensors[at].requires_grad for at in step.trace.kernel.written())
-
-    def _needs_node(self, tensor: torch.Tensor) -> bool:
-        if tensor.grad_fn in self._given_nodes:
-            return False
-        if not self._has_node:
-            cause = "host code computes a result that requires a gradient, which a graph would lose"
-            raise NotInGraph(cause, "Call the kernel in a `torch.autograd.Function`, or under `no_grad`.")
-        return True
 
     def _own(self, number: Any, *source: Any) -> Any:
         """This recorder's symbol for a tracer's. `source` says where the operator finds its value."""
@@ -183,7 +195,6 @@ class _GraphRecorder(SymbolicRecorder):
         if tensor.requires_grad and not base.is_leaf:
             with self.fakes, torch.enable_grad():
                 _NotALeaf.apply(fake, fake.new_empty(()).requires_grad_())  # type: ignore[no-untyped-call]
-            self._given_nodes.append(fake.grad_fn)
             return fake
         return fake.requires_grad_(tensor.requires_grad)
 
@@ -228,6 +239,11 @@ class _NotALeaf(torch.autograd.Function):
     def forward(context: Any, tensor: torch.Tensor, _source: torch.Tensor) -> torch.Tensor:
         context.mark_dirty(tensor)
         return tensor
+
+
+def _has_own_generator(recording: Recording) -> bool:
+    operators = [step for step in recording.steps if isinstance(step, Operator)]
+    return any(True for step in operators for _ in find(torch.Generator, [step.args, step.kwargs]))
 
 
 def _captures(what: str, where: exc.Location | None) -> NotInGraph:

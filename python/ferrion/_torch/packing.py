@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Iterator, Sequence
 from types import CellType, FunctionType
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 
 from .. import exc
+from .._tensors import find
 from .tokens import recall, remember, remember_code
 
 Form = Sequence[Any]
@@ -128,6 +130,15 @@ def unpack(form: Form, tensors: Sequence[Any], numbers: Sequence[Any]) -> Any:
         case "function", parts, token:
             return _rebuild_function(recall(token), *each(parts))
     raise exc.InvalidAPIUsage(f"a kernel's call in this program is damaged: {form!r:.80}", "Export it again.")
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    """Those in containers, and those that the functions there capture."""
+    yield from find(torch.Tensor, value)
+    for partial in find(functools.partial, value):
+        yield from tensors_in([partial.func, partial.args, partial.keywords])
+    for function in find(FunctionType, value):
+        yield from find(torch.Tensor, [inspect.getclosurevars(function).nonlocals, function.__defaults__])
 
 
 def named_in(form: Any) -> Iterator[str]:

@@ -7,38 +7,14 @@ by whatever Python state, raises before anything reads a tensor by the wrong siz
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from .._integers import evaluate
 from .._tensors import storage_of
 from .packing import Form, Leaves, NotInGraph, pack, unpack
-
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{
-        name: getattr(operator, name)
-        for name in ("add", "mul", "floordiv", "mod", "pow", "eq", "ne", "lt", "le")
-    },
-    **{"min": torch.sym_min, "max": torch.sym_max, "div": operator.truediv, "sqrt": torch.sym_sqrt},
-    **{
-        "floor": math.floor,
-        "ceil": math.ceil,
-        "and": operator.and_,
-        "or": operator.or_,
-        "not": torch.sym_not,
-    },
-}
-
-
-def evaluate(expr: Any, values: Sequence[Any]) -> Any:
-    """A program's expression, on ints or on a tracer's symbols."""
-    if not isinstance(expr, (tuple, list)):
-        return expr
-    if expr[0] == "variable":
-        return values[expr[1]]
-    return _FUNCTIONS[expr[0]](*(evaluate(each, values) for each in expr[1:]))
 
 
 class Layout(NamedTuple):
@@ -68,6 +44,10 @@ class Results(NamedTuple):
     numbers: list[Any]
     sources: list[Sequence[Any]]
     """Where each variable is: `("number", n)`, `("size", tensor, dim)` or `("stride", tensor, dim)`."""
+
+    @classmethod
+    def from_json(cls, fields: Any) -> Results | None:
+        return cls(*fields)._replace(layouts=list(map(Layout._make, fields[1]))) if fields else None
 
     def values(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Any]) -> list[Any]:
         return [
@@ -163,7 +143,7 @@ class Results(NamedTuple):
             ):
                 return None
             if is_new and not layout.within:
-                made.append(_laid_out(tensor, layout.strides))
+                made.append(laid_out(tensor, layout.strides))
                 continue
             owner = tensor if layout.argument is None else tensors[layout.argument]
             offset = layout.within[0] if is_new else owner.storage_offset()
@@ -204,7 +184,7 @@ def _has_strides(tensor: torch.Tensor, strides: Sequence[int]) -> bool:
     return all(size < 2 or actual == stated for size, actual, stated in dims) or not tensor.numel()
 
 
-def _laid_out(tensor: torch.Tensor, strides: Sequence[int] | None) -> torch.Tensor:
+def laid_out(tensor: torch.Tensor, strides: Sequence[int] | None) -> torch.Tensor:
     """It starts its storage, as the graph assumes."""
     if not tensor.storage_offset() and (
         tensor.is_contiguous() if strides is None else _has_strides(tensor, strides)

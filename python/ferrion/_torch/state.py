@@ -15,8 +15,9 @@ import enum
 import functools
 import inspect
 import keyword
+import os
 from collections.abc import Callable, Iterator, Sequence
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -28,6 +29,8 @@ _ABSENT: Any = object()
 _COMPARED = (int, float, str, torch.dtype, torch.device)
 _MOST_ITEMS = 64
 """Of a longer container, only the length is guarded."""
+_MOST_BYTES = 1 << 12
+"""Of a larger array, only the shape is guarded."""
 _DEEPEST = 6
 
 
@@ -45,10 +48,25 @@ class _Probe:
         self._constants.append(value)
         return f"_ferrion_constants[{len(self._constants) - 1}]"
 
-    def compiled(self) -> Callable[[], bool]:
+    def watch(self, text: str, describe: Callable[[Any], object]) -> None:
+        """For what Dynamo cannot trace. Its guard on a module's attribute asks the module at every call."""
+        find = self.compiled(text)
+
+        def read(name: str) -> str:
+            if name != "now":
+                raise AttributeError(name)
+            try:
+                return repr(describe(find()))
+            except Exception:  # It has become something else.
+                return ""
+
+        vars(module := ModuleType("<a kernel's state>"))["__getattr__"] = read
+        self.tests.append(f"{self.constant(module)}.now == {read('now')!r}")
+
+    def compiled(self, body: str) -> Callable[[], Any]:
         """It shares the function's globals and cells, as a function defined beside that would."""
         cells = dict(zip(self.function.__code__.co_freevars, self.function.__closure__ or (), strict=True))
-        text = f"lambda {', '.join(cells)}: lambda _ferrion_constants: {' and '.join(self.tests)}"
+        text = f"lambda {', '.join(cells)}: lambda _ferrion_constants: {body}"
         code = compile(text, "<the state of a kernel>", "eval")
         for _ in range(2):
             code = next(each for each in code.co_consts if isinstance(each, CodeType))
@@ -60,6 +78,7 @@ class State:
     def __init__(self, kernel: Kernel[Any], passed: Sequence[FunctionType]) -> None:
         """`passed` are the functions among the arguments. What they capture is an argument too."""
         self._names: set[str] = set()
+        self._texts: set[str] = set()
         self._package, self._passed = _package(kernel.fn), passed
         known = -1
         # A helper may name an attribute of an object that was met before it.
@@ -70,10 +89,16 @@ class State:
             self._containers: dict[int, tuple[Any, Any]] = {}
             for function in (kernel.fn, *passed):
                 self._enter(function)
+        if not self._names.isdisjoint(["environ", "getenv"]):
+            variables = sorted(
+                each for each in self._names | self._texts if each.isupper() or each in os.environ
+            )
+            probe = self._probes.setdefault(kernel.fn, _Probe(kernel.fn))
+            probe.watch(probe.constant(os.environ), lambda environ: list(map(environ.get, variables)))
 
     def probes(self) -> list[Callable[[], bool]]:
         """Functions that say whether the state is still as it was. Dynamo guards what it sees them read."""
-        return [probe.compiled() for probe in self._probes.values() if probe.tests]
+        return [probe.compiled(" and ".join(probe.tests)) for probe in self._probes.values() if probe.tests]
 
     def restore(self) -> bool:
         """Undoes any change, and says whether there was one."""
@@ -123,10 +148,13 @@ class State:
             self._enter(value)
             if isinstance(value, FunctionType) and not self._is_foreign(value):
                 self._add_attributes(probe, text, value, depth)
+        elif type(value) in _COMPARED:
+            probe.tests += [f"{text} == {probe.constant(value)}"] * (value == value)
+            self._texts.update([value] if isinstance(value, str) and value.isidentifier() else [])
         elif isinstance(value, _COMPARED):
-            probe.tests += [f"{text} == {probe.constant(value)}"] * (
-                type(value) in _COMPARED and value == value
-            )
+            probe.watch(text, repr)
+        elif _is_array(value):
+            probe.watch(text, _contents)
         elif isinstance(value, (MethodType, Kernel)):
             self._enter(value)
             self._add_held(probe, [getattr(value, "__self__", None)], depth)
@@ -163,12 +191,30 @@ class State:
             found = inspect.getattr_static(value, name, _ABSENT)
             if inspect.ismemberdescriptor(found) and not name.startswith("__"):
                 found = getattr(value, name, _ABSENT)
-            if (hasattr(type(found), "__get__") and _read(value, name) is _ABSENT) or isinstance(
+            if inspect.isgetsetdescriptor(found) and not name.startswith("__"):
+                with contextlib.suppress(Exception):
+                    if isinstance(getattr(value, name), _COMPARED):
+                        probe.watch(f"{text}.{name}", repr)
+            elif (hasattr(type(found), "__get__") and _read(value, name) is _ABSENT) or isinstance(
                 found, (staticmethod, classmethod, property)
             ):
                 self._enter(found)
             elif name.isidentifier() and not name.startswith("__") and not keyword.iskeyword(name):
                 self._add(probe, f"{text}.{name}", found, depth + 1)
+
+
+def _is_array(value: Any) -> bool:
+    """NumPy's arrays and numbers are, and so are `array`, `bytearray` and the types of `ctypes`."""
+    try:
+        memoryview(value).release()
+    except (TypeError, ValueError, BufferError):
+        return False
+    return True
+
+
+def _contents(array: Any) -> object:
+    with memoryview(array) as view:
+        return view.shape, view.format, view.nbytes <= _MOST_BYTES and hash(view.tobytes())
 
 
 def _package(function: Any) -> str:

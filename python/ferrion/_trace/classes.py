@@ -14,6 +14,7 @@ import torch
 
 from .. import exc
 from .._guards import path_to
+from . import gradients
 from .device_builtins import host_type
 from .libraries import is_library
 from .places import Finder, Place
@@ -166,6 +167,8 @@ def mirror(finder: Finder, kind: type) -> type:
     members = _members(finder, kind) | {"__qualname__": kind.__qualname__}
     if not hasattr(kind, "__getattr__"):
         members["__getattr__"] = _lacks
+    if torch.autograd.Function in kind.__bases__:
+        members.setdefault("apply", classmethod(gradients.apply))
     bases = tuple(base if is_library(base) else finder.class_of(base) for base in kind.__bases__)
     made: type = _metaclass(next(filter(is_library, type(kind).__mro__)))(kind.__name__, bases, members)
     made.__mirrored__ = finder, kind  # type: ignore[attr-defined]

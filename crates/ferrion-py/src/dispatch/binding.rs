@@ -108,16 +108,21 @@ impl Binding {
         Some(&variants[hit])
     }
 
-    /// Says whether there was a variant to launch.
+    /// Says whether there was a variant to launch. `instead` takes the place of its code.
     #[inline]
-    fn launch(&self, root: usize, inputs: &Bound<'_, PyTuple>) -> PyResult<bool> {
-        let (torch, variants) = (Torch::get(inputs.py())?, self.snapshot());
+    fn launch(
+        slf: &Bound<'_, Self>,
+        root: usize,
+        inputs: &Bound<'_, PyTuple>,
+        instead: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<bool> {
+        let (py, torch, variants) = (slf.py(), Torch::get(slf.py())?, slf.get().snapshot());
         let mut arguments = Arguments::default();
-        let Some(variant) = self.find(&variants, torch, root, inputs, &mut arguments) else {
+        let Some(variant) = slf.get().find(&variants, torch, root, inputs, &mut arguments) else {
             return Ok(false);
         };
         if let Some(draw) = &variant.draw {
-            draw.call0(inputs.py())?;
+            draw.call1(py, (inputs,))?;
             variant
                 .admit(torch, inputs, &mut arguments)
                 .ok_or_else(|| unreadable_inputs(&variant.location))?;
@@ -125,8 +130,21 @@ impl Binding {
         if crate::program::is_taken_over(&variant.trace, &variant.executable, inputs)? {
             return Ok(true);
         }
-        // SAFETY: the variant has just admitted the inputs.
-        unsafe { variant.launch(inputs.py(), torch, &arguments) }.map(|()| true)
+        let with_its_arguments = |run| {
+            let parts = (run, &variant.trace, Executable(variant.executable.clone()), slf);
+            py.import("functools")?.call_method1("partial", parts)
+        };
+        let instead = instead.map(with_its_arguments).transpose()?;
+        if arguments.is_wrapped || autograd::has_begun() || torch.may_differentiate(py, &arguments.tensors)? {
+            autograd::launch(slf, variant, &arguments, instead.as_ref())?;
+        } else if let Some(run) = instead {
+            variant.note_writes(py, torch, &arguments)?;
+            run.call0()?;
+        } else {
+            // SAFETY: the variant has just admitted the inputs, and none is a wrapper.
+            unsafe { variant.launch(py, torch, &arguments) }?;
+        }
+        Ok(true)
     }
 }
 
@@ -172,17 +190,13 @@ pub struct Call {
 impl Call {
     #[pyo3(signature = (root, inputs, /))]
     fn launch(&self, root: usize, inputs: &Bound<'_, PyTuple>) -> PyResult<()> {
-        let py = inputs.py();
-        if self.binding(py).get().launch(root, inputs)? {
-            return Ok(());
-        }
-        let question = (&self.args, self.keywords(py), root, inputs);
-        let binding = self.switch(self.binding(py).call_method1(intern!(py, "trace"), question)?)?;
-        if binding.get().launch(root, inputs)? {
-            Ok(())
-        } else {
-            Err(unreadable_inputs(&Location::default()))
-        }
+        self.launch_with(root, inputs, None)
+    }
+
+    /// As `launch`, but `run(trace, executable, binding)` does the work.
+    #[pyo3(signature = (root, inputs, run, /))]
+    fn launch_by(&self, root: usize, inputs: &Bound<'_, PyTuple>, run: &Bound<'_, PyAny>) -> PyResult<()> {
+        self.launch_with(root, inputs, Some(run))
     }
 
     #[pyo3(signature = (site, /, *bounds))]
@@ -205,6 +219,26 @@ impl Call {
 }
 
 impl Call {
+    #[inline]
+    fn launch_with(
+        &self,
+        root: usize,
+        inputs: &Bound<'_, PyTuple>,
+        instead: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<()> {
+        let py = inputs.py();
+        if Binding::launch(&self.binding(py), root, inputs, instead)? {
+            return Ok(());
+        }
+        let question = (&self.args, self.keywords(py), root, inputs);
+        let binding = self.switch(self.binding(py).call_method1(intern!(py, "trace"), question)?)?;
+        if Binding::launch(&binding, root, inputs, instead)? {
+            Ok(())
+        } else {
+            Err(unreadable_inputs(&Location::default()))
+        }
+    }
+
     #[inline]
     fn binding<'py>(&self, py: Python<'py>) -> Bound<'py, Binding> {
         lock(&self.binding).bind(py).clone()

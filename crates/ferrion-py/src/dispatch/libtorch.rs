@@ -16,7 +16,7 @@ pub struct Found {
     keys_offset: usize,
     plain_keys: u64,
     versioned_key: u64,
-    tracer_keys: [u16; 3],
+    tracer_keys: [u16; 4],
 }
 
 pub struct Libtorch {

@@ -37,7 +37,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Binding>()?;
     module.add_class::<Call>()?;
     module.add_class::<replay::Replayer>()?;
-    module.add_function(wrap_pyfunction!(autograd::gradient_flows, module)?)?;
+    autograd::register(module)?;
     facts::register(module)?;
     module.add_function(wrap_pyfunction!(empty_like, module)?)?;
     module.add_function(wrap_pyfunction!(set_salt, module)?)?;
@@ -81,12 +81,14 @@ struct Table {
     host: Py<PyAny>,
     rules: KeyRules,
     by_shape: bool,
+    /// Whether the user has registered a backward, which takes the place of the derived one.
+    has_own_backward: bool,
     /// The user's `key=`, taking the call's own arguments.
     user_key: Option<Py<PyAny>>,
     bindings: Mutex<HashMap<u64, Py<Binding>, FixedState>>,
 }
 
-/// The base of `ferrion.Kernel`, which supplies `_start`, `_binding_for` and `_call_in_graph`.
+/// The base of `ferrion.Kernel`, which supplies `_start`, `_binding_for` and `_call_otherwise`.
 #[pyclass(frozen, subclass, module = "ferrion._native")]
 pub struct Dispatcher {
     table: Mutex<Option<Arc<Table>>>,
@@ -109,8 +111,9 @@ impl Dispatcher {
         let (py, table) = (slf.py(), Self::table(slf)?);
         let hashing = table.hashing(py, table.by_shape)?;
         let key = hashing.call(SALT.load(Ordering::Relaxed), args, kwargs);
-        if hashing.met_stand_in.get() || hashing.torch.is_traced(py) {
-            let result = slf.call_method1(intern!(py, "_call_in_graph"), (args, kwargs))?;
+        let takes_own_backward = table.has_own_backward && hashing.torch.is_grad_enabled(py)?;
+        if hashing.met_stand_in.get() || hashing.torch.is_traced(py) || takes_own_backward {
+            let result = slf.call_method1(intern!(py, "_call_otherwise"), (args, kwargs))?;
             if !result.is(py.NotImplemented()) {
                 return Ok(result);
             }
@@ -131,12 +134,14 @@ impl Dispatcher {
         constexpr: Vec<bool>,
         wrapper: Py<PyAny>,
         user_key: Option<Py<PyAny>>,
+        has_own_backward: bool,
     ) {
         let rules = KeyRules { constexpr, wrapper, function: host.get_type().into_any().unbind() };
         self.replace(Some(Table {
             host: host.unbind(),
             rules,
             by_shape,
+            has_own_backward,
             user_key,
             bindings: Mutex::default(),
         }));

@@ -47,6 +47,9 @@ pub struct Torch {
     pub empty_like: Py<PyAny>,
     is_grad_enabled: Py<PyAny>,
     is_deterministic: Py<PyAny>,
+    /// A build without CUDA has none. Triton's launcher then finds the stream itself.
+    raw_stream: Option<Py<PyAny>>,
+    example_of: Py<PyAny>,
     /// `torch._C`.
     internals: Py<PyAny>,
     /// The globals of `torch.autograd.profiler`.
@@ -80,6 +83,8 @@ impl Torch {
                     .unbind(),
                 is_grad_enabled: member("is_grad_enabled")?,
                 is_deterministic: torch.getattr("_C")?.getattr("_get_deterministic_algorithms")?.unbind(),
+                raw_stream: torch.getattr("_C")?.getattr_opt("_cuda_getCurrentRawStream")?.map(Bound::unbind),
+                example_of: py.import("ferrion._tensors")?.getattr("example_of")?.unbind(),
                 internals: member("_C")?,
                 profiler: py.import("torch.autograd.profiler")?.dict().unbind(),
                 forward_mode: py.import("torch.autograd.forward_ad")?.dict().unbind(),
@@ -137,6 +142,13 @@ impl Torch {
         (fits || bytes.is_empty()).then_some(tensor)
     }
 
+    /// The same of the plain tensor inside the wrappers of `torch.func`. No kernel may run on it.
+    #[cold]
+    pub fn wrapped_tensor(&self, object: &Bound<'_, PyAny>) -> Option<TensorArgument> {
+        self.is_tensor(object).then_some(())?;
+        self.tensor(&self.example_of.bind(object.py()).call1((object,)).ok()?)
+    }
+
     /// Gives `read` the element type and device as one number, then the sizes and the strides. It costs less than
     /// [`Torch::tensor`], and passes some tensors that kernels cannot use.
     #[inline]
@@ -167,7 +179,7 @@ impl Torch {
         let storage = object.call_method0(intern!(py, "untyped_storage"))?;
         let place = storage.getattr(intern!(py, "device"))?;
         let device = match &*place.getattr(intern!(py, "type"))?.cast::<PyString>()?.to_cow()? {
-            "cuda" => Device::Cuda(place.getattr(intern!(py, "index"))?.extract()?),
+            "cuda" | "xpu" => Device::Cuda(place.getattr(intern!(py, "index"))?.extract()?),
             "cpu" => Device::Cpu,
             _ => return Ok(None),
         };
@@ -204,11 +216,11 @@ impl Torch {
     }
 
     pub fn current_stream(&self, py: Python<'_>, ordinal: u32) -> PyResult<Stream> {
-        let internals = self.internals.bind(py);
-        Ok(Stream(internals.call_method1(intern!(py, "_cuda_getCurrentRawStream"), (ordinal,))?.extract()?))
+        let Some(raw_stream) = &self.raw_stream else { return Ok(Stream::default()) };
+        Ok(Stream(raw_stream.bind(py).call1((ordinal,))?.extract()?))
     }
 
-    /// Whether a dispatch mode or `torch.jit.trace` is watching this thread.
+    /// Whether a dispatch mode, `torch.jit.trace` or `torch.func` is watching this thread.
     #[inline]
     pub fn is_traced(&self, py: Python<'_>) -> bool {
         let ask = |key: &Py<PyAny>| {
@@ -216,6 +228,10 @@ impl Torch {
             self.internals.bind(py).call_method1(name, (key,)).and_then(|on| on.is_truthy()).unwrap_or(true)
         };
         self.library.as_ref().map_or_else(|| self.tracer_keys.iter().any(ask), Libtorch::is_traced)
+    }
+
+    pub fn is_grad_enabled(&self, py: Python<'_>) -> PyResult<bool> {
+        self.is_grad_enabled.bind(py).call0()?.is_truthy()
     }
 
     /// Whether any of `tensors` may have a derivative, in either mode.
@@ -227,7 +243,7 @@ impl Torch {
                 None => tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?,
             };
             if requires_grad {
-                if self.is_grad_enabled.bind(py).call0()?.is_truthy()? {
+                if self.is_grad_enabled(py)? {
                     return Ok(true);
                 }
                 break;

@@ -1,13 +1,15 @@
 //! One trace of a root loop with its code: checks a launch's inputs, gathers its arguments and runs it.
 
 use super::guards::{Found, Guard, Measure, Path};
+use super::lock;
 use super::torch::Torch;
-use super::{autograd, lock};
 use crate::{IrKernel, raise};
 use ferrion_ir::{DType, Error, Host, Location, Number};
 use ferrion_runtime::cuda::Stream;
 use ferrion_runtime::{Device, Executable, Launch, Signature, TensorArgument};
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBool, PyFloat, PyString, PyTuple};
 use smallvec::SmallVec;
 use std::cell::RefCell;
@@ -28,6 +30,8 @@ pub struct Variant {
     pub executable: Arc<Executable>,
     /// The classes of arguments that tracing has led here. `None` takes any that the signature admits.
     pub classes: Option<Mutex<Vec<u64>>>,
+    /// Its `_autograd.Loop`, once a launch has needed a derivative.
+    pub differentiable: PyOnceLock<Py<PyAny>>,
     device: Device,
     signature: Signature,
     guards: Vec<Guard>,
@@ -39,7 +43,9 @@ pub struct Variant {
 #[derive(Default)]
 pub struct Arguments<'py> {
     /// A path may lead to a tensor that nothing else holds, as a property can make one.
-    tensors: SmallVec<[Bound<'py, PyAny>; 8]>,
+    pub tensors: SmallVec<[Bound<'py, PyAny>; 8]>,
+    /// Whether a tensor is a wrapper of `torch.func`, and so has only been admitted by an example.
+    pub is_wrapped: bool,
     addresses: SmallVec<[u64; 8]>,
     scalars: SmallVec<[u64; 24]>,
 }
@@ -95,6 +101,7 @@ impl Variant {
             root,
             executable,
             classes: None,
+            differentiable: PyOnceLock::new(),
             device,
             signature,
             guards: list("guards")?.iter().map(Guard::parse).collect::<PyResult<_>>()?,
@@ -116,13 +123,17 @@ impl Variant {
         if !self.guards.iter().all(|guard| guard.holds(torch, inputs)) {
             return None;
         }
+        arguments.is_wrapped = false;
         arguments.tensors.clear();
         arguments.addresses.clear();
         arguments.scalars.clear();
         let mut tensors: SmallVec<[TensorArgument; 8]> = SmallVec::new();
         for path in &self.tensors {
             let object = path.object(inputs)?;
-            let tensor = torch.tensor(&object)?;
+            let tensor = torch.tensor(&object).or_else(|| {
+                arguments.is_wrapped = true;
+                torch.wrapped_tensor(&object)
+            })?;
             arguments.tensors.push(object);
             arguments.addresses.push(tensor.address);
             tensors.push(tensor);
@@ -151,17 +162,32 @@ impl Variant {
     }
 
     /// # Safety
-    /// [`Variant::admit`] must just have filled `arguments`.
+    /// [`Variant::admit`] must just have filled `arguments`, and none of them may be wrapped.
     #[inline]
     pub unsafe fn launch(&self, py: Python<'_>, torch: &Torch, arguments: &Arguments) -> PyResult<()> {
-        let mut written = self.written().iter().map(|&tensor| Some(arguments.tensors[tensor].clone()));
-        tell_watcher(py, written.clone())?;
-        if torch.may_differentiate(py, &arguments.tensors)? {
-            autograd::note_launch(self.trace.bind(py), &arguments.tensors)?;
-        }
-        written.try_for_each(|tensor| torch.note_write(tensor))?;
+        self.note_writes(py, torch, arguments)?;
         // SAFETY: the arguments are admitted, and keep the tensors alive.
         unsafe { self.run(py, torch, &arguments.addresses, &arguments.scalars) }
+    }
+
+    #[inline]
+    pub fn note_writes(&self, py: Python<'_>, torch: &Torch, arguments: &Arguments) -> PyResult<()> {
+        let mut written = self.written().iter().map(|&tensor| Some(arguments.tensors[tensor].clone()));
+        tell_watcher(py, written.clone())?;
+        written.try_for_each(|tensor| torch.note_write(tensor))
+    }
+
+    /// The scalars of `arguments`, as Python's numbers.
+    pub fn numbers<'py>(&self, py: Python<'py>, arguments: &Arguments) -> PyResult<Bound<'py, PyTuple>> {
+        let number = |(&(_, dtype), &bits): (&(Source, DType), &u64)| match dtype {
+            DType::Bool => (bits != 0).into_py_any(py),
+            DType::F32 | DType::F64 => Number::from_bits(dtype, bits).as_float().into_py_any(py),
+            _ => (bits as i64).into_py_any(py),
+        };
+        PyTuple::new(
+            py,
+            self.scalars.iter().zip(&arguments.scalars).map(number).collect::<PyResult<Vec<_>>>()?,
+        )
     }
 
     pub fn written(&self) -> &[usize] {

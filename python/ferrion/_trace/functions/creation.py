@@ -111,9 +111,7 @@ for _name, _dtype in _CONVERSIONS.items():
     implements(getattr(torch.Tensor, _name))(functools.partial(to, dtype=_dtype))
 
 
-@implements(
-    "contiguous", "detach", "positive", "conj", "conj_physical", "real", "resolve_conj", "resolve_neg"
-)
+@implements("contiguous", "positive", "conj", "conj_physical", "real", "resolve_conj", "resolve_neg")
 def same(input: Any) -> Block:
     return input if isinstance(input, Block) else Block(as_block(input))
 

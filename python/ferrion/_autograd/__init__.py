@@ -1,0 +1,146 @@
+"""Shows launches to autograd, and runs their derivatives.
+
+The dispatcher comes here only for a launch in which some tensor needs a gradient, or under forward mode or a
+transform of `torch.func`. PyTorch differentiates the host code around it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from . import transforms
+from .loop import Launch, Loop, loop_of, no_derivative, unlaunched_loop
+from .memory import base_of, is_transforming
+from .tape import Tape
+from .transforms import BatchedAllocations
+
+__all__ = ["BatchedAllocations", "Call", "loop_of", "no_derivative", "unlaunched_loop", "without_launches"]
+
+
+class _Thread(threading.local):
+    launches = True
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def without_launches() -> Iterator[None]:
+    """Inside, a launch that needs a gradient gets its node and does not run."""
+    outer, _thread.launches = _thread.launches, False
+    try:
+        yield
+    finally:
+        _thread.launches = outer
+
+
+class Call:
+    """The launches of one call. Writing a leaf that needs a gradient makes it an optimiser's step."""
+
+    def __init__(self) -> None:
+        self._tape: Tape | None = None
+        self._is_step = False
+
+    def launch(
+        self,
+        loop: Loop,
+        tensors: Sequence[torch.Tensor],
+        scalars: Sequence[Any],
+        is_wrapped: bool = False,
+        instead: Callable[[], object] | None = None,
+    ) -> None:
+        """`instead` takes the place of the loop's code."""
+        run: Launch = _run if _thread.launches else lambda *_: None
+        instead = instead and _writing(instead, [tensors[at] for at in loop.written])
+        is_wrapped = is_wrapped or is_transforming()
+        if not is_wrapped and torch.is_grad_enabled() and any(_is_leaf(tensors[at]) for at in loop.written):
+            self._tape, self._is_step = None, True
+            torch.set_grad_enabled(False)
+        if is_wrapped or _has_tangent(tensors):
+            self._make_node()
+            transforms.launch(_Launching, loop, tensors, scalars)
+        elif not torch.is_grad_enabled():
+            instead() if instead else run(loop, tensors, scalars)
+        else:
+            self._tape = self._tape or Tape(_Launching)
+            self._tape.record(loop, tensors, scalars, run, instead)
+            if loop.ends_call:
+                self._make_node()
+
+    def finish(self) -> None:
+        self._make_node()
+        if self._is_step:
+            torch.set_grad_enabled(True)
+
+    def _make_node(self) -> None:
+        tape, self._tape = self._tape, None
+        if tape:
+            tape.make_node()
+
+
+class _Launching(Call):
+    """Derived launches. An ordinary backward pass just runs them."""
+
+    def __enter__(self) -> Launch:
+        is_seen = torch.is_grad_enabled() or is_transforming() or forward_ad._current_level >= 0
+        return self.launch if is_seen else _run
+
+    def __exit__(self, *_failure: object) -> None:
+        self.finish()
+
+
+def _run(loop: Loop, tensors: Sequence[torch.Tensor], scalars: Sequence[Any]) -> None:
+    loop.run(tensors, scalars)
+
+
+def _writing(work: Callable[[], object], written: Sequence[torch.Tensor]) -> Callable[[], object]:
+    def run() -> None:
+        torch.autograd.graph.increment_version(written)
+        with torch.no_grad():
+            work()
+
+    return run
+
+
+def _has_tangent(tensors: Sequence[torch.Tensor]) -> bool:
+    if forward_ad._current_level < 0:
+        return False
+    return any(forward_ad.unpack_dual(each).tangent is not None for each in tensors)  # type: ignore[no-untyped-call]
+
+
+def _is_leaf(tensor: torch.Tensor) -> bool:
+    """Whether it is a leaf that needs a gradient, or a view of one."""
+    base = base_of(tensor)
+    return base.is_leaf if base.requires_grad else tensor.requires_grad
+
+
+def as_one_launch(function: Any) -> Any:
+    """Gives a node to the result of `function` alone, and none to the buffers that it keeps between calls."""
+
+    class Refusing(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, result: torch.Tensor, *_sources: torch.Tensor) -> torch.Tensor:
+            ctx.mark_dirty(result)
+            return result
+
+        @staticmethod
+        def backward(ctx: Any, *_given: Any) -> Any:
+            raise no_derivative(function.__name__, None)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        sources = [each for each in (*args, *kwargs.values()) if getattr(each, "requires_grad", False)]
+        with torch.no_grad():
+            result = function(*args, **kwargs)
+        if sources and torch.is_grad_enabled() and result.is_floating_point() and not _is_leaf(result):
+            Refusing.apply(base_of(result), *sources)  # type: ignore[no-untyped-call]
+        return result
+
+    return call
