@@ -2,8 +2,8 @@
 
     python conformance/projects.py {vllm,sglang,liger,mamba} PATH_TO_CHECKOUT [pytest's arguments]
 
-It needs a GPU, and the project's Python dependencies. The project need not be built: a compiled extension that is
-missing imports as an empty module, and a test that then calls into one is counted apart.
+It needs a GPU, and the project's Python dependencies. The project need not be built: a compiled extension
+that is missing imports as an empty module, and a test that then calls into one is counted apart.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ _PROJECT = "FERRION_CONFORMANCE_PROJECT"
 _NEEDS_EXTENSION = re.compile(r"'_OpNamespace' '_\w*C\w*' object has no attribute|no compiled extension")
 
 
-class _MissingExtensions(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+class MissingExtensions(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def __init__(self, pattern: str) -> None:
         self._pattern = re.compile(pattern)
 
@@ -70,7 +70,7 @@ def pytest_configure() -> None:
     import ferrion.compat
 
     ferrion.compat.install()
-    sys.meta_path.append(_MissingExtensions(PROJECTS[os.environ[_PROJECT]].extensions))
+    sys.meta_path.append(MissingExtensions(PROJECTS[os.environ[_PROJECT]].extensions))
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:

@@ -21,7 +21,7 @@ _R = TypeVar("_R")
 
 
 class HeldLaunch:
-    """What a `_launcher=` gets in place of a Triton kernel. If it is wanted, it runs when the launcher returns."""
+    """What a `_launcher=` gets for a Triton kernel. If it is wanted, it runs when the launcher returns."""
 
     is_wanted = False
 

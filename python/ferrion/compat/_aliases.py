@@ -63,7 +63,9 @@ def modules() -> dict[str, ModuleType]:
     launching = _members(_frameworks, "default_launcher", "set_triton_allocator")
     contents: dict[str, ModuleType | dict[str, Any]] = {
         "helion": {**_public(ferrion), **_DECORATORS, "__ferrion__": True},
-        "helion._compat": dict.fromkeys(("use_tileir_tunables", "supports_torch_compile_fusion"), lambda: False),
+        "helion._compat": dict.fromkeys(
+            ("use_tileir_tunables", "supports_torch_compile_fusion"), lambda: False
+        ),
         "helion._testing": _public(_testing),
         "helion.autotuner": _public(autotuner) | searches,
         "helion.autotuner.accuracy": _members(_frameworks, "assert_close", "is_fp8_dtype"),
