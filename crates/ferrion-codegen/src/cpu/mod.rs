@@ -42,6 +42,10 @@ const LONG_SOURCE_BYTES: usize = 64 << 10;
 /// A schedule's option: bit `n` makes the `n`th dot compute the transpose of what it would have.
 const FLIPPED_DOTS: &str = "cpu_flipped_dots";
 
+pub fn option_names() -> impl Iterator<Item = &'static str> {
+    [FLIPPED_DOTS].into_iter()
+}
+
 /// What is known of a specialised kernel before it is lowered.
 struct Analysis<'a> {
     kernel: &'a Kernel,

@@ -100,6 +100,10 @@ fn check(kernel: &Kernel, schedule: &Schedule) -> Result<()> {
     Ok(())
 }
 
+pub fn option_names() -> impl Iterator<Item = &'static str> {
+    OPTIONS.into_iter().map(|(name, _)| name)
+}
+
 fn is_unit(step: Step) -> bool {
     matches!(step, Step::Index(Size::Const(1)) | Step::Tile(ferrion_ir::Axis::UNIT))
 }

@@ -15,8 +15,9 @@ mod target;
 pub mod thread;
 pub(crate) mod transform;
 
+pub use choices::option_names;
 pub use compile::compile;
 pub use compiled::{Compiled, TensorMap};
 pub use simulate::simulate;
-pub use space::{candidates, expectation as estimate, neighbours};
+pub use space::{Case, Constants, candidates, expectation as estimate, neighbours};
 pub use target::{Feature, Target};

@@ -102,6 +102,8 @@ pub struct Target {
     pub multiprocessors: u32,
     /// The most shared memory that one block can opt in to.
     pub shared_bytes: u32,
+    /// The peak that the driver states. Cards of one generation differ in it.
+    pub memory_gigabytes_per_second: Option<u32>,
 }
 
 impl Target {
@@ -119,7 +121,13 @@ impl Target {
     ];
 
     pub const fn new(capability: u32, multiprocessors: u32, shared_bytes: u32) -> Target {
-        Target { capability, machine: capability, multiprocessors, shared_bytes }
+        Target {
+            capability,
+            machine: capability,
+            multiprocessors,
+            shared_bytes,
+            memory_gigabytes_per_second: None,
+        }
     }
 
     /// One of [`Target::ALL`], by its [`Target::name`] or its [`Target::architecture`].
@@ -153,6 +161,13 @@ impl Target {
             100 | 103 => &BLACKWELL,
             _ => &SMALL_BLACKWELL,
         }
+    }
+
+    /// What a plain copy reaches, which on an H100 is nine tenths of the peak.
+    pub fn memory_bytes_per_second(&self) -> f64 {
+        let Rates { cycles_per_second, memory_bytes, .. } = self.generation().rates;
+        let usual = memory_bytes * cycles_per_second * f64::from(self.multiprocessors);
+        self.memory_gigabytes_per_second.map_or(usual, |peak| 0.9e9 * f64::from(peak))
     }
 
     pub fn has(&self, feature: Feature) -> bool {

@@ -64,6 +64,12 @@ impl Gpu {
             attribute(driver::DEVICE_MULTIPROCESSOR_COUNT)?,
             attribute(driver::DEVICE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
         );
+        // Kilohertz, with two transfers a cycle; and bits.
+        let [clock, width] = [
+            attribute(driver::DEVICE_MEMORY_CLOCK_RATE)?,
+            attribute(driver::DEVICE_GLOBAL_MEMORY_BUS_WIDTH)?,
+        ];
+        target.memory_gigabytes_per_second = Some(clock / 1000 * width / 4000).filter(|&rate| rate > 0);
         let oldest = Target::ALL[0];
         if capability < oldest.capability {
             let cause =

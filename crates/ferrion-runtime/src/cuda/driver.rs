@@ -43,6 +43,8 @@ pub struct LaunchConfig<'a> {
 }
 
 pub const DEVICE_MULTIPROCESSOR_COUNT: c_int = 16;
+pub const DEVICE_MEMORY_CLOCK_RATE: c_int = 36;
+pub const DEVICE_GLOBAL_MEMORY_BUS_WIDTH: c_int = 37;
 pub const DEVICE_COMPUTE_CAPABILITY_MAJOR: c_int = 75;
 pub const DEVICE_COMPUTE_CAPABILITY_MINOR: c_int = 76;
 pub const DEVICE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: c_int = 97;
