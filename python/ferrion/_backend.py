@@ -8,23 +8,46 @@ import sys
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, Protocol
 
 import torch
 
 from . import _native, exc
 
+_ON = ("1", "true", "on", "yes", "y")
+
+TARGETS = [*_native.TARGETS, *_native.AMD_TARGETS]
+"""The GPUs that a kernel can be compiled for without being here."""
+
 forced_mode: str | None = None
 """Set by `_debug.engine`, in place of FERRION_INTERPRET and FERRION_SIMULATE."""
+
+
+class Preferences(Protocol):
+    """The settings that choose a back end."""
+
+    codegen: str
+    persistent_reserved_sms: int
+
+
+class Wishes(NamedTuple):
+    """The native `Request` documents the fields."""
+
+    codegen: str
+    reserved: int
+    kernels: list[_native.IrKernel]
+    interprets: bool
+    is_foreign: bool
 
 
 def gpu_of(device: torch.device) -> int | None:
     """The GPU's ordinal, or `None` for the CPU."""
     if device.type == "cpu":
         return None
-    if device.type != "cuda" or torch.version.hip:
-        raise exc.Unsupported(f"kernels cannot run on the device {device}", "Use an NVIDIA GPU or the CPU.")
-    return device.index
+    if device.type not in ("cuda", "xpu"):
+        remedy = "Use the CPU, or a GPU of NVIDIA, AMD or Intel."
+        raise exc.Unsupported(f"kernels cannot run on the device {device}", remedy)
+    return device.index or 0
 
 
 def backend_for(
@@ -32,11 +55,27 @@ def backend_for(
     mode: str | None = None,
     nvrtc: bool = False,
     *,
-    settings: Any = None,
+    settings: Preferences | None = None,
     kernels: Iterable[_native.IrKernel] = (),
+    codegen: str | None = None,
 ) -> _native.Backend:
+    """The back end that runs `kernels`. `codegen` beats the setting, which by default is FERRION_CODEGEN.
+
+    The mode "triton" is Triton on a GPU, and its interpreter on the CPU. "triton:sm_90" interprets the source
+    for that GPU.
+    """
     offer_pytorchs_nvrtc()
-    return _native.Backend(gpu_of(device), torch.get_num_threads(), mode or forced_mode, nvrtc)
+    mode, interprets = mode or forced_mode, os.environ.get("TRITON_INTERPRET", "").lower() in _ON
+    if mode and mode.partition(":")[0] == "triton":
+        mode, codegen, interprets = (
+            mode.partition(":")[2] or "native",
+            "triton",
+            interprets or device.type == "cpu",
+        )
+    codegen = codegen or (settings.codegen if settings else os.environ.get("FERRION_CODEGEN", "").lower())
+    reserved = settings.persistent_reserved_sms if settings else 0
+    wishes = Wishes(codegen, reserved, list(kernels), interprets, is_foreign(device))
+    return _native.Backend(gpu_of(device), torch.get_num_threads(), mode, nvrtc, wishes)
 
 
 def is_foreign(device: torch.device) -> bool:

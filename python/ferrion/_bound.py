@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, Generic, TypeVar
 
-from . import _native, exc
+from . import _native
+from ._backend import backend_for
 from ._binding import Binding
 from ._config import Config, ConfigLike
 from ._config_spec import BlockSizeSpec, ConfigSpec
@@ -38,6 +40,13 @@ def _launching_by(launcher: Callable[..., object]) -> Iterator[None]:
         yield
     finally:
         _native.observe_launches(outer)
+
+
+def _with_distinct_entries(source: str) -> Iterator[str]:
+    """Each printed module in `source`. Those after the first get a number after their kernel's name."""
+    for number, module in enumerate(filter(str.strip, re.split(r"(?m)^(?=import triton$)", source))):
+        entry = re.findall(r"(?m)^def launch_(\w+)", module)[-1]
+        yield module.replace(entry, f"{entry}_{number}") if number else module
 
 
 class BoundKernel(Generic[_R]):
@@ -79,15 +88,24 @@ class BoundKernel(Generic[_R]):
 
     def to_code(self, config: ConfigLike | None = None, **_options: Any) -> str:
         """The generated source, for `config` or else for the one that an untuned call would use."""
-        config = self.config if config is None else config
-        session = self.session(self.configs[:1] if config is None else [Config.from_dict(config)])
-        built = session.choose(effort="none").built
+        built = self._session_under(config).choose(effort="none").built
         return "\n".join(executable.source for executable in built.executables)
 
-    def to_triton_code(self, *_args: Any, **_options: Any) -> NoReturn:
-        raise exc.Unsupported(
-            "Ferrion generates no Triton", "`to_code` gives the CUDA or C that it generates."
+    def to_triton_code(self, config: ConfigLike | None = None, **_options: Any) -> str:
+        """A Python module with each launch as a Triton kernel, and a function that launches it. It is printed
+        for the arguments' GPU, or else for an H100, and needs no Triton to be installed.
+        """
+        session = self._session_under(config)
+        on_gpu = session.device.type != "cpu"
+        backend = backend_for(
+            session.device, "native" if on_gpu else "sm_90", settings=self.settings, codegen="triton"
         )
+        built = session.choose(backend=backend, effort="none").built
+        return "\n\n".join(_with_distinct_entries("".join(each.source for each in built.executables)))
+
+    def _session_under(self, config: ConfigLike | None) -> Session:
+        config = self.config if config is None else config
+        return self.session(self.configs[:1] if config is None else [Config.from_dict(config)])
 
     def compile_config(self, config: ConfigLike | None = None, **_options: Any) -> Callable[..., _R]:
         """A function that runs the kernel under `config`, and leaves the kernel's own choice alone.

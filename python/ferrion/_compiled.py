@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import torch
 
 from . import _native, exc
-from ._backend import backend_for, offer_pytorchs_nvrtc
+from ._backend import TARGETS, backend_for, offer_pytorchs_nvrtc
 from ._config import Config, ConfigLike
 from ._guards import Trace
 from ._kernel import Kernel
 from ._record import HostValues, Recorder
+from ._settings import nearest
 from ._tuning.ahead import session_for
 from ._tuning.outline import Outline
 from ._tuning.session import Session
@@ -42,16 +43,22 @@ class Compiled(NamedTuple):
         tune: bool,
         native: bool = False,
     ) -> Compiled:
-        """Without `tune` nothing runs, and a config that was tuned earlier is still found."""
-        if target not in (None, *_native.TARGETS):
-            raise exc.InvalidAPIUsage(
-                f"there is no target {target!r}", f"Choose one of {', '.join(_native.TARGETS)}."
-            )
+        """Without `tune` nothing runs, and a config that was tuned earlier is still found. With `native`, no
+        part of it goes through Triton.
+        """
+        targets = _native.TARGETS if native else TARGETS
+        if target is not None and target not in targets:
+            remedy = f"{nearest(target, targets)} Choose one of {', '.join(targets)}.".lstrip()
+            raise exc.InvalidAPIUsage(f"there is no {'native ' * native}target {target!r}", remedy)
         session = session_for(kernel, args, configs, kernel.binding(args, {}).outline)
-        if target:
-            backend = backend_for(torch.device("cpu"), target, nvrtc=_has_nvrtc())
-        else:
-            backend = backend_for(session.device, "native")
+        backend = backend_for(
+            torch.device("cpu") if target else session.device,
+            target or "native",
+            nvrtc=target in _native.AMD_TARGETS or (target is not None and _has_nvrtc()),
+            settings=kernel.settings,
+            kernels=[trace.kernel for trace in session.first_outline.traces],
+            codegen="native" if native else None,
+        )
         built, config, outline = session.choose(backend=backend, may_time=tune)
         return cls(built, config.origin, outline.traces, target or backend.name, session, backend)
 

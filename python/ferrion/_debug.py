@@ -61,7 +61,9 @@ class Outcome(NamedTuple):
 
 @contextlib.contextmanager
 def engine(mode: str) -> Iterator[None]:
-    """Inside it, all kernels run on "native", "interpreter", "sm_80" or "sm_90"."""
+    """Inside it, all kernels run on "native", "interpreter", a target such as "sm_90" or "gfx942", or
+    "triton", which `_backend.backend_for` describes.
+    """
     outer = _backend.forced_mode
     try:
         _force(mode)
@@ -166,5 +168,8 @@ def _tuner(
     nvrtc: bool = False,
 ) -> tuple[Session, _native.Tuner]:
     session = session_for(_kernel(fn), tuple(args), [Config.from_dict(config) for config in configs])
-    chosen = _backend.backend_for(torch.device("cpu"), target, nvrtc) if target else None
+    kernels, chosen = [trace.kernel for trace in session.first_outline.traces], None
+    if target:
+        settings = _kernel(fn).settings
+        chosen = _backend.backend_for(torch.device("cpu"), target, nvrtc, settings=settings, kernels=kernels)
     return session, session.tuner(chosen, effort="none")

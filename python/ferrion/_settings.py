@@ -35,6 +35,7 @@ _CHOICES: dict[str, Iterable[str]] = {
     "codegen": CODEGENS,
     "dot_precision": _PRECISIONS,
     "index_dtype": _INDEX_DTYPES,
+    "ref_mode": ("off", "eager"),
 }
 _OTHER_VARIABLES = """CACHE_DIR CACHE_LIMIT_MB CC CPU_ISA INTERPRET LINE_INFO LOGS LOWER_AS NVRTC
     RANK_TIMEOUT SIMULATE SIMULATE_NVRTC SKIP_CACHE""".split()  # noqa: SIM905
@@ -65,7 +66,7 @@ _HELION_ONLY: dict[str, Any] = {
 class RefMode(enum.Enum):
     OFF = "off"
     EAGER = "eager"
-    """Run the kernel in the interpreter."""
+    """Run the kernel's Python tile by tile on real values."""
 
 
 def _log_level(text: str) -> int:
@@ -90,6 +91,7 @@ _FROM_TEXT: dict[str, Callable[[str], Any]] = {
     "persistent_reserved_sms": int,
     "print_output_code": _flag,
     "ignore_warnings": _warnings,
+    "ref_mode": lambda text: RefMode(text.lower()),
     "force_autotune": _flag,
     "strict_table": _flag,
     "autotune_effort": str.lower,
@@ -141,6 +143,8 @@ class Settings:
     def __init__(self, **settings: Any) -> None:
         self._check_names(settings)
         vars(self).update(_HELION_ONLY | _from_environment(skip=settings) | settings)
+        if self.ref_mode in _CHOICES["ref_mode"]:
+            self.ref_mode = RefMode(self.ref_mode)
         self.check()
         if self.autotune_force_persistent:
             stated = self.autotune_config_overrides
@@ -160,6 +164,7 @@ class Settings:
         reserved = self.persistent_reserved_sms
         for name, is_valid, wanted in [
             ("codegen", self.codegen in CODEGENS, f"one of {', '.join(CODEGENS)}"),
+            ("ref_mode", isinstance(self.ref_mode, RefMode), '"off" or "eager"'),
             ("persistent_reserved_sms", type(reserved) is int and reserved >= 0, "an int, at least 0"),
             ("autotune_effort", self.autotune_effort in EFFORTS, f"one of {', '.join(EFFORTS)}"),
             ("dot_precision", self.dot_precision in [None, *_PRECISIONS], "tf32, tf32x3, ieee or None"),
@@ -202,7 +207,8 @@ def _is_at_least(value: object, least: float) -> bool:
 
 
 def _from_environment(skip: Mapping[str, Any]) -> dict[str, Any]:
-    found = {}
+    is_eager = _FLAGS.get(os.environ.get("HELION_INTERPRET", "").strip().lower(), False)
+    found: dict[str, Any] = {"ref_mode": RefMode.EAGER} if is_eager else {}
     for name in [name for name in os.environ if name.startswith("FERRION_")]:
         _warn_if_mistyped(name)
     for name, convert in _FROM_TEXT.items():

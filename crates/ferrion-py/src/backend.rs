@@ -1,11 +1,11 @@
 //! The back ends, and what they build.
 
-use crate::{IrKernel, raise};
+use crate::{IrKernel, raise, triton};
 use ferrion_codegen::gpu::Target;
 use ferrion_codegen::{BlockSizes, Schedule};
 use ferrion_ir::{ErrorKind, Kernel, Result};
 use ferrion_opt::Stages;
-use ferrion_runtime::{self as runtime, Cache, Code, Device, Generated, Interpreter, Mode};
+use ferrion_runtime::{self as runtime, Cache, Code, Codegen, Device, Generated, Interpreter, Mode, Request};
 use pyo3::prelude::*;
 use std::sync::Arc;
 
@@ -15,6 +15,16 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Executable>()
 }
 
+/// `ferrion._backend.Wishes`. [`Request`] documents the fields.
+#[derive(Default, FromPyObject)]
+struct Wishes {
+    codegen: String,
+    reserved: u32,
+    kernels: Vec<Py<IrKernel>>,
+    interprets: bool,
+    is_foreign: bool,
+}
+
 #[pyclass(frozen, module = "ferrion._native")]
 pub struct Backend(pub Arc<dyn runtime::Backend>);
 
@@ -22,14 +32,38 @@ pub struct Backend(pub Arc<dyn runtime::Backend>);
 impl Backend {
     /// Without `mode`, the environment decides. With `nvrtc`, a simulator also compiles its kernels.
     #[new]
-    #[pyo3(signature = (gpu, threads, mode = None, nvrtc = false))]
-    fn new(gpu: Option<u32>, threads: usize, mode: Option<&str>, nvrtc: bool) -> PyResult<Backend> {
+    #[pyo3(signature = (gpu, threads, mode = None, nvrtc = false, wishes = Wishes::default()))]
+    fn new(
+        py: Python<'_>,
+        gpu: Option<u32>,
+        threads: usize,
+        mode: Option<&str>,
+        nvrtc: bool,
+        wishes: Wishes,
+    ) -> PyResult<Backend> {
         let mode = match mode.map_or_else(Mode::from_environment, Mode::from_name).map_err(raise)? {
             Mode::Simulate { target, .. } if nvrtc => Mode::Simulate { target, nvrtc },
+            Mode::Amd { name, target, .. } if nvrtc => Mode::Amd { name, target, compiles: true },
             mode => mode,
         };
-        let backend = mode.backend(gpu.map_or(Device::Cpu, Device::Cuda), threads).map_err(raise)?;
-        let lacks_compiler = mode == Mode::Native && !backend.is_native();
+        let request = Request {
+            mode,
+            device: gpu.map_or(Device::Cpu, Device::Cuda),
+            threads,
+            reserved: wishes.reserved,
+            codegen: match wishes.codegen.as_str() {
+                "native" => Codegen::Native,
+                "triton" => Codegen::Triton,
+                _ => Codegen::Auto,
+            },
+            has_snippets: wishes.kernels.iter().any(|kernel| kernel.get().0.snippet().is_some()),
+            interprets: wishes.interprets,
+            is_foreign: wishes.is_foreign,
+            find_triton: &|| triton::find(py),
+            describe_gpu: &|| triton::describe_gpu(py, gpu.unwrap_or(0)),
+        };
+        let backend = request.backend().map_err(raise)?;
+        let lacks_compiler = mode == Mode::Native && backend.compiler().is_err() && gpu.is_none();
         Ok(Backend(if lacks_compiler { Arc::new(CachedOrInterpreted(backend)) } else { backend }))
     }
 
@@ -123,15 +157,11 @@ impl Executable {
     fn resources(&self) -> Vec<String> {
         let mut lines = Vec::new();
         for code in self.0.launches() {
-            match code.generated() {
-                Generated::Cuda(gpu) => lines.push(format!(
-                    "{} threads and {} bytes of shared memory in a block",
-                    gpu.threads, gpu.shared_bytes
-                )),
-                Generated::C(cpu) => {
-                    lines.push(format!("{} bytes of scratch memory in a thread", cpu.scratch_bytes));
-                }
-                Generated::Ir(_) => {}
+            if let Some((threads, bytes)) = code.generated().block() {
+                lines.push(format!("{threads} threads and {bytes} bytes of shared memory in a block"));
+            }
+            if let Generated::C(cpu) = code.generated() {
+                lines.push(format!("{} bytes of scratch memory in a thread", cpu.scratch_bytes));
             }
             lines.extend(code.cubin().map(|cubin| {
                 format!(
@@ -167,10 +197,7 @@ impl Executable {
     /// The first launch's threads per block and bytes of shared memory.
     #[getter]
     fn block(&self) -> Option<(u32, u32)> {
-        match self.0.launches().next()?.generated() {
-            Generated::Cuda(gpu) => Some((gpu.threads, gpu.shared_bytes)),
-            Generated::C(_) | Generated::Ir(_) => None,
-        }
+        self.0.launches().next()?.generated().block()
     }
 
     /// The first launch's machine code, the compiler's log, registers and spilled bytes.

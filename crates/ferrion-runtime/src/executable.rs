@@ -67,7 +67,7 @@ impl Executable {
             Generated::Cuda(compiled) => {
                 Some((compiled.threads, compiled.shared_bytes, compiled.resident_blocks))
             }
-            Generated::C(_) | Generated::Ir(_) => None,
+            Generated::C(_) | Generated::Triton(..) | Generated::Ir(_) => None,
         });
         Key::of(&[&self.source(), &format!("{:?}", Vec::from_iter(blocks))])
     }

@@ -14,7 +14,10 @@ pub mod tuning;
 
 pub use arguments::{Device, Signature, TensorArgument};
 pub use backend::simulator;
-pub use backend::{Backend, Code, Generated, Interpreter, Launch, Mode};
+pub use backend::{
+    Backend, Code, Codegen, ForeignGpu, Generated, Installation, Interpreter, Launch, Launcher, Mode,
+    Request, Runner, stop_triton,
+};
 pub use cache::{Cache, Key, Kind};
 pub use executable::Executable;
 

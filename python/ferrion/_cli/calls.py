@@ -12,7 +12,9 @@ from typing import Any
 
 import torch
 
-from .. import Config, Kernel, _native, exc
+from .. import Config, Kernel, exc
+from .._backend import TARGETS
+from .._settings import nearest
 from .devices import add_device_option, chosen_device
 
 _ARGUMENT = re.compile(r"""\w*\[[^\]]*\]|\([^)]*\)|"[^"]*"|'[^']*'|[^\s,]+""")
@@ -29,7 +31,8 @@ def split_target(target: str) -> tuple[Path, str]:
 
 def kernels_in(path: Path) -> dict[str, Kernel[Any]]:
     if not path.is_file():
-        raise exc.InvalidAPIUsage(f"there is no file {path}")
+        beside = map(str, path.parent.glob("*.py"))
+        raise exc.InvalidAPIUsage(f"there is no file {path}", nearest(str(path), beside, likeness=0.8))
     sys.path.insert(0, str(path.absolute().parent))
     values = runpy.run_path(str(path), run_name=path.stem)
     return {name: each for name, each in values.items() if isinstance(each, Kernel)}
@@ -69,7 +72,7 @@ def add_call_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("kernel", metavar="FILE[:KERNEL]")
     parser.add_argument("--args", required=True, help="tensors as dtype[sizes], other values as in Python")
     parser.add_argument("--config", metavar="JSON", help="use this config")
-    parser.add_argument("--target", choices=_native.TARGETS, help="a GPU that need not be here")
+    parser.add_argument("--target", choices=TARGETS, help="a GPU that need not be here")
     add_device_option(parser)
 
 
@@ -83,6 +86,7 @@ def chosen_call(
     if name not in kernels:
         cause = f"{path} has no kernel named {name!r}" if name else f"{path} has {len(kernels)} kernels"
         remedy = f"Name one of {', '.join(kernels)}, as {path}:KERNEL." if kernels else ""
+        remedy = f"{nearest(name, kernels)} {remedy}".lstrip()
         raise exc.InvalidAPIUsage(cause, remedy or "Decorate a function with `@ferrion.kernel`.")
     device = torch.device("cpu") if options.target else chosen_device(options)
     args = parse_arguments(options.args, device, dynamic_shapes)
@@ -122,4 +126,6 @@ def _value(text: str, sizes: list[int] | None, device: torch.device) -> Any:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError):
         remedy = "Write a tensor as float32[128, 64], and a number or a string as in Python."
-        raise exc.InvalidAPIUsage(f"{text!r} is not an argument", remedy) from None
+        dtypes = [name for name, each in vars(torch).items() if isinstance(each, torch.dtype)]
+        offer = nearest(text.removeprefix("torch.").partition("[")[0], dtypes, likeness=0.7)
+        raise exc.InvalidAPIUsage(f"{text!r} is not an argument", f"{offer} {remedy}".lstrip()) from None

@@ -21,7 +21,7 @@ from .devices import add_device_option, chosen_device
 Function = Callable[..., torch.Tensor]
 
 _ROW = "{:<10} {:<28} {:>10} {:>10} {:>9} {:>10} {:>8}"
-_TOLERANCE = {"cuda": 1e-2, "cpu": 1e-4}
+_TOLERANCE = {"gpu": 1e-2, "cpu": 1e-4}
 
 
 def _attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
@@ -29,9 +29,9 @@ def _attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tenso
 
 
 _CASES: list[tuple[Function, Function, int, dict[str, list[int]]]] = [
-    (demo_kernels.softmax, lambda x: x.softmax(1), 1, {"cuda": [4096, 32000], "cpu": [512, 8000]}),
-    (demo_kernels.matmul, torch.matmul, 2, {"cuda": [4096, 4096], "cpu": [1024, 1024]}),
-    (demo_kernels.attention, _attention, 3, {"cuda": [64, 4096, 128], "cpu": [8, 1024, 64]}),
+    (demo_kernels.softmax, lambda x: x.softmax(1), 1, {"gpu": [4096, 32000], "cpu": [512, 8000]}),
+    (demo_kernels.matmul, torch.matmul, 2, {"gpu": [4096, 4096], "cpu": [1024, 1024]}),
+    (demo_kernels.attention, _attention, 3, {"gpu": [64, 4096, 128], "cpu": [8, 1024, 64]}),
 ]
 """The kernel, PyTorch's own, how many tensors they take, and their shape on each device."""
 
@@ -42,27 +42,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    device = chosen_device(options)
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     settings = Settings(**({"autotune_effort": options.effort} if options.effort else {}))
+    return 0 if compare(chosen_device(options), settings) else 1
+
+
+def compare(device: torch.device, settings: Settings) -> bool:
+    """Prints the table, and says whether all results were right."""
+    kind = "cpu" if device.type == "cpu" else "gpu"
+    dtype = torch.float32 if kind == "cpu" else _fastest_dtype(device)
     threads = f", {torch.get_num_threads()} threads" if device.type == "cpu" else ""
-    print(f"Tuning on the {backend_for(device).name}{threads}. Tuned configs are cached.", flush=True)
+    print(
+        f"Tuning on the {backend_for(device, settings=settings).name}{threads}. Tuned configs are cached.",
+        flush=True,
+    )
     rows, all_right = [], True
     for function, reference, count, shapes in _CASES:
-        args = [torch.randn(shapes[device.type], device=device, dtype=dtype) for _ in range(count)]
+        args = [torch.randn(shapes[kind], device=device, dtype=dtype) for _ in range(count)]
         ours, start = kernel(function, settings=settings), time.perf_counter()
         got = ours(*args).float()
         first_call = time.perf_counter() - start
         want = reference(*args).float()
         error = float((got - want).norm() / want.norm())
-        all_right &= error < _TOLERANCE[device.type]
+        all_right &= error < _TOLERANCE[kind]
         runs = [(lambda: False, functools.partial(each, *args)) for each in (ours, reference)]
         samples = native_bench(settings, device).time(runs, rounds=15)
         mine, theirs = map(statistics.median, samples)
-        inputs = f"{str(dtype).removeprefix('torch.')}{shapes[device.type]}"
+        inputs = f"{str(dtype).removeprefix('torch.')}{shapes[kind]}"
         times = (duration(mine), duration(theirs), f"{theirs / mine:.2f}x", f"{first_call:.2f} s")
         rows.append(_ROW.format(function.__name__, inputs, *times, f"{error:.1e}"))
     header = _ROW.format("kernel", "inputs", "Ferrion", "PyTorch", "speed-up", "first call", "error")
     print("", header, *rows, sep="\n")
     print("\nAll results agree with PyTorch." if all_right else "\nFAILED: a result differs from PyTorch's.")
-    return 0 if all_right else 1
+    return all_right
+
+
+def _fastest_dtype(gpu: torch.device) -> torch.dtype:
+    """Turing has no tensor cores for bfloat16."""
+    is_turing = gpu.type == "cuda" and torch.cuda.get_device_capability(gpu) < (8, 0)
+    return torch.float16 if is_turing else torch.bfloat16

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import Kernel, exc
-from .._settings import EFFORTS
+from .._settings import EFFORTS, nearest
 from .._table import Table
 from .calls import check_arguments, kernels_in, parse_arguments, split_target
 from .devices import add_device_option, chosen_device
@@ -56,7 +56,9 @@ def _load(path: Path, name: str) -> list[tuple[Kernel[Any], Table]]:
     found = {key: (each, each.table) for key, each in kernels_in(path).items() if each.table}
     if name and name not in found:
         remedy = (
-            f"It has: {', '.join(found)}." if found else "Decorate the kernel with `@ferrion.aot_kernel`."
+            f"{nearest(name, found)} It has: {', '.join(found)}.".lstrip()
+            if found
+            else "Decorate the kernel with `@ferrion.aot_kernel`."
         )
         raise exc.InvalidAPIUsage(f"{path} has no `aot_kernel` named {name!r}", remedy)
     if not found:

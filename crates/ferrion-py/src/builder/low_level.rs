@@ -1,9 +1,9 @@
-//! Random numbers, inline PTX and packed formats. Each function takes the builder first.
+//! Random numbers, inline PTX and Triton, and packed formats. Each function takes the builder first.
 
 use super::convert::{BlockIn, In, Named, blocks, operands};
 use super::{Builder, Object, dtype};
 use ferrion_ir::builder::{Distribution, Scaled, ScaledFormat};
-use ferrion_ir::{Asm, DType, EntityRef, Tensor};
+use ferrion_ir::{Asm, DType, EntityRef, Snippet, Tensor};
 use pyo3::prelude::*;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -11,6 +11,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(random_offsets, module)?)?;
     module.add_function(wrap_pyfunction!(own_seed, module)?)?;
     module.add_function(wrap_pyfunction!(inline_asm, module)?)?;
+    module.add_function(wrap_pyfunction!(snippet, module)?)?;
     module.add_function(wrap_pyfunction!(unpack_fp4, module)?)?;
     module.add_function(wrap_pyfunction!(load_groups, module)?)?;
     module.add_function(wrap_pyfunction!(dot_scaled, module)?)
@@ -45,6 +46,22 @@ fn inline_asm(
     let arguments = blocks(&mut builder.inner, &arguments);
     let results: Vec<DType> = results.into_iter().map(|named| named.0).collect();
     builder.run(|b| b.inline_asm(asm, &arguments, &results))
+}
+
+#[pyfunction]
+fn snippet(
+    builder: &mut Builder,
+    source: String,
+    function: String,
+    tensors: Vec<usize>,
+    arguments: Vec<BlockIn>,
+    like: Vec<BlockIn>,
+) -> Object {
+    let tensors = tensors.into_iter().map(Tensor::new).collect();
+    let [arguments, like] = [arguments, like].map(|blocks| Vec::from_iter(blocks.into_iter().map(|it| it.0)));
+    builder.run(|b| {
+        Ok(b.snippet(Snippet { source, function, tensors, arguments: Vec::new() }, &arguments, &like))
+    })
 }
 
 #[pyfunction]

@@ -10,19 +10,23 @@ use ferrion_ir::{Host, Kernel, Result};
 use ferrion_opt::Stages;
 use std::sync::Arc;
 
-pub struct Cuda(pub &'static Gpu);
+pub struct Cuda {
+    pub gpu: &'static Gpu,
+    /// The GPU's, or a part of it.
+    pub target: gpu::Target,
+}
 
 impl Backend for Cuda {
     fn name(&self) -> String {
-        self.0.name.clone()
+        self.gpu.name.clone()
     }
 
     fn compiler(&self) -> Result<String> {
-        Ok(format!("NVRTC {:?}", Nvrtc::get()?.version))
+        Ok(format!("NVRTC {:?}", Nvrtc::for_target(&self.target)?.version))
     }
 
     fn identity(&self) -> Result<String> {
-        Ok(format!("{} {:?} {}", self.name(), self.0.target, self.compiler()?))
+        Ok(format!("{} {:?} {}", self.name(), self.target, self.compiler()?))
     }
 
     fn is_native(&self) -> bool {
@@ -34,15 +38,15 @@ impl Backend for Cuda {
     }
 
     fn candidates(&self, kernel: &Kernel, pinned: &BlockSizes) -> Vec<Schedule> {
-        gpu::candidates(kernel, &self.0.target, pinned)
+        gpu::candidates(kernel, &self.target, pinned)
     }
 
     fn neighbours(&self, kernel: &Kernel, schedule: &Schedule) -> Vec<Schedule> {
-        gpu::neighbours(kernel, &self.0.target, schedule)
+        gpu::neighbours(kernel, &self.target, schedule)
     }
 
     fn estimate(&self, kernel: &Kernel, schedule: &Schedule) -> Option<ferrion_codegen::Estimate> {
-        gpu::estimate(kernel, &self.0.target, schedule)
+        gpu::estimate(kernel, &self.target, schedule)
     }
 
     fn compile(
@@ -52,9 +56,9 @@ impl Backend for Cuda {
         cache: &Cache,
         stages: &mut Stages,
     ) -> Result<Box<dyn Code>> {
-        let compiled = gpu::compile(kernel, schedule, &self.0.target, stages)?;
-        let cubin = Nvrtc::get()?.build(&compiled, cache)?;
-        let function = Function::load(self.0, &compiled, cubin.key, &cubin.image)?;
+        let compiled = gpu::compile(kernel, schedule, &self.target, stages)?;
+        let cubin = Nvrtc::for_target(&self.target)?.build(&compiled, cache)?;
+        let function = Function::load(self.gpu, &compiled, cubin.key, &cubin.image)?;
         Ok(Box::new(Loaded { compiled, cubin, function }))
     }
 }

@@ -1,19 +1,24 @@
 //! The ways to compile and run a kernel, behind one interface.
 
+mod choice;
 mod cpu;
 mod cuda;
 mod interpreter;
 pub mod simulator;
 mod staging;
+mod triton;
 
+pub use choice::{Codegen, ForeignGpu, Request};
 pub use interpreter::Interpreter;
+pub(crate) use triton::Metadata;
+pub use triton::{Installation, Launcher, Runner, stop_triton};
 
 use crate::cuda::nvrtc::Cubin;
 use crate::cuda::{Gpu, Stream};
 use crate::environment::{flag, variable};
 use crate::{Cache, Device};
 use ferrion_codegen::{self as codegen, BlockSizes, Remark, Schedule, gpu};
-use ferrion_ir::{Host, Kernel, Result};
+use ferrion_ir::{Error, ErrorKind, Host, Kernel, Result};
 use ferrion_opt::Stages;
 use std::sync::Arc;
 
@@ -81,6 +86,8 @@ pub trait Code: Send + Sync {
 pub enum Generated<'a> {
     Cuda(&'a gpu::Compiled),
     C(&'a codegen::cpu::Compiled),
+    /// With the threads and the bytes of shared memory in a block, if it has been compiled.
+    Triton(&'a codegen::triton::Compiled, Option<(u32, u32)>),
     Ir(&'a Kernel),
 }
 
@@ -89,6 +96,7 @@ impl<'a> Generated<'a> {
         match self {
             Generated::Cuda(compiled) => compiled.source.clone(),
             Generated::C(compiled) => compiled.source.clone(),
+            Generated::Triton(compiled, _) => compiled.source.clone(),
             Generated::Ir(kernel) => kernel.to_string(),
         }
     }
@@ -97,7 +105,17 @@ impl<'a> Generated<'a> {
         match self {
             Generated::Cuda(compiled) => &compiled.remarks,
             Generated::C(compiled) => &compiled.remarks,
+            Generated::Triton(compiled, _) => &compiled.remarks,
             Generated::Ir(_) => &[],
+        }
+    }
+
+    /// On a GPU, the threads and the bytes of shared memory in a block.
+    pub fn block(self) -> Option<(u32, u32)> {
+        match self {
+            Generated::Cuda(compiled) => Some((compiled.threads, compiled.shared_bytes)),
+            Generated::Triton(_, block) => block,
+            Generated::C(_) | Generated::Ir(_) => None,
         }
     }
 }
@@ -125,6 +143,12 @@ pub enum Mode {
         target: gpu::Target,
         nvrtc: bool,
     },
+    /// The same for one of AMD's GPUs, through Triton and its interpreter.
+    Amd {
+        name: &'static str,
+        target: codegen::triton::Target,
+        compiles: bool,
+    },
 }
 
 impl Mode {
@@ -144,6 +168,9 @@ impl Mode {
         {
             return Ok(Mode::Simulate { target: gpu::Target { multiprocessors, ..target }, nvrtc });
         }
+        if let Some((name, target)) = codegen::triton::Target::AMD.into_iter().find(|known| known.0 == name) {
+            return Ok(Mode::Amd { name, target, compiles: flag("SIMULATE_NVRTC") });
+        }
         Ok(match name {
             "native" => Mode::Native,
             "interpreter" => Mode::Interpret,
@@ -151,13 +178,21 @@ impl Mode {
         })
     }
 
-    /// `threads` is how many threads CPU kernels should plan for.
+    /// The back end without Triton. `threads` is how many threads CPU kernels should plan for.
     pub fn backend(self, device: Device, threads: usize) -> Result<Arc<dyn Backend>> {
         Ok(match (self, device) {
             (Mode::Interpret, _) => Arc::new(Interpreter),
             (Mode::Simulate { target, nvrtc }, _) => Arc::new(simulator::Simulator { target, nvrtc }),
             (Mode::Native, Device::Cpu) => Arc::new(cpu::Cpu(crate::cpu::target(threads)?)),
-            (Mode::Native, Device::Cuda(ordinal)) => Arc::new(cuda::Cuda(Gpu::get(ordinal)?)),
+            (Mode::Native, Device::Cuda(ordinal)) => {
+                Gpu::get(ordinal).map(|gpu| Arc::new(cuda::Cuda { gpu, target: gpu.target }))?
+            }
+            (Mode::Amd { .. }, _) => return Err(Mode::needs_triton()),
         })
+    }
+
+    fn needs_triton() -> Error {
+        Error::new(ErrorKind::Unsupported, "there is native code only for NVIDIA's GPUs and for the CPU")
+            .remedy("Call the kernel from Python, with `codegen` and FERRION_CODEGEN unset. It then goes through Triton.")
     }
 }

@@ -23,6 +23,7 @@ macro_rules! library {
 
 mod device;
 mod driver;
+mod foreign;
 mod function;
 mod graph;
 mod lines;
@@ -31,6 +32,7 @@ mod nvshmem;
 mod timing;
 
 pub use device::{Gpu, Stream};
+pub(crate) use foreign::Foreign;
 pub use function::Function;
 pub(crate) use function::MapShape;
 pub use graph::Graph;

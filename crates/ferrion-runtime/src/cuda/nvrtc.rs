@@ -4,7 +4,7 @@ use super::driver::Driver;
 use super::nvshmem::{Nvshmem, RELOCATABLE};
 use crate::environment::{flag, variable};
 use crate::{Cache, Key, Kind};
-use ferrion_codegen::gpu::Compiled;
+use ferrion_codegen::gpu::{Compiled, Target};
 use ferrion_ir::{Error, ErrorKind, Result};
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::path::{Path, PathBuf};
@@ -19,6 +19,8 @@ type SetFlowCallback = unsafe extern "C" fn(Program, FlowCallback, *mut c_void) 
 library! {
     Functions {
         version = c"nvrtcVersion" (*mut c_int, *mut c_int) -> c_int;
+        count_architectures = c"nvrtcGetNumSupportedArchs" (*mut c_int) -> c_int;
+        architectures = c"nvrtcGetSupportedArchs" (*mut c_int) -> c_int;
         create = c"nvrtcCreateProgram" (
             *mut Program,
             *const c_char, // source
@@ -100,12 +102,32 @@ pub struct Nvrtc {
     functions: Functions,
     pub path: PathBuf,
     pub version: (u32, u32),
+    /// The GPUs that it compiles for, as [`Target::machine`] numbers them.
+    machines: Vec<c_int>,
 }
 
 impl Nvrtc {
     pub fn get() -> Result<&'static Nvrtc> {
         static NVRTC: OnceLock<Result<Nvrtc>> = OnceLock::new();
         NVRTC.get_or_init(Nvrtc::find).as_ref().map_err(Error::clone)
+    }
+
+    /// The same, if it knows that GPU.
+    pub fn for_target(target: &Target) -> Result<&'static Nvrtc> {
+        let nvrtc = Nvrtc::get()?;
+        if nvrtc.machines.contains(&(target.machine as c_int)) {
+            Ok(nvrtc)
+        } else {
+            Err(nvrtc.too_old(&target.architecture()))
+        }
+    }
+
+    fn too_old(&self, gpu: &str) -> Error {
+        let (major, minor) = self.version;
+        Error::new(ErrorKind::MissingDependency, format!("NVRTC {major}.{minor} is too old for {gpu}")).remedy(
+            "Install a build of PyTorch for a newer CUDA, or set FERRION_NVRTC to a newer libnvrtc.so. Blackwell \
+             needs 12.8 or later.",
+        )
     }
 
     fn find() -> Result<Nvrtc> {
@@ -144,7 +166,15 @@ impl Nvrtc {
         // NVRTC opens this companion by name alone, which finds it in a wheel only if it is loaded already.
         let builtins = format!("libnvrtc-builtins.so.{major}.{minor}");
         let _ = super::open_for_good(&path.parent().unwrap_or(Path::new("")).join(builtins));
-        Ok(Nvrtc { functions, path, version })
+        let mut count = 0;
+        // SAFETY: the first call writes one int, and the second that many.
+        let machines = unsafe {
+            (functions.count_architectures)(&raw mut count);
+            let mut machines = vec![0; count as usize];
+            (functions.architectures)(machines.as_mut_ptr());
+            machines
+        };
+        Ok(Nvrtc { functions, path, version, machines })
     }
 
     /// The machine code of `compiled`, from the cache if it is there.
@@ -220,12 +250,7 @@ impl Nvrtc {
         let errors: Vec<&str> = log.lines().filter(|line| !line.contains("ptxas info")).take(30).collect();
         let log = errors.join("\n");
         if log.contains("invalid value for --gpu-architecture") {
-            let (major, minor) = self.version;
-            return Error::new(
-                ErrorKind::MissingDependency,
-                format!("NVRTC {major}.{minor} is too old for this GPU"),
-            )
-            .remedy("Install a build of PyTorch for a newer CUDA: Blackwell needs 12.8 or later.");
+            return self.too_old("this GPU");
         }
         if log.contains("Insufficient registers") || log.contains("Register allocation failed") {
             return Error::new(ErrorKind::InvalidConfig, "the kernel needs more registers than a thread has")
