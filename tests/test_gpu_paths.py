@@ -229,10 +229,12 @@ def backward(q, k, v, dout, dq):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-@pytest.mark.parametrize(("rows", "config"), [(64, {}), (128, {"num_warps": 8, **PERSISTENT})], ids=str)
+@pytest.mark.parametrize(
+    ("rows", "config"), [(64, {"num_warps": 4}), (128, {"num_warps": 8, **PERSISTENT})], ids=str
+)
 def test_a_backward_pass_adds_through_tma(device, dtype, rows, config):
     q, k, v, dout = (integers(150, 64, device=device) for _ in range(4))
     dq, p = torch.ones(150, 64, dtype=dtype, device=device), (k @ q.T).sign()
     ds = p * (v @ dout.T).sign()
-    dk, dv = run(backward, (q, k, v, dout, dq), [rows, 64], shows=["cp.reduce.async.bulk"], **config)
+    dk, dv = run(backward, (q, k, v, dout, dq), [rows, rows], shows=["cp.reduce.async.bulk"], **config)
     assert_equal(torch.stack([dq, dk, dv]), torch.stack([ds.T @ k + 1, ds @ q, p @ dout]))

@@ -215,6 +215,20 @@ impl Printer<'_> {
         Some(self.function(format!("atomic_{op}_{dtype}_{order}"), passed, parameters, body))
     }
 
+    pub(super) fn shared_atomic_function(&mut self, op: AtomicOp, dtype: DType) -> String {
+        let (held, passed) = register(dtype);
+        let kind = match op {
+            AtomicOp::And | AtomicOp::Or | AtomicOp::Xor => 'b',
+            _ if dtype.is_float() => 'f',
+            AtomicOp::Min | AtomicOp::Max if dtype.is_signed_int() => 's',
+            _ => 'u',
+        };
+        let body = format!(
+            "{passed} old; asm volatile(\"atom.shared.{op}.{kind}32 %0, [%1], %2;\" : \"={held}\"(old) : \"r\"(at), \"{held}\"(x)); return old;"
+        );
+        self.function(format!("shared_{op}_{dtype}"), passed, format!("int at, {passed} x"), body)
+    }
+
     /// An atomic that only reads.
     pub(super) fn poll_function(&mut self, order: MemoryOrder, dtype: DType) -> String {
         let ((held, passed), scope, bits) = (register(dtype), self.scope().0, dtype.bits());

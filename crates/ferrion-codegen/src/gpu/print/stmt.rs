@@ -136,6 +136,11 @@ impl Printer<'_> {
                     }
                 }
             }
+            Stmt::SharedAtomic { op, address, value, old } => {
+                let target = old.map_or(String::new(), |old| format!("{} = ", self.var_name(old)));
+                let name = self.shared_atomic_function(*op, value.dtype);
+                target + &self.apply(&name, [address, value])
+            }
             Stmt::AddVector { address, values } => {
                 let pair = |pair: &[Expr]| Expr::new(DType::U32, Node::Pack(pair.to_vec()));
                 let dtype = values[0].dtype;

@@ -151,6 +151,7 @@ fn operands(stmt: &Stmt) -> Vec<Expr> {
     match stmt {
         Stmt::Store { address, predicate, values, .. } => list(&[address, &holds(predicate)], values),
         Stmt::Atomic { address, value, expected, .. } => list(&[address, value], expected.as_slice()),
+        Stmt::SharedAtomic { address, value, .. } => list(&[address, value], &[]),
         Stmt::Pause { nanoseconds, .. } => list(&[nanoseconds], &[]),
         Stmt::Fail(number) => list(&[number], &[]),
         Stmt::Barrier { id, .. } | Stmt::BarrierArrive { id, .. } => list(&[id], &[]),
@@ -509,7 +510,9 @@ impl<'a> Flattener<'a> {
                 let arguments =
                     operands(stmt).iter().map(|expr| self.register(expr)).collect::<Outcome<_>>()?;
                 let into = match stmt {
-                    Stmt::Atomic { old: Some(var), .. } | Stmt::Pause { clock: var, .. } => self.home(*var),
+                    Stmt::Atomic { old: Some(var), .. }
+                    | Stmt::SharedAtomic { old: Some(var), .. }
+                    | Stmt::Pause { clock: var, .. } => self.home(*var),
                     Stmt::LoadMatrix { into, first, count, .. } => self.element(*into, first, *count)?,
                     Stmt::Mma(mma) => self.element(mma.acc, &mma.first, 4)?,
                     Stmt::Wgmma(wgmma) => self.element(wgmma.acc, &Expr::int(wgmma.first), wgmma.n / 2)?,

@@ -6,11 +6,12 @@
 use super::access::PendingCopy;
 use super::clock::{Clock, Gathering, Ticket};
 use super::code::{Code, Formula, Function, Local, Preset, Reg, source_lane};
+use super::shadow::{Access, Kind};
 use super::tma::BulkGroups;
 use super::{Machine, Outcome, SHARED_BASE, require};
 use crate::gpu::Compiled;
 use crate::gpu::thread::{Special, WARP};
-use ferrion_ir::{BinaryOp, DType, EntityRef, Number, Tensor};
+use ferrion_ir::{AtomicOp, BinaryOp, DType, EntityRef, Number, Tensor, lanes};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
@@ -280,5 +281,32 @@ impl Warp {
             (Vec::from_iter(lanes_of(self.active).map(|lane| self.thread(lane))), self.time);
         self.update_clocks(self.active, |clock| clock.fence(&threads, time));
         self.time += 1;
+    }
+}
+
+impl Machine<'_> {
+    pub(super) fn shared_atomic(
+        &mut self,
+        warp: &mut Warp,
+        op: AtomicOp,
+        dtype: DType,
+        arguments: &[Reg],
+        into: Reg,
+    ) -> Outcome {
+        require!(dtype.bytes() == 4, "no atomic on shared memory takes {dtype}");
+        let (addresses, values) =
+            (*warp.read(arguments[0], warp.active)?, *warp.read(arguments[1], warp.active)?);
+        let mut olds = Lanes::default();
+        for lane in lanes_of(warp.active) {
+            let access = Access::by(warp, lane, Kind::Atomic, self.loc);
+            let old =
+                Number::from_bits(dtype, self.shared(warp.block, addresses[lane], 4, access, 0)? as u64);
+            let new = lanes::atomic(op, old, Number::from_bits(dtype, values[lane]), None);
+            let start = (addresses[lane] - SHARED_BASE) as usize;
+            self.blocks[warp.block].shared[start..start + 4]
+                .copy_from_slice(&(new.bits() as u32).to_le_bytes());
+            olds[lane] = old.bits();
+        }
+        warp.write(into, &olds, ALL)
     }
 }

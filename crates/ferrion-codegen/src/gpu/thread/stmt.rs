@@ -107,6 +107,13 @@ pub enum Stmt {
         expected: Option<Expr>,
         old: Option<Var>,
     },
+    /// `atom.shared` in the dtype of `value`, which has 32 bits. `old` is a declared scalar of that dtype.
+    SharedAtomic {
+        op: AtomicOp,
+        address: Expr,
+        value: Expr,
+        old: Option<Var>,
+    },
     /// `red.relaxed.global.add` of `F32`, `F16` or `BF16` values: 4, 8 or 16 bytes, aligned to that. From sm_90 on.
     AddVector {
         address: Expr,
@@ -280,6 +287,7 @@ impl Stmt {
                 values.iter_mut().chain([address]).chain(predicate).collect()
             }
             Atomic { address, value, expected, .. } => [address, value].into_iter().chain(expected).collect(),
+            SharedAtomic { address, value, .. } => vec![address, value],
             AddVector { address, values } | StoreMatrix { address, values, .. } => {
                 values.iter_mut().chain([address]).collect()
             }
@@ -334,6 +342,7 @@ impl Stmt {
             | Stmt::Load { into: var, .. }
             | Stmt::LoadMatrix { into: var, .. }
             | Stmt::Atomic { old: Some(var), .. }
+            | Stmt::SharedAtomic { old: Some(var), .. }
             | Stmt::Pause { clock: var, .. }
             | Stmt::Network { answer: var, .. } => vec![*var],
             Stmt::Mma(mma) => vec![mma.acc],
