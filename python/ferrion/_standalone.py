@@ -19,7 +19,7 @@ from ._log import logger
 from ._record import HostValues
 from ._record.recorder import unrecorded
 from ._record.rehearsal import Finished, Rehearsal
-from ._tuning.outline import Outline
+from ._tuning.outline import Choice, Outline
 from ._tuning.session import Session, is_capturing
 
 _OF_ONE_FUNCTION = dict.fromkeys(
@@ -85,24 +85,17 @@ class Standalone:
         built = self._built.get(torch.are_deterministic_algorithms_enabled()) or self.build(tensors, scalars)
         built.launcher.run((*tensors, *scalars), True)
 
-    def build(self, tensors: Sequence[torch.Tensor], scalars: Sequence[Any], **changes: Any) -> Built:
-        """Tuning leaves the tensors as they are. `changes` are those of the tuner's request."""
+    def build(self, tensors: Sequence[torch.Tensor], scalars: Sequence[Any]) -> Built:
+        """Tuning leaves the tensors as they are."""
         is_deterministic = torch.are_deterministic_algorithms_enabled()
         with compiling(), torch.no_grad():
             if built := self._built.get(is_deterministic):
                 return built
-            device = tensors[0].device if tensors else None
-            trace = flat_trace(
-                self.kernel, self.owner.name, self._location, device, len(tensors), len(scalars)
-            )
-            sites = {site for site, *_ in self.kernel.sites()}
-            pinned = HostValues({site: size for site, size in self._pinned.items() if site in sites}, {})
-            scene: Any = _Scene(trace, (*(each.detach() for each in tensors), *scalars))
-            session = Session(self.owner, scene, (), Outline([trace], given=pinned))
+            trace = self._trace(tensors[0].device if tensors else None, len(tensors), len(scalars))
+            session = self._session(trace, _Scene(trace, (*(each.detach() for each in tensors), *scalars)))
             if self._in_capture and is_capturing(session.gpu):
                 return self._in_capture
-            changes = {"backend": self._backend} | changes | (session.untimed() if is_deterministic else {})
-            executable, config = self._choose(session, changes)
+            executable, config = self._choose(session, session.untimed() if is_deterministic else {})
             if self.owner.settings.print_output_code:
                 logger.warning("the code of %s:\n%s", self.owner.name, executable.source)
             built = Built(_native.Launcher(trace, executable, session.gpu), executable, config)
@@ -112,18 +105,33 @@ class Standalone:
                 self._built[is_deterministic] = built
             return built
 
+    def untuned(
+        self, device: torch.device, tensors: int, scalars: int
+    ) -> tuple[_native.Executable, Config | None]:
+        """Its code under the config that was tuned earlier, or else under the cost model's."""
+        return self._choose(self._session(self._trace(device, tensors, scalars), None), {"may_time": False})
+
+    def _trace(self, device: torch.device | None, tensors: int, scalars: int) -> Trace:
+        return flat_trace(self.kernel, self.owner.name, self._location, device, tensors, scalars)
+
+    def _session(self, trace: Trace, scene: Any) -> Session:
+        sites = {site for site, *_ in self.kernel.sites()}
+        pinned = HostValues({site: size for site, size in self._pinned.items() if site in sites}, {})
+        return Session(self.owner, scene, (), Outline([trace], given=pinned))
+
     def _choose(self, session: Session, changes: dict[str, Any]) -> tuple[_native.Executable, Config | None]:
+        backend = self._backend or session.backend()
         with contextlib.suppress(exc.InvalidConfig, exc.LimitExceeded):
             if self._like:
-                return self._like.rebuilt(changes["backend"] or session.backend(), self.kernel), None
+                return self._like.rebuilt(backend, self.kernel), None
             if _dice:
-                changes = changes | {"effort": "none"}
-                choice = session.choose(
-                    **changes | {"configs": [_dice.choice(session.tuner(**changes).configs())]}
-                )
-                return choice.built.executables[0], choice.config
-        choice = session.choose(**changes)
-        return choice.built.executables[0], choice.config
+                drawn = [_dice.choice(session.tuner(backend).configs())]
+                return _chosen(session.choose(backend=backend, effort="none", configs=drawn))
+        return _chosen(session.choose(backend=backend, **changes))
+
+
+def _chosen(choice: Choice) -> tuple[_native.Executable, Config]:
+    return choice.built.executables[0], choice.config
 
 
 def flat_trace(

@@ -23,7 +23,7 @@ _internals: Any = torch._C._autograd
 _RESHAPES = ("ViewBackward0", "ReshapeAliasBackward0")
 
 
-class _Entry(NamedTuple):
+class Entry(NamedTuple):
     step: Step
     derivative: Derivative | None
     """`None` if it is refused, which only a gradient finds out."""
@@ -35,7 +35,7 @@ class _Entry(NamedTuple):
 class Tape:
     def __init__(self, launching: Launching) -> None:
         self._launching = launching
-        self._entries: list[_Entry] = []
+        self.entries: list[Entry] = []
         self._written: dict[int, torch.Tensor] = {}
         """The bases that the node gives, by identity."""
         self._copies: list[tuple[int, torch.Tensor, torch.Tensor]] = []
@@ -78,20 +78,20 @@ class Tape:
             written[id(base)] = base
         if reached:
             reads = [tensors[at] for at in derivative.reads] if derivative else []
-            self._entries.append(_Entry(step, derivative, tensors, reads + saved))
+            self.entries.append(Entry(step, derivative, tensors, reads + saved))
 
     def _preserve(self, overwritten: Sequence[torch.Tensor]) -> None:
         storages = set(map(storage_of, overwritten))
-        for entry in self._entries:
+        for entry in self.entries:
             for at, tensor in enumerate(entry.saved):
                 if storage_of(tensor) in storages:
                     copy = entry.saved[at] = (
                         Allocator(tensor.device).copy(tensor.detach(), layout_of(tensor)).detach()
                     )
-                    self._copies += [(len(self._entries), tensor, copy)] * tensor.is_floating_point()
+                    self._copies += [(len(self.entries), tensor, copy)] * tensor.is_floating_point()
 
     def make_node(self) -> None:
-        if not self._entries:
+        if not self.entries:
             return
         memories, saved = list(self._written.values()), []
         positions = dict(zip(self._written, range(len(memories)), strict=True))
@@ -105,7 +105,7 @@ class Tape:
             layouts.append(layout)
             return len(memories) - 1
 
-        for step, derivative, tensors, kept in self._entries:
+        for step, derivative, tensors, kept in self.entries:
             step.memories = [memory_of(tensors[at], step.layouts[at]) for (at, *_), *_ in step.groups]
             places = []
             for tensor in kept:
