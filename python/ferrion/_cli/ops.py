@@ -38,9 +38,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             "--ops-directory", "--base-dir", type=Path, default=Path("generated_kernels"), metavar="DIR",
             help="the kernel directory (%(default)s)",
         )  # fmt: skip
-        made.add_argument(
-            "--ops", type=_names, required=name == "generate", help="such as relu.default,add.Tensor"
-        )
+        made.add_argument("--ops", type=_names, help="such as relu.default,add.Tensor")
+        if name in ("init", "generate"):
+            made.add_argument(
+                "--problems",
+                type=Path,
+                nargs="+",
+                default=[],
+                metavar="PATH",
+                help="KernelBench's files or folders",
+            )
         if name in ("eval", "export"):
             made.add_argument(
                 "--backend", choices=["directory", "builtin"], default="directory", help="whose kernels"

@@ -30,7 +30,7 @@ def get_num_sm(device: torch.device, *, reserved_sms: int = 0) -> int:
 
 
 def _with_helions_defaults(decorator: Callable[..., Any]) -> Callable[..., Any]:
-    """Helion's float32 products use TF32 whatever PyTorch is set to, and its kernels count on that."""
+    """Helion's kernels count on TF32 in float32 products, and on float32's digits in 16-bit quotients."""
 
     @functools.wraps(decorator)
     def kernel(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
@@ -39,6 +39,7 @@ def _with_helions_defaults(decorator: Callable[..., Any]) -> Callable[..., Any]:
             return functools.partial(kernel, **options)
         made = decorator(fn, **options)
         made.settings.dot_precision = made.settings.dot_precision or "tf32"
+        made.settings.wide_quotients = options.get("wide_quotients", True)
         return made
 
     return kernel
@@ -46,6 +47,13 @@ def _with_helions_defaults(decorator: Callable[..., Any]) -> Callable[..., Any]:
 
 _KERNEL, _AOT_KERNEL = _with_helions_defaults(ferrion.kernel), _with_helions_defaults(ferrion.aot_kernel)
 _DECORATORS = {"kernel": _KERNEL, "jit": _KERNEL, "aot_kernel": _AOT_KERNEL}
+
+
+def _triton_helper(name: str) -> Any:
+    """Triton is optional, so these are imported when they are asked for."""
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return getattr(importlib.import_module("ferrion._triton.signals"), name)
 
 
 def _members(module: ModuleType, *names: str) -> dict[str, Any]:
@@ -89,6 +97,7 @@ def modules() -> dict[str, ModuleType]:
         },
         "helion.runtime.dist_utils": {"symm_mem_sync": symm_mem_sync},
         "helion.runtime.triton": {},
+        "helion.runtime.triton.helpers": {"__getattr__": _triton_helper},
         "helion.runtime.triton.dist_utils": {"symm_mem_sync": symm_mem_sync},
     }
     made: dict[str, ModuleType] = {}

@@ -46,9 +46,11 @@ def _say(options: argparse.Namespace, text: str) -> None:
 
 
 def _initialise(options: argparse.Namespace) -> int:
-    names = list(map(canonical, options.ops or MOST_USED))
-    _directory.initialise(options.ops_directory, names)
-    print(f"{options.ops_directory} has a folder and a template for each of {len(names)} operators.")
+    if problems := _directory.add_problems(options.ops_directory, options.problems):
+        print(f"{options.ops_directory} has a folder for each of {len(problems)} problems.")
+    if names := list(map(canonical, options.ops or (() if options.problems else MOST_USED))):
+        _directory.initialise(options.ops_directory, names)
+        print(f"{options.ops_directory} has a folder and a template for each of {len(names)} operators.")
     return 0
 
 
@@ -74,7 +76,7 @@ def _suite(options: argparse.Namespace, name: str) -> Suite:
         raise exc.DeviceError("PyTorch finds no GPU.", "Use --device cpu.")
     dtype = options.dtype or ("bfloat16" if device == "cuda" and name != "smoke" else "float32")
     seed = secrets.randbits(31) if options.seed is None else options.seed % (1 << 62)
-    return Suite(name, device, getattr(torch, dtype), seed, options.samples)
+    return Suite(name, device, getattr(torch, dtype), seed, options.samples, directory=options.ops_directory)
 
 
 def _limits(options: argparse.Namespace, suite: Suite, workers: int = 1) -> Limits:
@@ -121,7 +123,10 @@ def _evaluate(options: argparse.Namespace) -> int:
 
 
 def _generate(options: argparse.Namespace) -> int:
-    names = list(dict.fromkeys(map(canonical, options.ops)))
+    names = list(dict.fromkeys(map(canonical, options.ops or ())))
+    names += _directory.add_problems(options.ops_directory, options.problems)
+    if not names:
+        raise exc.InvalidAPIUsage("there is nothing to generate.", "Give --ops or --problems.")
     provider = options.provider or ("anthropic" if "claude" in options.model.lower() else "openai")
     settings = ModelSettings(
         provider, options.model, options.base_url, options.max_tokens, options.temperature,

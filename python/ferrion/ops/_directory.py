@@ -7,13 +7,14 @@ import importlib.util
 import json
 import keyword
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from .. import compat, exc
-from ._names import canonical, folder_of, name_of_folder, overload_of
+from ._names import canonical, folder_of, is_problem, name_of_folder, overload_of
 
 _CHOICE_VERSION = 1
 
@@ -24,6 +25,26 @@ def entry_point(name: str) -> str:
 
 def attempt_file(root: Path, name: str, attempt: int) -> Path:
     return root / folder_of(name) / f"{folder_of(name)}_implementation_v{attempt}.py"
+
+
+def problem_file(root: Path, name: str) -> Path:
+    return root / name / f"{name}_problem.py"
+
+
+def add_problems(root: Path, paths: Iterable[Path]) -> list[str]:
+    """Copies KernelBench's files, or all in a folder, each to a folder of its own. Gives their names."""
+    names = []
+    for path in paths:
+        for file in sorted(path.glob("*.py")) if path.is_dir() else [path]:
+            names.append(re.sub(r"\W+|__+", "_", file.stem))
+            source, target = file.read_bytes(), problem_file(root, names[-1])
+            if target.exists() and target.read_bytes() != source:
+                raise exc.InvalidOperatorFile(
+                    f"{target} is not the same as {file}.", "Use another directory."
+                )
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(source)
+    return names
 
 
 def _choice_file(folder: Path) -> Path:
@@ -51,14 +72,15 @@ def _chosen(folder: Path) -> Path | None:
 
 
 def candidates(root: str | os.PathLike[str]) -> dict[str, Path]:
-    """The file that serves each overload."""
+    """The file that serves each overload or problem."""
     if not os.path.isdir(root):
         remedy = "Give a kernel directory; `ferrion ops init` makes one."
         raise exc.InvalidOperatorFile(f"{root} is not a directory.", remedy)
     found: dict[str, Path] = {}
     for folder in sorted(Path(root).iterdir()):
         if folder.is_dir() and (file := _chosen(folder)):
-            name = name_of_folder(folder.name) or canonical(folder.name)
+            is_module = problem_file(Path(root), folder.name).exists()
+            name = folder.name if is_module else name_of_folder(folder.name) or canonical(folder.name)
             if found.setdefault(name, file) != file:
                 raise exc.InvalidOperatorFile(f"{found[name]} and {file} both serve {name}.", "Remove one.")
     return found
@@ -72,17 +94,21 @@ def _import(name: str, *arguments: Any, **keywords: Any) -> Any:
 
 
 def load(file: Path) -> Callable[..., Any]:
-    """Runs the file, and gives its entry point."""
-    spec = importlib.util.spec_from_file_location(f"ferrion_operator_{file.parent.name}", file)
+    """Runs a candidate for an overload, and gives its entry point."""
+    return members(file, f"{file.parent.name}_kernel_impl")[0]
+
+
+def members(file: Path, *names: str) -> list[Callable[..., Any]]:
+    """Runs the file, and gives these of its functions and classes."""
+    spec = importlib.util.spec_from_file_location(f"ferrion_operator_{file.stem}", file)
     assert spec is not None, "the name ends in .py"
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     vars(module)["__builtins__"] = vars(builtins) | {"__import__": _import}
     # Cached bytecode is matched by size and second, which two quick attempts can share.
     exec(compile(file.read_bytes(), str(file), "exec", dont_inherit=True), vars(module))
-    entry = f"{file.parent.name}_kernel_impl"
-    if not callable(getattr(module, entry, None)):
-        raise exc.InvalidOperatorFile(f"{file} defines no function {entry}.")
-    return getattr(module, entry)  # type: ignore[no-any-return]
+    if missing := [name for name in names if not callable(getattr(module, name, None))]:
+        raise exc.InvalidOperatorFile(f"{file} defines no function {missing[0]}.")
+    return [getattr(module, name) for name in names]
 
 
 def signature(name: str) -> str:
@@ -126,3 +152,5 @@ def export(root: Path, files: dict[str, Path | None]) -> None:
         target = attempt_file(root, name, 1) if file is None else root / file.parent.name / file.name
         target.parent.mkdir(parents=True)
         target.write_bytes(builtin_source(name) if file is None else file.read_bytes())
+        if file and is_problem(name):
+            problem_file(root, name).write_bytes(problem_file(file.parent.parent, name).read_bytes())

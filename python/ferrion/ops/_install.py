@@ -7,7 +7,7 @@ import dataclasses
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from .._backend import why_unusable
 from .._binding import is_compiling
 from . import _directory
 from ._declined import Declined
-from ._names import Overload, canonical, has_backend_kernel, overload_of
+from ._names import Overload, canonical, has_backend_kernel, is_problem, overload_of
 
 _KEYS = {"cpu": "CPU", "cuda": "CUDA"}
 _HALVES = (torch.float16, torch.bfloat16)
@@ -168,10 +168,11 @@ def builtin(name: str) -> Callable[..., Any]:
     return OPERATORS[name if name in OPERATORS else select(OPERATORS, [name], "the built-in library")[0]]
 
 
-def select(available: Iterable[str], wanted: Iterable[str] | None, where: str) -> list[str]:
+def select(available: Collection[str], wanted: Iterable[str] | None, where: str) -> list[str]:
     if wanted is None:
         return sorted(available)
-    names = list(dict.fromkeys(map(canonical, [wanted] if isinstance(wanted, str) else wanted)))
+    wanted = [wanted] if isinstance(wanted, str) else wanted
+    names = list(dict.fromkeys(name if name in available else canonical(name) for name in wanted))
     if missing := sorted(set(names) - set(available)):
         raise exc.UnknownOperator(f"{where} has no kernel for {', '.join(missing)}.")
     return names
@@ -182,7 +183,7 @@ def _kernels(directory: str | os.PathLike[str] | None, only: Iterable[str] | Non
         from ._library import OPERATORS
 
         return {name: OPERATORS[name] for name in select(OPERATORS, only, "the built-in library")}
-    files = _directory.candidates(directory)
+    files = {name: file for name, file in _directory.candidates(directory).items() if not is_problem(name)}
     if not files:
         raise exc.InvalidOperatorFile(
             f"{directory} holds no kernel.", "Their names end in _implementation_v1.py."

@@ -23,6 +23,11 @@ def name_of(overload: Overload) -> str:
     return str(overload).removeprefix("aten.")
 
 
+def is_problem(name: str) -> bool:
+    """Whether it names a whole module. An overload's name has a dot."""
+    return "." not in name
+
+
 def folder_of(name: str) -> str:
     return name.replace(".", "__")
 

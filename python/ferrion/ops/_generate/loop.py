@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
+from ...testing import compare
 from .._directory import attempt_file, choose
-from .._judge.cases import Case
+from .._judge.cases import Case, tensors_in
 from .._judge.evaluation import Bench
 from .._judge.results import OperatorResult, Record
+from .._names import overload_of
 from . import prompt
 from .providers import Model
 
@@ -45,13 +50,14 @@ class Generation:
         """The model hears only of `practice`. Its best attempt is judged on the rest of `exam`."""
         request = first = prompt.first_prompt(name, self.dsl, self.device, practice)
         told, attempts, practice = [], [], _with_timing(practice)
+        roofline_ms = functools.cache(functools.partial(_roofline_ms, name, practice))
         for number in range(1, self.attempts + 1):
             file = attempt_file(self.root, name, number)
             told.append(request)
             code, findings = self._write(file, request)
             if code is not None:
                 attempts.append(_Attempt(number, file, self.bench.run(name, file, practice)))
-                findings = prompt.feedback(attempts[-1].result)
+                findings = prompt.feedback(attempts[-1].result, roofline_ms)
                 choose(max(attempts, key=_Attempt.rank).file)
             _notes(file).write_text(findings + "\n", encoding="utf-8", errors="replace")
             self.say(f"{name}, attempt {number}: {findings.partition('.')[0]}")
@@ -64,7 +70,9 @@ class Generation:
             )
         best = max(attempts, key=_Attempt.rank)
         unseen = [
-            case for case in exam if not any(case.text in text for text in told) or case.kind in _REDRAWN
+            case
+            for case in exam
+            if not any(case.text in text for text in told) or case.kind in _REDRAWN or case.problem
         ]
         result = self.bench.run(name, best.file, _with_timing(unseen))
         _summarise(best, result)
@@ -94,6 +102,14 @@ _REDRAWN = ("fresh", "strided", "extreme")
 
 def _notes(file: Path) -> Path:
     return file.with_name(f"{file.stem}_generated_feedback.txt")
+
+
+def _roofline_ms(name: str, cases: Sequence[Case]) -> float:
+    timed = next(case for case in cases if case.is_timed)
+    function, (args, kwargs) = timed.problem or overload_of(name), timed.make().unpack()
+    if not tensors_in(args):  # An operator that only makes a tensor is held to the time of copying it.
+        function, args, kwargs = torch.clone, (function(*args, **kwargs),), {}
+    return compare({name: functools.partial(function, **kwargs)}, args, rounds=1).rows[0].roofline * 1e3
 
 
 def _with_timing(cases: Sequence[Case]) -> list[Case]:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from .._directory import signature
 from .._judge.cases import Case
 from .._judge.results import OperatorResult
-from .._names import name_of_folder, overload_of
+from .._names import is_problem, name_of_folder, overload_of
 
 EXAMPLES = sorted((Path(__file__).parent / "examples").glob("*.py"))
 _SAMPLES_SHOWN = 6
 _FAILURES_SHOWN = 4
+_MISSES_SHOWN = 8
 _LONGEST_FAILURE = 1500
 _LONGEST_CODE = 20_000
 _BLOCK = re.compile(r"^[ \t]*```[ \t]*(\w*)[^\n]*\n(.*?)^[ \t]*```", re.MULTILINE | re.DOTALL)
@@ -35,6 +36,15 @@ Rules:
   arithmetic may be a Python number. Raise an exception where PyTorch does.
 - Match PyTorch's accuracy: compute 16-bit floats in float32; give float32 products `dot_precision="ieee"`.
 """
+_MODULE = """\
+Now make this module faster than `torch.compile` does.
+```python
+{source}
+```
+Reply with one complete file in a single ```python block. It must define `ModelNew`, which takes the same
+arguments and makes the same layers and parameters in the same order. Its `forward` hands their weights to your
+kernels, and never calls the layers. Weights and inputs will be {dtype}. Dropout is off.
+"""
 
 
 def example(file: Path, dsl: str) -> str:
@@ -47,12 +57,19 @@ def first_prompt(name: str, dsl: str, device: str, cases: Sequence[Case]) -> str
         for file in EXAMPLES
         if name_of_folder(file.stem) != name
     ]
+    opening = [
+        f"Write a PyTorch {'module with kernels' if is_problem(name) else 'operator as a kernel'} in "
+        f"{dsl.capitalize()}, for the device {device}.\n",
+        _LANGUAGE.format(dsl=dsl),
+        *examples,
+    ]
+    if problem := cases[0].problem:
+        source = problem.file.read_text(encoding="utf-8-sig", errors="replace")
+        return "\n".join([*opening, _MODULE.format(source=source, dtype=problem.dtype)])
     valid = list(dict.fromkeys(case.text for case in cases if case.kind != "invalid"))
     samples = valid[:: max(len(valid) // _SAMPLES_SHOWN, 1)][:_SAMPLES_SHOWN]
     return "\n".join([
-        f"Write a PyTorch operator as a kernel in {dsl.capitalize()}, for the device {device}.\n",
-        _LANGUAGE.format(dsl=dsl),
-        *examples,
+        *opening,
         f"Now write aten.{name}. Its schema is\n    {overload_of(name)._schema}",
         "Some calls, as (args, kwargs), where T(shape, dtype, strides) is a tensor:",
         *(f"    {text}" for text in samples),
@@ -60,11 +77,22 @@ def first_prompt(name: str, dsl: str, device: str, cases: Sequence[Case]) -> str
     ])  # fmt: skip
 
 
-def feedback(result: OperatorResult) -> str:
+def _advice(result: OperatorResult, roofline_ms: Callable[[], float]) -> str:
+    timed = next((record for record in result.records if record.speedup and record.kernel_ms), None)
+    if timed is None or timed.kernel_ms is None:
+        return ""
+    peer = "torch.compile" if is_problem(result.name) else "PyTorch"
+    missed = ["\nThe compiler missed these fast paths:", *timed.missed_paths[:_MISSES_SHOWN], ""]
+    return (
+        f" It runs at {result.speedup:.2f} times {peer}'s speed, and takes {timed.kernel_ms / roofline_ms():.1f} "
+        f"times the roofline: the least time that the device's memory and products allow."
+    ) + "\n".join(missed) * bool(timed.missed_paths)
+
+
+def feedback(result: OperatorResult, roofline_ms: Callable[[], float]) -> str:
     """The first failure of each kind comes first."""
     if not result.failures:
-        speed = f" It runs at {result.speedup:.2f} times PyTorch's speed." if result.speedup > 0 else ""
-        return f"It passes all {len(result.records)} tests.{speed} Make it faster."
+        return f"It passes all {len(result.records)} tests.{_advice(result, roofline_ms)} Make it faster."
     firsts = list({each.fault: each for each in reversed(result.failures)}.values())[::-1]
     shown = (firsts + [each for each in result.failures if each not in firsts])[:_FAILURES_SHOWN]
     lines = [f"It fails {len(result.failures)} of {len(result.records)} tests."]

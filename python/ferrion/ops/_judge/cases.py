@@ -113,6 +113,8 @@ class Case:
     group: str | None = None
     """Its group in BackendBench's scores, if it counts there."""
     is_timed: bool = False
+    problem: Any = None
+    """The module that it calls, if it is not an overload."""
 
 
 def free_tensors(overload: Overload, arguments: Arguments) -> list[Tensor]:

@@ -51,11 +51,13 @@ class Bench:
 
     def run(self, name: str, file: Path | None, cases: Sequence[Case]) -> OperatorResult:
         threads = max(torch.get_num_threads() // len(self._workers), 1)
-        worker = self._idle.get()
+        problem = cases[0].problem if cases else None
+        setup, worker = (
+            Setup(name, file, self._device, threads, self._limits.memory_bytes, problem),
+            self._idle.get(),
+        )
         try:
-            return try_candidate(
-                worker, Setup(name, file, self._device, threads, self._limits.memory_bytes), cases
-            )
+            return try_candidate(worker, setup, cases)
         finally:
             self._idle.put(worker)
 
@@ -80,7 +82,8 @@ def _fingerprint(name: str, file: Path | None, suite: Suite, limits: Limits) -> 
         limits.effort,
     )
     trace = suite.trace.stat().st_mtime_ns if suite.trace and suite.trace.exists() else None
-    return hashlib.sha256(repr((facts, trace)).encode() + (file.read_bytes() if file else b"")).hexdigest()
+    files = [file, *file.parent.glob("*_problem.py")] if file else []
+    return hashlib.sha256(repr((facts, trace)).encode() + b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
 def _finished(progress: Path | None) -> dict[str, OperatorResult]:

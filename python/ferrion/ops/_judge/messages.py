@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 import torch
 
+from .._names import Overload, overload_of
 from .cases import Packed
+from .problems import Problem
 from .verdict import Fault
 
 
@@ -19,6 +21,11 @@ class Setup(NamedTuple):
     device: str
     threads: int
     memory_bytes: int
+    problem: Problem | None = None
+
+    @property
+    def overload(self) -> Overload:
+        return self.problem or overload_of(self.name)
 
 
 class Observation(NamedTuple):

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from .._names import is_problem
 from .page import page
 from .results import OperatorResult, Record, Scores
 
@@ -28,10 +29,14 @@ def _finite(value: float | None) -> float | None:
     return value if value is not None and math.isfinite(value) else None
 
 
+def _qualified(name: str) -> str:
+    return name if is_problem(name) else f"aten.{name}"
+
+
 def _entries(name: str, record: Record) -> Iterator[dict[str, Any]]:
     common = {
         "format_version": _FORMAT_VERSION,
-        "op_name": f"aten.{name}",
+        "op_name": _qualified(name),
         "args": record.args,
         "error_msg": record.reason,
         "passes_strict_verdict": not record.fault,
@@ -61,7 +66,7 @@ def _row(result: OperatorResult) -> dict[str, Any]:
     speedups = [record.speedup for record in records if record.speedup]
     correct, timed = sum(each.is_loosely_correct for each in records), sum(each.is_timed for each in records)
     return {
-        "operator": f"aten.{result.name}",
+        "operator": _qualified(result.name),
         "total_tests": len(records) + timed,
         "correctness_tests": len(records),
         "performance_tests": timed,

@@ -27,6 +27,8 @@ class Record:
     is_timed: bool = False
     kernel_ms: float | None = None
     reference_ms: float | None = None
+    missed_paths: list[str] = dataclasses.field(default_factory=list)
+    """What `explain` says that the timed launches missed."""
 
     @property
     def speedup(self) -> float | None:

@@ -13,10 +13,12 @@ from pathlib import Path
 import torch
 
 from ... import exc
-from .._names import Overload, bound, overload_of
+from .._directory import problem_file
+from .._names import Overload, bound, is_problem, overload_of
 from . import opinfo
 from .cases import Arguments, Case, Packed, redrawn, tensors_in, walk
 from .notation import TracedCall, describe_call, parse, read_trace
+from .problems import Problem
 from .traced import bytes_of, materialise
 
 _FACTO_SAMPLES = 10
@@ -40,6 +42,9 @@ class Suite:
     only_overhead: bool = False
     """Keeps only the calls that a table marks as costing little more than their launch."""
 
+    directory: Path = Path()
+    """Where the problems' files are. Each has its own cases, whatever the suite."""
+
     def cases(self, names: Collection[str]) -> Cases:
         build = {
             "opinfo": self._opinfo,
@@ -47,7 +52,16 @@ class Suite:
             "torchbench": self._traced,
             "facto": self._facto,
         }
-        return build[self.name](names)
+        overloads = [name for name in names if not is_problem(name)]
+        problems = {name: self._problem(name) for name in names if is_problem(name)}
+        return (build[self.name](overloads) if overloads else {}) | problems
+
+    def _problem(self, name: str) -> list[Case]:
+        file = problem_file(self.directory, name)
+        try:
+            return Problem(file, self.device, self.dtype).cases(name, self.seed)
+        except Exception as error:  # It is the user's own code.
+            raise exc.InvalidOperatorFile(f"{file} is no KernelBench problem: {error}") from error
 
     def _opinfo(self, names: Collection[str]) -> Cases:
         strict = opinfo.strict_cases(names, self.device, self.dtype, self.samples, self.seed)

@@ -12,7 +12,6 @@ from collections.abc import Sequence
 import torch
 
 from .._directory import builtin_source
-from .._names import overload_of
 from .cases import Case, Packed, redrawn, tensors_in
 from .messages import Observation, Setup, Timing
 from .process import Lost, Worker
@@ -35,7 +34,7 @@ def try_candidate(worker: Worker, setup: Setup, cases: Sequence[Case]) -> Operat
     result = OperatorResult(setup.name, source.decode("utf-8-sig", "replace")[:_LONGEST_SOURCE])
     with worker.candidate(setup):
         try:
-            loaded: Observation = worker.ask("load", setup.name, setup.file)
+            loaded: Observation = worker.ask("load", setup)
         except Lost as lost:
             loaded = Observation(lost.fault)
         remaining = list(cases)
@@ -60,7 +59,7 @@ def _failed(record: Record, fault: Fault, traceback: str = "") -> Record:
 class _Trial:
     def __init__(self, worker: Worker, setup: Setup, case: Case) -> None:
         self._worker, self._setup, self._case = worker, setup, case
-        self._overload = overload_of(setup.name)
+        self._overload = setup.overload
         self._record = Record(case.text, case.kind, case.group, is_timed=case.is_timed)
 
     def run(self) -> Record | None:
@@ -137,6 +136,8 @@ class _Trial:
             if fault := _implausible(timing, elapsed, outcome, self._setup.device):
                 self._record.kernel_ms = None
                 _failed(self._record, fault)
+            elif self._setup.file:
+                self._record.missed_paths = self._worker.ask("missed_paths", packed)
 
 
 def _outcome(seen: Observation) -> Outcome | None:

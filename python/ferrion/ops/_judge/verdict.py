@@ -164,7 +164,8 @@ class Reference:
         if self.is_random or not any(map(_is_inexact, self._outputs)):
             return None
         try:
-            outputs = _run(self._overload, _widened(self._before, nudge)).outputs(self._overload)
+            function = getattr(self._overload, "in_float64", self._overload)
+            outputs = _run(function, _widened(self._before, nudge)).outputs(self._overload)
         except RuntimeError:
             return None
         shapes = [[getattr(y, "shape", None) for y in each] for each in (outputs, self._outputs)]

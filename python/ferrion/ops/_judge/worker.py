@@ -20,10 +20,10 @@ from typing import Any, NoReturn
 
 import torch
 
+from ... import _native
 from .. import _directory
 from .._declined import Declined
 from .._install import builtin
-from .._names import overload_of
 from .cases import Arguments, Packed, as_bytes, tensors_in
 from .messages import Observation, Setup, Timing, use_exact_products
 from .stopwatch import Stopwatch
@@ -61,6 +61,11 @@ class Candidate:
         use_exact_products()
         self._stopwatch = Stopwatch(setup.device)
         self._launches = Launches(setup.device)
+        self._overload = self._baseline = setup.overload
+        if (
+            setup.problem
+        ):  # Before the candidate can slow it down, or its patches be taken for the candidate's.
+            self._baseline = setup.problem.compiled()
         self._integrity = Integrity()
         self._kept = Observation(None)
         pages = int(Path("/proc/self/statm").read_text().split()[5])
@@ -73,10 +78,13 @@ class Candidate:
         with contextlib.suppress(ValueError):  # A lower limit is in force already.
             resource.setrlimit(resource.RLIMIT_DATA, (limit, resource.getrlimit(resource.RLIMIT_DATA)[1]))
 
-    def load(self, name: str, file: Path | None) -> Observation:
-        self._overload = overload_of(name)
+    def load(self, setup: Setup) -> Observation:
         try:
-            self._kernel = builtin(name) if file is None else _directory.load(file)
+            if setup.problem and setup.file:
+                self._kernel = setup.problem.built(*_directory.members(setup.file, "ModelNew"))
+            else:
+                self._overload = self._baseline = setup.overload
+                self._kernel = _directory.load(setup.file) if setup.file else builtin(setup.name)
         except BaseException as error:
             return _failure(error)
         return Observation(self._integrity.fault())
@@ -135,7 +143,7 @@ class Candidate:
         start, theirs, ours = perf_counter(), [], []
         try:
             for turn in range(calls):
-                theirs.append(self._timed(self._overload, turn)[1])
+                theirs.append(self._timed(self._baseline, turn)[1])
                 self._launches.take()
                 result, milliseconds = self._timed(self._kernel, turn)
                 ours.append(milliseconds)
@@ -145,6 +153,22 @@ class Candidate:
         except BaseException as error:
             self._kept = _failure(error)
         return Timing(ours, theirs, perf_counter() - start)
+
+    def missed_paths(self, packed: Packed) -> list[str]:
+        missed: dict[str, None] = {}
+
+        def note(_trace: object, executable: _native.Executable, _inputs: object) -> bool:
+            missed.update(
+                {f"line {at}: {text}": None for at, is_taken, text in executable.remarks if not is_taken}
+            )
+            return False
+
+        args, kwargs = packed.unpack()
+        outer = _native.observe_launches(note)
+        with contextlib.suppress(Exception):  # It has had its verdict.
+            self._kernel(*args, **kwargs)
+        _native.observe_launches(outer)
+        return list(missed)
 
     def collect(self) -> Observation:
         self._versions, self._arguments = [], ((), {})
