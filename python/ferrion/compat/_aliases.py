@@ -17,7 +17,7 @@ from .. import autotuner, exc, language
 from .._bound import BoundKernel
 from .._trace.remote import symm_mem_sync
 from ..autotuner import config_fragment
-from . import _frameworks, _testing
+from . import _experimental, _frameworks, _testing
 
 _SEARCHES = ("DifferentialEvolutionSearch", "LFBOPatternSearch", "PatternSearch", "RandomSearch")
 
@@ -84,7 +84,7 @@ def modules() -> dict[str, ModuleType]:
         },
         "helion.autotuner.config_fragment": config_fragment,
         "helion.exc": exc,
-        "helion.experimental": {"aot_kernel": _AOT_KERNEL},
+        "helion.experimental": {"aot_kernel": _AOT_KERNEL, "backward": _experimental.backward},
         "helion.language": language,
         "helion.runtime": {**runtime, **launching, "get_num_sm": get_num_sm},
         "helion.runtime.config": {"Config": ferrion.Config},
