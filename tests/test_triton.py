@@ -12,6 +12,8 @@ import pytest
 import torch
 from ferrion import _debug, exc
 from ferrion._cli import demo_kernels, main
+from random_kernels import generate
+from random_kernels.worker import failures
 from torch.testing import assert_close
 
 triton = pytest.importorskip("triton")
@@ -206,6 +208,12 @@ def test_a_failed_check_names_its_line():
     with pytest.raises(exc.IndexOutOfRange, match=r"out\[t\] = x\[places\[t\]\]"):
         take(torch.zeros(5), torch.tensor([0, 5, 1]))
     exactly(take(torch.arange(5.0), torch.tensor([4, -5])), torch.tensor([4.0, 0.0]))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_kernel_matches_pytorch(seed):
+    case = generate(seed)
+    assert not failures(case, ["triton"]), case.source()
 
 
 # Snippets

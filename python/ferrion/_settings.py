@@ -46,12 +46,11 @@ _HELION_ONLY: dict[str, Any] = {
     "allow_warp_specialize": True,
     "output_origin_lines": True,
     **dict.fromkeys(
-        """autotune_adaptive_timeout autotune_benchmark_fn autotune_benchmark_subprocess
-        autotune_benchmark_timeout autotune_best_available_max_cache_scan autotune_best_available_max_configs
-        autotune_best_of_k autotune_cache autotune_compile_timeout autotune_config_filter
-        autotune_ignore_errors autotune_initial_population_strategy
+        """autotune_adaptive_timeout autotune_benchmark_subprocess autotune_benchmark_timeout
+        autotune_best_available_max_cache_scan autotune_best_available_max_configs autotune_best_of_k
+        autotune_cache autotune_compile_timeout autotune_ignore_errors autotune_initial_population_strategy
         autotune_log_details autotune_log_search_space autotune_log_search_space_path
-        autotune_log_search_space_verbose autotune_max_generations autotune_precompile
+        autotune_log_search_space_verbose autotune_precompile
         autotune_rebenchmark_threshold autotune_search_acf autotune_suspicious_rebenchmark_ratio
         autotune_with_torch_compile_fusion debug_dtype_asserts disable_autotuner_heuristics
         pallas_collective_id pallas_interpret pallas_topk_recall_target print_repro
@@ -96,6 +95,7 @@ _FROM_TEXT: dict[str, Callable[[str], Any]] = {
     "strict_table": _flag,
     "autotune_effort": str.lower,
     "autotune_budget_seconds": float,
+    "autotune_max_generations": int,
     "autotune_random_seed": int,
     "autotune_precompile_jobs": int,
     "autotune_accuracy_check": _flag,
@@ -127,9 +127,12 @@ class Settings:
     strict_table: bool = False
     autotune_effort: str = "default"
     autotune_budget_seconds: float | None = None
+    autotune_max_generations: int | None = None
     autotune_random_seed: int = 0
     autotune_precompile_jobs: int | None = None
     autotune_config_overrides: Mapping[str, Any] = Config()
+    autotune_config_filter: Callable[[Config], ConfigLike | None] | None = None
+    autotune_benchmark_fn: Callable[..., Sequence[float]] | None = None
     autotune_force_persistent: bool = False
     autotuner_fn: Callable[..., Any] | None = None
     autotune_seed_configs: ConfigLike | Sequence[ConfigLike] | None = None
@@ -163,7 +166,7 @@ class Settings:
 
     def check(self) -> None:
         budget, jobs = self.autotune_budget_seconds, self.autotune_precompile_jobs
-        reserved = self.persistent_reserved_sms
+        reserved, climbs = self.persistent_reserved_sms, self.autotune_max_generations
         for name, is_valid, wanted in [
             ("codegen", self.codegen in CODEGENS, f"one of {', '.join(CODEGENS)}"),
             ("ref_mode", isinstance(self.ref_mode, RefMode), '"off" or "eager"'),
@@ -173,6 +176,7 @@ class Settings:
             ("index_dtype", self.index_dtype in _INDEX_DTYPES.values(), "torch.int32, torch.int64 or None"),
             ("autotune_budget_seconds", budget is None or _is_at_least(budget, 0), "a number of seconds"),
             ("autotune_precompile_jobs", jobs is None or (type(jobs) is int and jobs > 0), "a positive int"),
+            ("autotune_max_generations", climbs is None or (type(climbs) is int and climbs >= 0), "a count"),
             ("autotune_random_seed", isinstance(self.autotune_random_seed, int), "an int"),
             ("autotune_config_overrides", isinstance(self.autotune_config_overrides, Mapping), "a dict"),
         ]:
