@@ -88,9 +88,7 @@ def check(group: Any = None) -> None:
 
 def reset(group: Any = None) -> None:
     """Lets a group go on after a `RankError`. All of its ranks must call it."""
-    found = resolve(group)
-    found.board.start_afresh()
-    found.clear_signals(found.timeout)
+    resolve(group).reset()
 
 
 def patch_torch() -> None:

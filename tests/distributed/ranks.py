@@ -1,8 +1,10 @@
-"""Runs a test on several ranks. Four processes serve all tests, with a sub-group for each size."""
+"""Runs a test on several ranks. Four processes serve all tests, with a sub-group for each size.
+Eight more serve those that ask for more ranks.
+"""
 
+import contextlib
 import datetime
 import faulthandler
-import functools
 import importlib
 import inspect
 import multiprocessing.connection
@@ -18,14 +20,29 @@ import pytest
 import torch
 import torch.distributed as dist
 from ferrion import Kernel, symm_mem
-from ferrion.collectives import _products, _sums
+from ferrion.collectives import _attention, _copies, _experts, _mapped, _products, _sums
 
 DEVICE = os.environ.get("FERRION_TEST_DEVICE", "cpu")
 MEMBERS = {1: [2], 2: [1, 3], 3: [0, 2, 3], 4: [0, 1, 2, 3]}
+MANY = 8
+NODES = {"two nodes": "abba", "uneven nodes": "aaab"}
 # Processes take turns on one GPU, where a barrier therefore costs milliseconds.
 CALLS = int(os.environ.get("FERRION_TEST_CALLS", 1000 if DEVICE == "cpu" else 10))
 TIMEOUT = 240
-COLLECTIVES = [each for each in (vars(_sums) | vars(_products)).values() if isinstance(each, Kernel)]
+COLLECTIVES = [
+    each
+    for module in (_attention, _copies, _experts, _mapped, _products, _sums)
+    for each in vars(module).values()
+    if isinstance(each, Kernel)
+]
+
+
+@contextlib.contextmanager
+def overlapping_products():
+    """Small products take the kernels of large ones."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_products, "LEAST_SHARE", 1)
+        yield
 
 
 class Rank(NamedTuple):
@@ -73,7 +90,7 @@ class Rank(NamedTuple):
             time.sleep(random.random() * 0.003)
 
 
-def _serve(rank, pipe, path, environment):
+def _serve(rank, world, pipe, path, environment):
     os.environ.update(environment)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
@@ -84,10 +101,14 @@ def _serve(rank, pipe, path, environment):
     random.seed(rank)
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=TIMEOUT)
-    dist.init_process_group("gloo", f"file://{path}", timeout, world_size=4, rank=rank)
-    groups = {size: dist.new_group(members, timeout) for size, members in MEMBERS.items()}
+    dist.init_process_group("gloo", f"file://{path}", timeout, world_size=world, rank=rank)
+    sizes = MEMBERS if world == 4 else {size: list(range(size)) for size in range(5, world + 1)}
+    groups = {size: dist.new_group(members, timeout) for size, members in sizes.items()}
     groups["world"] = dist.group.WORLD
-    groups["apart"] = dist.new_group(MEMBERS[4], timeout)
+    for key, nodes in NODES.items() if world == 4 else ():
+        groups[key], os.environ["FERRION_NODE"] = dist.new_group(MEMBERS[4], timeout), nodes[rank]
+        assert not symm_mem.shares_memory(groups[key])
+        del os.environ["FERRION_NODE"]
     while True:
         module, name, key, parameters = pipe.recv()
         faulthandler.dump_traceback_later(TIMEOUT - 1, file=sys.__stderr__)
@@ -101,14 +122,18 @@ def _serve(rank, pipe, path, environment):
         faulthandler.cancel_dump_traceback_later()
 
 
-@functools.cache
-def _pool():
+_pools = {}
+
+
+def _start_pool(world):
     context, folder = multiprocessing.get_context("forkserver"), tempfile.TemporaryDirectory()
-    context.set_forkserver_preload(["pytest", "ferrion.collectives", "torch.distributed._symmetric_memory"])
+    context.set_forkserver_preload(
+        ["pytest", "ferrion.collectives", "torch.distributed._symmetric_memory", "torch._inductor.compile_fx"]
+    )
     pipes, processes = [], []
-    for rank in range(4):
+    for rank in range(world):
         ours, theirs = context.Pipe()
-        arguments = (rank, theirs, f"{folder.name}/store", dict(os.environ))
+        arguments = (rank, world, theirs, f"{folder.name}/store", dict(os.environ))
         processes.append(context.Process(target=_serve, args=arguments, daemon=True))
         processes[-1].start()
         theirs.close()
@@ -117,13 +142,16 @@ def _pool():
 
 
 def stop_pool():
-    for process in _pool()[1]:
-        process.kill()
-    _pool.cache_clear()
+    for world in list(_pools):
+        for process in _pools.pop(world)[1]:
+            process.kill()
 
 
 def _run(scenario, key, parameters):
-    pipes = [_pool()[0][rank] for rank in MEMBERS.get(key, MEMBERS[4])]
+    is_many = isinstance(key, int) and key > 4
+    if (world := MANY if is_many else 4) not in _pools:
+        _pools[world] = _start_pool(world)
+    pipes = [_pools[world][0][rank] for rank in (range(key) if is_many else MEMBERS.get(key, MEMBERS[4]))]
     for pipe in pipes:
         pipe.send((scenario.__module__, scenario.__name__, key, parameters))
     deadline = time.monotonic() + TIMEOUT

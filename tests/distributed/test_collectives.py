@@ -1,4 +1,3 @@
-import os
 import runpy
 from pathlib import Path
 
@@ -9,7 +8,7 @@ from ferrion import collectives, exc, symm_mem
 from ferrion._ranks.group import resolve
 from ferrion.collectives import _products, _sums
 from ferrion.collectives._workspace import carve
-from ranks import CALLS, DEVICE, on_ranks
+from ranks import CALLS, DEVICE, on_ranks, overlapping_products
 from torch.testing import assert_close
 
 ALGORITHMS = ["one_shot", "two_shot"]
@@ -108,17 +107,21 @@ def check_products(r, calls, dtype=torch.float16, rows=37):
 @pytest.mark.parametrize("dtype", [torch.float16, FP8], ids=["float16", "fp8"])
 @on_ranks(2, 3, 4)
 def test_products_back_to_back(r, dtype):
-    check_products(r, CALLS, dtype)
+    check_products(r, CALLS // 2, dtype)
+    with overlapping_products():
+        check_products(r, CALLS // 2, dtype)
     assert_signals_are_zero(r)
 
 
 @on_ranks(3)
 def test_fp8_products_with_a_rank_that_owns_no_row(r):
     check_products(r, 3, FP8, rows=4)
+    with overlapping_products():
+        check_products(r, 3, FP8, rows=4)
 
 
 @on_ranks(2)
-def test_a_tile_may_hold_the_rows_of_several_ranks(r):
+def test_a_share_may_end_within_a_tile(r):
     a, b = whole_numbers(r, 37, 24), whole_numbers(r, 24, 19, seed=1)
     inboxes = carve(resolve(r.group), (((2, 19, 19), a.dtype),), None, a).buffers[0]
     arguments = (a[r.rank], b[r.rank], None, None, inboxes, r.name)
@@ -176,13 +179,8 @@ def test_the_example(r):
     )
 
 
-@on_ranks("apart")
+@on_ranks("two nodes")
 def test_two_nodes_take_the_path_through_gloo(r):
-    os.environ["FERRION_NODE"] = "ab"[r.rank // 2]
-    try:
-        assert not symm_mem.shares_memory(r.group)
-    finally:
-        del os.environ["FERRION_NODE"]
     x, (bias, weight) = whole_numbers(r, 13, 50), r.each(2, 50, seed=1)[0]
     by_gloo = x[r.rank].clone()
     dist.all_reduce(by_gloo, group=r.group)
@@ -190,15 +188,34 @@ def test_two_nodes_take_the_path_through_gloo(r):
     got = collectives.all_reduce_bias_rmsnorm(x[r.rank], bias, weight, group=r.group)
     assert_close(got, rmsnorm(by_gloo, bias, weight))
     narrow = r.each(529, dtype=torch.bfloat16)
-    assert torch.equal(collectives.all_reduce(narrow[r.rank], r.group), sum(narrow.float()).bfloat16())
+    by_nodes = (narrow[0].float() + narrow[3]) + (narrow[1].float() + narrow[2])
+    assert torch.equal(collectives.all_reduce(narrow[r.rank], r.group), by_nodes.bfloat16())
+    assert resolve(r.group).node().size == 2 and resolve(r.group).node().controls
     check_products(r, 1)
-    with pytest.raises(exc.NotSymmetric, match="rank 2 is on another node"):
+    with pytest.raises(exc.NotSymmetric, match="rank 1 is on another node"):
         symm_mem.rendezvous(symm_mem.empty(4, device=DEVICE), r.group)
 
 
-@on_ranks(2)
-def test_a_gradient_is_refused_and_leaves_no_history_in_the_workspace(r):
-    x = whole_numbers(r, 37)[r.rank].clone().requires_grad_()
-    with pytest.raises(exc.NoDerivative, match="all_reduce"):
-        (collectives.all_reduce(x, r.group) + x).sum().backward()
-    assert not collectives.all_reduce(x.detach(), r.group).requires_grad
+@on_ranks(3)
+def test_every_algorithm_gives_the_same_bits(r):
+    x = r.each(7, 143, dtype=torch.bfloat16)
+    total = sum(x.float()).bfloat16()
+    for algorithm in ("one_shot", "two_shot", "multimem", "backend"):
+        assert torch.equal(collectives.all_reduce(x[r.rank], r.group, algorithm=algorithm), total)
+    for algorithm in ("one_shot", "backend"):
+        assert torch.equal(collectives.all_gather(x[r.rank], r.group, algorithm=algorithm), x.flatten(0, 1))
+        got = collectives.reduce_scatter(x[r.rank], r.group, dim=-1, algorithm=algorithm)
+        assert torch.equal(got, total.chunk(3, 1)[r.rank])
+
+
+@on_ranks(3)
+def test_dispatch_sorts_by_expert_and_then_by_rank_and_token(r):
+    x = whole_numbers(r, 1100, 5)
+    choices = torch.randint(-1, 6, (3, 1100, 2), generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    tokens, routing = collectives.dispatch(x[r.rank], choices[r.rank].int(), 6, r.group, capacity=2200)
+    want = [x[:, :, None].expand(-1, -1, 2, -1)[choices == 2 * r.rank + expert] for expert in (0, 1)]
+    assert routing.counts.tolist() == list(map(len, want))
+    assert torch.equal(tokens, torch.cat([*want, x.new_zeros(2200 - sum(map(len, want)), 5)]))
+    tokens[routing.counts.sum() :] = torch.nan
+    back = collectives.combine(tokens, routing, group=r.group)
+    assert torch.equal(back, x[r.rank] * (choices[r.rank] >= 0).sum(1, keepdim=True))

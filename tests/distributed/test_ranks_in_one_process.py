@@ -11,7 +11,7 @@ from ferrion import collectives
 from ferrion._ranks import group as groups
 from ferrion._ranks import handle as handles
 from ferrion._ranks.board import Board
-from ferrion.collectives import _workspace
+from ferrion._ranks.topology import Topology
 from ranks import COLLECTIVES, DEVICE
 from test_collectives import ALGORITHMS
 from test_network import around_the_ring
@@ -38,6 +38,7 @@ class LocalRank:
         self.group = groups.Group(
             f"rank {rank} in one process", rank, len(pads), Board(dist.HashStore(), 0, 1)
         )
+        self.group.topologies[pads[0].device] = Topology(shares_gpu=True)
         self.workspace = workspaces[rank]
         with self.acting():
             self.group.controls[pads[0].device] = groups.Control(self.group, controls)
@@ -64,7 +65,6 @@ def make_ranks(monkeypatch):
     for module in ("handle", "group", "allocations"):
         monkeypatch.setattr(f"ferrion._ranks.{module}.registry", registry)
     monkeypatch.setattr(groups, "_groups", {})
-    monkeypatch.setattr(_workspace, "_kept", {})
     operations = [around_the_ring, fold_in_place, hand_over, mirror_of_the_left, ring_all_gather]
     for kernel in COLLECTIVES + operations:
         monkeypatch.setattr(kernel.settings, "autotune_effort", "none")

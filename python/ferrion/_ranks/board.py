@@ -1,14 +1,20 @@
 """Agreement between the hosts of a group, through the store of its process group.
 
 Unlike a collective, a store can say which rank is missing, and it is still usable after a timeout.
+
+Under `torchrun` the store outlives a process group, and even its processes. So the keys of a board lie under a
+random name, which rank 0 tells each other rank in answer to a random question. No earlier key can pass for either.
 """
 
 from __future__ import annotations
 
 import json
+import secrets
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import torch.distributed as dist
 
 from .. import exc
 
@@ -24,22 +30,29 @@ class Board:
         self.rank, self.size = rank, size
         self.failure: exc.RankError | None = None
         """Why the ranks are out of step, until `start_afresh`."""
+        self.generation = 0
+        """How often it has been started afresh."""
         self._store = store
-        self._generation = self._round = 0
+        self._name, self._round = "", 0
 
     def start_afresh(self) -> None:
-        self._generation, self._round, self.failure = self._generation + 1, 0, None
+        self.generation, self._name, self._round, self.failure = self.generation + 1, "", 0, None
+
+    def private_store(self) -> Any:
+        """A part of the store that only the ranks of this board know. They must have exchanged something."""
+        return dist.PrefixStore(f"ferrion/{self._name}/private", self._store)
 
     def exchange(self, topic: str, message: Any, seconds: float) -> list[Any]:
         """Gives every rank's message, which is JSON. `topic` says what they are doing: "to ..."."""
         if self.failure:
             raise self.failure
         self._round += 1
-        keys = [self._key(self._round, rank) for rank in range(self.size)]
         try:
+            self._name = self._name or self._find_name(topic, seconds)
+            keys = [self._key(self._round, rank) for rank in range(self.size)]
             self._store.set(keys[self.rank], json.dumps([topic, message]))
-            self._await(keys, topic, seconds)
-            posts = [json.loads(self._store.get(key)) for key in keys]
+            self._await(keys, topic, seconds, self._answer if (self.rank, self._round) == (0, 1) else None)
+            posts = list(map(json.loads, self._store.multi_get(keys)))
             # Whoever has posted in this round has read the last.
             self._store.delete_key(self._key(self._round - 1, self.rank))
         except exc.RankError as error:
@@ -66,11 +79,34 @@ class Board:
                     )
 
     def _key(self, turn: int, rank: int) -> str:
-        return f"ferrion/1/{self._generation}/{turn}/{rank}"
+        return f"ferrion/{self._name}/{turn}/{rank}"
 
-    def _await(self, keys: list[str], topic: str, seconds: float) -> None:
+    def _question_key(self, rank: int) -> str:
+        return f"ferrion/question/{self.generation}/{rank}"
+
+    def _find_name(self, topic: str, seconds: float) -> str:
+        random = secrets.token_hex(8)
+        if self.rank == 0:
+            return random
+        self._store.set(self._question_key(self.rank), random)
+        self._await([key := f"ferrion/answer/{random}"], topic, seconds)
+        return str(self._store.get(key).decode())
+
+    def _answer(self) -> None:
+        for rank in range(1, self.size):
+            if not self._store.check([self._key(1, rank)]) and self._store.check([self._question_key(rank)]):
+                self._store.set(
+                    f"ferrion/answer/{self._store.get(self._question_key(rank)).decode()}", self._name
+                )
+
+    def _await(
+        self, keys: list[str], topic: str, seconds: float, meanwhile: Callable[[], None] | None = None
+    ) -> None:
+        """`keys` has one for each rank from 0 on."""
         deadline, nap = time.monotonic() + seconds, _FIRST_NAP
         while not self._store.check(keys):
+            if meanwhile:
+                meanwhile()
             if time.monotonic() > deadline:
                 late = [rank for rank, key in enumerate(keys) if not self._store.check([key])]
                 if late:

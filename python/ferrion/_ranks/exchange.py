@@ -9,24 +9,29 @@ from typing import Any
 import torch
 
 from .. import exc
-from . import pytorch_memory, segments
+from . import nvshmem_memory, pytorch_memory, segments, simulation
 from .members import Members
 
 cpu_pad_size = 1 << 20
 """Pages that no barrier touches cost nothing."""
 
 _segments: dict[int, segments.Segment] = {}
-_on_gpu: set[int] = set()
+_gpu_pad_sizes: dict[int, int] = {}
 """These go by the address of this rank's storage, and last as long as that does."""
+
+Parts = tuple[list[torch.Tensor], list[torch.Tensor], Any]
+"""Every rank's buffer and pad, and PyTorch's handle if there is one."""
 
 
 def allocate(size: int, device: torch.device) -> torch.Tensor:
     if device.type == "cuda":
-        # Not from PyTorch's pool, where ranks that free in different orders are given unrelated buffers.
-        allocator = pytorch_memory.torch_symm_mem()._SymmetricMemory
-        memory: torch.Tensor = allocator.empty_strided_p2p([max(size, 1)], [1], torch.uint8, device)
-        _on_gpu.add(memory.data_ptr())
-        weakref.finalize(memory.untyped_storage(), _on_gpu.discard, memory.data_ptr())
+        size, pad_size = max(size, 1), pytorch_memory.pad_size()
+        if nvshmem_memory.is_in_use(device):
+            memory = nvshmem_memory.allocate(size, pad_size, device)
+        else:
+            memory = pytorch_memory.allocate(size, device)
+        _gpu_pad_sizes[memory.data_ptr()] = pad_size
+        weakref.finalize(memory.untyped_storage(), _gpu_pad_sizes.pop, memory.data_ptr(), None)
         return memory
     if device.type != "cpu":
         raise exc.Unsupported(f"there is no symmetric memory on {device}", "Use an NVIDIA GPU or the CPU.")
@@ -37,36 +42,54 @@ def allocate(size: int, device: torch.device) -> torch.Tensor:
     return memory
 
 
-def exchange(tensor: torch.Tensor, group: Members) -> tuple[list[torch.Tensor], list[torch.Tensor], Any]:
-    """Every rank's buffer and pad, and PyTorch's handle if there is one."""
-    if group.stranger() is not None and not _is_nvshmems(tensor.device, group):
-        group.require_one_node()
+def can_exchange(device: torch.device, group: Members) -> bool:
+    """NVSHMEM also reaches other nodes, but it numbers the ranks of the world."""
+    if group.topology(device).obstacle is None:
+        return True
+    return group.spans_nodes and group.is_world and nvshmem_memory.is_in_use(device)
+
+
+def can_allocate(device: torch.device, group: Members) -> bool:
+    """Whether the ranks of `group` can allocate without the rest of the world."""
+    return group.is_world or not nvshmem_memory.is_in_use(device)
+
+
+def exchange(tensor: torch.Tensor, group: Members) -> Parts:
+    if not can_exchange(tensor.device, group):
+        raise group.out_of_reach(tensor.device)
+    storage = tensor.untyped_storage()
+    segment, pad_size = _segments.get(storage.data_ptr()), _gpu_pad_sizes.get(storage.data_ptr())
     facts = {
         "its device": tensor.device.type,
         "its shape": list(tensor.shape),
         "its dtype": str(tensor.dtype),
-        "its size in bytes": tensor.untyped_storage().nbytes(),
+        "its size in bytes": storage.nbytes(),
+        "the size of its signal pad": segment.description.pad_size if segment else pad_size,
     }
-    segment = _segments.get(tensor.untyped_storage().data_ptr())
-    facts["the size of its signal pad"] = segment and segment.description[-1]
+    if tensor.is_cuda:
+        torch.cuda.synchronize(tensor.device)  # The pad must have been cleared before a peer signals.
     group.board.agree("to exchange an allocation", facts, group.timeout)
+    if segment:
+        return _exchange_on_cpu(segment, group)
     if group.spans_nodes:
-        return _own_part(tensor, group)
-    return _exchange_on_cpu(segment, group) if segment else _exchange_on_gpu(tensor, group)
+        if pad_size is None:
+            raise not_symmetric(tensor, group)
+        return own_part(pytorch_memory.bytes_at(storage.data_ptr(), storage.nbytes(), tensor.device), group)
+    if pad_size and not can_allocate(tensor.device, group):
+        return *nvshmem_memory.parts(storage, pad_size, group), None
+    return _exchange_on_gpu(tensor, pad_size, group)
 
 
-def _is_nvshmems(device: torch.device, group: Members) -> bool:
-    """NVSHMEM numbers the ranks of the world, and all of them must make each of its allocations."""
-    is_world = group.process_group is torch.distributed.group.WORLD
-    return is_world and pytorch_memory.back_end(device) == "NVSHMEM"
-
-
-def _exchange_on_cpu(segment: segments.Segment, group: Members) -> tuple[list[Any], list[Any], None]:
-    descriptions = group.board.exchange("to name an allocation", segment.description, group.timeout)
+def _exchange_on_cpu(segment: segments.Segment, group: Members) -> Parts:
+    own = segment.description._replace(owner=torch.distributed.get_rank())
+    descriptions = list(
+        map(segments.Description._make, group.board.exchange("to name an allocation", own, group.timeout))
+    )
     parts, problem = [], None
     for rank, description in enumerate(descriptions):
         try:
             parts.append(segment.parts() if rank == group.rank else segments.attach(description))
+            simulation.watch(parts[-1][0], description, is_own=rank == group.rank)
         except (OSError, RuntimeError) as error:
             problem = f"rank {group.rank} cannot map the memory of rank {rank}: {error}"
     for problem in filter(None, group.board.exchange("to map an allocation", problem, group.timeout)):  # noqa: B020
@@ -74,27 +97,24 @@ def _exchange_on_cpu(segment: segments.Segment, group: Members) -> tuple[list[An
     return [buffer for buffer, _ in parts], [pad for _, pad in parts], None
 
 
-def _exchange_on_gpu(tensor: torch.Tensor, group: Members) -> tuple[list[Any], list[Any], Any]:
+def _exchange_on_gpu(tensor: torch.Tensor, pad_size: int | None, group: Members) -> Parts:
     if (native := pytorch_memory.rendezvous(tensor, group)) is None:
         raise not_symmetric(tensor, group)
     storage, ranks = tensor.untyped_storage(), range(group.size)
     offset = storage.data_ptr() - native.buffer_ptrs[group.rank]
     group.board.agree("to map an allocation", {"its place in PyTorch's pool": offset}, group.timeout)
     buffers = [native.get_buffer(rank, [storage.nbytes()], torch.uint8, offset) for rank in ranks]
-    return buffers, [native.get_signal_pad(rank).view(torch.uint8) for rank in ranks], native
+    # PyTorch gives a pad the size that is set now, whatever it was when the memory was allocated.
+    pad_size = pad_size or min(pytorch_memory.pad_size(), pytorch_memory.room_for_pad(native))
+    pads = [pytorch_memory.bytes_at(start, pad_size, tensor.device) for start in native.signal_pad_ptrs]
+    return buffers, pads, native
 
 
-def _own_part(tensor: torch.Tensor, group: Members) -> tuple[list[Any], list[Any], None]:
-    """NVSHMEM finds the other parts itself, and nothing signals through a pad."""
-    storage = tensor.untyped_storage()
-    if storage.data_ptr() not in _on_gpu:
-        raise not_symmetric(tensor, group)
-    # The handle must not keep the allocation alive.
-    place = storage.data_ptr(), tensor.device, storage.nbytes()
-    alias: Any = torch._C._construct_storage_from_data_pointer(*place)
-    buffers = [torch.empty(0, dtype=torch.uint8, device=tensor.device)] * group.size
+def own_part(buffer: torch.Tensor, group: Members) -> Parts:
+    """For memory whose other parts are not mapped. Nothing signals through its pad."""
+    buffers = [buffer.new_empty(0)] * group.size
     pads = list(buffers)
-    buffers[group.rank], pads[group.rank] = segments.over(alias, torch.uint8), pads[0].new_zeros(16)
+    buffers[group.rank], pads[group.rank] = buffer, buffer.new_zeros(16)
     return buffers, pads, None
 
 

@@ -11,9 +11,9 @@ import zlib
 
 from .. import exc
 
-KIND_SHIFT, RANK_SHIFT, SITE_SHIFT, PROGRAM_SHIFT = 12, 15, 27, 43
+KIND_SHIFT, RANK_SHIFT, SITE_SHIFT, PROGRAM_SHIFT = 12, 16, 28, 44
 MOST_RANKS = NO_RANK = (1 << KIND_SHIFT) - 1
-LAST_PROGRAM = (1 << 20) - 1
+LAST_PROGRAM = (1 << 19) - 1
 _SITE_MASK = (1 << (PROGRAM_SHIFT - SITE_SHIFT)) - 1
 
 _sites: dict[int, exc.Location] = {}
@@ -28,6 +28,9 @@ class Kind(enum.IntEnum):
     NO_SUCH_RANK = 4
     OUT_OF_RANGE = 5
     HOST_FAILED = 6
+    OVER_CAPACITY = 7
+    NO_SUCH_EXPERT = 8
+    RACE = 9
 
 
 def code(kind: Kind, blamed: int = 0) -> int:
@@ -43,9 +46,9 @@ def site(where: exc.Location | None) -> int:
     return tag
 
 
-def error(word: int, seconds: float) -> exc.RankError:
+def error(word: int, seconds: float) -> exc.BaseError:
     blamed, rank = word & NO_RANK, word >> RANK_SHIFT & NO_RANK
-    kind, where = Kind(word >> KIND_SHIFT & 7), _sites.get(word >> SITE_SHIFT & _SITE_MASK)
+    kind, where = Kind(word >> KIND_SHIFT & 15), _sites.get(word >> SITE_SHIFT & _SITE_MASK)
     who = f"program {word >> PROGRAM_SHIFT} of rank {rank}"
     if kind is Kind.LATE:
         awaited = "a signal" if blamed == NO_RANK else f"rank {blamed}"
@@ -55,9 +58,17 @@ def error(word: int, seconds: float) -> exc.RankError:
         return exc.RankDisagreement(cause, location=where)
     if kind is Kind.PAD_TOO_SMALL:
         return exc.SignalPadTooSmall(f"the signal pad has no room for {who}", location=where)
+    if kind is Kind.OVER_CAPACITY:
+        cause = f"rank {blamed} is sent more tokens than its capacity"
+        return exc.RankError(cause, f"Give `dispatch` a larger one. {exc.RankError.remedy}")
+    if kind is Kind.RACE:
+        return exc.SimulationFault(
+            f"the simulator has found a fault on rank {rank}", "See that rank's own error."
+        )
     cause = {
         Kind.NO_SUCH_RANK: f"{who} names a rank that is not in its group",
         Kind.OUT_OF_RANGE: f"{who} reaches past the end of a tensor",
+        Kind.NO_SUCH_EXPERT: "a token chooses an expert that no rank has",
         Kind.HOST_FAILED: f"rank {rank} has failed, and will not launch",
     }[kind]
-    return exc.RankError(cause, location=where)
+    return exc.RankError(cause, location=None if kind is Kind.NO_SUCH_EXPERT else where)

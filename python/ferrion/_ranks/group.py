@@ -6,7 +6,7 @@ import atexit
 import contextlib
 import ctypes
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,13 +14,13 @@ import torch.distributed as dist
 
 from .. import exc
 from .._log import logger
-from . import faults, segments
+from . import faults, nvshmem_memory, segments, simulation
 from .board import Board
-from .exchange import allocate, exchange
+from .exchange import allocate, can_allocate, can_exchange, exchange, own_part
 from .handle import Handle, registry
 from .members import Members
 
-CONTROL_BYTES = 1 << 20
+CONTROL_BYTES = nvshmem_memory.SPARE_BYTES
 _PAD_START = 256
 _ALONE = "<this process>"
 
@@ -32,10 +32,11 @@ class Control:
 
     def __init__(self, group: Group, buffers: Sequence[torch.Tensor], keep: object = None) -> None:
         words, pads = list(buffers), list(buffers)
-        for rank in group.mapped_ranks:
-            storage: Any = buffers[rank].untyped_storage()
-            words[rank] = segments.over(storage[:_PAD_START], torch.uint8)
-            pads[rank] = segments.over(storage[_PAD_START:], torch.uint8)
+        for rank, buffer in enumerate(buffers):
+            if buffer.numel():
+                storage: Any = buffer.untyped_storage()
+                words[rank] = segments.over(storage[:_PAD_START], torch.uint8)
+                pads[rank] = segments.over(storage[_PAD_START:], torch.uint8)
         self.group, self.handle = group, Handle(group, words, pads)
         self.word = self.handle.get_buffer(group.rank, [1], torch.int64)
         self.epochs = self.handle.get_signal_pad(group.rank, dtype=torch.int64)
@@ -59,10 +60,10 @@ class Control:
             self.reported = word
             raise faults.error(word, self.group.timeout)
 
-    def abort(self) -> None:
-        """Ends the waits of all ranks, because this one will not launch."""
-        word = faults.code(faults.Kind.HOST_FAILED) | self.handle.rank << faults.RANK_SHIFT
-        for rank in self.group.mapped_ranks:
+    def abort(self, kind: faults.Kind = faults.Kind.HOST_FAILED) -> None:
+        """Ends the waits of all ranks, because this one will not go on."""
+        word = faults.code(kind) | self.handle.rank << faults.RANK_SHIFT
+        for rank in self.handle.mapped_ranks:
             view = self.handle.get_buffer(rank, [1], torch.int64)
             view.masked_fill_(view == 0, word)
 
@@ -75,31 +76,57 @@ class Group(Members):
     def __init__(self, name: str, rank: int, size: int, board: Board, process_group: Any = None) -> None:
         super().__init__(name, rank, size, board, process_group)
         self.controls: dict[torch.device, Control] = {}
+        self.kept: dict[object, Any] = {}
+        """What the floors above keep for as long as the group lasts."""
+        self._node: Group | None = None
         _groups[name] = self
 
     def control(self, device: torch.device) -> Control:
         """The first call for a device is collective."""
-        if device not in self.controls and self.name == _ALONE:
-            with torch.inference_mode(False):
-                own = torch.zeros(CONTROL_BYTES, dtype=torch.uint8, device=device)
-            self.controls[device] = Control(self, [own], own)
         if device not in self.controls:
             with torch.inference_mode(False):
-                own = allocate(CONTROL_BYTES, device)
-            if own.is_cuda:
-                own.zero_()
-                torch.cuda.synchronize(device)
-            self.controls[device] = Control(self, exchange(own, self)[0], own)
+                self.controls[device] = self._new_control(device)
         return self.controls[device]
 
+    def _new_control(self, device: torch.device) -> Control:
+        if self.name != _ALONE and can_exchange(device, self):
+            if can_allocate(device, self):
+                own = allocate(CONTROL_BYTES, device)
+                return Control(self, exchange(own.zero_() if own.is_cuda else own, self)[0], own)
+            if (spare := nvshmem_memory.take_spare(self)) is not None:
+                return Control(self, nvshmem_memory.parts(spare.untyped_storage(), 0, self)[0], spare)
+        # A kernel can still wait for another stream, and tell its own host of a fault.
+        return Control(self, own_part(torch.zeros(CONTROL_BYTES, dtype=torch.uint8, device=device), self)[0])
+
+    def node(self) -> Group:
+        """The ranks of this rank's node, as a group."""
+        if self._node is None:
+            ranks = next(each for each in self.nodes if self.rank in each)
+            rank, size = ranks.index(self.rank), len(ranks)
+            store = dist.PrefixStore(f"node of {ranks[0]}", self.board.private_store())
+            self._node = Group(f"{self.name}/node", rank, size, Board(store, rank, size))
+        self._node.set_timeout(self.timeout)
+        return self._node
+
+    def _with_node(self) -> Iterator[Group]:
+        return filter(None, (self, self._node))
+
     def synchronize(self) -> None:
-        for control in self.controls.values():
-            control.synchronize()
+        for group in self._with_node():
+            for control in group.controls.values():
+                control.synchronize()
 
     def check(self) -> None:
         self.synchronize()
-        for control in self.controls.values():
-            control.check()
+        for group in self._with_node():
+            for control in group.controls.values():
+                control.check()
+
+    def reset(self) -> None:
+        for group in self._with_node():
+            group.board.start_afresh()
+        self.clear_signals(self.timeout)
+        simulation.note_meeting(self.name)
 
     def clear_signals(self, seconds: float) -> None:
         """Collective. Nothing may run while the pads are cleared, nor before all are."""
@@ -109,11 +136,12 @@ class Group(Members):
         self.board.exchange("to go on after a reset", None, seconds)
 
     def clear_own_signals(self) -> None:
-        for handle in list(self.handles):
-            handle.pad.zero_()
-        for control in self.controls.values():
-            control.word.zero_()
-            control.fault.value = control.reported = 0
+        for group in self._with_node():
+            for handle in list(group.handles):
+                handle.pad.zero_()
+            for control in group.controls.values():
+                control.word.zero_()
+                control.fault.value = control.reported = 0
         self.synchronize()
 
 
@@ -128,11 +156,14 @@ def known(name: object) -> Group | None:
     group = _groups.get(name)
     if group and not group.is_destroyed:
         return group
-    for process_group, each in dist.distributed_c10d._world.pg_names.items():
-        if name == each:
+    for each in _groups.values():
+        if each.is_destroyed:
+            each.kept.clear()
+    for process_group, its_name in dist.distributed_c10d._world.pg_names.items():
+        if name == its_name:
             rank, size = process_group.rank(), process_group.size()
             store = dist.distributed_c10d._get_process_group_store(process_group)
-            return Group(each, rank, size, Board(store, rank, size), process_group)
+            return Group(its_name, rank, size, Board(store, rank, size), process_group)
     return None
 
 

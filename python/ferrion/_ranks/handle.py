@@ -12,10 +12,14 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from .. import exc
+from . import simulation
 from .members import Members
+from .pytorch_memory import bytes_at
 from .segments import over
 
 _MOST_VIEWS = 256
+EVERY_RANK = -1
+"""The owner of a multicast mapping."""
 
 
 class Handle:
@@ -41,6 +45,7 @@ class Handle:
         self.buffer_size, self.signal_pad_size = buffers[self.rank].numel(), pads[self.rank].numel()
         self.buffer_ptrs = [buffer.data_ptr() for buffer in buffers]
         self.signal_pad_ptrs = [pad.data_ptr() for pad in pads]
+        self.mapped_ranks = [rank for rank, buffer in enumerate(buffers) if buffer.numel()]
         with torch.inference_mode(False), torch._C.DisableTorchFunction():
             self.buffer_table = torch.tensor(self.buffer_ptrs, device=self.device)
             self.pad_table = torch.tensor(self.signal_pad_ptrs, device=self.device)
@@ -54,15 +59,28 @@ class Handle:
         self.multicast_ptr: int = (
             multicast and multicast + self.buffer_ptrs[self.rank] - native.buffer_ptrs[self.rank]
         )
+        self._multicast: Any = None
+        if multicast:
+            self._multicast = bytes_at(self.multicast_ptr, self.buffer_size, self.device).untyped_storage()
         group.handles.add(self)
 
     def __repr__(self) -> str:
         return f"<symmetric memory of {self.buffer_size} bytes, rank {self.rank} of {self.world_size}>"
 
+    def mapped(self, rank: int) -> int:
+        """Raises unless this process maps the part of `rank`."""
+        if self.group.checked(rank) not in self.mapped_ranks:
+            raise self.group.out_of_reach(self.device)
+        return rank
+
+    def require_all_mapped(self) -> None:
+        if len(self.mapped_ranks) < self.world_size:
+            raise self.group.out_of_reach(self.device)
+
     def get_buffer(
         self, rank: int, sizes: Sequence[int], dtype: torch.dtype, storage_offset: int = 0
     ) -> torch.Tensor:
-        return _part(self._buffers[self.group.mapped(rank)], sizes, dtype, storage_offset)
+        return _part(self._buffers[self.mapped(rank)], sizes, dtype, storage_offset)
 
     def get_remote_tensor(self, peer: int, sizes: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return self.get_buffer(peer, sizes, dtype)
@@ -72,7 +90,7 @@ class Handle:
     ) -> torch.Tensor:
         dtype = dtype or torch.uint32
         sizes = sizes or [self.signal_pad_size // dtype.itemsize - storage_offset]
-        return _part(self._pads[self.group.mapped(rank)], sizes, dtype, storage_offset)
+        return _part(self._pads[self.mapped(rank)], sizes, dtype, storage_offset)
 
     def barrier(self, channel: int = 0, timeout_ms: int = 0) -> None:
         """Work queued after it sees all that any rank queued before it."""
@@ -115,7 +133,7 @@ class Handle:
         """For each rank, what `tensor` is of this rank's buffer."""
         key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
         if (views := self._views.get(key)) is None:
-            self.group.require_one_node()
+            self.require_all_mapped()
             if len(self._views) >= _MOST_VIEWS:
                 self._views.clear()
             offset = (key[0] - self.buffer_ptrs[self.rank]) // tensor.element_size() if tensor.numel() else 0
@@ -123,8 +141,25 @@ class Handle:
             self._views[key] = views
         return views
 
+    def has_multimem(self) -> bool:
+        """A GPU's multicast mapping is used only once `ferrion doctor` has checked it. A simulated one always is."""
+        if self.device.type == "cuda":
+            return bool(self.multicast_ptr) and self.group.topology(self.device).findings.multimem_works
+        if not simulation.has_multimem() or len(self.mapped_ranks) < self.world_size:
+            return False
+        self._multicast = self._multicast or simulation.multicast_mapping(self.buffer_ptrs, self.buffer_size)
+        return True
+
+    def multicast_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        """`tensor` at the multicast address, where only `multimem` instructions may access it."""
+        assert self._multicast is not None
+        offset = (tensor.data_ptr() - self.buffer_ptrs[self.rank]) // tensor.element_size()
+        return over(self._multicast, tensor.dtype, offset, tensor.shape, tensor.stride())
+
     def regions(self) -> Iterator[Region]:
-        for rank in self.group.mapped_ranks:
+        if self.multicast_ptr:
+            yield Region(self.multicast_ptr, self.buffer_size, self, EVERY_RANK, False)
+        for rank in self.mapped_ranks:
             yield Region(self.buffer_ptrs[rank], self.buffer_size, self, rank, False)
             yield Region(self.signal_pad_ptrs[rank], self.signal_pad_size, self, rank, True)
 

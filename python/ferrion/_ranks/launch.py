@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 
+from .. import exc
 from . import group as groups
 from . import handle as handles
+from .faults import Kind
 from .group import Group
 from .handle import Handle, Region
 
@@ -30,7 +32,11 @@ class Link:
             group.rank,
             group.size,
             group.spans_nodes,
-            [(handle.signal_pad_size, handle.group is group) for handle in self.handles],
+            group.topology(device).findings.multimem_works if found else None,
+            [
+                (each.signal_pad_size, each.group is group, each.mapped_ranks, not each.multicast_ptr)
+                for each in self.handles
+            ],
             [(at, self.handles.index(each.handle), each.owner, each.is_pad) for at, each in found],
         )
         """A trace holds for as long as this does."""
@@ -38,7 +44,7 @@ class Link:
 
 class Views:
     """`views[position, form]` is an input's part on each rank. An ordinary tensor has one part, and so
-    has any in a group that spans nodes. The form "address" is this rank's, as a number.
+    has any in a group that spans nodes. The form "address" is this rank's, as a number, and "multicast" is the one view that reaches all parts.
     """
 
     __slots__ = ("_inputs", "_known", "_link")
@@ -54,6 +60,8 @@ class Views:
             tensor = tensor[position[1]] if position[1:] else tensor
             if form == "address":
                 return (tensor.data_ptr(),)
+            if form == "multicast":
+                return (self._link.regions[position].handle.multicast_like(tensor),)
             if form != "shaped":
                 if not tensor.is_contiguous():
                     raise KeyError(key)
@@ -125,7 +133,12 @@ class _Call:
             link = handles.registry.links[key] = Link(group, device, found)
         control = link.control
         control.check()
-        self._call.launch(root, (*inputs, link, Views(link, inputs)))
+        try:
+            self._call.launch(root, (*inputs, link, Views(link, inputs)))
+        except exc.SimulationFault:
+            control.check()  # A program that has given up waiting goes on unprotected.
+            control.abort(Kind.RACE)
+            raise
         control.check()
         if self._meets:
             control.handle.barrier()

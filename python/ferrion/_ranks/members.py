@@ -7,14 +7,16 @@ import itertools
 import math
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from .. import exc
 from . import faults, segments
 from .board import Board
+from .topology import Topology, survey
 
 DEFAULT_TIMEOUT = 60.0
 
@@ -37,9 +39,11 @@ class Members:
         # A process group that outlived `destroy_process_group` would keep threads that can abort the exit.
         self._process_group = process_group and weakref.ref(process_group)
         self.handles: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._nodes: list[str] | None = None
+        self.nodes: list[list[int]] = []
+        """The ranks of each."""
+        self.topologies: dict[torch.device, Topology] = {}
         self.spans_nodes = False
-        """It is known once `stranger` has been called, as it has before any memory is exchanged."""
+        """Like `nodes`, it is known once `stranger` has been called, as it has before any memory is exchanged."""
         self.set_timeout(os.environ.get("FERRION_RANK_TIMEOUT", "").strip() or DEFAULT_TIMEOUT)
 
     @property
@@ -50,6 +54,10 @@ class Members:
     def is_destroyed(self) -> bool:
         """PyTorch gives the names out again after `destroy_process_group`."""
         return bool(self._process_group) and self.process_group not in dist.distributed_c10d._world.pg_names
+
+    @property
+    def is_world(self) -> bool:
+        return self.process_group is not None and self.process_group is dist.group.WORLD
 
     def set_timeout(self, seconds: Any) -> None:
         self.timeout = _checked_timeout(seconds)
@@ -71,28 +79,37 @@ class Members:
 
     def stranger(self) -> int | None:
         """A rank that cannot share memory with rank 0. The first call is collective."""
-        if self._nodes is None:
-            self._nodes = self.board.exchange("to compare their nodes", segments.node(), self.timeout)
-            self.spans_nodes = len(set(self._nodes)) > 1
-        if not self.spans_nodes:
-            return None
-        return next(rank for rank, node in enumerate(self._nodes) if node != self._nodes[0])
+        if not self.nodes:
+            names = self.board.exchange("to compare their nodes", segments.node(), self.timeout)
+            self.nodes = [
+                [rank for rank, each in enumerate(names) if each == name] for name in dict.fromkeys(names)
+            ]
+            self.spans_nodes = len(self.nodes) > 1
+        return self.nodes[1][0] if self.spans_nodes else None
 
-    def require_one_node(self) -> None:
-        if self.spans_nodes:
-            raise exc.NotSymmetric(
-                f"rank {self.stranger()} is on another node than rank 0, where no load or store reaches",
-                "Use `ferrion.collectives`, or a group within one node. The GPUs of the world group can also "
-                "put, get and signal with `ferrion.nvshmem`, once PyTorch's back end for symmetric memory is "
-                "NVSHMEM.",
+    def topology(self, device: torch.device) -> Topology:
+        """The first call for a device is collective."""
+        if (found := self.topologies.get(device)) is None:
+            if (stranger := self.stranger()) is None:
+                found = survey(self.board, device, self.timeout)
+            else:
+                found = Topology(
+                    f"rank {stranger} is on another node than rank 0, where no load or store reaches"
+                )
+            self.topologies[device] = found
+        return found
+
+    def out_of_reach(self, device: torch.device) -> exc.NotSymmetric:
+        """Why some memory of the other ranks is not mapped."""
+        if (obstacle := self.topology(device).obstacle) is None:
+            return exc.NotSymmetric(
+                f"under NVSHMEM, rank {self.rank} has no memory of this sub-group on its other ranks",
+                "Allocate with `ferrion.symm_mem.empty` on all ranks of the world, before a sub-group's first kernel.",
             )
-
-    @property
-    def mapped_ranks(self) -> Sequence[int]:
-        return [self.rank] if self.spans_nodes else range(self.size)
-
-    def mapped(self, rank: int) -> int:
-        """Raises unless this process maps the memory of `rank`."""
-        if self.checked(rank) != self.rank:
-            self.require_one_node()
-        return rank
+        remedy = "Use `ferrion.collectives`, which then go through NCCL or Gloo, or a group whose ranks share memory."
+        if self.spans_nodes:
+            remedy += (
+                " The GPUs of the world group can also put, get and signal with `ferrion.nvshmem`, once PyTorch's"
+                " back end for symmetric memory is NVSHMEM."
+            )
+        return exc.NotSymmetric(obstacle, remedy)

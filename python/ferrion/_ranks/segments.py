@@ -13,7 +13,7 @@ import os
 import secrets
 import weakref
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -33,6 +33,30 @@ def node() -> str:
     return f"{_machine()} {os.environ.get('FERRION_NODE', '')}"
 
 
+class Description(NamedTuple):
+    """What another process needs to map a segment."""
+
+    process: int
+    descriptor: int
+    name: str
+    size: int
+    pad_size: int
+    owner: int = 0
+    """Its rank in the world."""
+
+    @property
+    def pad_start(self) -> int:
+        return (self.size // mmap.PAGESIZE + 1) * mmap.PAGESIZE
+
+    @property
+    def length(self) -> int:
+        return self.pad_start + self.pad_size
+
+    @property
+    def path(self) -> str:
+        return f"/proc/{int(self.process)}/fd/{int(self.descriptor)}"
+
+
 class Segment:
     """A buffer, and a signal pad of zeros on the pages after it."""
 
@@ -44,40 +68,35 @@ class Segment:
             descriptor = os.memfd_create(name)
             weakref.finalize(self, os.close, descriptor)
             os.fchmod(descriptor, 0o600)
-            os.ftruncate(descriptor, _pad_start(size) + pad_size)
+            self.description = Description(os.getpid(), descriptor, name, size, pad_size)
+            os.ftruncate(descriptor, self.description.length)
         except OSError as error:
             raise exc.DeviceError(f"cannot allocate {size} bytes of symmetric memory: {error}") from error
-        self.description: list[Any] = [os.getpid(), descriptor, name, size, pad_size]
-        self._storage = _map(*self.description)
+        self._storage = _map(self.description)
 
     def parts(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The buffer and the pad, as bytes. Each call gives storage objects of their own."""
-        return _parts(self._storage, *self.description[3:])
+        return _parts(self._storage, self.description)
 
 
-def attach(description: list[Any]) -> tuple[torch.Tensor, torch.Tensor]:
+def attach(description: Description) -> tuple[torch.Tensor, torch.Tensor]:
     """The parts of another process's segment."""
-    return _parts(_map(*description), *description[3:])
+    return _parts(_map(description), description)
 
 
-def _pad_start(size: int) -> int:
-    return (size // mmap.PAGESIZE + 1) * mmap.PAGESIZE
-
-
-def _map(process: int, descriptor: int, name: str, size: int, pad_size: int) -> torch.UntypedStorage:
-    path = f"/proc/{int(process)}/fd/{int(descriptor)}"
+def _map(description: Description) -> torch.UntypedStorage:
     # The number may stand for another file by now.
-    if not os.readlink(path).startswith(f"/memfd:{name}"):
-        raise FileNotFoundError(f"process {process} has freed the allocation")
+    if not os.readlink(description.path).startswith(f"/memfd:{description.name}"):
+        raise FileNotFoundError(f"process {description.process} has freed the allocation")
     whole = torch.from_file(
-        path, shared=True, size=_pad_start(size) + pad_size, dtype=torch.uint8, device="cpu"
+        description.path, shared=True, size=description.length, dtype=torch.uint8, device="cpu"
     )
     return whole.untyped_storage()
 
 
-def _parts(storage: Any, size: int, pad_size: int) -> tuple[torch.Tensor, torch.Tensor]:
+def _parts(storage: Any, description: Description) -> tuple[torch.Tensor, torch.Tensor]:
     # An empty buffer still needs an address by which it is found.
-    buffer, pad = storage[: max(size, 1)], storage[_pad_start(size) :][:pad_size]
+    buffer, pad = storage[: max(description.size, 1)], storage[description.pad_start :]
     return over(buffer, torch.uint8), over(pad, torch.uint8)
 
 

@@ -22,6 +22,7 @@ import torch
 from .. import _native, exc
 from .._guards import Path, Shared, Step, Trace, follow
 from .._ranks import faults, handle
+from .._ranks.exchange import can_exchange
 from .._ranks.faults import Kind
 from .context import current
 from .functions import creation
@@ -38,6 +39,8 @@ COLLECTIVE_MARK = "_ferrion_is_collective"
 
 # Ranks often outnumber cores, so a wait spins for a few microseconds, then yields, and then sleeps.
 _SPINS, _YIELDING_NS, _LONGEST_NAP_NS = 64, 200_000, 2_000_000
+
+_MULTIMEM_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 Attempt = Callable[..., tuple[Sequence[Any], Any]]
 """Takes a wait's state, polls once, and gives the next state and a code of `faults`."""
@@ -212,8 +215,7 @@ class Ranks:
         """The part of `tensor` on `rank`; as it is, "flat", or as "bytes". Only here may it be ordinary."""
         key = (self._position(tensor), form)
         if rank is not None:
-            self.region(tensor)
-            self.link.group.mapped(rank)
+            self.region(tensor).handle.mapped(rank)
         try:
             with torch._C.DisableTorchFunction():
                 parts = len(self._views[key])
@@ -221,6 +223,17 @@ class Ranks:
             raise exc.InvalidAPIUsage(f"`{tensor.name}` is not contiguous") from None
         part = 0 if parts == 1 else self.rank if rank is None else rank
         return self._tensor(f"{tensor.name}_{part}", (*self._in_views(key), ("item", part)))
+
+    def multicast(self, tensor: Any) -> HostTensor | None:
+        """The symmetric `tensor` at its multicast address, if `multimem` instructions are to be used on it."""
+        owner = self.region(tensor).handle
+        with torch._C.DisableTorchFunction():
+            if tensor.dtype not in _MULTIMEM_DTYPES or not owner.has_multimem():
+                return None
+        key = (self._position(tensor), "multicast")
+        view = self._tensor(f"{tensor.name}_everywhere", (*self._in_views(key), ("item", 0)))
+        _native.multicast(builder(), view.as_parameter())
+        return view
 
     def _in_views(self, key: tuple[Position, str]) -> Path:
         return ("item", len(self._values) - 1), ("item", key)
@@ -233,12 +246,13 @@ class Ranks:
 
     def epochs(self) -> tuple[HostTensor, Any]:
         """The group's own pad as 64-bit words, and its address."""
+        if not can_exchange(self.link.control.handle.device, self.link.group):
+            raise self.link.group.out_of_reach(self.link.control.handle.device)
         words = self._tensor("epochs", self._linked("control", "epochs"))
         return words, self._scalar("epochs_address", self._linked("handles", 0, "signal_pad_ptrs", self.rank))
 
     def pad(self, of: Any = None) -> Pad:
         """The pad of a symmetric tensor or of a `signal_pad_ptrs_dev`; for `None`, the group's own."""
-        self.link.group.require_one_node()
         if isinstance(of, (int, Scalar)):
             address = builder().example(unwrap(of))
             given = ((self._values[at[0]], each) for at, each in self.link.regions.items())
@@ -250,6 +264,7 @@ class Ranks:
             owner = region.handle
         else:
             owner = self.link.control.handle if of is None else self.region(of, may_be_pad=True).handle
+        owner.require_all_mapped()
         index = self.link.handles.index(owner)
         words = self._tensor("signal_pad", self._linked("handles", index, "pad"))
         table = self._tensor("signal_pads", self._linked("handles", index, "pad_table"))
@@ -289,9 +304,9 @@ class Ranks:
         self.require(holds, Kind.NO_SUCH_RANK)
         return holds
 
-    def require(self, holds: Any, kind: Kind) -> None:
+    def require(self, holds: Any, kind: Kind, blamed: Any = 0) -> None:
         with when(holds ^ True):
-            self._give_up(number(faults.code(kind), torch.int32))
+            self._give_up(number(blamed | faults.code(kind), torch.int32))
 
     def _fault_word(self) -> HostTensor:
         return self._tensor("fault", self._linked("control", "word"))
@@ -305,17 +320,26 @@ class Ranks:
             | origin
             | minimum(self.place[0], faults.LAST_PROGRAM) << faults.PROGRAM_SHIFT
         )
-        everyone = own.as_parameter(), unwrap(table[self.rank if self.spans_nodes else self.lanes()])
-        atomic("cas", everyone, [0], word, "relaxed", expected=0, mask=code != 0)
+        mapped = self.link.control.handle.mapped_ranks
+        first, last = (0, self.size) if len(mapped) == self.size else (self.rank, self.rank + 1)
+        rank = wrap(builder().begin_grid_loop(first, last, 1, [])[0])
+        atomic(
+            "cas", (own.as_parameter(), unwrap(table[rank])), [0], word, "relaxed", expected=0, mask=code != 0
+        )
+        builder().end_loop([], [])
         _native.fence(builder())
-        first = atomic("or", own, [0], 0, "relaxed")
-        builder().store((own.as_parameter(), number(self._record).value), [0], first.value, None)
+        earliest = atomic("or", own, [0], 0, "relaxed")
+        builder().store((own.as_parameter(), number(self._record).value), [0], earliest.value, None)
 
-    def wait(self, attempt: Attempt, state: Sequence[Any]) -> list[Any]:
-        """Repeats `attempt` while it gives the code of being late, and gives its last state."""
-        start = [number(True, torch.bool), number(0, torch.int32), *map(number, (0, 0, 0, 0)), *state]
+    def wait(self, attempt: Attempt, state: Sequence[Any]) -> None:
+        """Repeats `attempt` while it gives the code of being late.
+
+        All of it is one loop without results, which adds only scalars to those of `attempt`. So where that
+        only reads one flag, a GPU's producer warp can run it too.
+        """
+        start = [number(True, torch.bool), *map(number, (0, 0, 0)), *state]
         goes_on = builder().begin_while([unwrap(each) for each in start])[0]
-        _, _, _, turn, since, waited, *state = map(wrap, builder().begin_while_body(goes_on))
+        _, turn, since, waited, *state = map(wrap, builder().begin_while_body(goes_on))
         state, code = attempt(*state)
         code = code.to(torch.int32)
         fault = atomic("or", self._fault_word(), [0], 0, "relaxed")
@@ -326,11 +350,10 @@ class Ranks:
         now = wrap(builder().end_if([unwrap(now)], [unwrap(since)], ["now"])[0])
         since = torch.where(turn == 0, now, since)
         waited = now - since
-        following = [is_late & (waited < self._timeout), code, fault, turn + 1, since, waited, *state]
-        _, code, fault, _, _, _, *state = map(wrap, builder().end_loop(list(map(unwrap, following)), []))
-        with when((code != 0) | (fault != 0)):
+        tries_again = is_late & (waited < self._timeout)
+        with when(~tries_again & ((code != 0) | (fault != 0))):
             self._give_up(code)
-        return state
+        builder().end_loop([unwrap(each) for each in (tries_again, turn + 1, since, waited, *state)], [])
 
 
 def _nap(turn: Any, waited: Any) -> Any:

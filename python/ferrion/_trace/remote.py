@@ -125,17 +125,22 @@ def checked_flags(flags: Any) -> HostTensor:
     return flags
 
 
-def inside(flags: HostTensor, index: Sequence[Any]) -> Any:
-    """Whether the numbers in `index` are in range. It is a fault if not, and nothing is accessed."""
+def _in_range(flags: HostTensor, index: Sequence[Any]) -> Any:
+    """Whether the numbers in `index` are in range; `None` if that is certain."""
     holds = True
     for item, size in zip(index, flags.shape, strict=False):
         if not isinstance(item, slice) and getattr(item, "ndim", 0) == 0 and not hasattr(item, "_tile_range"):
             holds = holds & (item >= 0) & (item < size)
     if holds is False:
         raise exc.InvalidAPIUsage(f"{list(index)} is outside `{flags.name}`")
-    if holds is not True:
-        ranks().require(holds, Kind.OUT_OF_RANGE)
     return None if holds is True else holds
+
+
+def inside(flags: HostTensor, index: Sequence[Any]) -> Any:
+    """As `_in_range`. It is a fault if they are not, and nothing is accessed."""
+    if (holds := _in_range(flags, index)) is not None:
+        ranks().require(holds, Kind.OUT_OF_RANGE)
+    return holds
 
 
 def post(flags: Any, index: Sequence[Any], value: Any, rank: Any, op: object, order: str) -> None:
@@ -162,21 +167,56 @@ def wait(
     flags: Any, index: Sequence[Any], value: Any = 1, *, compare: str = "eq", update: Any = None
 ) -> None:
     """Waits until each element of `flags[index]` compares so with `value`, and then sets it to `update`."""
-    holds, is_inside = choice("comparison", compare, _COMPARISONS), inside(checked_flags(flags), index)
+    holds, is_inside = choice("comparison", compare, _COMPARISONS), _in_range(checked_flags(flags), index)
     if update is not None and compare != "eq":
         raise exc.InvalidAPIUsage('`update` needs `compare="eq"`', "Follow the wait with `hl.atomic_add`.")
 
     def attempt(pending: Any) -> tuple[list[Any], Any]:
+        pending = pending if is_inside is None else pending & is_inside
         if update is None:
             seen = atomic("or", flags, index, 0, "acquire", mask=pending)
         else:
             seen = atomic("cas", flags, index, update, "acquire", expected=value, mask=pending)
         pending = pending & ~holds(seen, value)
-        return [pending], torch.where(pending.any(), faults.code(Kind.LATE, faults.NO_RANK), 0)
+        code = torch.where(pending.any(), faults.code(Kind.LATE, faults.NO_RANK), 0)
+        if is_inside is not None:
+            code = torch.where(number(is_inside, torch.bool), code, faults.code(Kind.OUT_OF_RANGE))
+        return [pending], code
 
     ranks().shares_all = True
-    pending = torch.ones_like(flags[tuple(index)], dtype=torch.bool)
-    ranks().wait(attempt, [pending if is_inside is None else pending & is_inside])
+    ranks().wait(attempt, [torch.ones_like(flags[tuple(index)], dtype=torch.bool)])
+
+
+@operation(collective=True)
+def multimem_load(tensor: Any, index: Sequence[Any], extra_mask: Any = None) -> Any:
+    """The sum over all ranks of the symmetric `tensor[index]`. Narrow floats are summed in float32."""
+    group = ranks()
+    if (everywhere := group.multicast(tensor)) is not None:
+        return everywhere.load_block(index, extra_mask)
+    wide = torch.float32 if tensor.is_floating_point() and tensor.element_size() < 4 else tensor.dtype
+    first, *others = (
+        group.view(tensor, rank).load_block(index, extra_mask).to(wide) for rank in range(group.size)
+    )
+    return sum(others, first).to(tensor.dtype)
+
+
+@operation(collective=True)
+def multimem_store(tensor: Any, index: Sequence[Any], value: Any, extra_mask: Any = None) -> None:
+    """Sets the symmetric `tensor[index]` on all ranks."""
+    group = ranks()
+    everywhere = group.multicast(tensor)
+    for part in (
+        [group.view(tensor, rank) for rank in range(group.size)] if everywhere is None else [everywhere]
+    ):
+        part.store_block(index, value, extra_mask)
+
+
+def require_capacity(holds: Any, rank: Any) -> None:
+    ranks().require(holds, Kind.OVER_CAPACITY, rank)
+
+
+def require_expert(holds: Any) -> None:
+    ranks().require(holds, Kind.NO_SUCH_EXPERT)
 
 
 class RemoteCopy:

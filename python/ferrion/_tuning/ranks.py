@@ -111,10 +111,12 @@ class _GroupMemory(PrivateMemory):
         return True  # So a sample is one call on every rank.
 
     def is_compared(self, storage: torch.UntypedStorage, span: range) -> bool:
-        """Signals are not. Other ranks' memory is: all have finished, and none resets before all meet."""
+        """Signals are not, nor is a multicast mapping. Other ranks' memory is: all have finished, and none resets before all meet."""
         region = handle.registry.find(storage.data_ptr() + span.start)
-        controls = groups.of(region.handle).controls.values() if region else ()
-        return not (region and (region.is_pad or any(region.handle is each.handle for each in controls)))
+        if region is None:
+            return True
+        is_control = any(region.handle is each.handle for each in groups.of(region.handle).controls.values())
+        return not (is_control or region.is_pad or region.owner == handle.EVERY_RANK)
 
     def before_step(self, launches: bool) -> None:
         """All ranks meet once after each launch, as late as they can so that it is not timed."""
@@ -165,8 +167,8 @@ class GroupSession(Session):
         self._shared = [trace.shared for trace in self.first_outline.traces if trace.shared]
         self._votes = _Votes(self._shared[0].link)
         self._built: dict[str, _native.Built] = {}
-        if self._votes.group.spans_nodes:
-            changes |= self.untimed()  # A candidate that fails could not end the other nodes' waits.
+        if len(self._votes.control.handle.mapped_ranks) < self._votes.group.size:
+            changes |= self.untimed()  # A candidate that fails could not end the other ranks' waits.
         with _with_barriers():
             self._agree(changes)
             return self._lead(changes) if self._votes.group.board.rank == 0 else self._follow()

@@ -37,9 +37,12 @@ class Carving(NamedTuple):
         self.handle.signal("barrier", self.handle.rank, token=zlib.crc32(repr(facts).encode()) >> 1 | 1)
 
 
-_kept: dict[tuple[Group, torch.device], list[torch.Tensor]] = {}
-"""The last is the largest. The others stay, since a CUDA graph may use them."""
-_in_kept: dict[tuple[Group, torch.device, Layout], Carving] = {}
+class _Kept(NamedTuple):
+    tensors: list[torch.Tensor]
+    """The last is the largest. The others stay, since a CUDA graph may use them."""
+    carvings: dict[Layout, Carving]
+
+
 _in_callers: weakref.WeakKeyDictionary[Handle, dict[object, list[Parts]]] = weakref.WeakKeyDictionary()
 
 
@@ -54,11 +57,12 @@ def carve(
     device = x.device
     if workspace is not None:
         return _carve_callers(group, layout, workspace, device, (x, *others))
-    if (found := _in_kept.get((group, device, layout))) is None:
-        handle = _keep(group, device, sum(_sizes(layout)))
-        if len(_in_kept) >= _MOST_LAYOUTS:
-            _in_kept.clear()
-        found = _in_kept[group, device, layout] = Carving(handle, _buffers(handle, 0, layout))
+    kept = group.kept.get((_Kept, device)) or group.kept.setdefault((_Kept, device), _Kept([], {}))
+    if (found := kept.carvings.get(layout)) is None:
+        handle = _keep(group, kept, device, sum(_sizes(layout)))
+        if len(kept.carvings) >= _MOST_LAYOUTS:
+            kept.carvings.clear()
+        found = kept.carvings[layout] = Carving(handle, _buffers(handle, 0, layout))
     return found
 
 
@@ -77,15 +81,14 @@ def _buffers(handle: Handle, start: int, layout: Layout) -> list[Parts]:
     return buffers
 
 
-def _keep(group: Group, device: torch.device, size: int) -> Handle:
-    kept = _kept.setdefault((group, device), [])
-    if not kept or kept[-1].nbytes < size:
+def _keep(group: Group, kept: _Kept, device: torch.device, size: int) -> Handle:
+    if not kept.tensors or kept.tensors[-1].nbytes < size:
         larger = symm_mem.empty(max(next_power_of_2(size), _LEAST_BYTES), dtype=torch.uint8, device=device)
         symm_mem.rendezvous(larger, group.name)
-        kept.append(larger)
+        kept.tensors.append(larger)
         # Ranks must use one workspace for a layout, whichever of them has seen it before.
-        _in_kept.clear()
-    return symm_mem.rendezvous(kept[-1], group.name)
+        kept.carvings.clear()
+    return symm_mem.rendezvous(kept.tensors[-1], group.name)
 
 
 def _carve_callers(

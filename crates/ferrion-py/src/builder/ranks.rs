@@ -7,6 +7,7 @@ use pyo3::prelude::*;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(share, module)?)?;
+    module.add_function(wrap_pyfunction!(multicast, module)?)?;
     module.add_function(wrap_pyfunction!(fence, module)?)?;
     module.add_function(wrap_pyfunction!(pause, module)?)?;
     module.add_function(wrap_pyfunction!(network, module)?)?;
@@ -18,6 +19,11 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 #[pyfunction]
 fn share(builder: &mut Builder, tensor: usize) {
     builder.inner.share(Tensor::new(tensor));
+}
+
+#[pyfunction]
+fn multicast(builder: &mut Builder, tensor: usize) {
+    builder.inner.multicast(Tensor::new(tensor));
 }
 
 #[pyfunction]

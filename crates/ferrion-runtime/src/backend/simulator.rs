@@ -1,5 +1,7 @@
 //! A GPU's code, run on the host.
 
+pub mod journal;
+
 use super::staging::on_host;
 use super::{Backend, Code, Generated, Launch};
 use crate::Cache;
@@ -75,7 +77,9 @@ impl Code for Simulated {
         // SAFETY: it asks what the caller has promised.
         unsafe {
             on_host(&self.kernel, launch, |memory| {
-                gpu::simulate(&self.compiled, memory, launch.scalars, host)
+                journal::as_rank(|rank| {
+                    gpu::simulate::simulate_as(rank, &self.compiled, memory, launch.scalars, host)
+                })
             })
         }
     }

@@ -1,11 +1,12 @@
 //! Loads, stores, atomics and `cp.async`, and the checked accesses that all statements are built on.
 
 use super::code::{Load, Reg};
+use super::ranks::{Launch, Proxy};
 use super::shadow::{Access, Hazard, Kind, PENDING, Record, Unit};
 use super::warp::{ALL, Lanes, Warp, lanes_of};
 use super::{Machine, Outcome, SHARED_BASE, require};
 use crate::gpu::thread::Space;
-use ferrion_ir::{AtomicOp, DType, Number, Span, Tensor, lanes};
+use ferrion_ir::{AtomicOp, DType, MemoryOrder, Number, Span, Tensor, lanes};
 
 /// Up to 16 bytes, the first lowest.
 pub(super) type Data = u128;
@@ -48,12 +49,7 @@ impl<'a> Machine<'a> {
             Unit::Wgmma => "a wgmma".into(),
             Unit::Tma => "a TMA copy".into(),
         };
-        let what = match record.kind {
-            Kind::Read => "reads",
-            Kind::Write => "writes",
-            Kind::Atomic => "atomically updates",
-        };
-        (who + &self.line(record.loc), what)
+        (who + &self.line(record.loc), record.kind.verb())
     }
 
     #[cold]
@@ -163,14 +159,48 @@ impl<'a> Machine<'a> {
         data: Data,
     ) -> Outcome<Data> {
         let (span, offset) = self.locate(at, bytes, &access)?;
-        let old = read_span(span, offset, bytes);
+        let mut old = read_span(span, offset, bytes);
+        let mut is_held = false;
+        if let Some(launch) = &self.launch {
+            old = Launch::found(&self.delayed, at.address, bytes, old);
+            is_held = launch.hold(&mut self.delayed, at.address, bytes, &access, data);
+        }
         self.record_global(block, at, bytes, Access { repeats: old == data, ..access })?;
-        if access.record.kind == Kind::Write {
+        if access.record.kind == Kind::Write && !is_held {
             for word in (0..bytes).step_by(8) {
                 span.write(offset + u64::from(word), bytes.min(8), (data >> (8 * word)) as u64);
             }
         }
         Ok(old)
+    }
+
+    /// A `multimem` access: the sum of every rank's elements of `dtype`, or a store to all.
+    fn multicast(
+        &mut self,
+        block: usize,
+        at: Pointer,
+        bytes: u32,
+        dtype: DType,
+        access: Access,
+        data: Data,
+    ) -> Outcome<Data> {
+        require!(bytes >= 4, "a multimem access cannot move {bytes} bytes");
+        self.locate(at, bytes, &access)?;
+        let members = self.launch.as_ref().and_then(|launch| launch.members(at.address));
+        let (members, access) = (
+            members.ok_or("a multimem access to an ordinary address")?,
+            Access { proxy: Proxy::Alias, ..access },
+        );
+        let mut sums = vec![0f32; (bytes / dtype.bytes()) as usize];
+        for address in members {
+            let found = self.global(block, Pointer { address, tensor: None }, bytes, access, data)?;
+            for (sum, part) in sums.iter_mut().zip(0..) {
+                let bits = low_bytes(found >> (part * dtype.bits()), dtype.bytes()) as u64;
+                *sum += f32::from_bits(Number::from_bits(dtype, bits).cast(DType::F32).bits() as u32);
+            }
+        }
+        let rounded = |sum: &f32| Number::from_bits(DType::F32, sum.to_bits().into()).cast(dtype).bits();
+        Ok(sums.iter().rev().fold(0, |data, sum| data << dtype.bits() | Data::from(rounded(sum))))
     }
 
     /// One lane's load or store in any space.
@@ -199,10 +229,19 @@ impl<'a> Machine<'a> {
             Space::ReadOnly => {
                 require!(access.record.kind == Kind::Read, "a store to read-only memory");
                 self.note_use(at, true)?;
-                self.locate(at, bytes, &access).map(|(span, offset)| read_span(span, offset, bytes))
+                let (span, offset) = self.locate(at, bytes, &access)?;
+                if let Some(launch) = &self.launch {
+                    launch.hold(
+                        &mut self.delayed,
+                        at.address,
+                        bytes,
+                        &Access { proxy: Proxy::ReadOnly, ..access },
+                        0,
+                    );
+                }
+                Ok(read_span(span, offset, bytes))
             }
-            #[allow(unreachable_patterns)]
-            _ => Err(format!("the simulator has no access to {space:?}")),
+            Space::Multicast(dtype) => self.multicast(warp.block, at, bytes, dtype, access, data),
         }
     }
 }
@@ -248,7 +287,7 @@ impl Machine<'_> {
     pub(super) fn atomic(
         &mut self,
         warp: &mut Warp,
-        op: AtomicOp,
+        how: (AtomicOp, MemoryOrder, bool),
         dtype: DType,
         arguments: &[Reg],
         into: Reg,
@@ -258,13 +297,13 @@ impl Machine<'_> {
             let number =
                 |&reg: &Reg| warp.read(reg, warp.active).map(|lanes| Number::from_bits(dtype, lanes[lane]));
             let (value, expected) = (number(&arguments[1])?, arguments.get(2).map(number).transpose()?);
-            let change = |old| lanes::atomic(op, old, value, expected);
-            olds[lane] = self.update(warp, lane, pointer(warp, arguments[0], lane)?, dtype, change)?.bits();
+            let at = pointer(warp, arguments[0], lane)?;
+            olds[lane] = self.update(warp, lane, at, how, value, expected)?.bits();
         }
         warp.write(into, &olds, ALL)
     }
 
-    pub(super) fn add_vector(&mut self, warp: &Warp, dtype: DType, arguments: &[Reg]) -> Outcome {
+    pub(super) fn add_vector(&mut self, warp: &mut Warp, dtype: DType, arguments: &[Reg]) -> Outcome {
         let bytes = dtype.bytes() * (arguments.len() as u32 - 1);
         require!(matches!(bytes, 4 | 8 | 16), "no atomic adds {bytes} bytes");
         for lane in lanes_of(warp.active) {
@@ -272,26 +311,35 @@ impl Machine<'_> {
             self.locate(at, bytes, &Access::by(warp, lane, Kind::Atomic, self.loc))?;
             for &value in &arguments[1..] {
                 let value = Number::from_bits(dtype, warp.read(value, warp.active)?[lane]);
-                self.update(warp, lane, at, dtype, |old| lanes::atomic(AtomicOp::Add, old, value, None))?;
+                self.update(warp, lane, at, (AtomicOp::Add, MemoryOrder::Relaxed, false), value, None)?;
                 at.address += u64::from(dtype.bytes());
             }
         }
         Ok(())
     }
 
-    /// One lane's atomic change of one element. It returns what was there.
+    /// One lane's atomic change of one element, by an operation, its order and whether its result is read. It
+    /// returns what was there.
     fn update(
         &mut self,
-        warp: &Warp,
+        warp: &mut Warp,
         lane: usize,
         at: Pointer,
-        dtype: DType,
-        change: impl Fn(Number) -> Number,
+        how: (AtomicOp, MemoryOrder, bool),
+        value: Number,
+        expected: Option<Number>,
     ) -> Outcome<Number> {
-        let access = Access::by(warp, lane, Kind::Atomic, self.loc);
+        let (access, dtype) = (Access::by(warp, lane, Kind::Atomic, self.loc), value.dtype());
         let (span, offset) = self.locate(at, dtype.bytes(), &access)?;
         self.record_global(warp.block, at, dtype.bytes(), access)?;
-        Ok(span.update(offset, dtype, change).expect("the bounds are checked"))
+        let change = |old| lanes::atomic(how.0, old, value, expected);
+        let update = || {
+            span.update(offset, dtype, change).map(|old| [old, change(old)]).expect("the bounds are checked")
+        };
+        match &mut self.launch {
+            Some(launch) => launch.atomic(&mut self.delayed, (warp, lane, self.loc), at.address, how, update),
+            None => Ok(update()[0]),
+        }
     }
 
     pub(super) fn async_copy(&mut self, warp: &mut Warp, bytes: u32, arguments: &[Reg]) -> Outcome {

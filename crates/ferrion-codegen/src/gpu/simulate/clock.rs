@@ -3,6 +3,7 @@
 //! An *agent* is a thread of the cluster, or something that works beside the threads: a warpgroup's tensor
 //! cores (its time counts wgmma groups), an mbarrier (phases) or a thread's TMA stores (bulk groups).
 
+use super::ranks::Sight;
 use std::cell::OnceCell;
 use std::rc::Rc;
 
@@ -12,6 +13,8 @@ pub(super) struct Clock {
     seen: Vec<u32>,
     /// For each thread, the time up to which its work is also behind a proxy fence.
     fenced: Vec<u32>,
+    /// What it knows of other clusters and ranks.
+    pub sight: Sight,
 }
 
 /// Where a barrier leaves its clock when it opens.
@@ -46,6 +49,7 @@ impl Clock {
     pub fn join(&mut self, other: &Clock) {
         raise_all(&mut self.seen, &other.seen);
         raise_all(&mut self.fenced, &other.fenced);
+        self.sight.join(&other.sight);
     }
 
     /// A proxy fence covers what its threads have done and all that they have seen.

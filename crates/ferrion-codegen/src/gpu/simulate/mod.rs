@@ -1,14 +1,15 @@
 //! Runs a compiled thread program on the CPU, and reports what would go wrong on a GPU.
 //!
-//! Clusters run one after another. Within one, the warps run one after another, each until it must wait, with the
+//! Clusters run one after another, but one that pauses in a wait lets the others go on. Within one, the warps run one after another, each until it must wait, with the
 //! lanes of a warp evaluated together. Asynchronous operations take effect at once. Races do not depend on
 //! that order of events: [`clock`] tracks what each thread is *guaranteed* to have seen, and [`shadow`]
-//! holds every access against it. Races between blocks on global memory are not looked for.
+//! holds every access against it. Races between clusters are looked for only in memory that [`ranks`] share.
 
 mod access;
 mod clock;
 mod code;
 mod matrix;
+mod ranks;
 mod shadow;
 mod sync;
 #[cfg(test)]
@@ -16,12 +17,17 @@ mod tests;
 mod tma;
 mod warp;
 
+pub use ranks::{Mapping, Meetings, Rank, Segment};
+
 use super::Compiled;
 use super::thread::{Stmt, WARP};
 use code::{Code, Op, Reg};
-use ferrion_ir::{DType, Error, ErrorKind, Host, Loc, Memory, Number, Result, SecondaryMap, Tensor};
+use ferrion_ir::{
+    DType, Error, ErrorKind, Host, Loc, Memory, MemoryOrder, Number, Result, SecondaryMap, Tensor,
+};
+use ranks::{Delayed, Launch};
 use shadow::Granule;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use sync::{Barrier, Mbarrier};
 use warp::{Warp, lanes_of};
 
@@ -29,6 +35,8 @@ use warp::{Warp, lanes_of};
 const SHARED_BASE: u64 = 1024;
 /// How many instructions a warp runs before the next one runs, if it does not have to wait.
 const SLICE: u32 = 1 << 14;
+/// In nanoseconds. Pauses grow with the time that a wait has taken.
+const LONG_NAP: i64 = 1_000_000;
 
 /// A fault is its description; the scheduler adds the place.
 type Outcome<T = ()> = std::result::Result<T, String>;
@@ -45,6 +53,17 @@ use require;
 
 /// Runs a launch of `compiled`. `scalars` holds each scalar parameter as [`Number::bits`].
 pub fn simulate(compiled: &Compiled, memory: &Memory, scalars: &[u64], host: &mut dyn Host) -> Result<()> {
+    simulate_as(None, compiled, memory, scalars, host)
+}
+
+/// The same, as a step of a rank whose host has had these meetings.
+pub fn simulate_as(
+    rank: Option<(&mut Rank, Meetings)>,
+    compiled: &Compiled,
+    memory: &Memory,
+    scalars: &[u64],
+    host: &mut dyn Host,
+) -> Result<()> {
     if memory.tensors() != compiled.program.tensors.len() || scalars.len() != compiled.program.scalars.len() {
         return Err(Error::internal("the simulator needs all of a kernel's arguments"));
     }
@@ -53,7 +72,12 @@ pub fn simulate(compiled: &Compiled, memory: &Memory, scalars: &[u64], host: &mu
     if block_count == 0 {
         return Ok(());
     }
+    let begin = |(rank, meetings)| Launch::begin(rank, meetings, &compiled.program, memory);
+    let launch = rank.map_or(Ok(None), begin).map_err(fault)?;
     let mut machine = Machine {
+        launch,
+        delayed: Delayed::default(),
+        pause: None,
         compiled,
         memory,
         scalars,
@@ -69,16 +93,54 @@ pub fn simulate(compiled: &Compiled, memory: &Memory, scalars: &[u64], host: &mu
         failure: None,
     };
     machine.check_launch().map_err(|cause| machine.fault(cause))?;
-    let warp_count = compiled.threads * compiled.cluster / WARP;
-    let mut warps = Vec::from_iter((0..warp_count).map(|number| Warp::new(number, compiled, &code)));
-    for first_block in (0..block_count).step_by(compiled.cluster as usize) {
-        machine.start_cluster(first_block);
-        warps.iter_mut().for_each(|warp| warp.start(&machine, &code));
+    let mut unstarted = (0..block_count).step_by(compiled.cluster as usize);
+    let (mut paused, mut spare) = (VecDeque::<Paused>::new(), None);
+    loop {
+        // Only a kernel whose blocks are all resident pauses. Most waits are over before another has to start.
+        let first_block =
+            if paused.back().is_none_or(|last| last.nap >= LONG_NAP) { unstarted.next() } else { None };
+        let mut warps = if let Some(first_block) = first_block {
+            let new = || {
+                Vec::from_iter(
+                    (0..compiled.threads * compiled.cluster / WARP).map(|it| Warp::new(it, compiled, &code)),
+                )
+            };
+            let mut warps = spare.take().unwrap_or_else(new);
+            machine.start_cluster(first_block);
+            warps.iter_mut().for_each(|warp| warp.start(&machine, &code));
+            warps
+        } else if let Some(mut cluster) = paused.pop_front() {
+            ferrion_ir::pause(cluster.nap / (paused.len() as i64 + 1));
+            machine.swap_cluster(&mut cluster);
+            cluster.warps
+        } else {
+            machine.launch.into_iter().for_each(Launch::end);
+            return Ok(());
+        };
         machine.run_cluster(&code, &mut warps)?;
-        // The order must not matter, so it is varied.
-        warps.reverse();
+        if let Some(nap) = machine.pause.take() {
+            let mut cluster = Paused { warps, nap, ..Paused::default() };
+            machine.swap_cluster(&mut cluster);
+            paused.push_back(cluster);
+        } else {
+            // The order must not matter, so it is varied.
+            warps.reverse();
+            spare = Some(warps);
+        }
     }
-    Ok(())
+}
+
+/// A cluster that waits for another one, or for another rank.
+#[derive(Default)]
+struct Paused {
+    first_block: u64,
+    blocks: Vec<Block>,
+    barrier: Barrier,
+    agents: u32,
+    delayed: Delayed,
+    warps: Vec<Warp>,
+    /// The nanoseconds for which it has asked to pause.
+    nap: i64,
 }
 
 #[derive(Default)]
@@ -109,6 +171,11 @@ struct Machine<'a> {
     scalars: &'a [u64],
     host: &'a mut dyn Host,
     block_count: u64,
+    /// If it shares memory with other ranks.
+    launch: Option<Launch<'a>>,
+    delayed: Delayed,
+    /// What the running cluster has asked to pause for.
+    pause: Option<i64>,
     first_block: u64,
     blocks: Vec<Block>,
     barrier: Barrier,
@@ -124,13 +191,18 @@ struct Machine<'a> {
 }
 
 fn fault(cause: String) -> Error {
-    Error::new(ErrorKind::SimulationFault, cause)
-        .remedy("Unless the kernel gives a wrong address or its programs race, this is a bug in Ferrion; please report it.")
+    let remedy = if cause.contains(ranks::UNPROTECTED) {
+        "Put `hl.rank_barrier`, or `hl.signal` and `hl.wait`, between the two programs that make these accesses."
+    } else {
+        "Unless the kernel gives a wrong address or its programs race, this is a bug in Ferrion; please report it."
+    };
+    Error::new(ErrorKind::SimulationFault, cause).remedy(remedy)
 }
 
 impl Machine<'_> {
     fn fault(&self, cause: String) -> Error {
-        fault(cause).at(&self.compiled.program.locations[self.loc])
+        let culprit = self.launch.as_ref().and_then(|launch| launch.culprit);
+        fault(cause).at(&self.compiled.program.locations[culprit.unwrap_or(self.loc)])
     }
 
     fn check_launch(&self) -> Outcome {
@@ -148,6 +220,7 @@ impl Machine<'_> {
 
     fn start_cluster(&mut self, first_block: u64) {
         self.first_block = first_block;
+        self.delayed = Delayed::of(first_block);
         self.barrier = Barrier::default();
         // The threads come first, then the tensor cores of each warpgroup.
         self.agents = self.wgmma_agent(self.compiled.cluster as usize, 0);
@@ -161,11 +234,20 @@ impl Machine<'_> {
         }
     }
 
+    fn swap_cluster(&mut self, other: &mut Paused) {
+        std::mem::swap(&mut self.first_block, &mut other.first_block);
+        std::mem::swap(&mut self.blocks, &mut other.blocks);
+        std::mem::swap(&mut self.barrier, &mut other.barrier);
+        std::mem::swap(&mut self.agents, &mut other.agents);
+        std::mem::swap(&mut self.delayed, &mut other.delayed);
+    }
+
     fn new_agent(&mut self) -> u32 {
         self.agents += 1;
         self.agents - 1
     }
 
+    /// Runs it to its end, or until it pauses.
     fn run_cluster(&mut self, code: &Code, warps: &mut [Warp]) -> Result<()> {
         while warps.iter().any(|warp| warp.next < code.instructions.len()) {
             let mut moved = false;
@@ -181,8 +263,12 @@ impl Machine<'_> {
                 return Err(self.deadlock(code, warps));
             }
             self.host.poll()?;
+            if self.pause.is_some() {
+                return Ok(());
+            }
         }
-        self.check_exit(warps).map_err(|cause| self.fault(cause))
+        let published = self.launch.as_mut().map_or(Ok(()), |launch| launch.end_cluster(&mut self.delayed));
+        published.and_then(|()| self.check_exit(warps)).map_err(|cause| self.fault(cause))
     }
 
     /// Whether the warp got any further.
@@ -198,6 +284,9 @@ impl Machine<'_> {
                         warp.next -= 1;
                         return Ok(count > 0);
                     }
+                    if matches!(stmt, Stmt::Pause { .. }) {
+                        return Ok(true);
+                    }
                 }
                 Op::Local(op) => warp.execute(op)?,
             }
@@ -209,12 +298,21 @@ impl Machine<'_> {
     fn execute(&mut self, warp: &mut Warp, stmt: &Stmt, arguments: &[Reg], into: Reg) -> Outcome<bool> {
         match *stmt {
             Stmt::Store { space, ref values, .. } => self.store(warp, space, values[0].dtype, arguments)?,
-            Stmt::Atomic { op, ref value, .. } => self.atomic(warp, op, value.dtype, arguments, into)?,
+            Stmt::Atomic { op, order, ref value, old, .. } => {
+                let is_read = old.is_some() || matches!(order, MemoryOrder::Acquire | MemoryOrder::AcqRel);
+                self.atomic(warp, (op, order, is_read), value.dtype, arguments, into)?;
+            }
             Stmt::AddVector { ref values, .. } => self.add_vector(warp, values[0].dtype, arguments)?,
             Stmt::Pause { .. } => {
                 let asked = warp.read(arguments[0], warp.active)?[warp.active.trailing_zeros() as usize];
-                warp.write(into, &[ferrion_ir::pause(asked as i64); _], warp::ALL)?;
+                self.pause = Some(asked as i64);
+                warp.write(into, &[ferrion_ir::pause(0); _], warp::ALL)?;
             }
+            Stmt::Fence => {
+                self.launch.as_mut().map_or(Ok(()), |launch| launch.fence(&mut self.delayed, warp))?
+            }
+            Stmt::GlobalProxyFence => warp.update_clocks(warp.active, |clock| clock.sight.fence_async()),
+            Stmt::AliasFence => warp.update_clocks(warp.active, |clock| clock.sight.fence_alias()),
             Stmt::AsyncCopy { bytes, .. } => self.async_copy(warp, bytes, arguments)?,
             Stmt::AsyncCommit => lanes_of(warp.active).for_each(|lane| warp.copy_groups[lane] += 1),
             Stmt::AsyncWait { pending } => self.async_wait(warp, pending),
@@ -255,13 +353,9 @@ impl Machine<'_> {
                 self.failure = lanes_of(warp.active).map(|lane| numbers[lane]).chain(self.failure).min();
             }
             Stmt::Print(ref parts) => self.print(warp, parts, arguments)?,
-            _ => self.order_globally(warp, stmt)?,
+            _ => unreachable!("`Code` deals with the other statements"),
         }
         Ok(true)
-    }
-
-    fn order_globally(&mut self, _warp: &mut Warp, _stmt: &Stmt) -> Outcome {
-        Ok(())
     }
 
     fn print(

@@ -1,6 +1,7 @@
 //! The accesses that each byte has had since its last write, and the rules that a new one must keep.
 
 use super::clock::Clock;
+use super::ranks::Proxy;
 use super::warp::{Mask, Warp, lanes_of};
 use ferrion_ir::Loc;
 
@@ -12,6 +13,16 @@ pub(super) enum Kind {
     Read,
     Write,
     Atomic,
+}
+
+impl Kind {
+    pub fn verb(self) -> &'static str {
+        match self {
+            Kind::Read => "reads",
+            Kind::Write => "writes",
+            Kind::Atomic => "atomically updates",
+        }
+    }
 }
 
 /// What makes an access. The last two go through the asynchronous proxy.
@@ -49,6 +60,7 @@ pub(super) struct Access<'a> {
     pub thread: u32,
     pub clock: &'a Clock,
     pub is_global: bool,
+    pub proxy: Proxy,
     /// Whether a write leaves the bytes as they are. Copies of a value may be written in any order.
     pub repeats: bool,
 }
@@ -69,13 +81,15 @@ impl<'a> Access<'a> {
             thread: warp.thread(lane),
             clock: &warp.clocks[lane],
             is_global: false,
+            proxy: Proxy::Generic,
             repeats: false,
         }
     }
 
     /// The same, made by `unit`, which is done when `agent` reaches `time`.
     pub fn through(self, unit: Unit, agent: u32, time: u32) -> Self {
-        Access { record: Record { first: agent, lanes: 1, time, unit, ..self.record }, ..self }
+        let proxy = if unit.is_async_proxy() { Proxy::Async } else { self.proxy };
+        Access { record: Record { first: agent, lanes: 1, time, unit, ..self.record }, proxy, ..self }
     }
 
     /// Whether `earlier` is sure to be over, and seen, when this starts.

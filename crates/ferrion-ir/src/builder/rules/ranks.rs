@@ -9,6 +9,12 @@ impl Builder {
         self.kernel.shared.insert(tensor);
     }
 
+    /// Notes that `tensor` lies at a multicast address.
+    pub fn multicast(&mut self, tensor: Tensor) {
+        self.share(tensor);
+        self.kernel.multicast.insert(tensor);
+    }
+
     pub fn fence(&mut self) {
         self.append(Op::Fence, Vec::new());
     }

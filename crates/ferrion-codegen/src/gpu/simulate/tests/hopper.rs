@@ -21,6 +21,7 @@ fn map(tensor: usize, [columns, rows]: [u32; 2], width: u32, swizzle_bytes: u32)
         strides,
         box_sizes: vec![width, 64],
         swizzle_bytes,
+        sum: None,
     }
 }
 
