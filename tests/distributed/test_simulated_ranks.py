@@ -97,7 +97,7 @@ def by_multimem(x, buffer, flaw: hl.constexpr, group: hl.ProcessGroupName):
         if nvshmem.my_pe() == 0:
             multimem_store(buffer, [tile], total)
         hl.rank_barrier(buffer)
-        out[tile] = buffer[tile]
+        out[tile] = (buffer[tile] + total) / 2
     return out
 
 

@@ -303,6 +303,9 @@ impl Machine<'_> {
                 self.atomic(warp, (op, order, is_read), value.dtype, arguments, into)?;
             }
             Stmt::AddVector { ref values, .. } => self.add_vector(warp, values[0].dtype, arguments)?,
+            Stmt::SharedAtomic { op, ref value, .. } => {
+                self.shared_atomic(warp, op, value.dtype, arguments, into)?;
+            }
             Stmt::Pause { .. } => {
                 let asked = warp.read(arguments[0], warp.active)?[warp.active.trailing_zeros() as usize];
                 self.pause = Some(asked as i64);
