@@ -269,6 +269,16 @@ class Expressions(Accesses):
         text, axes = self.choice(forms)
         self.define(value.but(text, axes=(*value.axes[:dim], *axes, *value.axes[dim + 1 :])))
 
+    def certain_sample(self):
+        """Only one category of each row has any weight."""
+        axis, index = self.pick(self.slices), self.recent(lambda var: len(var.axes) == 1 and not var.error)
+        require(axis not in index.axes and axis.extent <= 130)
+        union(index.axes, [axis])
+        weights = (
+            f"({index.within(100).to(int64).text}[:, None] % {axis.extent} == {axis.lanes}[None, :]) * 3.0"
+        )
+        self.define(Var(f"torch.multinomial({weights}, 1)[:, 0]", index.axes, int64, axis.extent))
+
     def operand(self, axes, dtype):
         """An operand of a dot, small enough that even fp8 tensor cores sum it exactly."""
         value = self.value_over(axes, dtype, whole=True).within(4 if dtype in FP8 else 8).to(dtype)

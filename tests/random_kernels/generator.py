@@ -5,7 +5,7 @@ the block size.
 """
 
 import re
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from torch import bfloat16, float16, float32, int32
@@ -14,6 +14,7 @@ from .accesses import reduced
 from .case import Line, render
 from .expressions import DOT_DTYPES, Expressions, sum_dtype
 from .host import HostCode
+from .jumps import Jumps
 from .scope import LIMIT, MAX_ELEMENTS, WIDE, Axis, Skip, Var, elements, require, shape_text, union
 from .strays import Strays
 
@@ -31,7 +32,7 @@ class Accumulator:
     """A root tile whose lanes each take only the lanes up to their own."""
 
 
-class Generator(Expressions, Strays, HostCode):
+class Generator(Expressions, Strays, Jumps, HostCode):
     def __init__(self, seed):
         super().__init__(seed)
         self.accumulators, self.states, self.depth = [], [], 0
@@ -63,6 +64,10 @@ class Generator(Expressions, Strays, HostCode):
             self.tile_loop: 6,
             self.scalar_loop: 2,
             self.branch: 2,
+            self.helper: 3,
+            self.jump: 3,
+            self.assertion: 0.5,
+            self.certain_sample: 0.4,
             self.update_state: 3,
             self.accumulate: 2,
             self.jagged: 0.5,
@@ -153,9 +158,8 @@ class Generator(Expressions, Strays, HostCode):
         causal = self.choice(self.tiles(self.roots)) if self.tiles(self.roots) and self.chance(0.12) else None
         axis = self.new_tile(causal.extent if causal else extent)
         size = self.size(axis.extent, varies=True)
-        bounds = self.choice(
-            [size] * 6 + [f"{min(self.randrange(4), axis.extent)}, {size}", self.loaded_count(axis.extent)]
-        )
+        loaded = [self.loaded_count(axis.extent), f"torch.floor({self.loaded_count(2 * axis.extent)} / 2)"]
+        bounds = self.choice([size] * 8 + [f"{min(self.randrange(4), axis.extent)}, {size}", *loaded])
         accumulators = [
             self.new_accumulator(causal) for _ in range(self.choice([0, 1, 1, 1, 2]) or bool(causal))
         ]
@@ -223,6 +227,8 @@ class Generator(Expressions, Strays, HostCode):
     def stateful_body(self, states):
         self.states += states
         self.statements(self.randint(1, 3))
+        if self.chance(0.3):
+            self.attempt(self.jump)
         for state in states:
             if self.chance(0.85):
                 self.attempt(lambda state=state: self.update_state(state))
@@ -239,8 +245,8 @@ class Generator(Expressions, Strays, HostCode):
             with self.block(
                 f"while {counter} < {self.loaded_count(trips)}:", Axis("1", "scalar", trips + 1, "")
             ):
-                self.stateful_body(states)
                 self.emit(f"{counter} = {counter} + 1")
+                self.stateful_body(states)
             return
         ranges = [
             f"range({trips})",
@@ -251,21 +257,15 @@ class Generator(Expressions, Strays, HostCode):
         ranges += [
             f"range({self.scalar()} % {trips + 1})",
             f"range({self.loaded_count(trips)})",
+            f"hl.grid(torch.ceil({self.loaded_count(2 * trips)} / 2))",
             f"hl.static_range({min(trips, 2)})",
         ]
         with self.block(f"for {name} in {self.choice(ranges)}:", axis):
             self.stateful_body(states)
 
     def branch(self):
-        states, scalar = self.new_states(), self.scalar()
-        conditions = [
-            f"{scalar} % 2 == 0",
-            f"{scalar} > 1 and {self.scalar()} < 4",
-            f"{self.loaded_count(2)} > 0",
-        ]
-        with suppress(Skip):
-            conditions += [f"{self.recent(lambda var: not var.axes and not var.error).text} > 0"] * 3
-        for header in [f"if {self.choice(conditions)}:", "else:"][: self.choice([1, 2])]:
+        states = self.new_states()
+        for header in [f"if {self.condition()}:", "else:"][: self.choice([1, 2])]:
             with self.block(header):
                 self.stateful_body(states)
 

@@ -4,7 +4,7 @@ import torch
 from torch import float32, int32, int64
 
 from .accesses import Accesses, as_list, reduced
-from .scope import WIDE, Var, require, subscript, union
+from .scope import WIDE, Var, elements, require, subscript, union
 
 
 def whole(axis):
@@ -73,12 +73,15 @@ class Strays(Accesses):
             self.emit(f"hl.atomic_max({self.tensor(int32, [count]).name}, [{text}], torch.full([], 9))")
 
     def paired(self):
-        """One element of each row of a tile."""
+        """One element, or one stretch, of each row of a tile."""
         row, count, dtype = self.pick(self.tiles()), self.extent(), self.choice(WIDE)
         label = self.loaded_index((row,), 0, count - 1)
-        tensor = self.tensor(dtype, [row.extent, count]).name
-        element = f"{tensor}«.tensor»[{row.name}«.index», {label.text}]"
+        between = [axis for axis in self.slices[1:2] if self.chance(0.5)]
+        axes = union([row], between)
+        require(count * elements(axes) <= 200_000)
+        tensor = self.tensor(dtype, [*(axis.extent for axis in axes), count]).name
+        element = f"{tensor}«.tensor»[{row.name}«.index», {':, ' * len(between)}{label.text}]"
         if self.may_write and self.roots + self.loops == [row] and self.chance(0.5):
             self.emit(f"{element} -= 1")
         else:
-            self.define(Var(element, (row,), dtype, 4))
+            self.define(Var(element, axes, dtype, 4))

@@ -8,14 +8,14 @@ import itertools
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
 
 from .. import exc
 from .._native import Value
-from .._trace import intrinsics, loops, low_level, openers, questions
+from .._trace import gradients, intrinsics, loops, low_level, openers, questions
 from .._trace.constructs import Nesting, Region, Unrolled, breaks_root_loop
 from .._trace.context import current
 from .._trace.control import Control
@@ -106,7 +106,7 @@ class EagerControl(Control):
         elif function is print or function is device_print:
             return print
         elif replaced := replacement(function):
-            return replaced
+            return self._apply if replaced is gradients.apply else replaced
         elif isinstance(function, MethodType):
             return MethodType(self.callee(function.__func__), function.__self__)
         elif isinstance(function, functools.partial):
@@ -124,6 +124,11 @@ class EagerControl(Control):
         if function is intrinsics.StackTensor:
             return self.callee(intrinsics.stacktensor_like)
         return function
+
+    def _apply(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        """Of a `torch.autograd.Function`. The trace has its derivative."""
+        parts = SimpleNamespace(forward=self.callee(function.forward), setup_context=function.setup_context)
+        return gradients.forward(parts, args, kwargs, gradients.Context(args))
 
     def _of_library(self, function: FunctionType) -> Callable[..., Any]:
         if function is intrinsics.stacktensor_like:

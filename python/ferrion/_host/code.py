@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .. import exc
 from .._eager import eager_host
 from .._guards import Path, Trace
 from .._integers import next_power_of_2
@@ -34,12 +35,19 @@ class HostCode:
         index_dtype: torch.dtype | None = None,
         dot_precision: str | None = None,
         fast_math: bool = False,
+        wide_quotients: bool = False,
         distributed: bool = False,
         eager: Mapping[str, Any] | None = None,
     ) -> None:
         """With `eager`, which is a config or empty, its root loops run in the eager mode."""
         source = source or remember_source(function)
-        rewritten = HostRewriter(source)
+        try:
+            rewritten = HostRewriter(source)
+        except RecursionError:
+            cause = f"`{function.__name__}` nests expressions too deeply for Python's recursion limit"
+            raise exc.LimitExceeded(
+                cause, "Split them into statements.", source.locate(source.parse())
+            ) from None
         self.function, self.statements = rewritten.function, rewritten.statements
         self.body = rewritten.function.__code__
         """What the frames of host code run."""
@@ -54,7 +62,13 @@ class HostCode:
             self._roots = [root._replace(copies=remote_copies(source)) for root in self._roots]
         rounds = next_power_of_2.__name__ in function.__code__.co_names
         self._options = Options(
-            function.__name__, static_shapes, index_dtype, dot_precision, fast_math, rounds
+            function.__name__,
+            static_shapes,
+            index_dtype,
+            dot_precision,
+            fast_math,
+            rounds,
+            wide_quotients=wide_quotients,
         )
         # Ranks wait for each other inside their launches, so a distributed kernel is only interpreted.
         if eager is not None and not self.distribution:

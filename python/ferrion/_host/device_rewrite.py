@@ -139,6 +139,9 @@ class _Rewriter:
         self._source, self._site_of, self._protected = source, site_of, protected
         self._expressions = ExpressionRewriter(source)
         self._liveness = Liveness(body)
+        # Each statement is asked about before it is rewritten, and once for each jump before it.
+        self._bound = functools.cache(lambda statement: bound_by([statement]))
+        self._read = functools.cache(lambda statement: read_by([statement]))
         self._depth = 0
         self._loops: list[str] = []
         """The variables that hold the open loops."""
@@ -220,13 +223,13 @@ class _Rewriter:
         self, nodes: list[ast.stmt], live: Names, inside: ast.stmt, loop: ast.stmt | None = None
     ) -> ast.expr:
         """For `nodes`, whose paths meet where `live` is read. They jump to where `inside` would."""
-        bound, captured = bound_by(nodes), self._liveness.captured
+        bound, captured = frozenset[str]().union(*map(self._bound, nodes)), self._liveness.captured
         target = loop.target if isinstance(loop, ast.For) else None
         join = Join(
             tuple(sorted(bound)),
             tuple(sorted(bound & (live | captured))),
             tuple(sorted(bound & (self._liveness.at_jumps[inside] | captured))),
-            tuple(sorted(read_by(nodes) | captured)),
+            tuple(sorted(captured.union(*map(self._read, nodes)))),
             (self._site_of or {}).get(loop, 0) if loop else 0,
             tuple(sorted(bound_by([target]))) if target else (),
             target is not None and not isinstance(target, ast.Name),

@@ -45,6 +45,7 @@ class Builder:
         fast_math: bool = False,
         few_capacities: bool = False,
         rounded_lengths: bool = False,
+        wide_quotients: bool = False,
     ) -> None: ...
     def follow_pytorch(self, default_float: str, deterministic: bool) -> None: ...
     def read_default_float(self) -> bool:

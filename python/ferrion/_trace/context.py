@@ -31,6 +31,8 @@ class Context:
     """Takes a generator or `None`, and gives the seed for one call of a random function."""
     eager: Any = None
     """In eager mode, the `Program` that is running."""
+    detaches: bool = False
+    """Whether a helper has turned gradients off."""
     skips_breakpoints: bool = False
     """Whether the eager mode will stop at them."""
     ranks: Any = None

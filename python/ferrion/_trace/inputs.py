@@ -29,6 +29,7 @@ from .._integers import example
 from . import classes, questions, registry
 from .context import on_the_host
 from .device_builtins import BUILTINS, host_type, replacement
+from .grad_modes import GRAD_MODES
 from .host_functions import constexpr
 from .libraries import Kind, is_library, is_own_module, kind_of
 from .objects import HostFunction, HostObject, Query, importing, reading_method
@@ -74,6 +75,7 @@ class Inputs:
         self._dispatchers: dict[type, Callable[[Any], Any]] = {}
         self._copies: list[tuple[Place, Any, list[object]]] = []
         self._own: dict[int, Any] = {
+            **{id(plain): mode for plain, mode in GRAD_MODES.items()},
             id(type): _type_function(self._type_of),
             id(__import__): importing(self),
             id(operator.is_): self.identical,

@@ -111,6 +111,7 @@ class Options(NamedTuple):
     rounded_lengths: bool
     """Whether the kernel calls `next_power_of_2`, and so may count on Helion's padding of slices."""
     generality: Generality = Generality.EXACT
+    wide_quotients: bool = False
     is_eager: bool = False
 
 

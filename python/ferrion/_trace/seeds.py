@@ -90,7 +90,7 @@ class Seeds:
             raise Retrace
         sources = [each.drawn for each in self._sources.values()]
 
-        def draw(inputs: object = None) -> None:
+        def draw(inputs: object) -> None:
             for drawn in sources:
                 drawn.draw(inputs)
 

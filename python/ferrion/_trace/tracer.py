@@ -50,6 +50,7 @@ def new_builder(
         fast_math=options.fast_math,
         few_capacities=options.generality > Generality.EXACT,
         rounded_lengths=options.rounded_lengths,
+        wide_quotients=options.wide_quotients,
     )
     settings.apply_to(builder)
     builder.locate(*location)

@@ -14,7 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from .. import exc
-from .._native import Builder, TileRange, Value
+from .._native import Builder, TileRange, Value, detach
 from . import registry
 from .context import Context, builder, current, is_building, running
 from .dtypes import IR_DTYPES, OPAQUE_DTYPES, TORCH_DTYPES
@@ -192,7 +192,8 @@ class Block(Updatable, _Computed):
     requires_grad = False
 
     def __init__(self, value: Value, opaque: torch.dtype | None = None) -> None:
-        super().__init__(value)
+        is_detached = running.context and running.context.detaches and "f" in value.dtype
+        super().__init__(detach(builder(), value) if is_detached else value)
         self.opaque = opaque
         """The dtype that its bytes stand for, if it is one of `OPAQUE_DTYPES`."""
 

@@ -137,6 +137,8 @@ pub struct Options {
     pub few_capacities: bool,
     /// Whether a slice axis meets a constant length that is its own rounded up to a power of two.
     pub rounded_lengths: bool,
+    /// Whether a quotient of 16-bit floats keeps the digits of `F32`, as in Triton.
+    pub wide_quotients: bool,
 }
 
 impl Default for Options {
@@ -147,6 +149,7 @@ impl Default for Options {
             fast_math: false,
             few_capacities: false,
             rounded_lengths: false,
+            wide_quotients: false,
         }
     }
 }
@@ -197,6 +200,8 @@ pub struct Builder {
     paddings: Vec<Vec<Mask>>,
     /// The masks under which a load or a selection gives 0.
     zeroed: HashMap<Value, Vec<Mask>>,
+    /// What each wide quotient was before its rounding.
+    unrounded: HashMap<Value, Value>,
 
     /// The masks that say which lanes of one axis are valid.
     axis_masks: HashSet<Value>,
@@ -239,6 +244,7 @@ impl Builder {
             tiles: PrimaryMap::new(),
             paddings: vec![Vec::new()],
             zeroed: HashMap::new(),
+            unrounded: HashMap::new(),
             axis_masks: HashSet::new(),
             loops: HashMap::new(),
             turns: HashMap::new(),

@@ -89,7 +89,7 @@ impl Builder {
     #[new]
     #[pyo3(signature = (
         name, *, index_dtype = Named(DType::I32), dot_precision = Named(ir::Precision::Ieee), fast_math = false,
-        few_capacities = false, rounded_lengths = false
+        few_capacities = false, rounded_lengths = false, wide_quotients = false
     ))]
     fn new(
         name: &str,
@@ -98,6 +98,7 @@ impl Builder {
         fast_math: bool,
         few_capacities: bool,
         rounded_lengths: bool,
+        wide_quotients: bool,
     ) -> Self {
         convert::begin_trace();
         let options = Options {
@@ -106,6 +107,7 @@ impl Builder {
             fast_math,
             few_capacities,
             rounded_lengths,
+            wide_quotients,
         };
         Builder { inner: builder::Builder::new(name, options), combiners: Vec::new() }
     }

@@ -251,6 +251,8 @@ impl Builder {
     }
 
     pub(crate) fn cast(&mut self, value: Value, dtype: DType) -> Value {
+        let widens = matches!(dtype, DType::F32 | DType::F64);
+        let value = widens.then(|| self.unrounded(value)).flatten().unwrap_or(value);
         self.retype(Op::Cast(value), value, dtype)
     }
 

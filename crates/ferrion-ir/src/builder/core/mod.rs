@@ -6,3 +6,4 @@ pub(super) mod finish;
 pub(super) mod lane;
 pub(super) mod params;
 pub(super) mod polynomial;
+mod quotients;

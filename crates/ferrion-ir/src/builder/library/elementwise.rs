@@ -54,7 +54,7 @@ impl Builder {
         let (axes, blocks) = self.align(&blocks)?;
         let values: Vec<Value> = blocks.iter().map(|block| block.value).collect();
         let value = self.with_lanes(&values, |lanes| function.formula(lanes).value);
-        let value = self.cast(value, dtypes.result);
+        let value = self.rounded_result(function, &values, value, dtypes.result);
         let value = self.splat(value, &axes);
         Ok(self.result_of(value, operands, &blocks))
     }
