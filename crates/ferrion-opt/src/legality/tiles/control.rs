@@ -30,14 +30,19 @@ impl Walk<'_> {
         self.steering.truncate(outer);
     }
 
-    /// Whether `condition` compares floats that a tile has reduced with a threshold. Tests against 0, an
-    /// infinity or what earlier tiles have left are the ways to skip a tile that cannot matter.
-    fn is_verdict(&self, condition: Value) -> bool {
+    /// Whether `condition` compares floats with a threshold. Tests against 0 or an infinity are ways to skip a tile
+    /// that cannot matter.
+    fn is_threshold(&self, condition: Value) -> bool {
         let Some(&Op::Compare(_, a, b)) = self.of.kernel.op(condition) else { return false };
         let skips =
             [a, b].into_iter().filter_map(|side| self.constant(side)).any(|it| it == 0.0 || it.is_infinite());
-        let is_own = self.values[condition].iter().all(|(_, on)| on.is_only(REDUCED | WALKS));
-        self.of.kernel.dtype(a).is_float() && is_own && !skips
+        self.of.kernel.dtype(a).is_float() && !skips
+    }
+
+    /// Whether it does so with what a tile has reduced. A test against what earlier tiles have left skips tiles too.
+    fn is_verdict(&self, condition: Value) -> bool {
+        self.is_threshold(condition)
+            && self.values[condition].iter().all(|(_, on)| on.is_only(REDUCED | WALKS))
     }
 
     pub(super) fn branch(&mut self, results: &[Value], condition: Value, arms: [Region; 2]) {
@@ -156,7 +161,8 @@ impl Walk<'_> {
                 let (start, last) = (self.operand(inits[slot], tile), self.get(region.yields[slot], tile));
                 let after = match role {
                     Role::Tiles
-                        if !last.has(MIXED | TRUSTED) && self.lacks_rescaling(body, &merges, slot) =>
+                        if !last.has(MIXED | TRUSTED) && self.lacks_rescaling(body, &merges, slot)
+                            || self.is_cut_short(body, slot, tile) =>
                     {
                         Dependence { origin: Some(line), ..Dependence::of(REDUCED) }
                     }
@@ -175,6 +181,31 @@ impl Walk<'_> {
                 self.set(result, tile, after);
             }
         }
+    }
+
+    /// Whether `slot` adds up whole tiles until a `break` that tests their data against a threshold. Where that sum
+    /// stops depends on where tiles end. A `break` is a branch around the body, on a flag that the loop carries.
+    fn is_cut_short(&self, body: Region, slot: usize, tile: Symbol) -> bool {
+        let (kernel, region) = (self.of.kernel, &self.of.kernel.regions[body]);
+        let has_data = |value: Value| self.get(value, tile).has(REDUCED);
+        let stops = |&flag: &Value| match kernel.op(flag) {
+            Some(&Op::Binary(BinaryOp::Xor, test, _)) => has_data(test) && self.is_threshold(test),
+            _ => has_data(flag) && self.is_threshold(flag),
+        };
+        let is_whole = |term: Value| has_data(term) && self.get(term, tile).part == Part::By(BinaryOp::Add);
+        let adds = |&inst: &Inst| match kernel.insts[inst].op {
+            Op::Binary(BinaryOp::Add, a, b) => {
+                [(a, b), (b, a)].iter().any(|&(sum, term)| sum == region.params[slot + 1] && is_whole(term))
+            }
+            Op::Dot { acc, .. } => acc == region.params[slot + 1],
+            _ => false,
+        };
+        region.insts.iter().any(|&inst| match kernel.insts[inst].op {
+            Op::If { condition, then, .. } if region.params.contains(&condition) => {
+                kernel.regions[then].yields.iter().any(stops) && kernel.walk(then).iter().any(adds)
+            }
+            _ => false,
+        })
     }
 
     /// Whether `slot` only adds up terms that read a running extremum, and never amends the earlier ones.

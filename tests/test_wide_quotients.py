@@ -1,0 +1,23 @@
+"""The setting `wide_quotients`, which keeps the digits that Triton's division of 16-bit floats has."""
+
+import ferrion
+import ferrion.language as hl
+import torch
+
+
+def scales(x):
+    out = torch.empty([3, x.size(0)])
+    for t in hl.tile(x.size(0)):
+        scale = x[t] / 448
+        out[0, t] = scale
+        out[1, t] = (scale * 3)[None, :].float().sum(0)
+        out[2, t] = (x[t].float() / 7).to(x.dtype)
+    return out
+
+
+def test_a_quotient_is_widened_unrounded_but_a_cast_still_rounds(device):
+    x = torch.randn(37, device=device).bfloat16()
+    wide, rounded = x.float() / 448, (x.float() / 7).bfloat16().float()
+    got = ferrion.kernel(scales, autotune_effort="none", wide_quotients=True)(x)
+    torch.testing.assert_close(got, torch.stack([wide, wide * 3, rounded]))
+    torch.testing.assert_close(ferrion.kernel(scales, autotune_effort="none")(x)[0], wide.bfloat16().float())
