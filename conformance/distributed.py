@@ -3,7 +3,7 @@
     torchrun --standalone --nproc-per-node 4 conformance/distributed.py PATH_TO_HELION [--device cpu]
 
 Their `main` functions assume NCCL and a GPU for each rank, so this calls their `test` functions. Ranks share
-GPUs if there are too few. The two examples that wrap a Triton function of their own are left out.
+GPUs if there are too few. The two examples that wrap a Triton function run only on GPUs.
 """
 
 from __future__ import annotations
@@ -23,11 +23,21 @@ from ferrion import compat, symm_mem
 from ferrion.compat import _testing
 
 
-def sum_in_rank_order(x: torch.Tensor) -> torch.Tensor:
-    """Stands in for PyTorch's one-shot all-reduce, which has no CPU kernel and another order."""
+def of_all_ranks(x: torch.Tensor) -> list[torch.Tensor]:
     parts = [torch.empty_like(x) for _ in range(dist.get_world_size())]
     dist.all_gather(parts, x)
-    return sum(parts[1:], parts[0])
+    return parts
+
+
+def sum_in_rank_order(x: torch.Tensor) -> torch.Tensor:
+    """Stands in for PyTorch's one-shot all-reduce, which has no CPU kernel and another order."""
+    first, *rest = of_all_ranks(x)
+    return sum(rest, first)
+
+
+def gathered_product(a: Any, b: Any, scale_a: Any = 1, scale_b: Any = 1, *_group: object) -> Any:
+    """Stands in for PyTorch's fused operators, which need a GPU for each rank."""
+    return (torch.cat(of_all_ranks(a.float() * scale_a)) @ b.float() * scale_b).bfloat16()
 
 
 def scaled_mm(a: Any, b: Any, scale_a: Any, scale_b: Any, out_dtype: torch.dtype) -> Any:
@@ -45,14 +55,22 @@ def load(file: Path) -> ModuleType:
     # One example builds a CUDA extension that it never calls.
     with mock.patch("torch.utils.cpp_extension.load_inline"):
         example = _testing.import_path(file)
-    vars(example).update(run_example=check_only, reference_one_shot_all_reduce=sum_in_rank_order)
+    vars(example).update(
+        run_example=check_only,
+        reference_one_shot_all_reduce=sum_in_rank_order,
+        reference_ag_matmul=gathered_product,
+    )
     return example
 
 
 def checks(device: torch.device) -> dict[str, Callable[[ModuleType], None]]:
     pair, _ = dist.new_subgroups(2)
     mesh = (pair, dist.get_rank() // 2, 2, dist.get_world_size() // 2)
-    return {
+    gathers = dict.fromkeys(
+        ["all_gather_matmul", "fp8_scaled_all_gather_matmul"] if device.type == "cuda" else [],
+        lambda example: example.test(2048, 1024, 1024, dist.get_world_size(), device),
+    )
+    return gathers | {
         "all_reduce": lambda example: example.test(16384, device, torch.bfloat16),
         "allreduce_bias_rmsnorm": lambda example: example.test(128, 4096, device, torch.float32),
         "matmul_reduce_scatter": lambda example: example.test(512, 768, 1024, device, torch.float32),

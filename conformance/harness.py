@@ -18,6 +18,7 @@ from typing import Any
 
 import ferrion
 import ferrion.compat
+import listed
 import loading
 import pytest
 import support
@@ -170,7 +171,8 @@ class Runner:
             outcome = Outcome(job, "skipped", str(skip))
         except BaseException as error:
             text = "".join(traceback.format_exception(error))
-            outcome = Outcome(job, "failed", _cause(error), str(error), traceback=text)
+            cause = listed.kind_of(job.what.partition(".")[2]) or _cause(error)
+            outcome = Outcome(job, "failed", cause, str(error), traceback=text)
             if not support.ON_GPU and any(sign in text for sign in _NEEDS_GPU):
                 outcome = Outcome(job, "skipped", "needs a GPU")
         return outcome._replace(seconds=time.monotonic() - start, kernels=tuple(sorted(self._traced)))

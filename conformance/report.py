@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from typing import Any
 
+import listed
 from suites import Outcome
 
 
@@ -43,6 +44,9 @@ def _tests(outcomes: list[Outcome]) -> list[str]:
     by_file["all"] = Counter(each.status for each in outcomes)
     lines = ["", f"{'Tests':<32}passed  failed skipped"]
     lines += [f"{file:<30}{n['passed']:>8}{n['failed']:>8}{n['skipped']:>8}" for file, n in by_file.items()]
+    passed, failed = by_file["all"]["passed"], by_file["all"]["failed"]
+    excused = sum(each.cause in listed.KINDS for each in outcomes)
+    lines.append(f"Passed or listed: {passed + excused} of {passed + failed}")
     # A parametrised function is many cases, and passes if none of them fails.
     functions: dict[str, set[str]] = defaultdict(set)
     for each in outcomes:

@@ -129,7 +129,7 @@ def test_compiled(r):
             r,
             name,
             lambda call: torch.compile(call, fullgraph=True, backend=BACKEND, dynamic="scatter" in name),
-        )  # noqa: B023
+        )
 
 
 @on_ranks("two nodes", "uneven nodes")

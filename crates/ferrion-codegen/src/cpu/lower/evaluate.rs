@@ -183,6 +183,18 @@ impl Lowering<'_> {
             BinaryOp::Div | BinaryOp::FloorDiv | BinaryOp::Rem | BinaryOp::Mod if b.step == 0 => {
                 return self.divide_ramp(op, a, b.base);
             }
+            // What a division by a power of two has become.
+            BinaryOp::Shr | BinaryOp::And => {
+                let (op, divisor) = match (op, factor(b)?) {
+                    (BinaryOp::Shr, count @ 0..31) => (BinaryOp::Div, 1 << count),
+                    (BinaryOp::And, bits @ 0..0x7fff_ffff) if bits & (bits + 1) == 0 => {
+                        (BinaryOp::Rem, bits + 1)
+                    }
+                    _ => return None,
+                };
+                let divisor = self.code.int(dtype, divisor);
+                return self.divide_ramp(op, a, divisor);
+            }
             BinaryOp::Add => i128::from(a.step + b.step),
             BinaryOp::Sub => i128::from(a.step - b.step),
             BinaryOp::Mul => i128::from(a.step + b.step) * factor(b).or(factor(a))?,
