@@ -158,7 +158,13 @@ pub fn tensor_uses(kernel: &Kernel) -> Vec<Use> {
         if let Some(access) = op.access() {
             let how = &mut uses[access.tensor.index()];
             how.reads |= !matches!(op, Op::Store(..));
-            how.writes |= matches!(op, Op::Store(..) | Op::Atomic { .. });
+            how.writes |= match *op {
+                // That is how a wait polls.
+                Op::Atomic { op: crate::AtomicOp::Or, value, .. } => {
+                    kernel.constant(value).is_none_or(|it| it.as_bool())
+                }
+                _ => !matches!(op, Op::Load(_)),
+            };
         } else if let Op::Snippet(snippet) = op {
             snippet
                 .tensors

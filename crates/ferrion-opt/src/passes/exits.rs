@@ -9,7 +9,11 @@ use ferrion_ir::{BinaryOp, CompareOp, DType, Definition, Inst, Kernel, Number, O
 
 pub fn exit_early(kernel: Kernel) -> Kernel {
     let ends_early = |inst| exit_of(&kernel, inst).is_some();
-    if kernel.walk(kernel.body).into_iter().any(ends_early) { Rewriter::run(&kernel, &mut Exits) } else { kernel }
+    if kernel.walk(kernel.body).into_iter().any(ends_early) {
+        Rewriter::run(&kernel, &mut Exits)
+    } else {
+        kernel
+    }
 }
 
 /// If `inst` is such a loop, its step, and the carried value without which a turn changes nothing.
@@ -29,7 +33,8 @@ fn exit_of(kernel: &Kernel, inst: Inst) -> Option<(i128, usize)> {
 /// What `value` is while `flag` is false.
 fn without(kernel: &Kernel, flag: Value, value: Value) -> Value {
     let Definition::Result(inst, at) = kernel.values[value].definition else { return value };
-    let is_flag = |it| it == flag || matches!(kernel.op(it), Some(&Op::View { source, .. }) if source == flag);
+    let is_flag =
+        |it| it == flag || matches!(kernel.op(it), Some(&Op::View { source, .. }) if source == flag);
     match kernel.insts[inst].op {
         Op::If { condition, otherwise, .. } if condition == flag => {
             without(kernel, flag, kernel.regions[otherwise].yields[at])
@@ -70,7 +75,8 @@ impl Pass for Exits {
         let count = rewriter.binary(BinaryOp::Div, span, wide_step);
 
         let inits: Vec<Value> = inits.into_iter().chain([zero]).collect();
-        let (types, turn): (Vec<Type>, _) = (inits.iter().map(|&init| rewriter.ty(init)).collect(), inits.len() - 1);
+        let (types, turn): (Vec<Type>, _) =
+            (inits.iter().map(|&init| rewriter.ty(init)).collect(), inits.len() - 1);
         let condition = rewriter.build_region(types.clone(), |rewriter, params| {
             let has_turn = rewriter.compare(CompareOp::Lt, params[turn], count);
             vec![rewriter.binary(BinaryOp::And, params[flag], has_turn)]

@@ -1,6 +1,7 @@
 //! Rewrites of the tile IR that every back end can use. Each takes a kernel and returns a new one.
 
 mod dead_code;
+mod exits;
 mod masking;
 mod pad;
 mod rewrite;
@@ -23,5 +24,5 @@ use ferrion_ir::{Kernel, Result};
 pub fn prepare(kernel: &Kernel, schedule: &Schedule) -> Result<Kernel> {
     let kernel = simplify(&kernel.specialise(&|site| schedule.block_sizes.get(&site).copied())?);
     kernel.foresee_failure()?;
-    Ok(kernel)
+    Ok(exits::exit_early(kernel))
 }
