@@ -283,6 +283,20 @@ def test_a_break_never_shows_a_tuned_block_size():
             interpreted(until_large, config={"block_sizes": [8]})(x)
 
 
+def test_a_loop_with_a_break_really_ends(native):
+    def root(x):
+        out = torch.empty_like(x)
+        for r in hl.grid(x.size(0)):
+            k = 0
+            for k in range(1 << 60):
+                if k * k >= x[r]:
+                    break
+            out[r] = k
+        return out
+
+    assert interpreted(root)(torch.tensor([0, 17, 81], device=DEVICE)).tolist() == [0, 5, 9]
+
+
 def test_an_assertion_in_a_helper_has_its_message_and_line():
     def checked(values, limit):
         assert values < limit, f"the limit is {limit}, and {values} passes it"

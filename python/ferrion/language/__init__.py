@@ -45,6 +45,8 @@ from .._trace.random import rand, rand4x, randint
 from .._trace.remote import (
     ProcessGroupName,
     make_async_remote_copy,
+    multimem_load,
+    multimem_store,
     rank_barrier,
     remote_barrier,
     signal,
@@ -87,6 +89,8 @@ __all__ = [
     "load_bfloat16_x16_to_float16",
     "load_float4_e2m1fn_x16_to_float16",
     "make_async_remote_copy",
+    "multimem_load",
+    "multimem_store",
     "pdl_launch_dependents",
     "pdl_wait",
     "prefetch",
