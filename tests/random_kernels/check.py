@@ -15,7 +15,7 @@ from ferrion import _debug, exc
 from . import gradients, reference
 
 DEVICE = os.environ.get("FERRION_TEST_DEVICE", "cpu")
-ENGINES = ["interpreter", "native", "sm_80", "sm_90"] if DEVICE == "cpu" else ["native"]
+ENGINES = ["interpreter", "native", "sm_80", "sm_90", "eager"] if DEVICE == "cpu" else ["native", "eager"]
 MISFITS = (exc.InvalidConfig, exc.LimitExceeded)
 MOST_STEPS = 128
 """How many times more tiles than the default's a random config may make."""
@@ -41,12 +41,14 @@ def expectation(case):
     return (gradients if case.gradients else reference).run(case)
 
 
-def kernel_of(case, config=None):
+def kernel_of(case, config=None, is_eager=False):
     """The kernel, and the world that it lives in."""
     function, world = case.function({"hl": hl}, reference=False)
     settings = {
         key: getattr(torch, value) if key == "index_dtype" else value for key, value in case.settings.items()
     }
+    if is_eager:
+        settings["ref_mode"] = ferrion.RefMode.EAGER
     if config == TUNE:
         settings |= {
             "autotune_effort": "quick",
@@ -144,6 +146,8 @@ def mismatch(call, kernel, world, expected, device):
 
 def mode_of(engine, seed):
     """Most simulated GPUs are small, so that the cost model picks large tiles and a block gets several."""
+    if engine == "eager":
+        return "interpreter"
     if engine == "simulator":
         engine = "sm_80" if seed % 5 < 2 else "sm_90"
     return engine + ["", "/2", "/3", "/4"][seed % 4] if engine.startswith("sm_") else engine
@@ -160,7 +164,7 @@ def check(case, engine, expected, config="choose"):
             if config == "choose":
                 config = None
                 config = choose_config(case, engine, device)
-            kernel, world = kernel_of(case, config)
+            kernel, world = kernel_of(case, config, is_eager=engine == "eager")
             calls = zip(case.calls(), expected, strict=True)
             compare = gradients.mismatch if case.gradients else mismatch
             message = next(
