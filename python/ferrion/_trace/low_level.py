@@ -100,7 +100,7 @@ pdl_launch_dependents = pdl_wait
 
 
 def inline_triton(triton_source: str, args: Any = (), output_like: Any = None) -> Any:
-    """Runs Triton statements, in which `{0}` or `{name}` stands for one of `args`. The last is the result, and
+    """Runs Triton statements, in which `{0}` or `{name}` is one of `args`. The last is the result, and
     has the shape and dtype of the block `output_like`, or of each in a tuple. With `None` there is no result.
 
     A host tensor is a pointer to its first element, and a block has the lanes of its padded shape.

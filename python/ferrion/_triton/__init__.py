@@ -48,7 +48,7 @@ def _stop_workers_at_exit() -> None:
 
 
 def describe_gpu(ordinal: int) -> tuple[str, str, tuple[str, str, int], int, int]:
-    """Its name, the arguments of its `GPUTarget` as JSON and as values, its multiprocessors and its shared memory."""
+    """Its name, its `GPUTarget` as JSON and as values, its multiprocessors and its shared memory."""
     from triton.runtime import driver
 
     with torch.accelerator.device_index(ordinal):

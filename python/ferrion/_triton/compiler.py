@@ -54,7 +54,7 @@ class Refusal(Exception):
 
 @contextlib.contextmanager
 def _without_tritons_cache() -> Iterator[None]:
-    """Ferrion has a cache of its own. The key of Triton's is a hash of all its files, which takes a second."""
+    """Ferrion has a cache of its own. Triton's key hashes all its files, which takes a second."""
     from triton import knobs
     from triton.runtime import cache
 

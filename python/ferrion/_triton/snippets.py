@@ -90,7 +90,7 @@ class Collector:
         count: int | None,
         namespace: dict[str, Any],
     ) -> Snippet:
-        """The function that runs `statements`. The last gives `count` results in a tuple, or with `None` one."""
+        """A function that runs `statements`. The last gives a tuple of `count` results, or else one."""
         if count != 0:
             *statements, last = statements
             if not isinstance(last, ast.Expr):
