@@ -177,6 +177,40 @@ def halvings(value):
         value, steps = value / 2, steps + 1
 
 
+def first_over(x, r):
+    for k in range(x.size(1)):
+        if x[r, k] > 2.7:
+            break
+    else:
+        return -1
+    return k
+
+
+def test_what_is_known_after_a_break(kernel):
+    @kernel(static_shapes=False)
+    def search(x):
+        out = torch.empty([x.size(0), 2])
+        for r in hl.grid(x.size(0)):
+            value = x[r, 0].abs()
+            while True:
+                half = value / 2
+                if half < 0.1:
+                    break
+                value = half
+            out[r, 0], out[r, 1] = first_over(x, r), half
+        return out
+
+    def plain(row):
+        halves = (abs(row[0]) / 2**count for count in range(1, 9))
+        return [
+            next((k for k, value in enumerate(row) if value > 2.7), -1),
+            next(h for h in halves if h < 0.1),
+        ]
+
+    x = randn(7, 90)
+    check(search(x), by_rows(plain, x))
+
+
 def power_of_2(n):
     size = 1
     while size < n:
@@ -222,12 +256,18 @@ def test_functions_of_the_kernel_and_what_they_capture(kernel):
                     return 1.0
                 return value
 
+            def count_turns():
+                for _ in hl.grid(3):
+                    turns[0] += 1  # noqa: B023
+
+            turns = [0]
+            count_turns()
             for_each_tile(x.size(1), lambda c: total.add_(x[r, c].sum(1)))  # noqa: B023
-            out[r] = total * clipped(x[0, 0]) + squares(r)
+            out[r] = total * clipped(x[0, 0]) + squares(r) + turns[0]
         return out
 
     x = randn(7, 41)
-    check(moments(x), x.sum(1) * x[0, 0].clamp(max=1) + x.square().sum(1))
+    check(moments(x), x.sum(1) * x[0, 0].clamp(max=1) + x.square().sum(1) + 3)
 
 
 def test_a_helper_settles_what_the_host_knows_if_nothing_else_traces():

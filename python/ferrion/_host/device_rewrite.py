@@ -29,7 +29,7 @@ from .._trace.root import CONTROL, SCOPE, Join
 from .expression_rewrite import ExpressionRewriter, is_in_place, write_through
 from .names import Liveness, Names, blocks_of, bound_by, jumps_out_of, parameters, read_by
 from .source import Source
-from .syntax import PREFIX, at, load, method_call, store, thunk
+from .syntax import PREFIX, at, load, method_call, statements, store, thunk
 
 MAX_NESTING = 16
 
@@ -57,6 +57,7 @@ _UNFOLLOWED = (
 
 def root_code(source: Source, root: ast.For, site_of: Mapping[ast.AST, int], protected: Names) -> CodeType:
     """`site_of` numbers the function's loops; `protected` holds the host variables that may not be bound."""
+    _unfold_else(root.body)
     module = ast.Module(_Rewriter(source, [root], site_of, protected).block([root]), [])
     flags = __future__.annotations.compiler_flag
     code: CodeType = compile(module, source.file, "exec", flags, dont_inherit=True)
@@ -106,20 +107,47 @@ def _can_rewrite(definition: ast.AST) -> bool:
     return not any(
         isinstance(node, _UNFOLLOWED)
         or (isinstance(node, ast.Name) and node.id in ("super", "locals"))
-        or (isinstance(node, (ast.For, ast.While, ast.Try)) and node.orelse)
+        or (isinstance(node, ast.Try) and node.orelse)
         or getattr(node, "finalbody", None)
         for node in ast.walk(definition)
     )
 
 
 def _rewrite_function(source: Source, definition: ast.FunctionDef) -> None:
+    _unfold_else(definition.body)
     last = definition.body[-1]
     body = definition.body if isinstance(last, ast.Return) else [*definition.body, at(ast.Return(None), last)]
-    names = sorted(bound_by(body).union(each.arg for each in parameters(definition.args)))
+    names = sorted(bound_by(body).union(read_by(body), (each.arg for each in parameters(definition.args))))
     variables = thunk(ast.Tuple(list(map(load, names)), ast.Load()))
     enter = ast.Assign([store(SCOPE)], method_call(CONTROL, "enter", definition.name, variables))
     rewritten = _Rewriter(source, body, None, frozenset()).block(body)
     definition.body = [at(enter, body[0]), *rewritten, at(_return(), last)]
+
+
+def _unfold_else(block: list[ast.stmt], on_break: str | None = None) -> None:
+    """Turns the `else` of each loop into an `if` after it. A `break` clears the variable `on_break`."""
+    unfolded: list[ast.stmt] = []
+    for node in block:
+        if isinstance(node, (ast.For, ast.While)):
+            flag = f"{PREFIX}finished{node.lineno}" if node.orelse else None
+            _unfold_else(node.body, flag)
+            if flag:
+                _unfold_else(node.orelse, on_break)
+                unfolded += [
+                    *statements(f"{flag} = True", node),
+                    node,
+                    at(ast.If(load(flag), node.orelse, []), node),
+                ]
+                node.orelse = []
+                continue
+        else:
+            for inner in blocks_of(node):
+                _unfold_else(inner, on_break)
+        unfolded += (
+            statements(f"{on_break} = False", node) if on_break and isinstance(node, ast.Break) else []
+        )
+        unfolded.append(node)
+    block[:] = unfolded
 
 
 def _return() -> ast.Return:
@@ -146,10 +174,10 @@ class _Rewriter:
         self._loops: list[str] = []
         """The variables that hold the open loops."""
 
-    def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+    def block(self, nodes: list[ast.stmt]) -> list[ast.stmt]:
         result: list[ast.stmt] = []
-        for index, statement in enumerate(statements, 1):
-            rest = statements[index:] if jumps_out_of([statement]) else []
+        for index, statement in enumerate(nodes, 1):
+            rest = nodes[index:] if jumps_out_of([statement]) else []
             result += [at(new, statement) for new in self._statement(statement)]
             if rest:
                 join = self._join(rest, self._liveness.after[rest[-1]], rest[0])
@@ -195,8 +223,8 @@ class _Rewriter:
         for block, _ in blocks:
             block.clear()
         self._expressions.visit(node)
-        for block, statements in blocks:
-            block += self.block(statements)
+        for block, nodes in blocks:
+            block += self.block(nodes)
         return [node]
 
     def _simple(self, node: ast.stmt) -> list[ast.stmt]:
@@ -258,7 +286,7 @@ class _Rewriter:
 
     def _loop(self, node: ast.For | ast.While) -> list[ast.stmt]:
         if node.orelse:
-            return [self._refuse(exc.DeviceLoopElseBlock("a device loop cannot have an `else`"))]
+            return [self._refuse(exc.DeviceLoopElseBlock("a root loop cannot have an `else`"))]
         if len(self._loops) == MAX_NESTING:
             cause = f"device loops are nested more than {MAX_NESTING} deep"
             raise exc.LimitExceeded(cause, "Merge some of them.", self._source.locate(node))

@@ -283,6 +283,10 @@ class Loop(Region):
             raise breaks_root_loop()
         return _note_jump(self._scope, keyword)
 
+    def _outliving(self) -> dict[str, Any]:
+        """The variables that were first bound in the body, and keep the last turn's values."""
+        return {}
+
     def end(self) -> None:
         self._check_innermost()
         scope, (_, *exits) = self._scope, self._scope.going
@@ -292,7 +296,8 @@ class Loop(Region):
         self._variables.check_updates()
         after = self._variables.read()
         names, operands = self._variables.pair(self._before, after), leaves([after, exits[: self._flags]])
-        count, result = len(operands), leaves(scope.result)
+        outliving = [scope.result, self._outliving()]
+        count, result = len(operands), leaves(outliving)
         made = [index for index, leaf in enumerate(result) if isinstance(leaf, _native.Value)]
         for running in reversed(self._running):
             late = [_native.carry_out(builder(), result[index], unwrap(running)) for index in made]
@@ -300,8 +305,10 @@ class Loop(Region):
             for index, leaf in zip(made, operands[count:], strict=True):
                 result[index] = leaf
         self._enter(operands[:count])
-        scope.going, scope.result = Going(*[scope.going.call] * 3), rebuild(scope.result, iter(result))
-        for name in set(self._join.bound).difference(self._carried):
+        scope.going = Going(*[scope.going.call] * 3)
+        scope.result, variables = rebuild(outliving, iter(result))
+        scope.variables.update(variables)
+        for name in set(self._join.bound).difference(self._carried, variables):
             scope.variables.pop(name, None)
             self._nesting.unbound_by[name] = self
         super().end()
@@ -338,6 +345,11 @@ class While(Loop):
         self._enter(builder().begin_while_body(unwrap(goes_on)))
         scope.going, self._running = Going(), [True]
         self._turns = [] if self._test is False else [None]
+
+    def _outliving(self) -> dict[str, Any]:
+        """`while True` surely makes a turn."""
+        names = [name for name in self._join.live if name not in self._carried and self._test is True]
+        return {name: self._scope.variables[name] for name in names if name in self._scope.variables}
 
     def end(self) -> None:
         super().end()

@@ -65,6 +65,9 @@ class Control(Expressions):
             learnt.clear()
         return True
 
+    def is_in_branch(self) -> bool:
+        return any(isinstance(region, Choice) for region in self._nesting.open)
+
     def path(self) -> CallPath:
         """Where the user's code is, and from where that was called."""
         context, places = current(), []
@@ -93,7 +96,7 @@ class Control(Expressions):
         if not is_run_time(condition):
             if condition:
                 return
-            if not any(isinstance(region, Choice) for region in self._nesting.open):
+            if not self.is_in_branch():
                 raise exc.AssertionFailed(_said(message(), format))
         with contextlib.suppress(AttributeError, TypeError, exc.Base):
             text = _said(message(), lambda _: "...") if is_plain else text
@@ -221,6 +224,10 @@ class Control(Expressions):
             raise exc.FailedToUnpackTile("the loop has one dimension, but several names to unpack it into")
         if not self._nesting.open:
             return self._root(scope, join, ranges, site)
+        if site is None and join.breaks and join.unpacks == ranges.is_sequence:
+            # So that the loop carries its index out, for the code after a `break`.
+            for name in set(join.targets).intersection(join.live).difference(scope.variables):
+                scope.variables[name] = 0
         dims = [openers.inner(dim.loaded(), size) for dim, size in openers.with_sizes(ranges, site)]
         return self._inner(scope, join, dims, ranges.is_sequence)
 

@@ -37,6 +37,6 @@ def _not_in_for(name: str) -> exc.Base:
         return exc.LoopFunctionNotInFor(
             f"`hl.{name}` is called outside a `for` statement, or in a helper that runs as plain Python",
             f"Write `for ... in hl.{name}(...)`. A helper needs its source for that, and cannot use `yield`, "
-            "`nonlocal`, `:=`, `super`, `finally` or a loop's `else`.",
+            "`nonlocal`, `:=`, `super` or `finally`.",
         )
     return exc.NotInsideKernel(f"`hl.{name}` is called outside a kernel")

@@ -40,12 +40,15 @@ class Scope:
 
 
 class Cells(MutableMapping[str, Any]):
-    """The variables that a function captures."""
+    """The variables that a function captures. Its globals can be read too."""
 
     def __init__(self, function: FunctionType) -> None:
         self._cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        self._globals = function.__globals__
 
     def __getitem__(self, name: str) -> Any:
+        if name not in self._cells:
+            return self._globals[name]
         try:
             return self._cells[name].cell_contents
         except ValueError:

@@ -161,7 +161,7 @@ class State:
             if is_own or self._watch_cell((*route, name), Cell(name, captured, name)):
                 self._watch(name, (*route, name), value)
         for name in _names(function.__code__):
-            self._watch(name, (*route, name), function.__globals__.get(name))
+            self._watch(name, (*route, name), captured.get(name))
 
     def _watch_cell(self, route: _Route, cell: Cell) -> bool:
         if route in self._mutated:

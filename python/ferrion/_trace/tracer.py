@@ -88,6 +88,8 @@ def _attempt(
         explained = explain(error, root.location)
         if explained is error:
             raise
+        if control.is_in_branch() and not explained.remedy:
+            explained.remedy = "Both arms of a run-time `if` are compiled. To fail at run time, use `assert`."
         raise explained from error
     finally:
         inputs.release()
