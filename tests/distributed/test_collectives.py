@@ -1,3 +1,6 @@
+import contextlib
+import io
+import json
 import runpy
 from pathlib import Path
 
@@ -6,7 +9,8 @@ import torch
 import torch.distributed as dist
 from ferrion import collectives, exc, symm_mem
 from ferrion._ranks.group import resolve
-from ferrion.collectives import _products, _sums
+from ferrion.collectives import _products, _sums, doctor
+from ferrion.collectives._choice import choose
 from ferrion.collectives._workspace import carve
 from ranks import CALLS, DEVICE, on_ranks, overlapping_products
 from torch.testing import assert_close
@@ -177,6 +181,29 @@ def test_the_example(r):
     runpy.run_path(str(Path(__file__).parents[2] / "examples/distributed/tensor_parallel_mlp.py"))["main"](
         DEVICE
     )
+
+
+@on_ranks("world")
+def test_the_doctors_times_decide(r):
+    group, x = resolve(r.group), torch.ones(1024, device=DEVICE)
+    before, text = group.topology(x.device), io.StringIO()
+    with contextlib.redirect_stdout(text):
+        assert doctor.examine(DEVICE, sizes=[4096])
+    if r.rank == 0:
+        lines = text.getvalue().splitlines()
+        rows = [line.split() for line in lines if line.startswith("ok       all_reduce ")]
+        assert len(lines) == 15 and [row[3] for row in rows] == ["one_shot", "two_shot", "backend"]
+        times, path = {row[3]: float(row[4]) for row in rows}, Path(lines[-1].partition(", in ")[2])
+        stored = json.loads(path.read_text())
+        assert times[stored["fastest"]["all_reduce"][0][1]] == min(times.values())
+        stored["fastest"]["all_reduce"] = [[1024, "two_shot"], [1 << 20, "backend"]]
+        path.write_text(json.dumps(stored))
+    later = resolve(dist.new_group())
+    assert [choose(later, "all_reduce", each, None) for each in (x, x.repeat(100))] == ["two_shot", "backend"]
+    group.topologies[x.device] = before
+    if r.rank == 0:
+        path.write_text("{")
+    assert choose(resolve(dist.new_group()), "all_reduce", x, None) == "one_shot"
 
 
 @on_ranks("two nodes")

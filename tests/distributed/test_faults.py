@@ -3,7 +3,10 @@
 import contextlib
 import os
 import signal
+import time
+import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import ferrion
 import ferrion.language as hl
@@ -12,7 +15,9 @@ import ranks
 import torch
 import torch.distributed as dist
 from ferrion import _debug, collectives, exc, symm_mem
-from ferrion._ranks import exchange
+from ferrion._ranks import exchange, topology
+from ferrion._ranks.board import Board
+from ferrion._ranks.group import resolve
 from ranks import DEVICE, on_ranks
 
 
@@ -116,7 +121,7 @@ def test_an_ordinary_tensor(r):
 @on_ranks(2)
 def test_a_grid_too_large_for_the_pad(r):
     symm_mem.set_signal_pad_size(64)
-    buffer = r.share(torch.ones(70))
+    buffer = symm_mem.empty(70, device=DEVICE)
     symm_mem.set_signal_pad_size(1 << 20 if DEVICE == "cpu" else 9216)
     assert symm_mem.rendezvous(buffer, r.group).signal_pad_size == 64 < exchange.cpu_pad_size
     with recovering(r, 30), pytest.raises(exc.SignalPadTooSmall, match=r"no room for program [678] of rank"):
@@ -164,20 +169,73 @@ def test_a_killed_rank(r):
     assert return_code == (None, -signal.SIGKILL)[r.rank]
 
 
-@on_ranks(1)
-def test_torch_compile_calls_them_between_graphs(r):
-    from torch.fx.experimental.proxy_tensor import make_fx
+@on_ranks(2)
+def test_tokens_that_no_rank_can_take(r):
+    x, choices = torch.ones(9, 6, device=DEVICE), torch.full((9, 3), 2, device=DEVICE)
+    for experts, capacity, cause in [
+        (4, 53, "rank 1 is sent more tokens than"),
+        (2, 54, "an expert that no rank has"),
+    ]:
+        with recovering(r, 60), pytest.raises(exc.RankError, match=cause):
+            collectives.dispatch(x, choices, experts, r.group, capacity=capacity)
+            symm_mem.check(r.group)
+    with pytest.raises(exc.InvalidAPIUsage, match="3 experts cannot be dealt evenly to 2 ranks"):
+        collectives.dispatch(x, choices, 3, r.group)
 
-    buffer, name, graphs = r.share(torch.ones(20)), r.name, []
 
-    @torch.compile(backend=lambda graph, _: graphs.append(str(graph.graph)) or graph)
-    def step(x):
-        return collectives.all_reduce(x + 1, name) * total(buffer, name)
+@on_ranks("two nodes")
+def test_ranks_that_disagree_or_stay_away_across_nodes(r):
+    x = torch.ones(529, device=DEVICE)
+    with pytest.raises(
+        exc.RankDisagreement, match=r"rank 0 has torch.float32\[529\], and rank 2 has .*\[528\]"
+    ):
+        collectives.all_reduce(x[r.rank == 2 :], r.group)
+    with recovering(r):
+        if r.rank != 1:
+            with pytest.raises(exc.RankTimeout, match=r"waited 0.2 s for rank 1 to scatter"):
+                collectives.all_reduce(x, r.group)
+    assert collectives.all_reduce(x, r.group).eq(4).all()
 
-    x = r.each(20)[0]
-    assert torch.equal(step(x), x + 1) and len(graphs) == 2
-    with pytest.raises(exc.Unsupported, match="`total` reaches other ranks"):
-        make_fx(lambda x: total(x, name), tracing_mode="fake")(buffer)
+
+@pytest.mark.parametrize(("lacking", "cause"), [(2, "has no peer access to"), (3, "has no native atomics")])
+@on_ranks("world")
+def test_gpus_that_cannot_share_memory(r, lacking, cause):
+    """The driver is a mock, in which the link from the second GPU to the fourth lacks something."""
+    asked = []
+
+    def attribute(value, number, source, target):
+        asked.append(number)
+        value._obj.value = (number, source, target) != (lacking, 1, 3)
+        return 0
+
+    group, device = resolve(dist.new_group()), torch.empty(0, device=DEVICE).device
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(topology, "driver", lambda: types.SimpleNamespace(cuDeviceGetP2PAttribute=attribute))
+        patch.setattr(
+            torch.cuda, "get_device_properties", lambda index: types.SimpleNamespace(uuid=f"GPU {index}")
+        )
+        patch.setattr(torch.cuda, "device_count", lambda: 4)
+        found = group.topology(torch.device("cuda", r.rank))
+        count = len(asked)
+        assert group.topology(torch.device("cuda", r.rank)) is found and len(asked) == count > 0
+    group.topologies[device], x = found, r.each(529)
+    assert torch.equal(collectives.all_reduce(x[r.rank], group.name, algorithm="one_shot"), sum(x))
+    with pytest.raises(exc.NotSymmetric, match=f"rank 1 .*{cause}"):
+        symm_mem.rendezvous(symm_mem.empty(4, device=DEVICE), group.name)
+
+
+def test_a_store_that_outlives_its_group():
+    store = dist.HashStore()
+
+    def life(number, rank):
+        time.sleep(0.02 * (rank == number % 2))
+        board = Board(store, rank, 2)
+        return [board.exchange("to talk", [number, rank, turn], 10) for turn in range(1 + number % 2)]
+
+    with ThreadPoolExecutor(2) as pool:
+        for number in range(4):
+            want = [[[number, rank, turn] for rank in (0, 1)] for turn in range(1 + number % 2)]
+            assert list(pool.map(life, [number] * 2, (0, 1))) == [want, want]
 
 
 @on_ranks("world")

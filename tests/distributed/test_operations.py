@@ -48,15 +48,24 @@ def test_handle_and_views(r):
     r.meet()
 
 
-@on_ranks(3)
-def test_pytorchs_exchange_goes_through_the_board_whatever_its_count(r):
-    name = pytorch_memory.stand_in(resolve(r.group))
+@pytest.mark.parametrize("counts_for_each_group", {False, pytorch_memory.COUNTS_FOR_EACH_GROUP})
+@on_ranks("world")
+def test_the_stand_in_serves_what_pytorchs_exchange_asks_of_a_store(r, counts_for_each_group):
+    """The calls go through PyTorch's own stores. Where it counts for the process, the ranks' counts differ."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pytorch_memory, "COUNTS_FOR_EACH_GROUP", counts_for_each_group)
+        symm_mem.shares_memory(group := dist.new_group())
+        name = pytorch_memory.stand_in(resolve(group))
     store = dist.PrefixStore("", dist.distributed_c10d._resolve_process_group(name).get_group_store())
     for turn in range(2):
-        keys = [f"exchange/{r.rank + turn}/{rank}" for rank in range(r.size)]
+        count = turn if counts_for_each_group else turn + r.rank
+        keys = [f"exchange/{count}/{rank}" for rank in range(r.size)]
         store.set(keys[r.rank], bytes([turn, 255 - r.rank]))
         store.wait(keys)
-        assert [store.get(key) for key in keys] == [bytes([turn, 255 - rank]) for rank in range(r.size)]
+        want = [bytes([turn, 255 - rank]) for rank in range(r.size)]
+        assert [store.get(key) for key in keys] == store.multi_get(keys) == want
+        if hasattr(store, "barrier"):
+            store.barrier(f"barrier/{count}", r.size)
 
 
 @on_ranks(3)
@@ -199,7 +208,9 @@ def test_a_wait_for_another_stream_needs_no_process_group():
 
     produce()
     (cuda,) = _debug.code(product_as_rows_arrive, (a, b, progress), target="sm_90", nvrtc=False)
-    assert not any(early in cuda.source for early in (".nc", "cp.async")), "a load could pass the wait"
+    assert ".nc" not in cuda.source, "a load could pass the wait"
+    body = cuda.source[cuda.source.index("__global__") :]
+    assert body.index("acquire") < body.index("global_proxy_fence") < body.index("tensor_load")
     product_as_rows_arrive(a, b, progress)
     a.fill_(torch.nan), progress.view(torch.int32).zero_().tolist()
     producer = threading.Timer(0.05, produce)

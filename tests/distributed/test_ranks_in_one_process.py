@@ -160,6 +160,25 @@ def test_collectives_overlap(make_ranks):
         assert_all_close(results, [total, total, normed, normed, *products, *products])
 
 
+@pytest.mark.skipif(DEVICE != "cuda", reason="only a GPU has a second stream")
+def test_fetches_run_beside_their_kernels(make_ranks):
+    ranks, x, b = make_ranks(2), whole_numbers(CALLS, 2, 160, 64).half(), whole_numbers(64, 32).half()
+    for rank in ranks:
+        rank.group.topologies[x.device] = Topology(shares_gpu=False)
+
+    def step(rank, call):
+        own, options = x[call, rank.group.rank], {"group": rank.group.name, "workspace": rank.workspace}
+        heads = own[None, None]
+        return (
+            collectives.all_gather_matmul(own, b, **options),
+            collectives.matmul_reduce_scatter(x[call].flatten(0, 1), b, **options),
+            collectives.ring_attention(heads * 0, heads, heads, **options)[0, 0, 0],
+        )
+
+    for rank, results in enumerate(run_together(ranks, step)):
+        assert_all_close(results, [x.flatten(1, 2) @ b, 2 * x[:, rank] @ b, x.float().mean((1, 2)).half()])
+
+
 def test_nvshmems_operations_overlap(make_ranks):
     ranks, x = make_ranks(SIZE), whole_numbers(CALLS, SIZE, 2 * SIZE + 1).long()
     counts = (2 * SIZE + 1, 2, 2, 2 * SIZE, 2, 2)

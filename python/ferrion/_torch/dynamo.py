@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from . import tokens
+from . import ranks, tokens
 from .operators import record_call
 from .packing import Form, Leaves, named_in, pack
 from .state import State
@@ -39,12 +39,12 @@ def _call_between_graphs(token: str, args: tuple[Any, ...], kwargs: dict[str, An
 
 
 def call(token: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if _is_distributed(token):
-        return _call_between_graphs(token, args, kwargs)
     leaves = Leaves()
     form = pack((args, kwargs), leaves)
     for name in _make_probes(token, form):
         if not getattr(_probes, name)():
             # The compiled function has changed that state, which Dynamo puts off until the graph has run.
             return _call_between_graphs(token, args, kwargs)
+    if _is_distributed(token):
+        return ranks.record_call(ranks.new_site(), token, form, leaves.tensors, leaves.numbers)
     return record_call(token, form, leaves.tensors, leaves.numbers)

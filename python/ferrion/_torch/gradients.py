@@ -1,5 +1,5 @@
-"""A kernel has no derivative. A compiler traces the backward pass before anyone asks for it, so there the
-error is an operator, which raises when it runs.
+"""A distributed kernel has no derivative. A compiler traces the backward pass before anyone asks for it, so
+there the error is an operator, which raises when it runs.
 """
 
 from __future__ import annotations
