@@ -1,6 +1,6 @@
 """Times many configs of many kernels on a GPU, as data for `fit.py`.
 
-    cd benchmarks && python -m cost_model.collect cost_model/h100.jsonl [--configs 24] [--only a,b]
+    cd benchmarks && python -m cost_model.collect cost_model/timings.jsonl [--configs 24] [--only a,b]
 
 A line of the file has one problem: its name, its arguments, and each config with its microseconds. The first
 config is the cost model's choice. A config whose result differs from the first one's is reported and dropped.
@@ -35,7 +35,7 @@ def sampled_configs(
 ) -> list[ferrion.Config]:
     """The model's best, some that it ranks lower, and some that it would not think of."""
     ranked = _debug.candidates(kernel, args)
-    best, others = ranked[: count // 3], ranked[count // 3 :]
+    best, others = ranked[: count // 3], ranked[count // 3 : 3 * count]
     around = [each for start in best[:3] for each in _debug.neighbours(kernel, args, start)]
     around = [each for each in around if each not in best]
     chosen = best + dice.sample(others, min(len(others), count // 3))
@@ -94,9 +94,8 @@ class Collector:
             return None
         args, calls = problems()[name].arguments(self._make), self._calls.pop(name)
         times = self._times({config: lambda call=call: call(*args) for config, call in calls.items()})
-        line = {"version": VERSION, "name": name, "arguments": list(map(described, args))}
-        args = None
-        torch.cuda.empty_cache()
+        device = torch.cuda.get_device_name() if self._make.device == "cuda" else "cpu"
+        line = {"version": VERSION, "device": device, "name": name, "arguments": list(map(described, args))}
         return line | {"times": [[json.loads(config), round(us, 2)] for config, us in times.items()]}
 
     def _times(self, calls: timing.Calls) -> dict[str, float]:
@@ -107,11 +106,10 @@ class Collector:
         samples, order = {config: [] for config in calls}, list(calls)
         for turn in range(ROUNDS):
             events = {config: [torch.cuda.Event(enable_timing=True) for _ in range(2)] for config in order}
-            for _ in range(4):
+            for _ in range(8):  # The host gets ahead meanwhile.
                 timing.flush()
             for config in order:
-                for _ in range(2):
-                    timing.flush()
+                timing.flush()
                 events[config][0].record()
                 calls[config]()
                 events[config][1].record()
@@ -121,7 +119,7 @@ class Collector:
             least = min(min(times) for config, times in samples.items() if config)
             order = [config for config in order if min(samples[config]) < 2 * least + 50]
             random.Random(turn).shuffle(order)
-            if least > 1000 and turn:
+            if least > 300 and turn:
                 break
         nothing = statistics.median(samples.pop(""))
         return {config: statistics.median_low(times) - nothing for config, times in samples.items()}

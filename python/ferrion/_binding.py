@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import math
 import os
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -19,12 +20,13 @@ from ._config import Config
 from ._definition import Definition
 from ._guards import Trace
 from ._host import Site
-from ._integers import next_power_of_2
+from ._integers import example, next_power_of_2
 from ._log import logger
 from ._record import HostValues
 from ._record.recorder import check_tunable, unrecorded
 from ._record.rehearsal import Finished, NoLoopReached, Scene, Unrehearsable
 from ._record.sandbox import with_own_containers
+from ._tensors import find
 from ._trace.root import Generality
 from ._tuning.ahead import unseen
 from ._tuning.outline import Choice, Outline
@@ -36,6 +38,22 @@ Args = tuple[Any, ...]
 
 _EXACT_VARIANTS = 3
 _VECTORISED_VARIANTS = 9
+
+
+class _Code(NamedTuple):
+    """Traces that agree in this can share an executable."""
+
+    root: int
+    fingerprint: int
+    device: torch.device | None
+
+
+def size_class(args: Args) -> tuple[int, ...]:
+    """Calls that agree in this share a config: their sizes round up to the same powers of two."""
+    tensors = [each for each in find(torch.Tensor, args) if not each.is_nested]
+    sizes = [example(size) for each in tensors for size in each.shape]
+    is_large = any(math.prod(map(example, each.shape)) >= _native.LARGE for each in tensors)
+    return tuple((size - 1).bit_length() for size in sizes) if is_large else ()
 
 
 class _Compiling:
@@ -77,7 +95,10 @@ class Binding(_native.Binding):
         """The config that was chosen last."""
         self.outline: Outline | None = None
         """What that was chosen for."""
-        self.executables: dict[tuple[int, int, torch.device | None], _native.Executable] = {}
+        self.executables: dict[tuple[_Code, tuple[int, ...]], _native.Executable] = {}
+        """By their code and the class of the sizes that it was traced with."""
+        self._chosen: dict[tuple[_Code, tuple[int, ...]], Config] = {}
+        self._in_use: dict[tuple[int, ...], Config] = {}
         self._told = told or Outline()
         self._sizes: dict[int, int] = {}
         self._gpu: int | None = None
@@ -91,6 +112,10 @@ class Binding(_native.Binding):
         assert kernel is not None, "a kernel outlives its calls"
         return kernel
 
+    def config_for(self, args: Args) -> Config | None:
+        """The config that calls of such sizes have used, or else the one that was chosen last."""
+        return self._in_use.get(size_class(args), self.config)
+
     # The dispatcher calls the next three, while host code waits.
 
     def trace(self, args: Args, kwargs: dict[str, Any], root: int, inputs: Args) -> Binding:
@@ -98,16 +123,21 @@ class Binding(_native.Binding):
             binding, code = self._current(), self.kernel.host_code
             if binding.has_variant(root, inputs):
                 return binding
-            for generality in range(binding._generality() + 1):
-                trace = code.trace(root, inputs, Generality(generality))
-                if (key := _key_of(root, trace)) in binding.executables:
+            known = {each for each, _ in binding.executables}
+            for generality in map(Generality, range(binding._generality() + 1)):
+                trace = code.trace(root, inputs, generality)
+                if (key := binding._key_of(root, trace))[0] in known:
                     break
-            else:
+            if key not in binding.executables:
                 scene = Scene(code, args, kwargs).catch_up({root: inputs})
                 with contextlib.suppress(Unrehearsable, NoLoopReached):
-                    binding = binding._settle(scene, [trace] if code.roots == 1 else [])
-                if key not in binding.executables:
+                    binding = binding._settle(scene, [trace] if code.roots == 1 else [], generality)
+                if (key := binding._key_of(root, trace)) not in binding.executables:
                     binding.executables[key] = binding._build_alone(trace)
+            if key in binding._chosen:
+                binding._in_use[size_class(self.kernel.normalize_args(*args, **kwargs))] = binding._chosen[
+                    key
+                ]
             gpu = gpu_of(trace.device) if trace.device else binding._gpu
             binding.add(root, trace, binding.executables[key], gpu, inputs)
             return binding
@@ -171,7 +201,7 @@ class Binding(_native.Binding):
         """
         if self.kernel.settings.static_shapes:
             return Generality.EXACT
-        variants = sum(root == 0 for root, *_ in self.executables)
+        variants = len({code for code, _ in self.executables if code.root == 0})
         return Generality((variants >= _EXACT_VARIANTS) + (variants >= _VECTORISED_VARIANTS))
 
     def _current(self) -> Binding:
@@ -231,17 +261,25 @@ class Binding(_native.Binding):
         except Unrehearsable:
             return self
 
-    def _settle(self, scene: Scene, traces: Sequence[Trace] = ()) -> Binding:
+    def _settle(
+        self, scene: Scene, traces: Sequence[Trace] = (), generality: Generality | None = None
+    ) -> Binding:
         """Builds every root loop under the best config, and gives the binding that took them."""
         kernel, changes = self.kernel, self._changes
         # One rank alone may need a new variant, so a distributed kernel keeps the config agreed on.
         agreed = [self.config] if self.config is not None and kernel.host_code.distribution else None
         known = self._told._replace(traces=traces)
         session = (Session if agreed else session_kind(kernel))(
-            kernel, scene, agreed or self.configs, known, self._generality()
+            kernel,
+            scene,
+            agreed or self.configs,
+            known,
+            self._generality() if generality is None else generality,
         )
         if not changes and torch.are_deterministic_algorithms_enabled():
             changes = session.untimed()
+        elif not changes and self._chosen and not (agreed or kernel.settings.static_shapes):
+            changes = {"is_running": True, "compiled": self._compiled_configs(session.first_outline)}
         if not (session.is_faithful or scene.is_launching):
             # Only the numbers are taken, from the cost model. The rest is tuned at the launch, which also
             # raises any error that is the kernel's own.
@@ -255,12 +293,24 @@ class Binding(_native.Binding):
                 raise
             kernel.table.is_stale(error.cause, kernel.settings.strict_table)
             self.configs = ()
-            return self._settle(scene, traces)
+            return self._settle(scene, traces, generality)
         binding = self
         if choice.config.origin == "provisional":
             binding = self._in_capture = self._derived()
         binding._adopt(choice, session.gpu)
         return binding
+
+    def _key_of(self, root: int, trace: Trace) -> tuple[_Code, tuple[int, ...]]:
+        """One config, whether it is given or agreed on between ranks, serves all sizes."""
+        has_choice = len(self.configs) != 1 and not self.kernel.host_code.distribution
+        sizes = tuple(_native.traced_class(trace.kernel)) if has_choice else ()
+        return _Code(root, _native.fingerprint(trace.kernel), trace.device), sizes
+
+    def _compiled_configs(self, outline: Outline) -> list[str]:
+        codes = [self._key_of(root, trace)[0] for root, trace in enumerate(outline.traces)]
+        return list(
+            dict.fromkeys(each.to_json() for (code, _), each in self._chosen.items() if code in codes)
+        )
 
     def _adopt(self, choice: Choice, gpu: int | None) -> None:
         self._tell(choice.outline)
@@ -269,7 +319,13 @@ class Binding(_native.Binding):
         for root, (trace, executable) in enumerate(
             zip(choice.outline.traces, choice.built.executables, strict=True)
         ):
-            self.executables.setdefault(_key_of(root, trace), executable)
+            key = self._key_of(root, trace)
+            # The dispatcher tries each executable's guards, so classes that get the same one must share it.
+            same = [
+                each for each, config in self._chosen.items() if (each[0], config) == (key[0], choice.config)
+            ]
+            self.executables.setdefault(key, self.executables[same[0]] if same else executable)
+            self._chosen.setdefault(key, choice.config)
             if self.kernel.settings.print_output_code:
                 logger.warning("the code for config=%r:\n%s", choice.config, executable.source)
 
@@ -289,10 +345,6 @@ class Binding(_native.Binding):
             self.config.origin = self.configs[0].origin if self.configs else "model"
         self._gpu = session.gpu
         return choice.built.executables[0]
-
-
-def _key_of(root: int, trace: Trace) -> tuple[int, int, torch.device | None]:
-    return root, _native.fingerprint(trace.kernel), trace.device
 
 
 class _Ahead:

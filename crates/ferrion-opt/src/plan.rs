@@ -1,6 +1,6 @@
 //! What a root loop compiles to: one or more launches, and a workspace through which they pass values.
 
-use crate::passes::{Rewriter, Splittable, cut_grid};
+use crate::passes::{Rewriter, Splittable, cut_grid, without_long_gathers};
 use crate::{Schedule, Stages};
 use ferrion_ir::{
     Access, Axis, DType, GridDim, Kernel, Result, ScalarParam, Size, Tensor, TensorParam, Value,
@@ -16,6 +16,9 @@ pub struct Plan {
 impl Plan {
     pub fn of(kernel: &Kernel, schedule: &Schedule, stages: &mut Stages) -> Result<Plan> {
         let mut plan = Plan { launches: Vec::new(), workspace: Workspace::default() };
+        let shortened = without_long_gathers(kernel, &schedule.block_sizes, &mut plan.workspace)?;
+        let shortened = shortened.map(|kernel| stages.after("gathers", kernel)).transpose()?;
+        let kernel = shortened.as_ref().unwrap_or(kernel);
         let parts = schedule.loop_parts.unwrap_or(1);
         let wanted = schedule.whole_programs.filter(|_| parts > 1 && plan.workspace.is_empty());
         let halves = wanted.and_then(|wanted| cut_grid(kernel, &schedule.block_sizes, wanted.into()));
@@ -33,6 +36,14 @@ impl Plan {
             plan.launches.push((stages.after("split", kernel)?, schedule));
         }
         Ok(plan)
+    }
+
+    /// Why `kernel` stays whole whatever parts a schedule asks for, if it does.
+    pub fn obstacle(kernel: &Kernel, schedule: &Schedule) -> Option<&'static str> {
+        let schedule = Schedule { loop_parts: schedule.loop_parts.max(Some(2)), ..schedule.clone() };
+        let shortened =
+            without_long_gathers(kernel, &schedule.block_sizes, &mut Workspace::default()).ok()?;
+        Splittable::of(shortened.as_ref().unwrap_or(kernel), &schedule).err()
     }
 }
 

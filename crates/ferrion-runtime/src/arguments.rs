@@ -1,5 +1,6 @@
 //! The arguments of a launch, and the check that they are what a kernel's signature states.
 
+use crate::tuning::{LARGE, size_class, size_parameters};
 use ferrion_ir::builder::gcd;
 use ferrion_ir::{Condition, DType, EntityRef, Kernel, Size, SymbolDef, TensorParam};
 use foldhash::fast::FixedState;
@@ -91,6 +92,8 @@ pub struct Signature {
     /// Scalars, each with the most that it may be.
     capacities: Vec<(usize, u64)>,
     conditions: Vec<Condition>,
+    /// The scalars by whose classes a config is chosen.
+    sizes: Vec<usize>,
     /// Pairs of tensors of which one is written, and whether the two may overlap.
     pairs: Vec<(usize, usize, bool)>,
     written: Vec<usize>,
@@ -117,6 +120,7 @@ impl Signature {
             multiples: multiples.collect(),
             capacities: capacities.collect(),
             conditions: kernel.conditions.clone(),
+            sizes: size_parameters(kernel).into_iter().map(EntityRef::index).collect(),
             pairs,
             written,
         }
@@ -169,6 +173,9 @@ impl Signature {
         }
         let divisible = self.multiples.iter().all(|&(scalar, low_bits)| scalars[scalar] & low_bits == 0);
         class.write_u32(largest.max(1).ilog2());
+        if largest >= LARGE {
+            self.sizes.iter().for_each(|&scalar| class.write_u32(size_class(scalars[scalar] as i64)));
+        }
         let holds = divisible && self.conditions.iter().all(|condition| condition.holds(scalars));
         (holds && tensors.len() == self.tensors.len()).then(|| class.finish())
     }

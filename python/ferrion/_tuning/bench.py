@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _native, exc
-from .._backend import gpu_of
+from .._backend import gpu_of, is_foreign
 from .._record import View
 from .._record.private import PrivateMemory, allocate, span_of
 from .._record.recording import is_plain
@@ -19,6 +19,7 @@ from .._record.sandbox import with_own_containers
 from .._settings import Settings
 from .._tensors import find, replace, storage_of
 from .._trace.dtypes import IR_DTYPES
+from .._triton.bench import ForeignBench
 
 
 class Mismatch(Exception):
@@ -36,7 +37,10 @@ class Candidate(NamedTuple):
         self.replay.run(self.native, poisons)
 
 
-def native_bench(settings: Settings, device: torch.device) -> _native.Bench:
+def native_bench(settings: Settings, device: torch.device) -> Any:
+    """A `_native.Bench`, or what stands in for it on a GPU that NVIDIA's driver does not reach."""
+    if is_foreign(device):
+        return ForeignBench(native_bench(settings, torch.device("cpu")), device)
     flush = allocate(0, device)
     with contextlib.suppress(torch.OutOfMemoryError):
         flush = allocate(_native.Bench.FLUSH_BYTES * (device.type == "cuda"), device)
@@ -89,6 +93,9 @@ class Bench:
         self._judge(tensors + updated)
 
     def time(self, candidates: Sequence[Candidate], rounds: int) -> list[list[float]]:
+        if measure := self._settings.autotune_benchmark_fn:
+            milliseconds = measure([each.run for each in candidates], repeat=rounds)
+            return [[each * 1e-3] for each in milliseconds]
         return self._native.time([(each.reset, each.run) for each in candidates], rounds)
 
     def _run_baseline(self) -> Any:
@@ -121,6 +128,7 @@ class Bench:
 
     def _judge(self, tensors: Sequence[torch.Tensor]) -> None:
         tensors = [torch.view_as_real(each) if each.is_complex() else each for each in tensors]
+        tensors = [each.cpu() if is_foreign(each.device) else each for each in tensors]
         tensors = [each if each.is_cpu else each.contiguous() for each in tensors if each.dtype in IR_DTYPES]
         described = [
             (gpu_of(each.device), each.data_ptr(), IR_DTYPES[each.dtype], each.shape, each.stride())

@@ -38,6 +38,9 @@ class Request(NamedTuple):
     effort: str
     overrides: str
     seeds: list[str]
+    is_running: bool
+    compiled: list[str]
+    climbs: int | None
     pinned_sizes: dict[int, int]
     pinned_tunables: dict[str, str]
     force: bool
@@ -82,6 +85,7 @@ class Session:
         self._bench: Bench | None = None
         self._passed: list[Config] = []
         self._disagreements: list[str] = []
+        self._has_kept = self._has_dropped = False
         self._report = Report(kernel.name, kernel.settings)
         stated = dict(configs[0] if configs else self._settings.autotune_config_overrides)
         self._find(HostValues(known.given.sizes, stated | known.given.tunables))
@@ -104,6 +108,7 @@ class Session:
     def tuner(self, backend: _native.Backend | None = None, **changes: Any) -> _native.Tuner:
         kernel, settings, pinned = self._kernel, self._settings, self._known.given
         code, seeds = kernel.fn.__code__, settings.autotune_seed_configs or ()
+        sieve = getattr(settings.autotune_config_filter, "__code__", None)
         constants = [each for each in code.co_consts if isinstance(each, (int, float, str))]
         tensors = [tensor for tensor in find(torch.Tensor, self._args) if not tensor.is_nested]
         request = Request(
@@ -114,6 +119,9 @@ class Session:
                 Config.from_dict(each).to_json()
                 for each in ([seeds] if isinstance(seeds, Mapping) else seeds)
             ],
+            is_running=False,
+            compiled=[],
+            climbs=settings.autotune_max_generations,
             pinned_sizes=pinned.sizes,
             pinned_tunables={name: json.dumps(value) for name, value in pinned.tunables.items()},
             force=settings.force_autotune,
@@ -122,7 +130,7 @@ class Session:
             jobs=settings.autotune_precompile_jobs,
             seed=settings.autotune_random_seed % (1 << 64),
             name=kernel.name,
-            source=repr((code.co_code, code.co_names, constants)),
+            source=repr((code.co_code, code.co_names, constants, getattr(sieve, "co_code", None))),
             key=self._user_key(),
             sizes=[size for tensor in tensors for size in tensor.shape],
         )
@@ -138,6 +146,8 @@ class Session:
             remedy = "Correct one of the two, or widen autotune_baseline_atol and autotune_baseline_rtol."
             raise exc.AutotuneError(cause, remedy) from None
         except exc.InvalidConfig as error:
+            if self._has_dropped and not self._has_kept:
+                raise exc.NoConfigFound(error.cause, "Let it keep at least one.") from None
             error.location = error.location or self._location()
             raise
         finally:
@@ -163,7 +173,7 @@ class Session:
         self._bench = None
         self._memory.close()
 
-    # The native tuner calls the next five.
+    # The native tuner calls the next six.
 
     def outline(self, sizes: dict[int, int], tunables: dict[str, str]) -> tuple[Any, ...]:
         index = self._find(HostValues.from_json(sizes, tunables))
@@ -177,6 +187,16 @@ class Session:
                 for name, each in outline.tunables.items()
             ],
         )
+
+    def filter(self, text: str) -> str | None:
+        if not (sieve := self._settings.autotune_config_filter):
+            return text
+        kept = sieve(Config.from_json(text))
+        self._has_kept, self._has_dropped = (
+            self._has_kept or kept is not None,
+            self._has_dropped or kept is None,
+        )
+        return None if kept is None else Config.from_dict(kept).to_json()
 
     def prepare(self) -> bool:
         scene, outline = self._scene, self.first_outline

@@ -1,6 +1,7 @@
 //! Lets the runtime's tuner choose and build a config for a Python function.
 
 mod bench;
+mod fit;
 
 use crate::backend::{Backend, Executable};
 use crate::{IrKernel, raise};
@@ -30,9 +31,14 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<bench::Bench>()?;
     module.add_class::<bench::Replay>()?;
     module.add_class::<Built>()?;
+    module.add_class::<fit::CostCases>()?;
+    module.add("LARGE", tuning::LARGE)?;
     module.add_class::<Tuner>()?;
     module.add_function(wrap_pyfunction!(check_config, module)?)?;
     module.add_function(wrap_pyfunction!(fingerprint, module)?)?;
+    module.add_function(wrap_pyfunction!(traced_class, module)?)?;
+    module.add_function(wrap_pyfunction!(estimate, module)?)?;
+    module.add_function(wrap_pyfunction!(splitting, module)?)?;
     module.add_function(wrap_pyfunction!(ir_text, module)?)?;
     module.add_function(wrap_pyfunction!(stop_compilers, module)?)?;
     module.add_function(wrap_pyfunction!(wait_for_compilers, module)?)
@@ -52,6 +58,11 @@ fn ir_text(kernel: &IrKernel) -> String {
 #[pyfunction]
 fn fingerprint(kernel: &IrKernel) -> u128 {
     tuning::fingerprint(&kernel.0).bits()
+}
+
+#[pyfunction]
+fn traced_class(kernel: &IrKernel) -> Vec<u32> {
+    tuning::traced_class(&kernel.0)
 }
 
 #[pyfunction]
@@ -107,6 +118,24 @@ impl Built {
     }
 }
 
+/// What the cost model expects of `kernel` as it was built, in the order of [`ferrion_codegen::Estimate`]'s fields.
+#[pyfunction]
+fn estimate(
+    backend: &Backend,
+    kernel: &IrKernel,
+    built: &Executable,
+) -> Option<(f64, f64, f64, f64, f64, &'static str)> {
+    let it = backend.0.estimate(&kernel.0, built.0.schedule())?;
+    Some((it.seconds, it.bytes, it.memory_seconds, it.flops, it.compute_seconds, it.limit))
+}
+
+/// The parts that its schedule asks for, and why it cannot be split, if it cannot.
+#[pyfunction]
+fn splitting(kernel: &IrKernel, built: &Executable) -> (u32, Option<&'static str>) {
+    let schedule = built.0.schedule();
+    (schedule.loop_parts.unwrap_or(1), ferrion_opt::Plan::obstacle(&kernel.0, schedule))
+}
+
 /// `ferrion._tuning.session.Request`. Configs and tunables' values are JSON text.
 #[derive(FromPyObject)]
 struct Request {
@@ -114,6 +143,9 @@ struct Request {
     effort: String,
     overrides: String,
     seeds: Vec<String>,
+    is_running: bool,
+    compiled: Vec<String>,
+    climbs: Option<usize>,
     pinned_sizes: BlockSizes,
     pinned_tunables: BTreeMap<String, String>,
     force: bool,
@@ -137,6 +169,9 @@ impl Request {
             effort: Effort::from_name(&self.effort).ok_or_else(unknown)?,
             overrides: Config::parse(&self.overrides)?,
             seeds: parse(&self.seeds)?,
+            is_running: self.is_running,
+            compiled: parse(&self.compiled)?,
+            climbs: self.climbs,
             pinned: HostValues { block_sizes: self.pinned_sizes, tunables: self.pinned_tunables },
             force: self.force,
             may_time: self.may_time,
@@ -304,6 +339,12 @@ impl Subject for Session<'_> {
                 tunables.into_iter().map(tunable).collect(),
             ))
         })
+    }
+
+    fn filter(&mut self, config: Config) -> Result<Option<Config>, Failure> {
+        let text = config.to_json().to_string();
+        let kept: Option<String> = self.ask(|session| session.call_method1("filter", (&text,))?.extract())?;
+        Ok(kept.map(|kept| if kept == text { Ok(config) } else { Config::parse(&kept) }).transpose()?)
     }
 
     fn prepare(&mut self) -> Result<bool, Failure> {

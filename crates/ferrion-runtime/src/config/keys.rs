@@ -16,7 +16,7 @@ pub const STEERING: &[&str] = &[
     "pid_type",
 ];
 
-/// Helion's keys that mean nothing to Ferrion's back ends.
+/// Helion's keys that steer no back end here. The tuner reads two of them, in its `hints`.
 pub const HINTS: &[&str] = &[
     "advanced_controls_file",
     "atomic_indexing",
@@ -44,6 +44,11 @@ pub const HINTS: &[&str] = &[
     "xcd_remap",
 ];
 const HINT_PREFIXES: &[&str] = &["cute_", "pallas_", "tcgen05_", "triton_", "_triton_"];
+
+/// The back ends' own keys.
+pub fn option_names() -> impl Iterator<Item = &'static str> {
+    ferrion_codegen::gpu::option_names().chain(ferrion_codegen::cpu::option_names())
+}
 
 const MAX_LENGTH: u64 = 1 << 30;
 const MAX_PARTS: u64 = 1024;
@@ -93,7 +98,7 @@ pub fn read(config: &mut Config, all: &Map<String, Value>, key: &str, value: &Va
             config.num_stages = field.per_root(|item| Ok(item.integer(0, MAX_STAGES)?.max(1) as u32))?
         }
         "pid_type" => config.persistent = field.per_root(Field::persistence)?,
-        _ if key.starts_with("gpu_") || key.starts_with("cpu_") => {
+        _ if option_names().any(|name| name == key) => {
             let number = |item: Field| item.value.as_i64().or(item.value.as_bool().map(i64::from));
             let values = field.per_root(|item| number(item).ok_or_else(|| item.expected("an integer")))?;
             config.options.insert(key.into(), values);

@@ -165,9 +165,10 @@ impl Config {
 
 /// The error for a key that is no tunable of the kernel.
 pub fn unknown_key(key: &str, tunables: &[&str]) -> Error {
-    let known = tunables.iter().chain(keys::STEERING).chain(keys::HINTS);
-    let nearest = known.map(|name| (strsim::osa_distance(key, name), name)).min();
-    let remedy = match nearest.filter(|(distance, _)| *distance <= 3) {
+    let known = tunables.iter().chain(keys::STEERING).chain(keys::HINTS).copied();
+    let known = known.chain(keys::option_names().map(|name| -> &str { name }));
+    let nearest = known.map(|name| (strsim::osa_distance(&key.to_lowercase(), name), name)).min();
+    let remedy = match nearest.filter(|(distance, _)| *distance <= 3.max(key.len() / 3)) {
         Some((_, name)) => format!("Did you mean {name:?}?"),
         None => "Remove it, or declare it with `hl.register_tunable`.".into(),
     };

@@ -1,6 +1,8 @@
 //! Chooses a function's config: the user's, a remembered one, the cost model's, or the fastest of a search.
 
 mod bench;
+mod classes;
+mod hints;
 mod outline;
 mod points;
 mod remembered;
@@ -8,7 +10,8 @@ mod replay;
 mod sample;
 
 pub use bench::{Bench, FLUSH_BYTES};
-pub use outline::{BlockSite, HostValues, Outline, Tunable, fingerprint};
+pub use classes::{LARGE, size_class, size_parameters, traced_class};
+pub use outline::{BlockSite, HostValues, Outline, Tunable, fingerprint, sites_of};
 pub use replay::{Buffers, Queue, Replay};
 pub use sample::Tolerance;
 
@@ -53,6 +56,11 @@ pub trait Subject {
 
     /// Traces every root loop, the host code being given these values or else provisional ones.
     fn outline(&mut self, host: &HostValues) -> Result<Outline, Self::Error>;
+
+    /// What a search is to try in place of `config`, if anything.
+    fn filter(&mut self, config: Config) -> Result<Option<Config>, Self::Error> {
+        Ok(Some(config))
+    }
 
     /// Readies the private memory on which candidates run, or says that they cannot run.
     fn prepare(&mut self) -> Result<bool, Self::Error>;
@@ -103,6 +111,10 @@ pub struct Policy {
     pub overrides: Config,
     /// Configs for the search to try first.
     pub seeds: Vec<Config>,
+    /// Whether the function has run with other sizes. Nothing is then timed, so that a server never stalls.
+    pub is_running: bool,
+    /// Configs under which the same code has been compiled for other sizes.
+    pub compiled: Vec<Config>,
     /// Values that the host code has already been given.
     pub pinned: HostValues,
     /// Search even if a tuned config is remembered.
@@ -111,6 +123,8 @@ pub struct Policy {
     pub may_time: bool,
     pub budget: Option<Duration>,
     pub jobs: Option<usize>,
+    /// The most rounds of neighbours.
+    pub climbs: Option<usize>,
     pub seed: u64,
     /// The function's name, and a text that changes when the function does.
     pub name: String,
@@ -141,6 +155,8 @@ pub struct Choice {
 
 /// How many of the model's next choices are tried when its first does not compile.
 const FALLBACKS: usize = 8;
+/// Code that is compiled already serves other sizes too, unless the model has it this many times slower than its best.
+const WORTH_COMPILING: f64 = 1.1;
 
 pub struct Tuner<'a, S: Subject> {
     points: Points<'a, S>,
@@ -170,7 +186,7 @@ impl<'a, S: Subject> Tuner<'a, S> {
         {
             return Ok(untimed(built, Origin::Cache));
         }
-        if !self.backend.is_native() {
+        if !self.backend.is_native() || policy.is_running {
             return Ok(untimed(self.first_that_builds()?, origin));
         }
         if !policy.may_time {
@@ -224,11 +240,43 @@ impl<'a, S: Subject> Tuner<'a, S> {
             let budget = self.policy.budget.unwrap_or(Effort::Full.limits().budget);
             limits = Limits { candidates: points.len(), climbs: 0, budget, ..limits };
         }
+        let points = self.filtered(points)?;
+        if points.is_empty() {
+            return Err(crate::config::invalid("autotune_config_filter has dropped every config").into());
+        }
         let findings = ferrion_tune::search(self, points, &limits)?;
         let trials = (findings.trials.into_iter())
             .map(|Trial { point, outcome, at }| Trial { point: self.points.config(&point), outcome, at })
             .collect();
         Ok(Choice { built: findings.built, origin: Origin::Search, seconds: Some(findings.seconds), trials })
+    }
+
+    fn filtered(&mut self, points: Vec<Point>) -> Result<Vec<Point>, S::Error> {
+        let mut kept = Vec::new();
+        for point in points {
+            let config = self.points.config(&point);
+            match self.points.subject.filter(config.clone())? {
+                Some(same) if same == config => kept.push(point),
+                Some(other) => kept.extend(Self::unless_fatal(self.points.resolve(&other))?),
+                None => {}
+            }
+        }
+        Ok(kept)
+    }
+
+    /// Puts first the one of `points` or of the compiled configs that suits these sizes.
+    fn prefer_compiled(&mut self, points: &mut Vec<Point>) -> Result<(), S::Error> {
+        let mut rated = Vec::new();
+        for config in &self.policy.compiled {
+            if let Some(point) = Self::unless_fatal(self.points.resolve(config))? {
+                rated.push((self.points.seconds(&point)?.unwrap_or(0.0) / WORTH_COMPILING, point));
+            }
+        }
+        for point in points.iter().take(self.policy.configs.len().max(1)) {
+            rated.push((self.points.seconds(point)?.unwrap_or(0.0), point.clone()));
+        }
+        points.splice(..0, rated.into_iter().min_by(|a, b| a.0.total_cmp(&b.0)).map(|best| best.1));
+        Ok(())
     }
 
     fn limits(&self) -> Limits {
@@ -240,6 +288,7 @@ impl<'a, S: Subject> Tuner<'a, S> {
         Limits {
             budget: self.policy.budget.unwrap_or(usual.budget),
             jobs: self.policy.jobs.unwrap_or(usual.jobs - spare),
+            climbs: usual.climbs.min(self.policy.climbs.unwrap_or(usize::MAX)),
             overlap,
             seed: self.policy.seed,
             ..usual
@@ -262,6 +311,9 @@ impl<'a, S: Subject> Tuner<'a, S> {
         if points.is_empty() {
             points = self.points.ranked(false)?;
             points.truncate(FALLBACKS);
+        }
+        if self.policy.is_running {
+            self.prefer_compiled(&mut points)?;
         }
         let first_error = match self.build(&points[0]) {
             Err(error) if S::severity(&error) == Severity::Misfit => error,
@@ -338,7 +390,8 @@ impl<S: Subject> Space for Tuner<'_, S> {
     }
 
     fn neighbours(&mut self, point: &Point) -> Result<Vec<Point>, S::Error> {
-        self.points.neighbours(point)
+        let around = self.points.neighbours(point)?;
+        self.filtered(around)
     }
 
     fn report(&mut self, progress: Progress) -> Result<(), S::Error> {

@@ -82,7 +82,7 @@ impl Outline {
     }
 }
 
-pub(super) fn sites_of(kernel: &Kernel) -> impl Iterator<Item = BlockSite> {
+pub fn sites_of(kernel: &Kernel) -> impl Iterator<Item = BlockSite> {
     kernel.symbols.values().filter_map(|symbol| match *symbol {
         SymbolDef::Tuned { site, min, max, extent } => {
             Some(BlockSite { id: site, min, max, extent, registered: false })
@@ -91,24 +91,13 @@ pub(super) fn sites_of(kernel: &Kernel) -> impl Iterator<Item = BlockSite> {
     })
 }
 
-/// A root loop of at least this many elements counts as large. Sizes that are known only at launch share
-/// a config and a binary with all others on their side of this line.
-const LARGE: u64 = 1 << 16;
-
-/// Equal for two traces that can share one executable. It leaves out the sizes that they happened to be
-/// traced with, but for whether those were small or large.
+/// Equal for two traces that can share one executable. It leaves out the sizes that they happened to be traced with.
 pub fn fingerprint(kernel: &Kernel) -> Key {
     let mut kernel = kernel.clone();
-    let (mut elements, mut covers) = (1u64, false);
     for symbol in kernel.symbols.values_mut() {
-        match symbol {
-            SymbolDef::Tuned { extent, .. } => {
-                elements = elements.saturating_mul(extent.take().unwrap_or(1).max(1))
-            }
-            SymbolDef::Covering { .. } => covers = true,
-            SymbolDef::Given(_) | SymbolDef::Product { .. } => {}
+        if let SymbolDef::Tuned { extent, .. } = symbol {
+            *extent = None;
         }
     }
-    // A covered axis has a capacity, which already tells sizes apart.
-    Key::of(&[&kernel.to_string(), if elements >= LARGE && !covers { "large" } else { "small" }])
+    Key::of(&[&kernel.to_string()])
 }

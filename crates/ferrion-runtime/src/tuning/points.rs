@@ -1,5 +1,6 @@
 //! The configs of a whole function, made from each root loop's schedules and the host's own choices.
 
+use super::hints;
 use super::outline::sites_of;
 use super::{BlockSite, HostValues, Outline, Policy, Severity, Subject};
 use crate::Backend;
@@ -55,11 +56,23 @@ impl<'a, S: Subject> Points<'a, S> {
         let tunables = tunables_of(config);
         let outline = self.outline_for(&tunables)?;
         let sizes = self.stated_sizes(&outline, config)?;
+        let flat = hints::flattened(config, &outline, &sizes);
         let mut point = match config.block_sizes {
-            Some(_) => self.point(&outline, &tunables, sizes, vec![Schedule::default(); outline.roots.len()]),
+            Some(_) => self.point(
+                &outline,
+                &tunables,
+                flat.clone().unwrap_or(sizes),
+                vec![Schedule::default(); outline.roots.len()],
+            ),
             None => self.modelled(&outline, &tunables, &sizes, 1)?.remove(0),
         };
         config.apply(&mut point.schedules, &point.ranks);
+        for (schedule, kernel) in point.schedules.iter_mut().zip(&outline.roots) {
+            hints::multiply_blocks(config, kernel, schedule);
+            if flat.is_some() {
+                (schedule.loop_order, schedule.l2_grouping) = (Vec::new(), None);
+            }
+        }
         Ok(point)
     }
 
@@ -128,6 +141,14 @@ impl<'a, S: Subject> Points<'a, S> {
         }
         found.retain(|other| *other != point);
         found.into_iter().map(|point| self.overridden(point)).collect()
+    }
+
+    /// The cost model's time for `point`, if the back end has one.
+    pub fn seconds(&mut self, point: &Point) -> Result<Option<f64>, S::Error> {
+        let (point, outline) = self.settle(point)?;
+        let seconds =
+            |(kernel, schedule): (&Arc<Kernel>, _)| Some(self.backend.estimate(kernel, schedule)?.seconds);
+        Ok(outline.roots.iter().zip(&point.schedules).map(seconds).sum())
     }
 
     /// Traces the function with the point's own host values, which may reveal other sites and bounds.

@@ -1,6 +1,6 @@
 //! Tuned configs in the disk cache.
 
-use super::{Outline, Policy, fingerprint};
+use super::{Outline, Policy, fingerprint, traced_class};
 use crate::config::Config;
 use crate::environment::log;
 use crate::{Backend, Cache, Key, Kind};
@@ -47,7 +47,8 @@ impl<'a> Remembered<'a> {
         outline: &Outline,
     ) -> Result<Self> {
         let digest = |text: String| Key::of(&[&text]).to_string();
-        let roots: Vec<_> = outline.roots.iter().map(|kernel| fingerprint(kernel)).collect();
+        let roots: Vec<_> =
+            outline.roots.iter().map(|kernel| (fingerprint(kernel), traced_class(kernel))).collect();
         let parts = [
             env!("CARGO_PKG_VERSION").to_owned(),
             backend.identity()?,

@@ -33,7 +33,7 @@ constants! {
     /// The share of the target's L2 rate that one multiprocessor reaches.
     cache_rate: 1.0 => 1.0,
     /// The same when all ask at once. A guess.
-    crowded_cache_rate: 0.7 => 0.7,
+    crowded_cache_rate: 1.2 => 1.2,
     /// Megabytes between two readings at which half of the second still hits. One of the L2's halves has 25.
     cache_megabytes: 25.0 => 25.0,
     /// One block alone draws this many times a multiprocessor's share of the memory bus. A guess.

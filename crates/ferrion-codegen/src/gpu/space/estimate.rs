@@ -218,7 +218,7 @@ impl<'a> Run<'a> {
 
     /// The time of the memory bus.
     fn memory_cycles(&self, k: &Constants) -> f64 {
-        let (profile, multiprocessors) = (self.profile, f64::from(self.target.multiprocessors));
+        let profile = self.profile;
         // What is read again has gone if much has come between.
         let running = if profile.launches > 1 { 1.0 } else { (self.resident / self.each).min(1.0) };
         let distance = (running * profile.read_bytes / (k.cache_megabytes * 1e6)).powi(2);
@@ -226,7 +226,8 @@ impl<'a> Run<'a> {
         (read / k.read_rate + profile.written_bytes / k.write_rate)
             * (1.0 + k.scattered * profile.scattered_bytes / profile.cache_bytes.max(1.0))
             * (1.0 + when(self.way.resident.is_some(), k.lockstep))
-            / (self.target.generation().rates.memory_bytes * multiprocessors)
+            * self.target.generation().rates.cycles_per_second
+            / self.target.memory_bytes_per_second()
     }
 
     pub fn time(&self, k: &Constants) -> Time {
@@ -302,7 +303,7 @@ impl<'a> Run<'a> {
             () if rounds * alone > 1.5 * crowded.max(each * busy) => {
                 "latency that too few resident blocks hide"
             }
-            () if crowded > each * busy || cache > tensor.max(issue) => "the L2 cache",
+            () if crowded > each * busy || cache > 1.25 * tensor.max(issue) => "the L2 cache",
             () if tensor > issue => "its products",
             () => "its elementwise work and reductions",
         };

@@ -195,6 +195,9 @@ pub fn neighbours(kernel: &Kernel, target: &Target, schedule: &Schedule) -> Vec<
             }
         });
     }
+    if schedule.loop_order.len() > 2 {
+        vary(&|s| s.loop_order.swap(0, 1));
+    }
     let ranges = ranges(kernel, &BlockSizes::new());
     for sizes in nearby(&schedule.block_sizes, &groups(kernel, &ranges), &ranges) {
         let resized = Schedule { block_sizes: sizes, ..schedule.clone() };

@@ -141,7 +141,7 @@ pub fn expectation(kernel: &Kernel, target: &Target, schedule: &Schedule) -> Opt
     Some(Estimate {
         seconds: case.seconds(&Constants::FITTED),
         bytes,
-        memory_seconds: bytes / rates.memory_bytes / cycles,
+        memory_seconds: bytes / target.memory_bytes_per_second(),
         flops,
         compute_seconds,
         limit: case.work.time(target, case.way, &Constants::FITTED).limit,

@@ -10,9 +10,11 @@ use ferrion_ir::{
     Access, Axis, BinaryOp, Inst, Kernel, Number, Op, Precision, PrimaryMap, Region, SecondaryMap, Size,
     Step, Symbol, SymbolDef, TensorParam, UnaryOp, Value,
 };
+use ferrion_opt::Workspace;
 use ferrion_opt::analysis::Uses;
 use ferrion_opt::passes::{
     SplitLoop, Splittable, remove_dead_code, rollable_axes, rollable_dot_axes, slice_length,
+    without_long_gathers,
 };
 use std::collections::BTreeMap;
 
@@ -39,6 +41,8 @@ pub struct Profile {
     /// Programs along each dimension, and the share of their lanes that are valid.
     pub grid: Vec<f64>,
     pub fill: f64,
+    /// The turns of a program's outer loop, where persistent blocks take each as a program of its own; else 1.
+    pub dealt: f64,
     /// What must cross the memory bus at least once, and what later passes read again.
     pub read_bytes: f64,
     pub written_bytes: f64,
@@ -92,7 +96,7 @@ pub struct Profile {
 
 impl Profile {
     pub fn programs(&self) -> f64 {
-        self.grid.iter().product()
+        self.dealt * self.grid.iter().product::<f64>()
     }
 
     pub fn blocks(&self) -> f64 {
@@ -134,7 +138,14 @@ pub struct Profiler {
 
 impl Profiler {
     pub fn new(kernel: &Kernel, target: &Target) -> Profiler {
-        Profiler::of(roll_long_dots(remove_dead_code(kernel.clone())), target)
+        // The block sizes decide only how large the buffers are.
+        let least = kernel.symbols.values().filter_map(|symbol| match *symbol {
+            SymbolDef::Tuned { site, min, .. } => Some((site, min)),
+            _ => None,
+        });
+        let shortened = without_long_gathers(kernel, &least.collect(), &mut Workspace::default());
+        let kernel = shortened.ok().flatten().unwrap_or_else(|| kernel.clone());
+        Profiler::of(roll_long_dots(remove_dead_code(kernel)), target)
     }
 
     pub fn kernel(&self) -> &Kernel {
@@ -203,9 +214,16 @@ impl Profiler {
         let mut count = Count {
             of: self,
             lengths,
-            profile: Profile { team, parts, launches: self.launches, fill: 1.0, ..Profile::default() },
+            profile: Profile {
+                team,
+                parts,
+                launches: self.launches,
+                fill: 1.0,
+                dealt: 1.0,
+                ..Profile::default()
+            },
             traffic: vec![Traffic::default(); self.kernel.tensors.len()],
-            pass: 1,
+            pass: 0,
             has_effects: true,
             outer_operations: 0.0,
         };
@@ -218,9 +236,10 @@ impl Profiler {
         // A rolled row is read again for each reduction.
         let passes = if profile.is_rolled { 1.0 + profile.reductions.min(2.0) } else { 1.0 };
         for traffic in &count.traffic {
-            let read = (traffic.read * blocks / traffic.passes.max(1.0)).min(traffic.reach);
-            profile.read_bytes += read;
-            profile.reread_bytes += read * (traffic.passes.max(passes) - 1.0);
+            let reads = traffic.reads.iter().map(|read| (read * blocks).min(traffic.reach));
+            let (most, all) = reads.fold((0.0, 0.0), |(most, all), read| (read.max(most), all + read));
+            profile.read_bytes += most;
+            profile.reread_bytes += all.max(most * passes) - most;
             profile.written_bytes += (traffic.written * blocks).min(traffic.reach);
         }
         profile.cache_bytes *= (1.0 + passes) / 2.0;
@@ -259,7 +278,7 @@ struct Count<'a> {
     profile: Profile,
     traffic: Vec<Traffic>,
     /// Counts the runs of the body's own loops.
-    pass: u32,
+    pass: usize,
     /// False in a scan's first run.
     has_effects: bool,
     outer_operations: f64,
@@ -268,13 +287,11 @@ struct Count<'a> {
 /// One tensor's bytes.
 #[derive(Clone, Default)]
 struct Traffic {
-    /// What one block asks for, and the most that all of them can reach.
-    read: f64,
+    /// What one block reads in each pass, and writes.
+    reads: Vec<f64>,
     written: f64,
+    /// The most that all blocks can reach.
     reach: f64,
-    /// The passes that read it, and the last of them.
-    passes: f64,
-    pass: u32,
 }
 
 impl Count<'_> {
@@ -384,6 +401,12 @@ impl Count<'_> {
             self.profile.split_sums = results.iter().map(|&sum| self.lanes(sum)).sum();
         }
         let whole = self.turns(around, [begin, end, step]);
+        let is_grouped = self.of.walks.get(&around).is_some_and(|walk| !walk.sharing.is_empty());
+        let multiplies = || kernel.walk(body).iter().any(|&it| matches!(kernel.insts[it].op, Op::Dot { .. }));
+        if is_grouped && results.is_empty() && self.of.uses.place(around).0 == kernel.body && multiplies() {
+            self.profile.dealt = (whole[0] + whole[1]) / 2.0;
+            return self.region(body, repeats, false);
+        }
         let [first, last] =
             whole.map(|turns| (turns / f64::from(team * split.map_or(1, |_| self.profile.parts))).ceil());
         let is_uneven = last > 2.0 * first;
@@ -391,7 +414,7 @@ impl Count<'_> {
         let repeats = repeats * if is_uneven { (first + last) / 2.0 } else { last };
         let is_innermost =
             kernel.walk(body).iter().all(|&inner| !matches!(kernel.insts[inner].op, Op::For { .. }));
-        self.pass += u32::from(self.of.uses.place(around).0 == kernel.body);
+        self.pass += usize::from(self.of.uses.place(around).0 == kernel.body);
         let Some(at) = split else { return self.region(body, repeats, is_innermost) };
 
         let (split, mut handed, mut shadows) = (&self.of.split[at], 0.0, 0.0);
@@ -600,10 +623,8 @@ impl Count<'_> {
         let reach = self.reach(tensor) * element_bytes;
         let traffic = &mut self.traffic[ferrion_ir::EntityRef::index(access.tensor)];
         traffic.reach = reach;
-        *if is_load { &mut traffic.read } else { &mut traffic.written } += bytes * repeats;
-        if is_load && std::mem::replace(&mut traffic.pass, self.pass) != self.pass {
-            traffic.passes += 1.0;
-        }
+        traffic.reads.resize(self.pass + 1, 0.0);
+        *if is_load { &mut traffic.reads[self.pass] } else { &mut traffic.written } += bytes * repeats;
         self.profile.cache_bytes += bytes * repeats * (32.0 / run_bytes).max(1.0);
         self.profile.scattered_bytes += bytes * repeats * (32.0 / run_bytes);
         if !self.of.is_free[block] {

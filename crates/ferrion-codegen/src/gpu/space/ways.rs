@@ -24,6 +24,9 @@ const LEAST_SPLIT_CYCLES: f64 = 8000.0;
 /// A workspace larger than this would cost more memory than a user expects of a call.
 const MOST_WORKSPACE_BYTES: f64 = (64 << 20) as f64;
 
+/// About six waves.
+const FEW_PROGRAMS: f64 = 800.0;
+
 pub struct Rated {
     pub schedule: Schedule,
     pub cycles: f64,
@@ -49,7 +52,7 @@ pub fn rate(model: &Model<'_>, sizes: &BlockSizes, least: &Profile) -> Vec<Rated
     };
     let unsplit = teams(model, sizes, &alone, least).into_iter().chain([alone.clone()]);
     let mut found = Vec::from_iter(unsplit.flat_map(|profile| rated(Work { whole: None, profile })));
-    if found.iter().all(|it| it.cycles > LEAST_SPLIT_CYCLES) {
+    if alone.dealt == 1.0 && found.iter().all(|it| it.cycles > LEAST_SPLIT_CYCLES) {
         found.extend(splits(model, sizes, &alone).into_iter().flat_map(rated));
     }
     found
@@ -167,6 +170,10 @@ fn schedule(work: &Work, sizes: &BlockSizes, way: Way) -> Schedule {
     if !profile.dot_dims.is_empty() && profile.grid.len() > 1 {
         let others = (0..profile.grid.len()).rev().filter(|dim| !profile.dot_dims.contains(dim));
         schedule.loop_order = profile.dot_dims.iter().copied().chain(others).collect();
+        // With few waves, it matters more that the longest programs of all start first.
+        if profile.is_uneven && profile.dot_dims.len() == 1 && profile.programs() < FEW_PROGRAMS {
+            schedule.loop_order.rotate_left(1);
+        }
         if profile.dot_dims.len() == 2 {
             schedule.l2_grouping = Some(if profile.dots[0].columns > profile.dots[0].rows { 16 } else { 8 });
         }

@@ -5,8 +5,11 @@
 //! the axis and the writes of wide values. A softmax becomes three loops: the maximum, the sum and the store.
 
 mod emit;
+mod gathers;
 mod order;
 mod outline;
+
+pub use gathers::without_long_gathers;
 
 use super::remove_dead_code;
 use ferrion_ir::{Axis, Kernel, Op, SymbolDef};

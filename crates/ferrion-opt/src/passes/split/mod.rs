@@ -21,6 +21,7 @@ mod slices;
 mod waves;
 
 pub use carry::Carried;
+pub(super) use ranges::program_number;
 pub use slices::Slice;
 pub(crate) use waves::cut_grid;
 pub use waves::whole_rows;
@@ -111,7 +112,7 @@ impl SplitLoop {
 }
 
 /// `inst` and all that it contains.
-fn nest(kernel: &Kernel, inst: Inst) -> Vec<Inst> {
+pub(super) fn nest(kernel: &Kernel, inst: Inst) -> Vec<Inst> {
     let inside = kernel.insts[inst].op.regions().into_iter().flat_map(|region| kernel.walk(region));
     [inst].into_iter().chain(inside).collect()
 }

@@ -19,20 +19,25 @@ pub struct Slice {
 }
 
 impl Slice {
-    /// The longest one that can be cut, unless the kernel has loops of its own.
+    /// The longest one that can be cut, unless the kernel has loops of its own that do not just give longer blocks.
     pub fn of(kernel: &Kernel) -> Option<Slice> {
-        if kernel.regions[kernel.body]
-            .insts
+        let loops = kernel.regions[kernel.body].insts.iter().map(|&inst| &kernel.insts[inst]);
+        let loops = Vec::from_iter(loops.filter(|data| matches!(data.op, Op::For { .. })));
+        let is_long = |axis: &Axis| slice_length(kernel, *axis) > Some(CHUNK_LANES);
+        if !loops
             .iter()
-            .any(|&inst| matches!(kernel.insts[inst].op, Op::For { .. }))
+            .all(|data| data.results.iter().any(|&result| kernel.ty(result).axes.iter().any(is_long)))
         {
             return None;
         }
         let plain =
             rollable_axes(kernel).into_iter().enumerate().map(|(position, axis)| (Some(position), axis));
         let all = plain.chain(rollable_dot_axes(kernel).into_iter().map(|axis| (None, axis)));
-        all.filter_map(|(position, axis)| Some(Slice { axis, length: slice_length(kernel, axis)?, position }))
-            .max_by_key(|slice| slice.length)
+        all.filter(|(_, axis)| {
+            loops.iter().all(|data| data.results.iter().all(|&it| kernel.ty(it).axes.contains(axis)))
+        })
+        .filter_map(|(position, axis)| Some(Slice { axis, length: slice_length(kernel, axis)?, position }))
+        .max_by_key(|slice| slice.length)
     }
 
     /// The length of a turn: the schedule's, or else one that gives each part a turn.
