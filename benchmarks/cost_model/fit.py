@@ -2,9 +2,9 @@
 
     cd benchmarks && python -m cost_model.fit cost_model/timings.jsonl [--write] [--folds 4]
 
-It reports two errors: how far a predicted time is from the measured one, and the speed of the config that the model
-ranks first as a share of the fastest measured. With `--folds`, each kernel is judged by a fit that has seen no size
-of it. `--write` puts the fit to all kernels into the Rust source, which must then be built again.
+It reports two errors: how far a predicted time is from the measured one, and the speed of the config that the
+model ranks first as a share of the fastest measured. With `--folds`, each kernel is judged by a fit that has
+seen no size of it. `--write` puts the fit to all kernels into the Rust source, which must then be built.
 """
 
 from __future__ import annotations
@@ -131,10 +131,9 @@ def report(title: str, timings: Timings, predicted: np.ndarray, in_full: bool = 
         by_kernel[kernel].append(np.log(speed))
     error = np.exp(np.median(np.abs(predicted - timings.measured))) - 1
     over_kernels = np.exp(np.mean([np.mean(each) for each in by_kernel.values()]))
-    print(
-        f"{title}: the median time is off by {error:.0%}; the first choice runs at {np.exp(np.log(speeds).mean()):.3f} "
-        f"of the best over {len(speeds)} problems, and {over_kernels:.3f} over {len(by_kernel)} kernels"
-    )
+    print(f"{title}: the median time is off by {error:.0%}. The first choice's speed is", end=" ")
+    print(f"{np.exp(np.log(speeds).mean()):.3f} over {len(speeds)} problems,", end=" ")
+    print(f"and {over_kernels:.3f} over {len(by_kernel)} kernels.")
     for problem in np.argsort(speeds)[: 30 * in_full]:
         span = timings.spans[problem]
         print(f"  {timings.names[problem]}: {speeds[problem]:.2f}")

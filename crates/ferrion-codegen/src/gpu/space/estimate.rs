@@ -13,6 +13,8 @@ use crate::gpu::{Feature, Target};
 
 /// Of warps, in a multiprocessor.
 const SCHEDULERS: f64 = 4.0;
+/// A cluster lies within one group of multiprocessors, and most of an H100's have this many.
+const GROUP: u32 = 16;
 
 // Registers of each thread, as ptxas reports them for the benchmarks' kernels.
 const ADDRESS_REGISTERS: f64 = 24.0;
@@ -112,7 +114,9 @@ impl<'a> Run<'a> {
             .min(f64::from(generation.resident_threads) / threads)
             .min(generation.resident_blocks.into())
             .min(f64::from(target.shared_bytes) / shared);
-        let each = profile.blocks() / f64::from(target.multiprocessors_in_clusters(profile.team));
+        let places = target.multiprocessors * (GROUP - GROUP % profile.team) / GROUP;
+        let each =
+            profile.blocks() / f64::from(target.multiprocessors_in_clusters(profile.team).min(places.max(1)));
         let resident = way.resident.map_or(fitting.floor().max(1.0), f64::from).min(each.ceil());
         let excess = (registers / limit).max((shared / room).powi(4)).max(1.0);
         Run { profile, target, way, roles, registers, excess, each, resident }

@@ -500,14 +500,10 @@ impl Count<'_> {
         match data.op {
             Op::For { .. } => return (self.count_loop(inst, repeats), 0.0),
             Op::While { .. } | Op::If { .. } => {
-                return (
-                    data.op
-                        .regions()
-                        .into_iter()
-                        .map(|inner| self.region(inner, repeats, false))
-                        .fold(0.0, f64::max),
-                    0.0,
-                );
+                // Either arm of a branch is taken to run half of the time.
+                let repeats = if matches!(data.op, Op::If { .. }) { repeats / 2.0 } else { repeats };
+                let words = data.op.regions().into_iter().map(|inner| self.region(inner, repeats, false));
+                return (words.fold(0.0, f64::max), 0.0);
             }
             Op::Load(ref access) | Op::Store(ref access, _) | Op::Atomic { ref access, .. } => {
                 let is_load = matches!(data.op, Op::Load(_));
