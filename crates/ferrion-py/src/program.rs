@@ -51,8 +51,8 @@ pub struct Program(pub ir::Program);
 
 type Value<'py> = Bound<'py, PyAny>;
 /// A buffer, a dtype, an offset, sizes and strides.
-type View<'py> = (usize, String, Value<'py>, Vec<Value<'py>>, Vec<Value<'py>>);
-type Place = Option<(String, u32, u32, String)>;
+pub type View<'py> = (usize, String, Value<'py>, Vec<Value<'py>>, Vec<Value<'py>>);
+pub type Place = Option<(String, u32, u32, String)>;
 
 #[derive(FromPyObject)]
 enum Lowered<'py> {
@@ -107,6 +107,22 @@ impl Program {
         Ok(Program(program))
     }
 
+    /// Reads what [`Program::with_lines`] gave.
+    #[staticmethod]
+    fn parse(text: &str) -> PyResult<Program> {
+        ir::parse(text).map(Program).map_err(raise)
+    }
+
+    /// Its text, with the users' lines in its kernels.
+    fn with_lines(&self) -> String {
+        format!("{:#}", self.0)
+    }
+
+    #[getter]
+    fn kernel_names(&self) -> Vec<&str> {
+        self.0.kernels.iter().map(|kernel| kernel.name.as_str()).collect()
+    }
+
     fn __str__(&self) -> String {
         self.0.to_string()
     }
@@ -135,12 +151,12 @@ fn view((buffer, kind, offset, sizes, strides): View<'_>) -> PyResult<ir::View> 
     Ok(ir::View { buffer, dtype, offset, sizes: exprs(&sizes)?, strides: exprs(&strides)? })
 }
 
-fn views(all: Vec<View<'_>>) -> PyResult<Vec<ir::View>> {
+pub fn views(all: Vec<View<'_>>) -> PyResult<Vec<ir::View>> {
     all.into_iter().map(view).collect()
 }
 
 /// A number, `("variable", index)` or `(function, *operands)`.
-fn expr(value: &Value<'_>) -> PyResult<Expr> {
+pub fn expr(value: &Value<'_>) -> PyResult<Expr> {
     if let Ok(tuple) = value.cast::<PyTuple>() {
         let name: String = tuple.get_item(0)?.extract()?;
         if name == "variable" {
@@ -157,18 +173,18 @@ fn expr(value: &Value<'_>) -> PyResult<Expr> {
     }
 }
 
-fn exprs(values: &[Value<'_>]) -> PyResult<Vec<Expr>> {
+pub fn exprs(values: &[Value<'_>]) -> PyResult<Vec<Expr>> {
     values.iter().map(expr).collect()
 }
 
-fn dtype(name: &str) -> PyResult<DType> {
+pub fn dtype(name: &str) -> PyResult<DType> {
     known(DType::from_name(name), "dtype")
 }
 
-fn location(place: Place) -> Location {
+pub fn location(place: Place) -> Location {
     place.map_or_else(Location::default, |(file, line, column, text)| Location { file, line, column, text })
 }
 
-fn known<T>(found: Option<T>, what: &str) -> PyResult<T> {
+pub fn known<T>(found: Option<T>, what: &str) -> PyResult<T> {
     found.ok_or_else(|| raise(Error::internal(format!("a recording names an unknown {what}"))))
 }

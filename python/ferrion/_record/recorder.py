@@ -185,9 +185,12 @@ class Recorder(DispatchMode):
 
     # The dispatcher
 
+    def is_recording(self, overload: Any) -> bool:
+        return _thread.recorder is self and overload.namespace != "prim"
+
     def __torch_dispatch__(self, overload: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if _thread.recorder is not self or overload.namespace == "prim":
+        if not self.is_recording(overload):
             return overload(*args, **kwargs)
         if overload.is_view and torch.is_inference_mode_enabled():
             # There `reshape` and its like arrive whole, and may be a view or a copy.

@@ -11,13 +11,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from sympy import Integer
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, statically_known_true
 
 from .. import exc
+from .._guards import Guard, Trace, follow
 from .._host import HostCode
 from .._integers import SYMBOLIC, example
+from .._tensors import find
 from .._trace.sites import BlockSize, Site
 from .recorder import HostValues, Recorder
 from .recording import Expr
@@ -101,6 +104,15 @@ class SymbolicRecorder(Recorder):
         self._symbols[symbol] = index, self._shapes.create_symintnode(symbol, hint=value)
         return self._symbols[symbol][1]
 
+    def adopted(self, expr: Any, values: Mapping[Any, Any]) -> Any:
+        """Another tracer's integer expression, in which `values` of this recorder stand for the symbols."""
+        used = {symbol: values[symbol] for symbol in expr.free_symbols}
+        own = expr.xreplace(
+            {at: it.node.expr if isinstance(it, SYMBOLIC) else Integer(it) for at, it in used.items()}
+        )
+        hint = int(expr.xreplace({symbol: Integer(example(value)) for symbol, value in used.items()}))
+        return self._shapes.create_symintnode(own, hint=hint) if own.free_symbols else hint
+
     def argument(
         self, like: torch.Tensor, sizes: Sequence[Any], stride: Callable[[int], Any], offset: int = 0
     ) -> torch.Tensor:
@@ -129,6 +141,18 @@ class SymbolicRecorder(Recorder):
 
     def size_at(self, site: Site) -> int:
         return self.values.size(site)
+
+    def assume_guards(self, trace: Trace, inputs: tuple[Any, ...]) -> list[Guard]:
+        """Makes conditions of the symbols that a trace compiled in, and gives its guards on other numbers."""
+        others = []
+        for guard in (each for each in trace.guards if each.test in ("equals", "same")):
+            found, expected = follow(guard.path, inputs), guard.expected
+            expected = follow(expected, inputs) if guard.test == "same" else expected  # type: ignore[arg-type]
+            if any(True for _ in find(SYMBOLIC, [found, expected])):  # type: ignore[arg-type]
+                bool(found == expected)
+            else:
+                others.append(guard)
+        return others
 
     def express(self, number: Any) -> Expr:
         """What the program has no function for is worked out for this call, which pins its symbols."""

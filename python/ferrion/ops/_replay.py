@@ -67,7 +67,7 @@ def _recipe(recording: Recording, result: Any, given: Sequence[Tensor]) -> Recip
     return Recipe(program, launches, allocators, positions, isinstance(result, tuple))
 
 
-def _settings() -> tuple[object, ...]:
+def settings() -> tuple[object, ...]:
     """All that the library reads beside its arguments."""
     precision = torch._C._get_fp32_precision_getter
     gpu = torch.cuda.is_initialized() and (  # type: ignore[no-untyped-call]
@@ -79,4 +79,4 @@ def _settings() -> tuple[object, ...]:
 
 
 def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
-    return _native.Replayer(function, _settings, _record)
+    return _native.Replayer(function, settings, _record)

@@ -65,7 +65,7 @@ impl Display for Program {
         self.conditions.iter().try_for_each(|condition| writeln!(f, "require {}", condition.holds))?;
         self.steps.iter().try_for_each(|step| writeln!(f, "{}", step.work))?;
         self.results.iter().try_for_each(|view| writeln!(f, "result {view}"))?;
-        self.kernels.iter().try_for_each(|kernel| write!(f, "\n{kernel}"))
+        self.kernels.iter().try_for_each(|kernel| writeln!(f).and_then(|()| kernel.fmt(f)))
     }
 }
 

@@ -15,6 +15,9 @@ from .common import DTYPES, FLOATS, INTEGERS, NUMBERS, Block, Number, operator
 from .elementwise import Formula, Operand, Pointwise, apply, as_element
 from .layout import broadcast_shape, require_no_partial_overlap
 
+FORMULAS: dict[str, Formula] = {}
+"""Each overload's formula on blocks, which takes its arguments. Compiled graphs use them too."""
+
 _BITS = INTEGERS | {torch.bool}
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
@@ -27,6 +30,7 @@ def _named(run: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def _define(names: str, formula: Formula, dtypes: frozenset[torch.dtype] = DTYPES, **promotion: Any) -> None:
     pointwise = Pointwise(formula, dtypes, **promotion)
     for name in names.split():
+        FORMULAS[name] = formula
         is_in_place = name.partition(".")[0].endswith("_")
         operator(name)(_named(pointwise.in_place if is_in_place else pointwise))
 
@@ -45,6 +49,10 @@ def _silu_backward(grad: Block, x: Block) -> Block:
 
 def _hardswish_backward(grad: Block, x: Block) -> Block:
     return torch.where(x <= -3, 0, torch.where(x < 3, grad * (x / 3 + 0.5), grad))
+
+
+def _leaky_relu_backward(grad: Block, x: Block, slope: Block) -> Block:
+    return torch.where(x > 0, grad, grad * slope)
 
 
 def _gelu_backward(grad: Block, x: Block) -> Block:
@@ -100,7 +108,11 @@ _GELU = {
     "tanh": Pointwise(lambda x: F.gelu(x, approximate="tanh"), FLOATS),
 }
 _GELU_BACKWARD = {"none": Pointwise(_gelu_backward, FLOATS), "tanh": Pointwise(_gelu_tanh_backward, FLOATS)}
-_LEAKY_BACKWARD = Pointwise(lambda grad, x, slope: torch.where(x > 0, grad, grad * slope), FLOATS, options=1)
+_LEAKY_BACKWARD = Pointwise(_leaky_relu_backward, FLOATS, options=1)
+FORMULAS["leaky_relu_backward.default"] = lambda grad, x, slope, _: _leaky_relu_backward(grad, x, slope)
+FORMULAS["gelu_backward.default"] = lambda grad, x, approximate="none": (
+    _gelu_backward(grad, x) if approximate == "none" else _gelu_tanh_backward(grad, x)
+)
 _ADD = Pointwise(lambda x, y: x + y)
 _ADD_SCALED = Pointwise(lambda x, y, alpha: x + alpha * y, NUMBERS, options=1)
 _SUB = Pointwise(lambda x, y: x - y, NUMBERS)

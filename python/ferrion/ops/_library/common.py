@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -9,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ... import language as hl
-from ..._kernel import Kernel, kernel
+from ..._host import HostCode
+from ..._kernel import kernel
 from .._declined import require
 from .._replay import replayed
 
@@ -42,9 +45,34 @@ def operator(*overloads: str) -> Callable[[_F], _F]:
     return register
 
 
-def dynamic(function: Callable[..., None], precision: str = "ieee") -> Kernel[None]:
-    """Each such kernel has a last parameter for `size_class`, which only selects among its configs."""
-    return kernel(function, static_shapes=False, autotune_effort="none", dot_precision=precision)
+class _Graph(threading.local):
+    run: Callable[[HostCode, tuple[Any, ...]], None] | None = None
+    """It is set while a compiled graph records host code on fake tensors, and takes each kernel's call.
+
+    Copies and sums are then written as PyTorch's operators, which the graph fuses with their neighbours.
+    """
+
+
+graph = _Graph()
+
+
+class LibraryKernel:
+    """It has a last parameter for `size_class`, which only selects among its configs."""
+
+    def __init__(self, fn: Callable[..., None], precision: str = "ieee") -> None:
+        self.fn, self._precision = fn, precision
+        self._kernel = kernel(fn, static_shapes=False, autotune_effort="none", dot_precision=precision)
+
+    @functools.cached_property
+    def _for_graphs(self) -> HostCode:
+        """Only the sizes that a graph leaves open are not compiled in."""
+        return HostCode(self.fn, dot_precision=self._precision)
+
+    def __call__(self, *args: Any) -> None:
+        graph.run(self._for_graphs, args) if graph.run else self._kernel(*args)
+
+
+dynamic = LibraryKernel
 
 
 class ProductKernel:
@@ -53,7 +81,7 @@ class ProductKernel:
     def __init__(self, function: Callable[..., None]) -> None:
         self._exact, self._fast = dynamic(function), dynamic(function, "tf32")
 
-    def like(self, x: Tensor, settings: Any = torch.backends.cuda.matmul) -> Kernel[None]:
+    def like(self, x: Tensor, settings: Any = torch.backends.cuda.matmul) -> LibraryKernel:
         may_round = x.dtype is torch.float32 and x.is_cuda and settings.fp32_precision == "tf32"
         return self._fast if may_round else self._exact
 
@@ -61,14 +89,16 @@ class ProductKernel:
 def size_class(*sizes: int) -> int:
     """The cost model picks a config for the first sizes that it meets, so unlike sizes get their own."""
     code = 0
-    for size in sizes:
+    for size in () if graph.run else sizes:
         code = code * 5 + (size > 32) + (size > 512) + (size > 8192) + (size > 1 << 19)
     return code
 
 
 def shape_class(like: Tensor, *sizes: int) -> Hashable:
     """For products and sums, whose best tile on a GPU follows the sizes closely."""
-    return tuple([size.bit_length() for size in sizes]) if like.is_cuda else size_class(*sizes)
+    return (
+        tuple([size.bit_length() for size in sizes]) if like.is_cuda and not graph.run else size_class(*sizes)
+    )
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:

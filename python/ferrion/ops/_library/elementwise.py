@@ -13,7 +13,7 @@ from torch import Tensor
 from ... import language as hl
 from .._declined import require
 from . import layout
-from .common import DTYPES, FLOATS, Block, Number, Shape, dynamic, size_class, widened
+from .common import DTYPES, FLOATS, Block, Number, Shape, dynamic, graph, size_class, widened
 
 Formula = Callable[..., Any]
 Operand = Tensor | Number | None
@@ -45,6 +45,13 @@ def store(outs: Sequence[Any], index: Any, results: Any) -> None:
     for out, result in zip(outs, results if isinstance(results, tuple) else (results,), strict=True):
         if out is not None:
             out[index] = result
+
+
+def assign(outs: Sequence[Tensor | None], results: Any) -> None:
+    """As `store`, in a graph."""
+    for out, result in zip(outs, results if isinstance(results, tuple) else (results,), strict=True):
+        if out is not None:
+            out.copy_(result) if isinstance(result, Tensor) else out.fill_(result)
 
 
 @dynamic
@@ -102,6 +109,8 @@ def _views(facts: Facts, results: int) -> Views:
 
 def apply(formula: Formula, outs: Sequence[Tensor | None], *operands: Operand) -> None:
     """Stores the formula's results, which are cast. Operands broadcast to the first result's shape."""
+    if graph.run:
+        return assign(outs, formula(*operands))
     everything, count = (*outs, *operands), len(outs)
     plan = _views(facts_of(everything), count)
     if 0 not in plan.shape:

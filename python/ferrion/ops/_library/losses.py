@@ -60,6 +60,11 @@ def _total(
         outs[1][only] = mass
 
 
+def at_labels(slopes: Block, label: Block, counts: Block, classes: Block) -> Block:
+    """Each row's slope in the column of its class, and 0 elsewhere. It takes whole tensors too."""
+    return torch.where(counts[:, None] & (label[:, None] == classes[None, :]), slopes[:, None], 0)
+
+
 @dynamic
 def _gradient(
     out: Tensor,
@@ -74,8 +79,7 @@ def _gradient(
     for rows, columns in hl.tile(out.size()):
         label, counts, scale = _classes(out, target[rows], weight, ignored, alarm)
         slope = -widen(grad[rows]) if mass is None else -widen(grad[rows]) / widen(mass[0])
-        is_chosen = counts[:, None] & (label[:, None] == columns.index[None, :])
-        out[rows, columns] = torch.where(is_chosen, (slope * scale)[:, None], 0)
+        out[rows, columns] = at_labels(slope * scale, label, counts, columns.index)
 
 
 def _as_batch(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,32 +27,35 @@ from .reductions import add_up, along, along_dim
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
-def _shifted(x: Block) -> Block:
+# These formulas take blocks, and in a compiled graph whole tensors.
+
+
+def _shifted(x: Block, dim: int) -> Block:
     x = widen(x)
-    return x - x.amax(1, keepdim=True)
+    return x - x.amax(dim, keepdim=True)
 
 
-def _softmax(x: Block) -> Block:
-    weights = torch.exp(_shifted(x))
-    return weights * (1 / weights.sum(1, keepdim=True))
+def softmax_of(x: Block, dim: int = 1) -> Block:
+    weights = torch.exp(_shifted(x, dim))
+    return weights * (1 / weights.sum(dim, keepdim=True))
 
 
-def _safe_softmax(x: Block) -> Block:
-    return torch.where(widen(x).amax(1, keepdim=True) == -math.inf, 0, _softmax(x))
+def safe_softmax_of(x: Block, dim: int = 1) -> Block:
+    return torch.where(widen(x).amax(dim, keepdim=True) == -math.inf, 0, softmax_of(x, dim))
 
 
-def _log_softmax(x: Block) -> Block:
-    shifted = _shifted(x)
-    return shifted - torch.log(torch.exp(shifted).sum(1, keepdim=True))
+def log_softmax_of(x: Block, dim: int = 1) -> Block:
+    shifted = _shifted(x, dim)
+    return shifted - torch.log(torch.exp(shifted).sum(dim, keepdim=True))
 
 
-def _softmax_gradient(grad: Block, y: Block) -> Block:
+def softmax_gradient(grad: Block, y: Block, dim: int = 1) -> Block:
     grad, y = widen(grad), widen(y)
-    return y * (grad - (grad * y).sum(1, keepdim=True))
+    return y * (grad - (grad * y).sum(dim, keepdim=True))
 
 
-def _log_softmax_gradient(grad: Block, y: Block) -> Block:
-    return widen(grad) - torch.exp(widen(y)) * widen(grad).sum(1, keepdim=True)
+def log_softmax_gradient(grad: Block, y: Block, dim: int = 1) -> Block:
+    return widen(grad) - torch.exp(widen(y)) * widen(grad).sum(dim, keepdim=True)
 
 
 def _forward(formula: Formula, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
@@ -69,29 +73,29 @@ def _backward(formula: Formula, grad: Tensor, y: Tensor, dim: int, dtype: torch.
 
 @operator("_softmax.default")
 def softmax(self: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    return _forward(_softmax, self, dim, half_to_float)
+    return _forward(softmax_of, self, dim, half_to_float)
 
 
 @operator("_log_softmax.default")
 def log_softmax(self: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    return _forward(_log_softmax, self, dim, half_to_float)
+    return _forward(log_softmax_of, self, dim, half_to_float)
 
 
 @operator("_safe_softmax.default")
 def safe_softmax(self: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     if dtype not in (None, self.dtype):
         self = copy(self.new_empty(self.shape, dtype=dtype), self)
-    return _forward(_safe_softmax, self, dim, False)
+    return _forward(safe_softmax_of, self, dim, False)
 
 
 @operator("_softmax_backward_data.default")
 def softmax_backward(grad_output: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
-    return _backward(_softmax_gradient, grad_output, output, dim, input_dtype)
+    return _backward(softmax_gradient, grad_output, output, dim, input_dtype)
 
 
 @operator("_log_softmax_backward_data.default")
 def log_softmax_backward(grad_output: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
-    return _backward(_log_softmax_gradient, grad_output, output, dim, input_dtype)
+    return _backward(log_softmax_gradient, grad_output, output, dim, input_dtype)
 
 
 def _affine(x: Block, weight: Block, bias: Block = None) -> Block:
@@ -125,11 +129,13 @@ def _as_row(parameter: Tensor | None) -> Tensor | None:
     return None if parameter is None else reshape(parameter, 1, -1)
 
 
-def _layer_norm(x: Block, weight: Block, bias: Block, eps: Block) -> tuple[Block, Block, Block]:
+def layer_norm_of(
+    x: Block, weight: Block, bias: Block, eps: Block, dims: Any = 1
+) -> tuple[Block, Block, Block]:
     x = widen(x)
-    mean = x.mean(1, keepdim=True)
+    mean = x.mean(dims, keepdim=True)
     centred = x - mean
-    rstd = torch.rsqrt((centred * centred).mean(1, keepdim=True) + eps)
+    rstd = torch.rsqrt((centred * centred).mean(dims, keepdim=True) + eps)
     return _affine(centred * rstd, weight, bias), mean, rstd
 
 
@@ -145,16 +151,18 @@ def layer_norm(
         return out, fill(mean, 0), fill(rstd, math.nan)
     if rows:
         outs = out.view(rows, width), mean.view(rows, 1), rstd.view(rows, 1)
-        along(_layer_norm, outs, reshape(input, rows, width), _as_row(weight), _as_row(bias), float(eps))
+        along(layer_norm_of, outs, reshape(input, rows, width), _as_row(weight), _as_row(bias), float(eps))
     return out, mean, rstd
 
 
-def _layer_norm_gradient(grad: Block, x: Block, mean: Block, rstd: Block, weight: Block) -> Block:
+def layer_norm_gradient(
+    grad: Block, x: Block, mean: Block, rstd: Block, weight: Block, dims: Any = 1
+) -> Block:
     grad, unit = _affine(widen(grad), weight), (widen(x) - mean) * rstd
-    return (grad - grad.mean(1, keepdim=True) - unit * (grad * unit).mean(1, keepdim=True)) * rstd
+    return (grad - grad.mean(dims, keepdim=True) - unit * (grad * unit).mean(dims, keepdim=True)) * rstd
 
 
-def _parameter_terms(grad: Block, x: Block, mean: Block, rstd: Block) -> tuple[Block, Block]:
+def parameter_terms(grad: Block, x: Block, mean: Block, rstd: Block) -> tuple[Block, Block]:
     return widen(grad) * (widen(x) - mean) * rstd, grad
 
 
@@ -180,12 +188,12 @@ def layer_norm_backward(
     ]
     grad_input = input.new_empty(input.shape) if output_mask[0] else None
     if grad_input is not None and rows and width:
-        along(_layer_norm_gradient, (grad_input.view(rows, width),), *operands, _as_row(weight))
+        along(layer_norm_gradient, (grad_input.view(rows, width),), *operands, _as_row(weight))
     parameter = weight if weight is not None else bias
     if parameter is None or not any(output_mask[1:]):
         return grad_input, None, None
     sums = [parameter.new_empty(parameter.shape) for _ in range(2)]
-    add_up(_parameter_terms, sums, operands, (0,))
+    add_up(parameter_terms, sums, operands, (0,))
     return grad_input, sums[0] if output_mask[1] else None, sums[1] if output_mask[2] else None
 
 
@@ -308,7 +316,7 @@ def batch_norm_backward(
         apply(_running_statistics, (rstd, None), mean, running_var, float(eps))
     operands = grad_out, input, *channels.spread(mean, rstd)
     sums = [channels.new(), channels.new()]
-    add_up(_parameter_terms, sums, operands, channels.dims)
+    add_up(parameter_terms, sums, operands, channels.dims)
     grad_input = channels.new_image() if output_mask[0] else None
     if grad_input is not None and train:
         apply(

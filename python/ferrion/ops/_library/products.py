@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from ... import language as hl
 from .._declined import require
-from .common import Block, Number, ProductKernel, operator, require_floats, shape_class, widen, widened
+from .common import Block, Number, ProductKernel, Shape, operator, require_floats, shape_class, widen, widened
 from .elementwise import apply, copy, fill, load_once
 from .layout import broadcast_strides
 from .reductions import add_up
@@ -21,7 +20,7 @@ _FEWEST_PARTS = {"cpu": 3, "cuda": 9}
 """On Hopper the compiler itself shares a sum among up to eight blocks."""
 _LEAST_PART = 1024
 _STEP = 64
-_USES_WORTH_A_COPY = {"cpu": math.inf, "cuda": 256}
+_USES_WORTH_A_COPY = 256
 _LEAST_COPY = 1 << 16
 
 
@@ -29,12 +28,11 @@ def tile_count(rows: int, columns: int) -> int:
     return -(-rows // 128) * -(-columns // 128)
 
 
-def _finish(product: Block, addend: Any, tiles: Any, factors: Any) -> Block:
+def finished(product: Block, addend: Block, factors: Any) -> Block:
     product = product if factors is None else factors[0] * product
     if addend is None:
         return product
-    term = widen(load_once(addend, tiles))
-    return product + (term if factors is None else factors[1] * term)
+    return product + (widen(addend) if factors is None else factors[1] * widen(addend))
 
 
 @ProductKernel
@@ -43,7 +41,9 @@ def _multiply(out: Tensor, a: Tensor, b: Tensor, addend: Any, factors: Any, _cla
         product = hl.zeros([rows, columns], widened(out.dtype))
         for inner in hl.tile(a.size(1)):
             product = hl.dot(a[rows, inner], b[inner, columns], acc=product)
-        out[rows, columns] = _finish(product, addend, (rows, columns), factors)
+        out[rows, columns] = finished(
+            product, None if addend is None else load_once(addend, (rows, columns)), factors
+        )
 
 
 @ProductKernel
@@ -67,16 +67,32 @@ def _multiply_parts(out: Tensor, a: Tensor, b: Tensor, steps: int, _class: hl.co
         out[part.begin, rows, columns] = product
 
 
+def streamed_strides(
+    shape: Shape, strides: Shape, itemsize: int, starts_well: bool, uses: int
+) -> Shape | None:
+    """A GPU streams rows of 16-bit numbers only from multiples of 16 bytes. These are the strides for a copy of a
+    matrix, if that is worth making.
+    """
+    (rows, columns), (down, across) = shape, strides
+    if itemsize > 2 or (min(down, across) == 1 and max(down, across) % 8 == 0 and starts_well):
+        return None
+    if uses < _USES_WORTH_A_COPY or rows * columns < _LEAST_COPY:
+        return None
+    return (1, (rows + 63) // 64 * 64) if down < across else ((columns + 63) // 64 * 64, 1)
+
+
 def _aligned(x: Tensor, uses: int) -> Tensor:
-    """A GPU streams rows of 16-bit numbers only from multiples of 16 bytes, which can be worth a copy."""
-    if uses < _USES_WORTH_A_COPY[x.device.type] or x.itemsize > 2 or x.numel() < _LEAST_COPY:
-        return x
-    down, across = x.stride()
-    if min(down, across) == 1 and max(down, across) % 8 == 0 and x.data_ptr() % 16 == 0:
-        return x
-    rows, columns = x.shape
-    strides = (1, rows + -rows % 64) if down < across else (columns + -columns % 64, 1)
-    return copy(x.new_empty_strided(x.shape, strides), x)
+    strides = x.is_cuda and streamed_strides(x.shape, x.stride(), x.itemsize, x.data_ptr() % 16 == 0, uses)
+    return copy(x.new_empty_strided(x.shape, strides), x) if strides else x
+
+
+def multiply(out: Tensor, a: Tensor, b: Tensor, addend: Tensor | None = None, factors: Any = None) -> None:
+    """Of matrices or of batches, none of them empty. An addend has the result's shape."""
+    classes = shape_class(a, *out.shape, a.size(-1))
+    if out.dim() == 2:
+        _multiply.like(a)(out, a, b, addend, factors, classes)
+    else:
+        multiply_batches.like(a)(out, a, b, None, classes)
 
 
 def _matrices(
@@ -98,7 +114,7 @@ def _matrices(
         factors = None if alpha == 1 == beta else (float(alpha), float(beta))
         parts = min(PROGRAMS[a.device.type] // tile_count(rows, columns), inner // _LEAST_PART)
         if parts < _FEWEST_PARTS[a.device.type] or addend is not None or factors is not None:
-            _multiply.like(a)(out, a, b, addend, factors, classes)
+            multiply(out, a, b, addend, factors)
         else:
             sums = out.new_empty((parts, rows, columns), dtype=widened(out.dtype))
             _multiply_parts.like(a)(sums, a, b, -(-inner // (parts * _STEP)), classes)
@@ -128,5 +144,5 @@ def bmm(self: Tensor, mat2: Tensor) -> Tensor:
     out = torch.empty((count, rows, columns), dtype=self.dtype, device=self.device)
     if not inner or not out.numel():
         return fill(out, 0)
-    multiply_batches.like(self)(out, self, mat2, None, shape_class(self, count * rows, rows, columns, inner))
+    multiply(out, self, mat2)
     return out

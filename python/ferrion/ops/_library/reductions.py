@@ -18,8 +18,10 @@ from .common import (
     FLOATS,
     NUMBERS,
     Block,
+    Constant,
     Shape,
     dynamic,
+    graph,
     operator,
     shape_class,
     size_class,
@@ -34,6 +36,7 @@ _PROGRAMS = {"cpu": 1 << 8, "cuda": 1 << 16}
 _LEAST_PART = {"cpu": 1 << 14, "cuda": 1 << 6}
 _MOST_PARTS = 512
 _ALIGNED = 256
+_LONGEST_ORDERED = 1 << 12
 
 
 def _in_order(kept: Sequence[Any], summed: Sequence[Any], is_summed: Sequence[bool]) -> tuple[Any, ...]:
@@ -147,6 +150,12 @@ def add_up(
     if not operands[0].numel():
         for out in outs:
             fill(out, 0 if divisor is None else math.nan)
+        return
+    if graph.run:
+        terms = formula(*operands)
+        for out, term in zip(outs, terms if isinstance(terms, tuple) else (terms,), strict=True):
+            total = term.sum(dims, dtype=_sum_dtype(out))
+            out.view(total.shape).copy_(total if divisor is None else total / divisor)
         return
     plan = _plan_sum(facts_of(operands), dims)
     views = [x.as_strided(plan.shape, step) for x, step in zip(operands, plan.strides, strict=True)]
@@ -277,13 +286,58 @@ def cumsum(self: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tenso
     return along_dim(lambda x: torch.cumsum(x.to(result).to(running), 1), dim, result, self)
 
 
-@operator("argmax.default")
-def argmax(self: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
-    require(self.dtype in NUMBERS, "numbers")
-    out = self.new_empty(_reduced(self, dim, keepdim)[1], dtype=torch.int64)
-    folded = (1, self.numel()) if dim is None else _folded(self.shape, wrap_dim(dim, self.dim()))
+def _place_of(formula: Formula, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    require(x.dtype in NUMBERS, "numbers")
+    out = x.new_empty(_reduced(x, dim, keepdim)[1], dtype=torch.int64)
+    folded = (1, x.numel()) if dim is None else _folded(x.shape, wrap_dim(dim, x.dim()))
     require(folded[1], "something to choose from")
     if out.numel():
-        places = out.view(folded[0], 1, *folded[2:])
-        along(lambda x: widen(x).argmax(1, keepdim=True), (places,), reshape(self, *folded))
+        along(formula, (out.view(folded[0], 1, *folded[2:]),), reshape(x, *folded))
     return out
+
+
+@operator("argmax.default")
+def argmax(self: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    return _place_of(lambda x: widen(x).argmax(1, keepdim=True), self, dim, keepdim)
+
+
+def argmin(self: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    return _place_of(lambda x: widen(x).argmin(1, keepdim=True), self, dim, keepdim)
+
+
+@dynamic
+def _order(
+    values: Tensor, places: Tensor, x: Tensor, count: Constant, descends: Constant, _class: hl.constexpr
+) -> None:
+    for tiles in hl.tile([x.size(0), *x.shape[2:]]):
+        index = _whole_rows(tiles)
+        row = widen(x[index])
+        found = (
+            row.sort(dim=1, descending=descends, stable=True)
+            if count is None
+            else row.topk(count, 1, descends)
+        )
+        values[index], places[index] = found.values, found.indices
+
+
+def _ordered(x: Tensor, dim: int, count: int | None, descends: bool) -> tuple[Tensor, Tensor]:
+    dim = wrap_dim(dim, x.dim())
+    require(x.dim() and x.dtype in NUMBERS and x.size(dim) <= _LONGEST_ORDERED, "numbers in short rows")
+    shape = (*x.shape[:dim], x.size(dim) if count is None else count, *x.shape[dim + 1 :])
+    values, places = x.new_empty(shape), x.new_empty(shape, dtype=torch.int64)
+    if values.numel():
+        outs = values.view(_folded(shape, dim)), places.view(_folded(shape, dim))
+        _order(*outs, reshape(x, *_folded(x.shape, dim)), count, descends, size_class(values.numel()))
+    return values, places
+
+
+def topk(
+    self: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[Tensor, Tensor]:
+    return _ordered(self, dim, int(k), largest)
+
+
+def sort(
+    self: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None
+) -> tuple[Tensor, Tensor]:
+    return _ordered(self, dim, None, descending)

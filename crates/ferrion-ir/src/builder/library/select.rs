@@ -215,17 +215,19 @@ impl Builder {
             return self.emit(Op::Gather { source, dim, index }, Type::new(dtype, picked));
         }
         let (wide, last) = (widened(dtype), picked.len());
-        let bits_dtype = if wide.bytes() == 8 { DType::I64 } else { DType::I32 };
-        let bits = self.cast(source, wide);
-        let bits = if wide.is_float() { self.bitcast(bits, bits_dtype) } else { self.cast(bits, bits_dtype) };
+        // Floats stay floats, so that a gradient passes. Adding -0.0 changes none of them.
+        let (held, join) = match wide {
+            _ if wide.is_float() => (wide, BinaryOp::Add),
+            _ => (if wide.bytes() == 8 { DType::I64 } else { DType::I32 }, BinaryOp::Or),
+        };
+        let source = self.cast(source, held);
         let (axes, mut places) = ([&picked[..], &[row]].concat(), (0..last).collect::<Vec<_>>());
         let index = self.spread(index, &places, &axes);
         places[dim] = last;
         let values =
-            [self.spread(bits, &places, &axes), index, self.positions(self.dtype_of(index), &axes, last)];
-        let hits = self.formula(values, |[bits, index, position]| index.eq(position).then(bits, 0));
-        let found = self.fold(BinaryOp::Or, hits, last);
-        let found = if wide.is_float() { self.bitcast(found, wide) } else { found };
+            [self.spread(source, &places, &axes), index, self.positions(self.dtype_of(index), &axes, last)];
+        let hits = self.formula(values, |[source, index, position]| index.eq(position).then(source, -0.0));
+        let found = self.fold(join, hits, last);
         self.cast(found, dtype)
     }
 

@@ -1,0 +1,228 @@
+"""Whole models under `torch.compile`, by Ferrion and by Inductor. It needs `transformers`.
+
+python models.py                           training steps and decoding on a GPU
+python models.py --device cpu              inference on the CPU
+python models.py --only gpt2 --layers 120  how compiling grows with the layers
+
+Each contender compiles in a process of its own, from empty caches. Then they are timed in turns.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import ferrion.graphs
+import torch
+import transformers as hub
+from torch import Tensor
+
+GPU_CASES = ["gpt2", "llama", "bert", "vit", "decode", "decode:reduce-overhead"]
+CPU_CASES = ["gpt2", "llama", "bert", "vit"]
+CONTEXT = 512
+Step = Callable[[], Tensor]
+
+
+def build(name: str, layers: int | None, is_gpu: bool) -> tuple[Any, dict[str, Any]]:
+    """A model with random weights, and its inputs. The CPU gets one short sequence."""
+
+    def tokens(config: Any, batch: int, length: int) -> dict[str, Any]:
+        ids = torch.randint(config.vocab_size, (batch, length) if is_gpu else (1, 128))
+        return {"input_ids": ids, "labels": ids} if is_gpu else {"input_ids": ids}
+
+    if name == "gpt2":
+        config = hub.GPT2Config(n_layer=layers or 12, use_cache=False)
+        return hub.GPT2LMHeadModel(config), tokens(config, 8, 1024)
+    if name == "bert":
+        config = hub.BertConfig(num_hidden_layers=layers or 12)
+        return hub.BertForMaskedLM(config), tokens(config, 16, 512)
+    if name == "vit":
+        config, batch = hub.ViTConfig(num_hidden_layers=layers or 12, num_labels=1000), 64 if is_gpu else 1
+        labels = {"labels": torch.randint(1000, (batch,))} if is_gpu else {}
+        return hub.ViTForImageClassification(config), {
+            "pixel_values": torch.randn(batch, 3, 224, 224),
+            **labels,
+        }
+    width = 2048 if name == "decode" else 1024
+    config = hub.LlamaConfig(
+        hidden_size=width, intermediate_size=width * 11 // 4, num_hidden_layers=layers or (16 if name == "decode" else 12),
+        num_attention_heads=width // 64, num_key_value_heads=width // 256, use_cache=name == "decode",
+    )  # fmt: skip
+    return hub.LlamaForCausalLM(config), tokens(config, 8, 1024)
+
+
+def training(model: Any, compiled: Any, inputs: dict[str, Any]) -> Step:
+    def step() -> Tensor:
+        model.zero_grad()
+        with torch.autocast(model.device.type, torch.bfloat16):
+            loss = compiled(**inputs).loss
+        loss.backward()
+        return loss.detach()
+
+    return step
+
+
+def decoding(model: Any, compiled: Any, _inputs: dict[str, Any]) -> Step:
+    """One token of one sequence, with a static cache that starts half full."""
+    model.eval().bfloat16()
+    cache, token = (
+        hub.StaticCache(model.config, max_cache_len=2 * CONTEXT),
+        torch.ones(1, 1, dtype=torch.int64),
+    )
+    with torch.no_grad():
+        model(torch.randint(1000, (1, CONTEXT)), past_key_values=cache)
+
+    @torch.no_grad()
+    def step() -> Tensor:
+        logits = compiled(token, past_key_values=cache).logits
+        token.copy_(logits.argmax(-1))
+        return logits.float().abs().mean()
+
+    return step
+
+
+def inference(model: Any, compiled: Any, inputs: dict[str, Any]) -> Step:
+    model.eval()
+    return torch.no_grad()(lambda: compiled(**inputs).logits[:, :1].abs().mean())
+
+
+def contend(case: str, backend: str, options: argparse.Namespace, pipe: Any) -> None:
+    """Compiles, and then answers each request with the seconds of a step and the peak of its memory."""
+    name, _, mode = case.partition(":")
+    is_gpu, cache = options.device == "cuda", tempfile.TemporaryDirectory()
+    for variable in ("FERRION_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+        os.environ[variable] = os.path.join(cache.name, variable)
+    hub.logging.set_verbosity_error()
+    torch.manual_seed(0)
+    with torch.device(options.device):
+        model, inputs = build(name, options.layers, is_gpu)
+        compiled = (
+            model if backend == "eager" else torch.compile(model, backend=backend, mode=mode or options.mode)
+        )
+        step = (decoding if name == "decode" else training if is_gpu else inference)(model, compiled, inputs)
+    began = time.perf_counter()
+    with ferrion.graphs.report() as report:
+        value = float(step())
+    first = time.perf_counter() - began
+    for _ in range(3):
+        step()
+    if options.profile:
+        profile(step)  # The first profile is slow.
+    if is_gpu:
+        torch.cuda.empty_cache()
+    # The back end's own time, without Dynamo's and AOTAutograd's.
+    own = report.seconds or sum(torch._dynamo.utils.compilation_time_metrics.get("compile_fx_inner", []))
+    pipe.send((value, first, own))
+    while request := pipe.recv():
+        pipe.send(
+            measure(step, is_gpu, 30 if name == "decode" else 5) if request == "time" else profile(step)
+        )
+
+
+def measure(step: Step, is_gpu: bool, steps: int) -> tuple[float, int]:
+    wait = torch.cuda.synchronize if is_gpu else lambda: None
+    for _ in range(3):
+        step()
+    if is_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    wait()
+    began = time.perf_counter()
+    for _ in range(steps):
+        step()
+    wait()
+    seconds, peak = (time.perf_counter() - began) / steps, torch.cuda.max_memory_allocated() if is_gpu else 0
+    return seconds, peak
+
+
+def profile(step: Step) -> str:
+    is_gpu = torch.cuda.is_initialized()
+    activity = torch.profiler.ProfilerActivity.CUDA if is_gpu else torch.profiler.ProfilerActivity.CPU
+    with torch.profiler.profile(activities=[activity]) as profiler:
+        float(step())
+    rows = [
+        (it.self_device_time_total if is_gpu else it.self_cpu_time_total, it.count, it.key)
+        for it in profiler.key_averages()
+    ]
+    rows = sorted((row for row in rows if row[0]), reverse=True)
+    rows.insert(0, (sum(row[0] for row in rows), sum(row[1] for row in rows), "all"))
+    return "\n".join(f"  {micros:9.0f} us {count:5} x {name[:110]}" for micros, count, name in rows)
+
+
+def serve(case: str, backend: str, options: argparse.Namespace, pipe: Any) -> None:
+    try:
+        contend(case, backend, options, pipe)
+    except Exception:
+        traceback.print_exc()
+        pipe.send(None)
+
+
+def main(arguments: list[str] | None = None, timing: Any = contextlib.nullcontext) -> None:
+    """Timings are taken inside `timing()`."""
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--device", default="cuda" if torch.cuda.device_count() else "cpu")
+    parser.add_argument("--only", type=lambda text: text.split(","), help="cases, each as NAME or NAME:MODE")
+    parser.add_argument(
+        "--with", dest="backends", type=lambda text: text.split(","), default=["ferrion", "inductor"]
+    )
+    parser.add_argument("--mode", default="default")
+    parser.add_argument("--layers", type=int)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--at-once", action="store_true", help="compile all together, which spoils those times"
+    )
+    parser.add_argument("--profile", action="store_true", help="list each contender's kernels")
+    options, context = parser.parse_args(arguments), multiprocessing.get_context("spawn")
+    cases = options.only or (GPU_CASES if options.device == "cuda" else CPU_CASES)
+
+    def start(case: str, backend: str) -> tuple[Any, Any]:
+        ours, theirs = context.Pipe()
+        (process := context.Process(target=serve, args=(case, backend, options, theirs))).start()
+        theirs.close()
+        return process, ours
+
+    def ask(pipe: Any, request: str) -> Any:
+        pipe.send(request)
+        return pipe.recv()
+
+    started = {(case, it): start(case, it) for case in cases for it in options.backends if options.at_once}
+    print("case                    back end   ms/step   peak MiB   first call s   back end s   first value")
+    ratios = []
+    for case in cases:
+        pipes, facts, times = {}, {}, {}
+        for backend in options.backends:
+            _, pipe = started.get((case, backend)) or start(case, backend)
+            if compiled := pipe.recv():
+                pipes[backend], facts[backend] = pipe, compiled
+        with timing():
+            rounds = [{it: ask(pipe, "time") for it, pipe in pipes.items()} for _ in range(options.rounds)]
+            profiles = {it: ask(pipe, "profile") for it, pipe in pipes.items() if options.profile}
+        for backend, pipe in pipes.items():
+            pipe.send(None)
+            times[backend], peak = statistics.median(it[backend][0] for it in rounds), rounds[-1][backend][1]
+            value, first, own = facts[backend]
+            print(
+                f"{case:23} {backend:9} {times[backend] * 1e3:8.2f} {peak / 2**20:10.0f} {first:14.1f} {own:12.1f} {value:13.4f}",
+                flush=True,
+            )
+            if options.profile:
+                print(profiles[backend], flush=True)
+        if times.keys() >= {"ferrion", "inductor"}:
+            ratios.append(times["inductor"] / times["ferrion"])
+    if ratios:
+        print(
+            f"Ferrion's speed over Inductor's: {statistics.geometric_mean(ratios):.2f}, and at worst {min(ratios):.2f}"
+        )
+
+
+if __name__ == "__main__":
+    main()

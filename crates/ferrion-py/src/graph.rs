@@ -1,7 +1,0 @@
-//! Whole graphs, for `torch.compile`.
-
-use pyo3::prelude::*;
-
-pub fn register(_module: &Bound<'_, PyModule>) -> PyResult<()> {
-    Ok(())
-}

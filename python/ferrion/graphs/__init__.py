@@ -1,0 +1,56 @@
+"""`torch.compile(model, backend="ferrion")`.
+
+AOTAutograd's graphs are cut at the operators that Ferrion lacks (`_partition`). Each part is written as
+statements over buffers (`_lowering`, `_statements`), which Rust fuses into a program and replays (`_compiled`).
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from functorch.compile import min_cut_rematerialization_partition
+from torch._dynamo.backends.common import aot_autograd
+
+from .. import exc
+from ._compiled import Mode
+from ._decompositions import decompositions
+from ._partition import compile_graph
+from ._report import Launch, Left, Report, report
+
+__all__ = ["Launch", "Left", "Report", "backend", "report"]
+
+_MODES = {
+    "default": Mode(captures=False, tunes=False),
+    "reduce-overhead": Mode(captures=True, tunes=False),
+    "max-autotune": Mode(captures=True, tunes=True),
+    "max-autotune-no-cudagraphs": Mode(captures=False, tunes=True),
+}
+
+
+def backend(
+    module: torch.fx.GraphModule,
+    inputs: Sequence[Any],
+    *,
+    mode: str = "default",
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """Compiles one of Dynamo's graphs. Its kernels are built at their first call."""
+    if mode not in _MODES:
+        raise exc.InvalidAPIUsage(f"there is no mode {mode!r}", f"Give one of {', '.join(_MODES)}.")
+    if options:
+        raise exc.InvalidAPIUsage(f"there is no option {next(iter(options))!r}", "Ferrion takes only `mode`.")
+    compiler = aot_autograd(
+        fw_compiler=functools.partial(compile_graph, mode=_MODES[mode]),
+        decompositions=decompositions(),
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )
+    return compiler(module, inputs)
+
+
+# The entry point registers it in an installed package. This serves a checkout that is only on the path.
+if "ferrion" not in torch.compiler.list_backends(exclude_tags=()):
+    torch._dynamo.register_backend(backend, "ferrion")

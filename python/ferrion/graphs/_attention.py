@@ -1,0 +1,209 @@
+"""Attention, whichever of PyTorch's fused operators was traced for it.
+
+Each of those is decomposed into one of the two operators here, before the graph is cut into its forward and
+backward halves. The keys of dropout travel in the results that hold PyTorch's random state.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._integers import example
+from ..ops._library import attention as library
+from ..ops._library.attention import SPAN_UNIT, Dropout, Scoring, Spans
+from ..ops._library.common import widened
+from . import _host_code
+from ._statements import Statements, View, is_one
+
+aten = torch.ops.aten
+_OPTIONS = "Tensor? mask, Tensor? row_keys, Tensor? column_keys, float dropout, bool is_causal, float? scale"
+_library = torch.library.Library("ferrion_graphs", "DEF")  # type: ignore[no-untyped-call]
+
+
+def _like(x: Tensor, width: Any, heads_inside: bool) -> Tensor:
+    shape = (*x.shape[:3], width)
+    if heads_inside:
+        return library.heads_inside(x, shape)
+    order = sorted(range(3), key=lambda dim: -example(x.stride(dim)))
+    return torch.empty_permuted(shape, [*order, 3], dtype=x.dtype, device=x.device)
+
+
+def _allocate(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, ...]:
+    return _like(q, v.size(3), options[-1]), q.new_empty(q.shape[:3], dtype=widened(q.dtype))
+
+
+def _allocate_gradients(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, ...]:
+    of_scores = q.new_empty((*q.shape[:3], k.size(2)) if options[-1] else 0)
+    return *(_like(x, x.size(3), False) for x in (q, k, v)), of_scores
+
+
+def _scoring(
+    q: Tensor, mask: Any, row_keys: Any, column_keys: Any, dropout: float, scale: float | None
+) -> Scoring:
+    threshold = min(round(dropout * 2**32), 2**32 - 1) - 2**31
+    gain = 1 / (1 - dropout) if dropout < 1 else 0.0
+    dropped = Dropout(row_keys, column_keys, threshold, gain) if dropout else None
+    return Scoring(int(q.size(3)) ** -0.5 if scale is None else scale, mask, dropped)
+
+
+def _attend(outs: Any, spans: Any, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> None:
+    *keys, dropout, is_causal, scale, _ = options
+    int(q.size(3)), int(v.size(3))  # The heads' sizes are compiled in.
+    library.attend(*outs, q, k, v, _scoring(q, *keys, dropout, scale), is_causal, spans and Spans(*spans[0]))
+
+
+def _attend_backward(
+    outs: Any, spans: Any, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *options: Any
+) -> None:
+    out, lse, *keys, dropout, is_causal, scale, for_mask = options
+    int(q.size(3)), int(v.size(3))
+    # The kernel leaves out the tiles that are masked.
+    of_scores = (outs[3].zero_() if spans or is_causal else outs[3]) if for_mask else None
+    spans = spans and (Spans(*spans[0]), Spans(*spans[1]))
+    scoring = _scoring(q, *keys, dropout, scale)
+    library.attend_backward((*outs[:3], of_scores), grad, q, k, v, out, lse, scoring, is_causal, spans)
+
+
+def _define(name: str, schema: str, allocate: Callable[..., Any], fill: Callable[..., None]) -> Any:
+    def run(*args: Any) -> Any:
+        fill(outs := allocate(*args), None, *args)
+        return outs
+
+    _library.define(name + schema)  # type: ignore[no-untyped-call]
+    _library.impl(name, run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    torch.library.register_fake(f"ferrion_graphs::{name}", allocate, lib=_library)
+    return getattr(torch.ops.ferrion_graphs, name).default
+
+
+ATTEND = _define(
+    "attention",
+    f"(Tensor q, Tensor k, Tensor v, {_OPTIONS}, bool heads_inside) -> (Tensor, Tensor)",
+    _allocate,
+    _attend,
+)
+ATTEND_BACKWARD = _define(
+    "attention_backward",
+    f"(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, {_OPTIONS}, bool for_mask)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    _allocate_gradients,
+    _attend_backward,
+)
+
+
+def _spans(mask: Tensor, tile: int, ends_clear: bool) -> Tensor:
+    """The table of `Spans` for tiles of the mask's rows. The range that has only zeros is the first part of what
+    is not masked out, or else the last part.
+    """
+    rows, columns = mask.shape[2:]
+    at, tiles = torch.arange(columns, dtype=torch.int32, device=mask.device), (rows + tile - 1) // tile
+    members = torch.arange(tiles * tile, device=mask.device).clamp(max=rows - 1)
+
+    def first(flags: Tensor) -> Tensor:
+        each = torch.where(flags, at, columns).amin(3)
+        return each.index_select(2, members).unflatten(2, (tiles, tile)).amin(3)
+
+    def end(flags: Tensor) -> Tensor:
+        each = torch.where(flags, at + 1, 0).amax(3)
+        return (
+            each.index_select(2, members).unflatten(2, (tiles, tile)).amax(3) + (SPAN_UNIT - 1)
+        ) // SPAN_UNIT
+
+    counts, is_added = mask != -math.inf, mask != 0
+    begin, stop = first(counts) // SPAN_UNIT, end(counts)
+    stop = torch.maximum(stop, begin)
+    if ends_clear:
+        middle = torch.clamp(end(is_added), begin, stop)
+        bounds = middle, stop, begin, middle
+    else:
+        middle = first(is_added)
+        middle = torch.clamp(torch.where(middle == columns, stop, middle // SPAN_UNIT), begin, stop)
+        bounds = begin, middle, middle, stop
+    part = torch.arange(4, device=mask.device)
+    table = bounds[0][..., None]
+    for position in range(1, 4):
+        table = torch.where(part == position, bounds[position][..., None], table)
+    return table.to(torch.int16)
+
+
+def _spans_of(graph: Statements, mask: View, x: View, of_columns: bool) -> tuple[View, int]:
+    """For the tiles of `x`, which is the queries or the keys."""
+    is_light = x.dtype.itemsize == 2 and x.sizes[3] <= 128 and graph.is_gpu
+    tile = min(128 if is_light else 64, 1 << (example(x.sizes[2]) - 1).bit_length())
+    mask = mask.permute((0, 1, 3, 2)) if of_columns else mask
+    make = _spans, mask, tile, of_columns
+    return graph.once(make, lambda: _host_code.run(graph, *make)), tile
+
+
+def lower(graph: Statements, outs: tuple[View, ...], *args: Any) -> None:
+    is_backward = len(outs) == 4
+    at = 6 if is_backward else 3
+    (q, k), mask, is_causal, spans = args[is_backward:][:2], args[at], args[at + 4], None
+    if mask is not None:
+        mask = mask.expand((*q.sizes[:3], k.sizes[2]))
+        # A dimension of one element broadcasts, and unlike one of stride 0 it lets the mask be streamed.
+        for dim in (dim for dim in range(2) if isinstance(mask.strides[dim], int) and not mask.strides[dim]):
+            mask = mask.narrow(dim, 0, 1)
+        args = (*args[:at], mask, *args[at + 1 :])
+        # Heads that share keys would each need their own spans.
+        can_skip = not is_causal and (not is_backward or is_one(mask.sizes[1]) or q.sizes[1] == k.sizes[1])
+        if can_skip and example(k.sizes[2]) > SPAN_UNIT and k.sizes[2] + q.sizes[2] < SPAN_UNIT << 14:
+            spans = [
+                _spans_of(graph, mask, x, x is k and is_keys)
+                for x, is_keys in [(q, False), (k, True)][: 1 + is_backward]
+            ]
+    _host_code.run(graph, _attend_backward if is_backward else _attend, outs, spans, *args)
+
+
+def _by_name(overload: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives `function` the overload's arguments under their names."""
+    parameters = overload._schema.arguments
+    defaults = {each.name: each.default_value for each in parameters if each.has_default_value()}
+
+    def decomposition(*args: Any, **kwargs: Any) -> Any:
+        given = defaults | dict(zip((each.name for each in parameters), args, strict=False)) | kwargs
+        if (given["scale"] is not None and given["scale"] <= 0) or given["query"].dim() != 4:
+            return NotImplemented
+        given["mask"] = given.get("attn_mask", given.get("attn_bias"))
+        return function([each.name for each in overload._schema.returns], given)
+
+    return decomposition
+
+
+def _forward(names: list[str], given: dict[str, Any]) -> tuple[Any, ...]:
+    q, k, v, dropout = given["query"], given["key"], given["value"], given["dropout_p"]
+    keys = [
+        torch.randint(-(2**31), 2**31, (*q.shape[:2], x.size(2)), dtype=torch.int32, device=q.device) | 1
+        if dropout
+        else None
+        for x in (q, k)
+    ]
+    is_efficient = "log_sumexp" in names
+    out, lse = ATTEND(
+        q, k, v, given["mask"], *keys, dropout, given["is_causal"], given["scale"], is_efficient
+    )
+    rest = {"max_q": q.size(2), "max_k": k.size(2)}
+    rest |= {"philox_seed": keys[0], "philox_offset": keys[1], "rng_state": keys[0], "unused": keys[1]}
+    return out, lse, *map(rest.get, names[2:])
+
+
+def _backward(names: list[str], given: dict[str, Any]) -> tuple[Any, ...]:
+    grad, for_mask = given.get("grad_out", given.get("grad_out_")), given.get("grad_input_mask", [False])[-1]
+    saved = (given[name] for name in ("query", "key", "value", "out", "logsumexp", "mask"))
+    keys = [given.get(name) if given["dropout_p"] else None for name in ("philox_seed", "philox_offset")]
+    options = given["dropout_p"], given["is_causal"], given["scale"], for_mask
+    *gradients, of_scores = ATTEND_BACKWARD(grad, *saved, *keys, *options)
+    return (*gradients, of_scores.sum_to_size(given["mask"].shape) if for_mask else None)[: len(names)]
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    found = {}
+    for kind in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention"):
+        for suffix, function in (("", _forward), ("_backward", _backward)):
+            overload = getattr(aten, f"_scaled_dot_product_{kind}{suffix}").default
+            found[overload] = _by_name(overload, function)
+    return found
