@@ -68,7 +68,7 @@ class BoundKernel(Generic[_R]):
     @property
     def config(self) -> Config | None:
         """The config that calls use, once one has been chosen."""
-        return self.kernel.binding(self._args, {}).config
+        return self.kernel.binding(self._args, {}).config_for(self._args)
 
     @property
     def config_spec(self) -> ConfigSpec:
@@ -122,7 +122,7 @@ class BoundKernel(Generic[_R]):
         return run
 
     def run_ref(self, *args: Any) -> _R:
-        """Runs the kernel in the interpreter."""
+        """Runs the kernel in eager mode."""
         settings = Settings(
             **self.settings.to_dict() | {"ref_mode": RefMode.EAGER, "autotune_effort": "none"}
         )

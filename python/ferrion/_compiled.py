@@ -85,7 +85,8 @@ def configs_for(kernel: Kernel[Any], args: tuple[Any, ...], config: ConfigLike |
     if config is not None:
         return [Config.from_dict(config)]
     binding = kernel.binding(args, {})
-    return [binding.config] if binding.config else binding.configs
+    in_use = binding.config_for(args)
+    return [in_use] if in_use else binding.configs
 
 
 def _has_nvrtc() -> bool:
