@@ -191,12 +191,8 @@ def convolution_nhwc(x, w):
         acc = hl.zeros([p, f])
         for down in hl.grid(-1, 2):
             for right in hl.grid(-1, 2):
-                inside = (
-                    (row + down >= 0)
-                    & (row + down < height)
-                    & (column + right >= 0)
-                    & (column + right < width)
-                )
+                y, z = row + down, column + right
+                inside = (y >= 0) & (y < height) & (z >= 0) & (z < width)
                 for c in hl.tile(channels):
                     patch = hl.load(pixels, [p.index + down * width + right, c], extra_mask=inside[:, None])
                     acc = hl.dot(patch, w[f, down + 1, right + 1, c].T, acc=acc)
@@ -238,3 +234,192 @@ def test_a_backward_pass_adds_through_tma(device, dtype, rows, config):
     ds = p * (v @ dout.T).sign()
     dk, dv = run(backward, (q, k, v, dout, dq), [rows, rows], shows=["cp.reduce.async.bulk"], **config)
     assert_equal(torch.stack([dq, dk, dv]), torch.stack([ds.T @ k + 1, ds @ q, p @ dout]))
+
+
+def convolution_nchw(x, w):
+    batch, channels, height, width = x.size()
+    planes, taps = x.view(batch, channels, -1), w.view(w.size(0), channels, 9)
+    out = torch.empty([batch, w.size(0), height * width], device=x.device)
+    for b, f, p in hl.tile(out.size(), block_size=[1, None, None]):
+        row, column = p.index // width, p.index % width
+        acc = hl.zeros([f, p])
+        for tap in hl.grid(9):
+            y, z = row + tap // 3 - 1, column + tap % 3 - 1
+            inside = (y >= 0) & (y < height) & (z >= 0) & (z < width)
+            for c in hl.tile(channels):
+                at = p.index + (tap // 3 - 1) * width + tap % 3 - 1
+                patch = hl.load(planes, [b.begin, c, at], extra_mask=inside[None, :])
+                acc = hl.dot(taps[f, c, tap], patch, acc=acc)
+        out[b.begin, f, p] = acc
+    return out.view(batch, -1, height, width)
+
+
+@pytest.mark.parametrize("config", [{}, {"num_stages": 2}, AMPERE], ids=str)
+def test_convolution_with_channels_first(device, config):
+    x, w = integers(1, 20, 5, 7, device=device), integers(40, 20, 3, 3, device=device)
+    got = run(convolution_nchw, (x, w), [64, 64, 16], shows=["ahead_"], **config)
+    assert_equal(got, F.conv2d(x.double(), w.double(), padding=1))
+
+
+def nibble_linear(x, packed, scales, is_signed: hl.constexpr):
+    out = torch.empty([x.size(0), packed.size(1)], device=x.device)
+    for i, j in hl.tile(out.size()):
+        acc = hl.zeros([i, j])
+        for k in hl.tile(packed.size(0), block_size=16):
+            byte = packed[k, j]
+            halves = [(byte << 4) >> 4, byte >> 4] if is_signed else [byte & 15, byte >> 4]
+            levels = torch.stack(halves, dim=1).reshape([32, j.block_size]).to(x.dtype)
+            weights = (levels if is_signed else levels - 8) * scales[k.id, j][None, :]
+            acc = hl.dot(x[i, k.begin * 2 + hl.arange(32)], weights, acc=acc)
+        out[i, j] = acc
+    return out
+
+
+@pytest.mark.parametrize(
+    ("dtype", "is_signed", "transposed", "block_sizes", "config"),
+    [
+        (torch.bfloat16, False, False, [16, 64], {"num_warps": 4}),
+        (torch.float16, True, False, [64, 128], {"num_warps": 4}),
+        (torch.bfloat16, True, True, [16, 128], {"num_warps": 8, "gpu_blocks_per_program": 2}),
+        (torch.float16, False, False, [8, 64], {"num_warps": 2, **AMPERE}),
+    ],
+    ids=str,
+)
+def test_weights_of_four_bits_are_unpacked_in_pairs(
+    device, dtype, is_signed, transposed, block_sizes, config
+):
+    packed = torch.randint(0, 256, (48, 144), dtype=torch.uint8, device=device)
+    packed = (packed.T.contiguous().T if transposed else packed).view(
+        torch.int8 if is_signed else torch.uint8
+    )
+    x, scales = integers(11, 96, device=device, dtype=dtype), torch.rand(3, 144, device=device).to(dtype)
+    halves = [(packed << 4) >> 4, packed >> 4] if is_signed else [packed & 15, packed >> 4]
+    levels = torch.stack(halves, 1).view(3, 32, 144).to(dtype) - (0 if is_signed else 8)
+    got = run(nibble_linear, (x, packed, scales, is_signed), block_sizes, shows=["and_xor"], **config)
+    torch.testing.assert_close(got, x.float() @ (levels * scales[:, None]).flatten(0, 1).float())
+
+
+def rescaled(q, scales, offset: hl.constexpr):
+    out = torch.empty_like(scales)
+    for t in hl.tile(q.size(0)):
+        out[t] = (q[t].to(scales.dtype) - offset) * scales[t] + scales[t]
+    return out
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("integer", "offset"), [(torch.int8, 0), (torch.int8, 3), (torch.uint8, 128)], ids=str
+)
+def test_packed_arithmetic_rounds_as_pytorch_does(device, dtype, integer, offset):
+    q = torch.arange(1024, device=device).to(integer)
+    scales = (torch.randn(1024, device=device) * 2.0 ** torch.randint(-30, 12, (1024,), device=device)).to(
+        dtype
+    )
+    got = run(rescaled, (q, scales, offset), [256], shows=["fma_"], num_warps=1)
+    assert_equal(got, (q.to(dtype) - offset) * scales + scales)
+
+
+def histogram(bins, weights, out):
+    for t in hl.tile(bins.size(0)):
+        hl.atomic_add(out, [bins[t]], 1 if weights is None else weights[t])
+
+
+@pytest.mark.parametrize("is_weighted", [False, True])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize(("count", "static_shapes"), [(37, True), (700, False)])
+def test_a_histogram_is_gathered_in_shared_memory(device, is_weighted, dtype, count, static_shapes):
+    bins, weights = (
+        torch.randint(-count, count, (1500,), device=device),
+        integers(1500, device=device, dtype=dtype),
+    )
+    weights = weights * 3**20 if dtype == torch.int64 else weights
+    out = torch.ones(count, dtype=dtype, device=device)
+    want = out.index_add(0, bins % count, weights if is_weighted else torch.ones_like(weights))
+    args = bins, weights if is_weighted else None, out
+    run(histogram, args, [1024], shows=["atom.shared"], static_shapes=static_shapes, num_warps=2)
+    assert_equal(out, want)
+
+
+def row_maxima(bins, x, out):
+    for r in hl.tile(x.size(0)):
+        for c in hl.tile(x.size(1)):
+            hl.atomic_max(out, [r.index[:, None], bins[r, c]], x[r, c])
+
+
+@pytest.mark.parametrize("config", [{}, PERSISTENT], ids=str)
+def test_each_program_has_a_table_of_its_own_rows(device, config):
+    bins, x = (
+        torch.randint(11, (301, 70), device=device),
+        torch.randint(-99, 0, (301, 70), device=device).int(),
+    )
+    out = torch.full((301, 11), -50, dtype=torch.int32, device=device)
+    want = out.scatter_reduce(1, bins, x, "amax")
+    run(row_maxima, (bins, x, out), [2, 32], shows=["atom.shared.max"], num_warps=2, **config)
+    assert_equal(out, want)
+
+
+def column_sums(x, out, positives):
+    for r in hl.tile(x.size(0)):
+        hl.atomic_add(out, [hl.arange(x.size(1))], x[r, :].sum(0))
+        hl.atomic_add(positives, [r.index * 0], torch.where(x[r, 0] > 0, 1, 0))
+
+
+def test_updates_of_one_place_are_gathered_in_registers(device):
+    x, out = integers(701, 20, device=device, dtype=torch.float32), torch.ones(20, device=device)
+    positives = torch.ones(1, dtype=torch.int64, device=device)
+    config = {"block_sizes": [4], "num_warps": 1, **PERSISTENT}
+    text = ferrion.explain(ferrion.kernel(column_sums, config=config), (x, out, positives), target="sm_90")
+    assert text.count("gathered in registers") == 2
+    run(column_sums, (x, out, positives), **config)
+    assert_equal(out, x.sum(0) + 1)
+    assert_equal(positives, (x[:, :1] > 0).sum(0) + 1)
+
+
+def sparse_times_vector(offsets, columns, values, x):
+    out = torch.empty([offsets.size(0) - 1], device=x.device)
+    for row in hl.grid(out.size(0)):
+        total = hl.full([], 2.0)
+        for j in hl.grid(offsets[row], offsets[row + 1]):
+            total = total + values[j] * x[columns[j]]
+        out[row] = total
+    return out
+
+
+def sparse_times_matrix(offsets, columns, values, x):
+    out = torch.empty([offsets.size(0) - 1, x.size(1)], device=x.device)
+    for row, c in hl.tile(out.size(), block_size=[1, None]):
+        total = hl.full([c], 2.0)
+        for j in hl.grid(offsets[row.begin], offsets[row.begin + 1]):
+            total = total + values[j] * x[columns[j], c]
+        out[row.begin, c] = total
+    return out
+
+
+@pytest.mark.parametrize(("fn", "sizes"), [(sparse_times_vector, []), (sparse_times_matrix, [32])])
+def test_threads_share_the_turns_of_a_sparse_row(device, fn, sizes):
+    counts = [70, 0, 1, 33]
+    columns, values = (
+        torch.randint(50, (104,), device=device),
+        integers(104, device=device, dtype=torch.float32),
+    )
+    x = integers(50, *[40] * len(sizes), device=device, dtype=torch.float32)
+    args = offsets_of(counts, device), columns, values, x
+    config = {"block_sizes": sizes, "num_warps": 2}
+    assert "threads share" in ferrion.explain(ferrion.kernel(fn, config=config), args, target="sm_90")
+    rows = zip(values.split(counts), x[columns].split(counts), strict=True)
+    assert_equal(run(fn, args, **config), torch.stack([weights @ picked + 2 for weights, picked in rows]))
+
+
+def test_a_wrong_column_is_still_found():
+    args = offsets_of([3], "cpu"), torch.tensor([0, 1, 9, 99]), torch.ones(4), torch.ones(9)
+    with _debug.engine("sm_90"), pytest.raises(ferrion.exc.IndexOutOfRange):
+        run(sparse_times_vector, args, [], num_warps=1)
+
+
+def test_the_size_of_a_chosen_zero_has_no_sign(device):
+    def sizes(x):
+        for t in hl.tile(x.size(0)):
+            x[t] = torch.where(x[t] > 0, -0.0, 2.0).abs()
+        return x
+
+    assert not run(sizes, (torch.randn(100, device=device),), [128]).signbit().any()

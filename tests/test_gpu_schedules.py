@@ -310,7 +310,7 @@ def test_reductions_scans_and_transposes(device, dtype, block_size, config):
     ("block_sizes", "config", "cause"),
     [
         ([512, 512, 512], {"num_warps": 16}, "shared memory"),
-        ([1024, 1024, 16], {"num_warps": 1}, "too large"),
+        ([2048, 1024, 16], {"num_warps": 1}, "too large"),
         ([64, 64, 64], {"gpu_cluster": 3}, "gpu_cluster"),
     ],
     ids=str,

@@ -1,6 +1,6 @@
 //! A schedule with every gap filled, and with what the kernel or the target cannot do taken out.
 
-use super::decide::{Context, Nest};
+use super::decide::{Context, Nest, watching};
 use super::roles::{MOST_THREADS, Roles};
 use super::thread::WARP;
 use super::transform::summing_loop;
@@ -42,6 +42,12 @@ const OPTIONS: [(&str, &[i64]); 12] = [
 /// The elements of a split sum pass through shared memory twice, and more would not fit.
 pub const MOST_SPLIT_SUMS: u64 = 1 << 14;
 
+/// The multiprocessors that a kernel with a watch leaves to the stream that it waits for. A copy within one GPU is
+/// a kernel too, and would never start beside a full grid.
+const SPARED: u32 = 4;
+/// NVRTC takes minutes over a thread that holds many more elements of one block, so it gets more warps instead.
+const MANY_LANES_PER_THREAD: u64 = 512;
+
 #[derive(Clone, Debug)]
 pub struct Choices {
     /// With a producer if the kernel may have one. It does only if it has rings to fill.
@@ -53,6 +59,8 @@ pub struct Choices {
     pub store_buffers: u32,
     /// Whether a store may pass through shared memory to fill its sectors.
     pub coalesces_stores: bool,
+    /// Whether contended atomics may go to a table in shared memory.
+    pub has_tables: bool,
     /// How many blocks walk over the programs, if not one each.
     pub resident_blocks: Option<u32>,
     /// The loops whose turns those blocks walk over too.
@@ -161,7 +169,8 @@ impl Choices {
             |name: &str, default: u32| schedule.options.get(name).map_or(default, |&value| value as u32);
         let for_dots = |name: &str| sums > 0 && option(name, 1) == 1;
         // Layouts deal bits to warps, so they take a power of two.
-        let warps = 1 << warps.clamp(1, MOST_THREADS / WARP).ilog2();
+        let needed = (largest / MANY_LANES_PER_THREAD / u64::from(WARP)).min(WARP.into()) as u32;
+        let warps = 1 << warps.max(needed).clamp(1, MOST_THREADS / WARP).ilog2();
         let roles = Roles::new(target, warps, option(BLOCKS, 1), for_dots(TMA), for_dots(WGMMA));
         let mut order: Vec<usize> = match &schedule.loop_order[..] {
             [] => (0..kernel.grid.len()).rev().collect(),
@@ -183,7 +192,9 @@ impl Choices {
         });
         let split = if splits { blocks_per_program(kernel, schedule, target) } else { 1 };
         let shares_loads = roles.producer.is_some() && target.has(Feature::Multicast);
-        let cluster = if shares_loads && pairs_up && !waits && split == 1 { option(CLUSTER, 1) } else { 1 };
+        let (has_watch, only_watches) = if waits { watching(kernel) } else { (false, true) };
+        let cluster =
+            if shares_loads && pairs_up && only_watches && split == 1 { option(CLUSTER, 1) } else { 1 };
         let stages = schedule
             .num_stages
             .unwrap_or(if sums > 0 { 4 } else { 1 })
@@ -192,6 +203,7 @@ impl Choices {
             (Size::Const(0..), Size::Param(end), Size::Const(1..)) => Some(end),
             _ => None,
         });
+        let spared = if has_watch && target.multiprocessors > 8 * SPARED { SPARED } else { 0 };
         let multiplier = if waits || sums > 0 { 1 } else { option(MULTIPLIER, 1) };
         let starts_early = target.has(Feature::EarlyStart) && option(EARLY_START, 1) > 0;
         Ok(Choices {
@@ -200,8 +212,9 @@ impl Choices {
             outer_stages: stages.min(2),
             store_buffers: option(STORE_BUFFERS, 2),
             coalesces_stores: true,
+            has_tables: true,
             resident_blocks: (waits || (schedule.persistent == Some(true) && team * split == 1)).then_some(
-                (target.multiprocessors * roles.blocks_per_multiprocessor * multiplier)
+                ((target.multiprocessors - spared) * roles.blocks_per_multiprocessor * multiplier)
                     .next_multiple_of(cluster),
             ),
             nest: None,
@@ -244,6 +257,7 @@ impl Choices {
             () if self.store_buffers > 0 => lean.store_buffers -= 1,
             () if self.coalesces_stores => lean.coalesces_stores = false,
             () if self.stages > 1 => lean.stages = 1,
+            () if self.has_tables => lean.has_tables = false,
             () if self.has_tma() => lean.roles = self.roles.without_producer(),
             () => return None,
         }

@@ -5,7 +5,8 @@ use super::decide::Context;
 use super::lower::{Lowered, lower};
 use super::print::{Declaration, print};
 use super::transform::{
-    cover_dots, flatten, legalise, linearise, sink_below_dots, skew, skip_zero_adds, split_sum,
+    carry_updates, cover_dots, flatten, legalise, linearise, sink_below_dots, skew, skip_zero_adds,
+    split_sum, widen_loops,
 };
 use super::{Compiled, Target, remarks};
 use crate::{Remark, Schedule};
@@ -22,7 +23,7 @@ pub const SHORT_DOT_AXIS: u64 = 256;
 const LONGEST_DOT_AXIS: u64 = 512;
 const DOT_CHUNK: u64 = 64;
 /// Far past the 255 registers that a thread has: such a kernel would be slow, and slow to compile.
-const MOST_LANES_PER_THREAD: u64 = 2048;
+const MOST_LANES_PER_THREAD: u64 = 1024;
 
 pub fn compile(
     kernel: &Kernel,
@@ -59,12 +60,17 @@ fn run_passes(
     let (mut tiles, chunks) = legal_tiles(kernel, schedule, target, stages)?;
     let grid = tiles.grid.clone();
     tiles = stages.after("flatten", flatten(tiles))?;
-    let mut choices = Choices::new(&tiles, schedule, target)?.dealing_turns(&tiles, schedule, target);
+    let mut choices = Choices::new(&tiles, schedule, target)?;
+    let mut remarks = Vec::new();
+    if let Some((wide, of_loops)) = widen_loops(&Context::new(&tiles, target, &choices)) {
+        (tiles, remarks) = (stages.after("widen_loops", wide)?, of_loops);
+    }
+    choices = choices.dealing_turns(&tiles, schedule, target);
     check_sizes(&tiles, &choices)?;
     if choices.roles.wgmma {
         tiles = stages.after("sink", sink_below_dots(tiles))?;
     }
-    let mut remarks = remarks::of_rows(kernel, schedule, &chunks, &choices);
+    remarks.extend(remarks::of_rows(kernel, schedule, &chunks, &choices));
     remarks.extend(remarks::of_loops(&tiles, &choices, target));
     tiles = stages.after("linearise", linearise(&tiles, &choices))?;
     if choices.skew {
@@ -72,6 +78,7 @@ fn run_passes(
         tiles = stages.after("cover_dots", cover_dots(tiles))?;
     }
     tiles = stages.after("simplify", simplify(&tiles))?;
+    tiles = stages.after("carry_updates", carry_updates(tiles, target, &choices, &mut remarks))?;
     match (choices.split > 1).then(|| split_sum(&tiles, choices.split)).flatten() {
         Some(split) => tiles = stages.after("split_sum", split)?,
         None => choices.split = 1,
@@ -164,7 +171,7 @@ fn check_sizes(kernel: &Kernel, choices: &Choices) -> Result<()> {
                 ty.lengths(),
                 choices.warps()
             );
-            let remedy = "Choose smaller block sizes or more warps, or tile the long dimension.";
+            let remedy = "Choose smaller block sizes, or tile the long dimension.";
             return Err(Error::new(ErrorKind::InvalidConfig, cause).remedy(remedy).at(kernel.location(inst)));
         }
     }

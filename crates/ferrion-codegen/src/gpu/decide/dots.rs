@@ -7,7 +7,7 @@ use super::{Context, PART_DEPTH, Residence, is_promoted, part_registers};
 use crate::gpu::layout::{BitMap, LANE_BITS, Layout, SharedLayout};
 use crate::gpu::{Feature, Target};
 use ferrion_ir::{DType, Inst, Op, Precision, SecondaryMap, Value};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// Every tensor-core instruction takes this much of the summed dimension at once.
 pub const STEP_BYTES: u32 = 32;
@@ -43,6 +43,8 @@ pub struct Product {
     /// The operand that gives the rows: the left one, unless the transposed product is computed.
     pub rows: Operand,
     pub columns: Operand,
+    /// Whether `rows` is computed from loads right into its fragments, as unpacked weights are.
+    pub prepares_rows: bool,
     /// Register bits of `acc` that one instruction writes.
     pub instruction_bits: usize,
     /// Bits of the depth that one instruction sums.
@@ -146,6 +148,34 @@ fn suits_descriptor(context: &Context<'_>, operand: &Operand) -> bool {
     !arrives_transposed(context, operand) || (bytes == 2 && bytes << operand.side.len() >= STEP_BYTES)
 }
 
+/// The loads from which each turn of the loop around `dot` computes `root` lane by lane, for that dot alone, each with
+/// the map from the positions of `root` to its own.
+fn loads_behind(context: &Context<'_>, dot: Inst, root: Value) -> Option<Vec<(Inst, BitMap)>> {
+    let (kernel, region) = (context.kernel, context.uses.place(dot).0);
+    let is_in_loop = context.uses.owner(region).is_some_and(|it| matches!(context.op(it), Op::For { .. }));
+    (is_in_loop && kernel.op(root)?.is_elementwise() && context.readers(root) == [Some(dot)]).then_some(())?;
+    let (mut pending, mut seen, mut loads) =
+        (vec![(root, BitMap::identity(context.shape(root).bits()))], BTreeSet::new(), Vec::new());
+    while let Some((value, map)) = pending.pop() {
+        if !context.is_inside(region, value)
+            || context.residence[value] == Residence::Formula
+            || !seen.insert(value)
+        {
+            continue;
+        }
+        match (kernel.op(value), context.source_of(value)) {
+            _ if kernel.ty(value).elements() == 1 => {}
+            (_, Some((source, next))) => pending.push((source, map.then(&next))),
+            (Some(Op::Load(_)), _) => loads.push((kernel.producer(value)?, map)),
+            (Some(op), _) if op.is_elementwise() || matches!(op, Op::Asm(_)) => {
+                pending.extend(op.operands().into_iter().map(|operand| (operand, map.clone())));
+            }
+            _ => return None,
+        }
+    }
+    (!loads.is_empty()).then_some(loads)
+}
+
 fn choose_for(context: &Context<'_>, inst: Inst, rows_first: bool) -> Product {
     let Op::Dot { lhs, rhs, acc, precision } = *context.op(inst) else { unreachable!("it is a dot") };
     let (shape, dtype) = (context.shape(acc), context.kernel.dtype(lhs));
@@ -156,10 +186,24 @@ fn choose_for(context: &Context<'_>, inst: Inst, rows_first: bool) -> Product {
 
     let step_bits = (STEP_BYTES / dtype.bytes()).ilog2() as usize;
     if !has_tensor_cores(context.target, dtype, precision) || operands[0].depth.len() < step_bits {
-        let [rows, columns] = operands;
-        let acc = register_tiles(&sides, &batch, thread_bits);
-        let (unit, part_registers) = (Unit::Scalar, None);
-        return Product { unit, acc, rows, columns, instruction_bits: 0, step_bits: 0, part_registers };
+        let acc = register_tiles(
+            &sides,
+            operands.each_ref().map(|it| arrives_transposed(context, it)),
+            &batch,
+            thread_bits,
+        );
+        let ([rows, columns], unit, part_registers) = (operands, Unit::Scalar, None);
+        let (prepares_rows, instruction_bits, step_bits) = (false, 0, 0);
+        return Product {
+            unit,
+            acc,
+            rows,
+            columns,
+            prepares_rows,
+            instruction_bits,
+            step_bits,
+            part_registers,
+        };
     }
 
     let suits_wgmma = |row: usize| {
@@ -167,10 +211,30 @@ fn choose_for(context: &Context<'_>, inst: Inst, rows_first: bool) -> Product {
         context.choices.roles.wgmma && wide && suits_descriptor(context, &operands[1 - row])
     };
     let unit = if suits_wgmma(0) || (suits_wgmma(1) && !rows_first) { Unit::Wgmma } else { Unit::Mma };
-    if unit == Unit::Wgmma && !suits_wgmma(0) {
+    // Only the rows can come from registers, and each is prepared once if the warps split nothing else.
+    let sources = [0, 1].map(|row| {
+        let is_long = sides[row].len() + batch.len() >= thread_bits - 1 && sides[row].len() >= 4;
+        let suits = is_long && !rows_first && (unit == Unit::Mma || suits_wgmma(row));
+        suits.then(|| loads_behind(context, inst, operands[row].root)).flatten()
+    });
+    let swaps = (unit == Unit::Wgmma && !suits_wgmma(0)) || (sources[0].is_none() && sources[1].is_some());
+    if swaps {
         sides.reverse();
         operands.reverse();
     }
+    let sources = &sources[usize::from(swaps)];
+    // Rows in registers may stand in any order. A thread's two are made neighbours, if memory runs along them.
+    let runs_along_rows = |(load, map): &(Inst, BitMap)| {
+        let run = context.contiguity(*load);
+        run.dense && run.element_bytes != 2 && run.bases[0] == map.apply(operands[0].side[0])
+    };
+    let largest =
+        sources.iter().flatten().max_by_key(|(load, _)| context.kernel.ty(context.result(*load)).elements());
+    if largest.is_some_and(runs_along_rows) {
+        sides[0][..4].rotate_left(1);
+        operands[0].side[..4].rotate_left(1);
+    }
+    let prepares_rows = sources.is_some();
     let [rows, columns] = &sides;
     let mut threads = vec![nth(columns, 1), nth(columns, 2), nth(rows, 0), nth(rows, 1), nth(rows, 2)];
     let mut spare_rows = rows.get(4..).unwrap_or_default().to_vec();
@@ -182,7 +246,8 @@ fn choose_for(context: &Context<'_>, inst: Inst, rows_first: bool) -> Product {
     // A descriptor may start only at a whole panel of a transposed operand.
     let kept_columns = if unit == Unit::Wgmma && arrives_transposed(context, &operands[1]) { 3 } else { 0 };
     while threads.len() < thread_bits {
-        let prefer_rows = rows_first || unit == Unit::Wgmma || spare_rows.len() + 1 >= spare_columns.len();
+        let prefer_rows =
+            rows_first || prepares_rows || unit == Unit::Wgmma || spare_rows.len() + 1 >= spare_columns.len();
         let can_split_columns = spare_columns.len() > kept_columns;
         threads.push(match spare_batch.pop() {
             Some(basis) => basis,
@@ -205,6 +270,7 @@ fn choose_for(context: &Context<'_>, inst: Inst, rows_first: bool) -> Product {
         acc: Layout { registers, threads },
         rows,
         columns,
+        prepares_rows,
         instruction_bits,
         step_bits,
         part_registers,
@@ -219,13 +285,26 @@ fn sum_registers(context: &Context<'_>, inst: Inst) -> u32 {
     (elements >> context.choices.thread_bits()) as u32
 }
 
-/// Gives each thread a near-square piece of the result, so that it reads little for what it multiplies.
-fn register_tiles([rows, columns]: &[Vec<u32>; 2], batch: &[u32], thread_bits: usize) -> Layout {
-    let spare = (rows.len() + columns.len() + batch.len()).saturating_sub(thread_bits);
-    let vector = columns.len().min(spare.div_ceil(2)).min(2);
-    let (across, down) = (columns.len().min(vector + 4), rows.len().min(thread_bits - 4));
-    let order = [&columns[..across], &rows[..down], batch, &columns[across..], &rows[down..]].concat();
-    Layout::deal(&order, vector, thread_bits, |_| 0)
+/// Gives each thread a near-square piece of the result, so that it reads little for what it multiplies. Where an
+/// operand's memory runs `along` its side, a thread takes a vector of that; otherwise neighbouring lanes take
+/// neighbouring rows of it, which the swizzle spreads over the banks.
+fn register_tiles(sides: &[Vec<u32>; 2], along: [bool; 2], batch: &[u32], thread_bits: usize) -> Layout {
+    let [rows, columns] = sides.each_ref().map(Vec::len);
+    let held = (rows + columns + batch.len()).saturating_sub(thread_bits).min(rows + columns);
+    let across = held.div_ceil(2).max(held.saturating_sub(rows)).min(columns);
+    let [mut down, mut over] = sides.clone();
+    let take = |bases: &mut Vec<u32>, held: usize, along: bool| -> Vec<u32> {
+        let vector = if along { held.min(2) } else { 0 };
+        bases.drain(vector..vector + bases.len() - held).rev().collect()
+    };
+    let mut dealt = [take(&mut down, held - across, along[0]), take(&mut over, across, along[1])];
+    // A warp has 4 x 8 threads, and each of its two lowest bits shares an operand: that halves the cost of a vector.
+    let mut threads: Vec<u32> = [0, 1, 1, 0, 1].into_iter().filter_map(|side| dealt[side].pop()).collect();
+    threads
+        .extend(dealt.into_iter().rev().flat_map(|rest| rest.into_iter().rev()).chain(batch.iter().copied()));
+    let surplus = threads.split_off(thread_bits.min(threads.len()));
+    threads.resize(thread_bits, 0);
+    Layout { registers: [over, down, surplus].concat(), threads }
 }
 
 /// Leaves in registers the operands that are computed in the right threads, and lays out the rest in shared memory.
@@ -242,7 +321,8 @@ pub(super) fn place_operands(
                 && layouts[root]
                     .as_ref()
                     .is_some_and(|own| own.threads == product.fragments(rows, true).threads));
-        let read_by_threads = product.unit == Unit::Wgmma && !suits_descriptor(context, rows);
+        let read_by_threads =
+            product.prepares_rows || (product.unit == Unit::Wgmma && !suits_descriptor(context, rows));
         if product.unit == Unit::Scalar || !(in_place || read_by_threads) {
             product.rows.shared = Some(shared_layout(context, product, rows, layouts));
         }

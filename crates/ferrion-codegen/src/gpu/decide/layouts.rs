@@ -36,9 +36,11 @@ pub(super) fn assign(
         blocks
             .extend(context.op(inst).regions().into_iter().flat_map(|region| &kernel.regions[region].params));
     }
-    assignment.spread(
-        dots.iter().map(|(&inst, product)| (context.result(inst), product.acc.clone().compact())).collect(),
-    );
+    let sums = dots.iter().map(|(&inst, product)| (context.result(inst), product.acc.clone().compact()));
+    let prepared = dots.values().filter(|product| product.prepares_rows);
+    let operands =
+        prepared.map(|product| (product.rows.root, product.fragments(&product.rows, true).compact()));
+    assignment.spread(sums.chain(operands).collect());
     blocks.retain(|&block| matches!(context.residence[block], Residence::Stored | Residence::Fused));
     blocks.sort_by_key(|&block| Reverse(kernel.ty(block).elements()));
     for block in blocks {

@@ -9,6 +9,7 @@ mod precision;
 mod promotion;
 mod remarks;
 mod streams;
+mod tables;
 mod tensor_box;
 mod values;
 mod watches;
@@ -19,8 +20,10 @@ pub use nest::Nest;
 pub use order::is_same_place;
 pub use promotion::{PART_DEPTH, is_promoted, part_registers};
 pub use streams::{Ring, Stream, Streams};
+pub use tables::Table;
 pub use tensor_box::{BoxDim, TensorBox};
 pub use values::Residence;
+pub use watches::watching;
 
 use super::Target;
 use super::choices::Choices;
@@ -50,6 +53,7 @@ pub struct Decisions {
     pub dots: BTreeMap<Inst, Product>,
     pub layouts: SecondaryMap<Value, Option<Layout>>,
     pub streams: Streams,
+    pub tables: BTreeMap<Inst, Table>,
     pub roles: Roles,
     pub exact: SecondaryMap<Value, bool>,
 }
@@ -71,7 +75,7 @@ impl<'a> Context<'a> {
         let streams = Streams::find(self, &dots);
         let roles =
             if streams.rings.is_empty() { self.choices.roles.without_producer() } else { self.choices.roles };
-        Decisions { dots, layouts, streams, roles, exact: self.exact_values() }
+        Decisions { dots, layouts, streams, tables: tables::find(self), roles, exact: self.exact_values() }
     }
 
     /// The floats whose last bits can be seen in an output.

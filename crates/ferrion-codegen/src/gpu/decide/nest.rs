@@ -1,7 +1,7 @@
 //! Grouped work: programs whose outer loops have independent turns, in numbers that differ from group to group, as
 //! in `for e in grid(experts): for t in tile(offsets[e], offsets[e + 1])`. Each such turn is as good as a program.
 
-use super::{Context, Residence, is_same_place};
+use super::{Context, Residence};
 use ferrion_ir::{Inst, Op, Region, Value};
 use std::collections::BTreeSet;
 
@@ -81,26 +81,11 @@ impl Context<'_> {
     }
 
     fn has_independent_turns(&self, around: Inst) -> bool {
-        let Op::For { begin, end, step, ref inits, body } = *self.op(around) else { return false };
-        let inner = self.kernel.walk(body);
-        let is_independent = |&inst: &Inst| match self.op(inst) {
-            Op::Store(access, _) | Op::Atomic { access, .. } => {
-                let is_apart = |&other: &Inst| {
-                    self.op(other).access().is_none_or(|theirs| {
-                        !self.may_overlap(access, theirs)
-                            || self.commute(inst, other)
-                            || (is_same_place(access, theirs) && self.moves_on(access, around))
-                    })
-                };
-                (matches!(self.op(inst), Op::Store(..)) || self.blind_update(inst).is_some())
-                    && inner.iter().all(is_apart)
-            }
-            op => !op.has_effect() || matches!(op, Op::Assert { .. }),
-        };
+        let Op::For { begin, end, step, ref inits, .. } = *self.op(around) else { return false };
         inits.is_empty()
             && self.plain_step(step).is_some()
             && [begin, end, step].iter().all(|&bound| self.uses.home(self.kernel, bound) == self.kernel.body)
-            && inner.iter().all(is_independent)
+            && self.has_unordered_turns(around)
     }
 
     /// The instructions that `values` come from.

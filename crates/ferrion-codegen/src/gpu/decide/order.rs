@@ -51,6 +51,25 @@ impl Context<'_> {
         })
     }
 
+    /// Whether the effects of the turns of the loop `around` may come in any order.
+    pub fn has_unordered_turns(&self, around: Inst) -> bool {
+        let inner = self.kernel.walk(self.op(around).regions()[0]);
+        inner.iter().all(|&inst| match self.op(inst) {
+            Op::Store(access, _) | Op::Atomic { access, .. } => {
+                let is_apart = |&other: &Inst| {
+                    self.op(other).access().is_none_or(|theirs| {
+                        !self.may_overlap(access, theirs)
+                            || self.commute(inst, other)
+                            || (is_same_place(access, theirs) && self.moves_on(access, around))
+                    })
+                };
+                (matches!(self.op(inst), Op::Store(..)) || self.blind_update(inst).is_some())
+                    && inner.iter().all(is_apart)
+            }
+            op => !op.has_effect() || matches!(op, Op::Assert { .. }),
+        })
+    }
+
     /// Whether the store or blind update `inst` may take effect at any time until the launch ends.
     pub fn is_unordered(&self, inst: Inst) -> bool {
         let Some(access) = self.op(inst).access() else { return false };

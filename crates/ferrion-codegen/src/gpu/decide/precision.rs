@@ -212,6 +212,14 @@ impl Context<'_> {
         })
     }
 
+    /// Whether `value` is a choice, or what casts and views make of one.
+    pub fn is_chosen(&self, value: Value) -> bool {
+        match self.kernel.op(self.root_of(value).0) {
+            Some(&Op::Cast(a) | &Op::Unary(UnaryOp::Neg, a)) => self.is_chosen(a),
+            op => matches!(op, Some(Op::Select { .. } | Op::If { .. })),
+        }
+    }
+
     /// Whether `value` is written with a minus sign, among the factors within `depth` operations.
     fn is_negated(&self, value: Value, depth: u32) -> bool {
         let of = |operand| self.is_negated(operand, depth - 1);

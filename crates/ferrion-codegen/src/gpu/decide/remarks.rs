@@ -32,6 +32,10 @@ impl Context<'_> {
                         format!("`{}` is added to by TMA", self.kernel.tensors[access.tensor].name),
                     ))]
                 }
+                Op::Atomic { access, .. } if decided.tables.contains_key(&inst) => {
+                    let name = &self.kernel.tensors[access.tensor].name;
+                    vec![Some((true, format!("the updates of `{name}` are gathered in shared memory")))]
+                }
                 Op::While { .. } if decided.streams.skeleton.insts.contains(&inst) => {
                     vec![Some((true, "the producer waits, and then fetches ahead".into()))]
                 }
@@ -138,6 +142,12 @@ impl Context<'_> {
                     (true, format!("`{name}` is fetched ahead by TMA, and masked in shared memory{cut}"))
                 }
                 Some(_) => (true, format!("`{name}` is fetched ahead by TMA{cut}")),
+                None if stream.is_relayed && self.target.has(Feature::AsyncCopies) => (
+                    false,
+                    format!(
+                        "`{name}` is fetched ahead through registers{cut}: cp.async needs accesses of 4 bytes"
+                    ),
+                ),
                 None if self.choices.has_tma() => (
                     false,
                     format!(

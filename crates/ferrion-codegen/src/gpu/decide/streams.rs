@@ -4,6 +4,7 @@
 //! other warps consume them. Elsewhere, and for gathers, all threads copy a few turns ahead with `cp.async`.
 
 use super::{Context, Product, Residence, TensorBox, Unit};
+use crate::gpu::Feature;
 use crate::gpu::layout::SharedLayout;
 use crate::gpu::roles::Roles;
 use ferrion_ir::{Definition, Inst, Op, Region, Value};
@@ -13,6 +14,10 @@ use std::collections::{BTreeMap, BTreeSet};
 const LEAST_BYTES: u32 = 1024;
 /// Beside dots there are too few warps to hide any load's latency.
 const LEAST_BYTES_BESIDE_DOTS: u32 = 256;
+/// Of the registers in which a thread holds a block on its way.
+const MOST_RELAYED_BITS: usize = 6;
+/// A block this small shares the slot of another, which saves a wait and a fence.
+const MOST_JOINING_BYTES: u32 = 1024;
 /// A larger block would take shared memory from the loop's own stages.
 const MOST_EPILOGUE_BYTES: u32 = 1024;
 
@@ -23,6 +28,8 @@ pub struct Stream {
     /// With a producer: the copies, and whether the cluster's blocks share them.
     pub tensor_box: Option<TensorBox>,
     pub multicast: bool,
+    /// Without one: whether it passes through registers, since `cp.async` cannot copy it.
+    pub is_relayed: bool,
 }
 
 /// A channel from the producer to the consumers: slots that each hold one block of every stream of a turn.
@@ -73,6 +80,12 @@ impl Ring {
         roles.consumers.warps * self.blocks
     }
 
+    /// The position in their region after which nothing reads the streams of a turn.
+    pub fn last_read(context: &Context<'_>, turn: &[Stream]) -> usize {
+        let end = |it: &Stream| context.last_read(context.uses.place(it.load).0, context.result(it.load));
+        turn.iter().map(end).max().unwrap_or(0)
+    }
+
     /// Where each stream of a turn lies in a slot, and the slot's size.
     pub fn slot_offsets(streams: &[Stream]) -> (Vec<u32>, u32) {
         let mut size = 0;
@@ -96,7 +109,7 @@ impl Streams {
         });
         for &load in &context.order {
             let Some(layout) = shared_layout(context, dots, load) else { continue };
-            let mut stream = Stream { load, layout, tensor_box: None, multicast: false };
+            let mut stream = Stream { load, layout, tensor_box: None, multicast: false, is_relayed: false };
             let around = context.uses.owner(context.uses.place(load).0);
             let operand_of =
                 |product: &Product| [product.rows.root, product.columns.root].contains(&context.result(load));
@@ -111,7 +124,7 @@ impl Streams {
                 streams.skeleton.extend(skeleton);
                 produced.push(stream);
             } else if let Some(around) = around.filter(|_| in_dot_loop || dots.is_empty())
-                && let Some(addresses) = copy_ahead(context, around, &stream)
+                && let Some(addresses) = copy_ahead(context, dots, around, &mut stream)
             {
                 let (list, all_addresses) = streams.copied.entry(around).or_default();
                 list.push(stream);
@@ -239,11 +252,11 @@ fn follows_promoted_sum(context: &Context<'_>, dots: &BTreeMap<Inst, Product>, s
         })
 }
 
-/// How `load` would lie in shared memory, if it can be copied there as it is.
+/// How `load` would lie in shared memory, if a dot reads it there or it can be copied there as it is.
 fn shared_layout(context: &Context<'_>, dots: &BTreeMap<Inst, Product>, load: Inst) -> Option<SharedLayout> {
     let Op::Load(access) = context.op(load) else { return None };
     let (value, run) = (context.result(load), context.contiguity(load));
-    let inner = run.dim.filter(|_| run.dense && context.may_fetch_ahead(access))?;
+    let inner = run.dim.filter(|_| context.may_fetch_ahead(access))?;
     let operands = dots
         .values()
         .flat_map(|product| [&product.rows, &product.columns])
@@ -258,10 +271,14 @@ fn shared_layout(context: &Context<'_>, dots: &BTreeMap<Inst, Product>, load: In
     let is_operand = dots.values().any(|product| {
         product.unit != Unit::Scalar && [product.rows.root, product.columns.root].contains(&value)
     });
-    (layout.inner == inner
-        && (is_operand
-            || layout.bytes >= if dots.is_empty() { LEAST_BYTES } else { LEAST_BYTES_BESIDE_DOTS }))
-    .then_some(layout)
+    let least = if dots.is_empty() { LEAST_BYTES } else { LEAST_BYTES_BESIDE_DOTS };
+    let is_copied = run.dense && layout.inner == inner && (is_operand || layout.bytes >= least);
+    (is_copied || is_read_in_shared(dots, value)).then_some(layout)
+}
+
+fn is_read_in_shared(dots: &BTreeMap<Inst, Product>, value: Value) -> bool {
+    let mut operands = dots.values().flat_map(|product| [&product.rows, &product.columns]);
+    operands.any(|operand| operand.root == value && operand.shared.is_some())
 }
 
 /// What computes `values` from loop indices and whatever lies outside `within`, if it has no effect and `allowed`
@@ -335,12 +352,21 @@ fn skeleton_for(context: &Context<'_>, inst: Inst, mut needed: Vec<Value>) -> Op
 }
 
 /// The instructions of the loop `around` that the addresses of `stream` need, if they can run turns ahead.
-fn copy_ahead(context: &Context<'_>, around: Inst, stream: &Stream) -> Option<BTreeSet<Inst>> {
+fn copy_ahead(
+    context: &Context<'_>,
+    dots: &BTreeMap<Inst, Product>,
+    around: Inst,
+    stream: &mut Stream,
+) -> Option<BTreeSet<Inst>> {
     let Op::For { step, body, .. } = *context.op(around) else { return None };
     let run = context.contiguity(stream.load);
-    let is_ready = context.choices.stages > 1
-        && context.plain_step(step).is_some()
-        && run.element_bytes << run.uniform_vector >= 4;
+    let is_copied =
+        run.dense && run.dim == Some(stream.layout.inner) && run.element_bytes << run.uniform_vector >= 4;
+    let is_relayed = is_read_in_shared(dots, context.result(stream.load))
+        && run.shape.bits() <= context.choices.thread_bits() + MOST_RELAYED_BITS;
+    let is_ready =
+        context.choices.stages > 1 && context.plain_step(step).is_some() && (is_copied || is_relayed);
+    stream.is_relayed = !is_copied || !context.target.has(Feature::AsyncCopies);
     let operands = context.op(stream.load).operands();
     let moves = operands.iter().any(|&operand| context.is_inside(body, operand));
     // An address that itself comes from a large block would have to wait for it.
@@ -356,9 +382,7 @@ fn copy_ahead(context: &Context<'_>, around: Inst, stream: &Stream) -> Option<BT
 
 /// Hands `stream` to the producer, if it can be, and returns what the producer must run for it.
 fn produce(context: &Context<'_>, stream: &mut Stream, can_watch: bool) -> Option<Slice> {
-    let whole = context
-        .choices
-        .has_tma()
+    let whole = (context.choices.has_tma() && context.contiguity(stream.load).dense)
         .then(|| context.tensor_box(stream.load, &stream.layout, usize::MAX))
         .flatten()?;
     let needed = whole.dims.iter().flat_map(|dim| dim.origin.terms.keys().copied()).collect();
@@ -398,6 +422,27 @@ fn rings(context: &Context<'_>, dots: &BTreeMap<Inst, Product>, streams: Vec<Str
         }
     }
 
+    for guest in (0..turns.len()).rev().filter(|_| context.watches.is_empty()) {
+        let (region, position, end) = span(&turns[guest][0]);
+        let is_small =
+            |turn: &Vec<Stream>| turn.iter().all(|stream| stream.layout.bytes <= MOST_JOINING_BYTES);
+        let hosts = |host: &usize| {
+            let (own, first, last) = span(&turns[*host][0]);
+            let between = || &context.kernel.regions[region].insts[first.min(position)..first.max(position)];
+            own == region
+                && last >= end
+                && !is_small(&turns[*host])
+                && between().iter().all(|&inst| context.op(inst).regions().is_empty())
+        };
+        let host = (0..turns.len()).filter(hosts).min_by_key(|&host| span(&turns[host][0]).2);
+        if let Some(host) = host.filter(|_| is_small(&turns[guest])) {
+            let guests = std::mem::take(&mut turns[guest]);
+            turns[host].extend(guests);
+            turns.remove(guest);
+        }
+    }
+    turns.iter_mut().for_each(|turn| turn.sort_by_key(|stream| span(stream).1));
+
     let mut rings: Vec<Ring> = Vec::new();
     for turn in turns {
         let loops = context.loops_around(turn[0].load);
@@ -417,7 +462,7 @@ fn rings(context: &Context<'_>, dots: &BTreeMap<Inst, Product>, streams: Vec<Str
             (context.kernel.insts[stream.load].loc, stream.tensor_box.as_ref().map(|b| b.map.clone()))
         };
         let is_over = |earlier: &Vec<Stream>| {
-            let (region, _, end) = span(&earlier[0]);
+            let (region, end) = (span(&earlier[0]).0, Ring::last_read(context, earlier));
             let in_one_loop = context.loops_around(earlier[0].load).first() == loops.first()
                 && loops.first().is_some_and(is_innermost);
             !in_one_loop

@@ -78,3 +78,12 @@ impl Context<'_> {
         self.op(load).access().is_some_and(|access| !self.is_read_only(access))
     }
 }
+
+/// Whether `kernel` has a watch, and whether it waits in no other way.
+pub fn watching(kernel: &Kernel) -> (bool, bool) {
+    let (uses, order) = (Uses::of(kernel), kernel.walk(kernel.body));
+    let watching: Vec<Inst> =
+        find(kernel, &uses, &order).into_iter().flat_map(|it| inside(kernel, it)).collect();
+    let meets = |inst: &Inst| matches!(kernel.insts[*inst].op, Op::Pause(_) | Op::Slot(_));
+    (!watching.is_empty(), order.iter().filter(|inst| meets(inst)).all(|inst| watching.contains(inst)))
+}

@@ -127,6 +127,9 @@ pub fn matrix_form(bytes: &Layout, element_bytes: u32, most: usize) -> Option<Ma
         (false, lanes[2..].to_vec())
     } else if element_bytes == 2 && lanes[2..] == [2, 4, 8] {
         (true, vec![word[0], lanes[0], lanes[1]])
+    } else if element_bytes == 1 && word[0] == 1 && lanes[2..] == [2, 4, 8] {
+        // Two neighbouring bytes pass for one element.
+        (true, vec![word[1], lanes[0], lanes[1]])
     } else {
         return None;
     };

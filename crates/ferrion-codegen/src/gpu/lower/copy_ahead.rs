@@ -1,15 +1,15 @@
-//! The `cp.async` pipeline of a loop: each turn waits for its own slot and starts filling a later one. Without
-//! that instruction, a turn starts by loading the next one's blocks into registers, and ends by storing them.
+//! The `cp.async` pipeline of a loop: each turn waits for its own slot and starts filling a later one. What
+//! that instruction cannot copy, a turn starts by loading into registers, and ends by storing.
 
 use super::Lowering;
 use super::hazards::Touch;
 use super::registers::Registers;
 use super::shared::{Buffer, Transfer, shared_address};
 use crate::gpu::Feature;
-use crate::gpu::decide::{Ring, Stream};
+use crate::gpu::decide::{Residence, Ring, Stream};
 use crate::gpu::layout::Layout;
 use crate::gpu::thread::{Expr, Stmt, Var};
-use ferrion_ir::{Inst, Op};
+use ferrion_ir::{Inst, Op, Region, Value};
 use std::ops::Range;
 
 pub struct Copies {
@@ -36,6 +36,14 @@ impl Lowering<'_> {
             [("reading", 0), ("writing", lead)].map(|(name, slot)| self.code.variable(name, Expr::int(slot)));
         let [begin, end, step] = [begin, end, step].map(|bound| self.scalar(bound));
         let copies = Copies { around, range, lead, reading, writing, end, step };
+        for stream in streams {
+            let (layout, body) = (self.copy_layout(stream), self.cx.op(around).regions()[0]);
+            self.cx
+                .op(stream.load)
+                .operands()
+                .into_iter()
+                .for_each(|x| self.require_from_outside(body, x, &layout));
+        }
         self.code.comment("Start copying the first turns.");
         self.unroll(lead, |this, turn| {
             this.turn_of_loop(None, |this| {
@@ -44,6 +52,31 @@ impl Lowering<'_> {
             });
         });
         Some(copies)
+    }
+
+    /// Brings to `layout`, once, the blocks that `value` is made of from outside `body`: a gather's row numbers, say.
+    fn require_from_outside(&mut self, body: Region, value: Value, layout: &Layout) {
+        let (root, map) = self.cx.root_of(value);
+        match self.cx.kernel.op(root) {
+            _ if !self.cx.is_inside(body, root) => self.require(value, layout),
+            Some(op) if self.cx.residence[root] != Residence::Stored => {
+                op.operands()
+                    .into_iter()
+                    .for_each(|x| self.require_from_outside(body, x, &layout.through(&map)));
+            }
+            _ => {}
+        }
+    }
+
+    /// Whole vectors, even if some threads are then left with nothing to copy.
+    fn copy_layout(&self, stream: &Stream) -> Layout {
+        let (run, thread_bits) = (self.cx.contiguity(stream.load), self.cx.choices.thread_bits());
+        if stream.is_relayed {
+            return run.coalesced(thread_bits);
+        }
+        let mut layout = Layout::deal(&run.order()[run.uniform_vector..], 0, thread_bits, |_| 0);
+        layout.registers.splice(..0, run.bases[..run.uniform_vector].iter().copied());
+        layout
     }
 
     /// Copies into `slot` what the loop reads `turns` turns after the index `from`, and returns the statements
@@ -55,23 +88,25 @@ impl Lowering<'_> {
         let (offsets, slot_bytes) = Ring::slot_offsets(streams);
         let index = from.clone() + turns.cast(from.dtype) * copies.step.clone();
         let (skipping, is_due) = (self.hazards.pending.clone(), index.clone().below(copies.end.clone()));
-        let is_async = self.cx.target.has(Feature::AsyncCopies);
-        let slot = if is_async { slot } else { self.code.define("filling", slot) };
+        let relays = streams.iter().any(|stream| stream.is_relayed);
+        let slot = if relays { self.code.define("filling", slot) } else { slot };
         let base =
             |stream: usize| shared_address(copies.range.start + offsets[stream]) + slot.clone() * slot_bytes;
         let declare = |stream: &Stream| {
             let (value, run) = (self.cx.result(stream.load), self.cx.contiguity(stream.load));
-            let layout = run.coalesced(self.cx.choices.thread_bits());
-            self.declare("ahead", self.cx.kernel.dtype(value), &layout, true)
+            // Packing single elements into words would wait for them.
+            let (dtype, layout) = (self.cx.kernel.dtype(value), self.copy_layout(stream));
+            let is_packed = run.element_bytes << run.arrange(&layout).1 >= 4;
+            stream.is_relayed.then(|| self.declare("ahead", dtype, &layout, is_packed))
         };
-        let ahead: Vec<Registers> = streams.iter().filter(|_| !is_async).map(declare).collect();
+        let ahead: Vec<Option<Registers>> = streams.iter().map(declare).collect();
         self.when(is_due.clone(), |this| {
             this.scoped(body, |this| {
                 this.bind_scalar(region.params[0], index);
                 region.insts.iter().filter(|inst| addresses.contains(inst)).for_each(|&inst| this.inst(inst));
                 for (number, stream) in streams.iter().enumerate() {
                     this.mark_line(stream.load);
-                    match ahead.get(number) {
+                    match &ahead[number] {
                         Some(target) => this.load_block(stream, target),
                         None => this.copy_block(stream, &base(number)),
                     }
@@ -79,13 +114,13 @@ impl Lowering<'_> {
             });
         });
         self.hazards.merge(skipping);
-        if is_async {
+        if self.cx.target.has(Feature::AsyncCopies) {
             self.code.push(Stmt::AsyncCommit);
-            return Vec::new();
         }
         self.block(|this| {
-            this.when(is_due, |this| {
+            this.when(Expr::bool(relays) & is_due, |this| {
                 for (number, (stream, source)) in streams.iter().zip(&ahead).enumerate() {
+                    let Some(source) = source else { continue };
                     let (base, offsets) = (base(number), stream.layout.offsets());
                     this.write_shared(source, Transfer::whole(&base, &offsets, &source.layout));
                 }
@@ -94,6 +129,11 @@ impl Lowering<'_> {
     }
 
     fn load_block(&mut self, stream: &Stream, target: &Registers) {
+        if target.packing == 1 && target.dtype.bytes() < 4 {
+            let places = self.places(stream.load, &self.cx.contiguity(stream.load), &target.layout);
+            let space = self.space(places.access);
+            return self.fill(target, |this, register| this.load_lane(&places, space, &register));
+        }
         self.load(stream.load, &target.layout);
         let loaded = self.in_threads(self.cx.result(stream.load), &target.layout);
         self.copy(target, &loaded);
@@ -108,9 +148,7 @@ impl Lowering<'_> {
     fn copy_block(&mut self, stream: &Stream, base: &Expr) {
         let mut run = self.cx.contiguity(stream.load);
         run.vector = run.uniform_vector;
-        // Whole vectors, even if some threads are then left with nothing to copy.
-        let mut layout = Layout::deal(&run.order()[run.vector..], 0, self.cx.choices.thread_bits(), |_| 0);
-        layout.registers.splice(..0, run.bases[..run.vector].iter().copied());
+        let layout = self.copy_layout(stream);
         let places = self.places(stream.load, &run, &layout);
         let bytes = places.layout.through(&stream.layout.offsets());
         let place = self.addressing(base, &bytes.threads, &bytes.registers);

@@ -2,11 +2,15 @@
 
 use super::Lowering;
 use super::registers::Registers;
-use super::shared::Transfer;
+use super::shared::{Transfer, in_memory_order};
 use crate::gpu::decide::{Operand, Product, Unit};
 use crate::gpu::layout::{BitMap, Layout};
 use crate::gpu::thread::{Care, Expr, Mma, Stmt, Var};
 use ferrion_ir::{BinaryOp, DType, Inst, Number, Op, Value};
+
+/// Multiply-adds read their operands for runs of four steps, and a loop over such runs has this many in a turn.
+const RUN_BITS: usize = 2;
+const UNROLLED_RUNS: u32 = 2;
 
 /// An operand's elements for one step of the sum.
 struct Step {
@@ -59,13 +63,17 @@ impl Lowering<'_> {
         if product.unit == Unit::Mma {
             self.unroll(product.steps(), |this, step| this.mma_step(product, &sums, step));
         } else {
-            let (index, unrolled) = (self.code.var("k", DType::I32, None), product.steps().min(4));
+            let (index, bits) =
+                (self.code.var("k", DType::I32, None), product.rows.depth.len().min(RUN_BITS));
+            let unrolled = (product.steps() >> bits).min(UNROLLED_RUNS);
             // The counter's bits are kept apart from the unrolled ones, so that addresses mask no sum of the
             // two. NVRTC 13.0 has dropped such a mask when it made the sum a counter of its own.
-            let turns = product.steps() / unrolled;
+            let turns = (product.steps() >> bits) / unrolled;
             let first = self.code.read(index).within(turns) * unrolled;
             let body = self.block(|this| {
-                this.unroll(unrolled, |this, step| this.scalar_step(product, &sums, first.clone() + step));
+                this.unroll(unrolled, |this, run| {
+                    this.multiply_run(product, &sums, bits, first.clone() + run)
+                });
             });
             let [begin, end, step] = [0, turns, 1].map(Expr::int);
             self.code.push(Stmt::For { index, begin, end, step, body });
@@ -139,21 +147,33 @@ impl Lowering<'_> {
         });
     }
 
-    fn scalar_step(&mut self, product: &Product, sums: &Registers, step: Expr) {
-        let (lhs, rhs) = (
-            self.step(product, &product.rows, true, &step),
-            self.step(product, &product.columns, false, &step),
-        );
-        self.fill(sums, |this, register| {
-            let [a, b] = [(&product.rows, &lhs), (&product.columns, &rhs)].map(|(operand, step)| {
-                this.read(&step.registers, &product.acc.through(&operand.from_acc), register.clone())
-                    .cast(sums.dtype)
+    /// Adds the products of one `run` of `1 << bits` steps, which a vector holds if memory runs along the depth.
+    fn multiply_run(&mut self, product: &Product, sums: &Registers, bits: usize, run: Expr) {
+        let operands = [&product.rows, &product.columns].map(|operand| {
+            let shared = operand.shared.as_ref().expect("multiply-adds read shared memory");
+            let (buffer, offsets) = (self.stage(operand.root, shared), shared.offsets());
+            let mut all = product.fragments(operand, false);
+            let later = all.registers.split_off(all.registers.len() - operand.depth.len() + bits);
+            let layout = in_memory_order(&all, &offsets, buffer.dtype.bytes());
+            let (registers, held) =
+                (self.declare("factors", buffer.dtype, &layout, true), layout.registers.len());
+            all.registers = [layout.registers, later].concat();
+            let (whole, first) =
+                (Transfer::whole(&buffer.address, &offsets, &all), run.clone() * (1 << held));
+            self.read_shared(&registers, Expr::int(0), Transfer { bits: held, first, ..whole });
+            let mut seen = product.acc.through(&operand.from_acc);
+            seen.registers.extend(&operand.depth[..bits]);
+            (registers, seen)
+        });
+        self.unroll(1 << bits, |this, step| {
+            this.fill(sums, |this, register| {
+                let at = register.clone() + step.clone() * product.acc.register_count();
+                let [a, b] = operands
+                    .each_ref()
+                    .map(|(held, seen)| this.read(held, seen, at.clone()).cast(sums.dtype));
+                let term = a.binary(BinaryOp::Mul, Care::Full, b);
+                this.read(sums, &product.acc, register).binary(BinaryOp::Add, Care::Full, term)
             });
-            this.read(sums, &product.acc, register).binary(
-                BinaryOp::Add,
-                Care::Full,
-                a.binary(BinaryOp::Mul, Care::Full, b),
-            )
         });
     }
 }

@@ -47,6 +47,10 @@ impl Lowering<'_> {
             Op::Const(number) => number.into(),
             Op::Param(scalar) => Expr::new(dtype, Node::Param(scalar)),
             Op::Iota => self.position(layout, &register).cast(dtype),
+            // ptxas 13.0 drops the `abs` of a choice between -0 and a constant.
+            Op::Unary(UnaryOp::Abs, a) if dtype == DType::F32 && self.cx.is_chosen(a) => {
+                (of(a).bitcast(DType::U32) & i32::MAX as u32).bitcast(dtype)
+            }
             Op::Unary(op, a) => Expr::new(dtype, Node::Unary(op, self.care(value), of(a))),
             Op::Binary(op @ (BinaryOp::Div | BinaryOp::Rem | BinaryOp::FloorDiv | BinaryOp::Mod), a, b)
                 if dtype.is_int() =>
@@ -118,6 +122,8 @@ impl Lowering<'_> {
                     condition.select(this.read(&registers, &layout, r), other)
                 });
             });
+            registers
+        } else if let Some(registers) = self.compute_pairs(&name, result, &layout) {
             registers
         } else {
             let dtype = self.cx.kernel.dtype(result);

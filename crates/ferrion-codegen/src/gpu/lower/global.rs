@@ -10,7 +10,7 @@ use ferrion_ir::{Access, DType, Inst, Op, Size, Value};
 
 /// The addresses and the mask of one access in one layout.
 pub struct Places<'a> {
-    access: &'a Access,
+    pub access: &'a Access,
     pub layout: Layout,
     /// Register bits that one instruction covers.
     pub vector: usize,
@@ -119,7 +119,7 @@ impl<'a> Lowering<'a> {
         });
     }
 
-    fn load_lane(&self, places: &Places<'_>, space: Space, register: &Expr) -> Expr {
+    pub(super) fn load_lane(&self, places: &Places<'_>, space: Space, register: &Expr) -> Expr {
         let (address, predicate) =
             (self.address(places, register), self.lane_mask(places, register).as_predicate());
         Expr::new(
@@ -225,7 +225,7 @@ impl<'a> Lowering<'a> {
         }
     }
 
-    fn space(&self, access: &Access) -> Space {
+    pub(super) fn space(&self, access: &Access) -> Space {
         match () {
             () if self.cx.kernel.multicast.contains(&access.tensor) => {
                 Space::Multicast(self.cx.kernel.tensors[access.tensor].dtype)

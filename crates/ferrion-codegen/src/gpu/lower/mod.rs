@@ -11,6 +11,7 @@ mod dot;
 mod elementwise;
 mod global;
 mod hazards;
+mod pairs;
 mod ping_pong;
 mod ranks;
 mod registers;
@@ -18,6 +19,7 @@ mod rings;
 mod roles;
 mod shared;
 mod split;
+mod tables;
 mod tensor_store;
 mod text;
 mod wgmma;
@@ -69,6 +71,8 @@ struct Lowering<'a> {
     tensor_stores: Vec<Inst>,
     /// For each size of box and count of buffers, where the warps' buffers for stores through TMA start.
     staging: HashMap<(u32, u32), u32>,
+    /// Where the open table of each atomic lies.
+    tables: HashMap<Inst, std::ops::Range<u32>>,
     /// Whether one thread runs what is being emitted, so that it has no one to meet.
     is_alone: bool,
     has_baton: bool,
@@ -109,6 +113,7 @@ pub fn lower(cx: &Context<'_>, decided: &Decisions) -> Result<Lowered> {
         tensor_maps: Vec::new(),
         tensor_stores: Vec::new(),
         staging: HashMap::new(),
+        tables: HashMap::new(),
         is_alone: false,
         has_baton: false,
         cluster_meetings: 0,
@@ -162,6 +167,7 @@ impl Lowering<'_> {
     }
 
     fn instructions(&mut self, region: Region) {
+        let tables = self.open_tables(region);
         for (position, &inst) in self.cx.kernel.regions[region].insts.iter().enumerate() {
             if self.decided.streams.is_streamed(inst) {
                 self.mark_line(inst);
@@ -172,6 +178,7 @@ impl Lowering<'_> {
             }
             self.release_until(position);
         }
+        self.flush_tables(tables);
     }
 
     fn mark_line(&mut self, inst: Inst) {
@@ -199,6 +206,7 @@ impl Lowering<'_> {
             }
             Op::Load(_) => self.load(inst, &self.layout_of(results[0])),
             Op::Store(..) => self.store(inst),
+            Op::Atomic { .. } if self.tables.contains_key(&inst) => self.update_table(inst),
             Op::Atomic { .. } => self.atomic(inst),
             Op::Reduce { inputs, dim, combine } => self.reduce(inputs, *dim, *combine, results),
             Op::Scan { inputs, dim, reverse, combine } => {

@@ -167,10 +167,7 @@ impl<'a> Lowering<'a> {
     fn coordinate(&mut self, dim: &BoxDim) -> Expr {
         let dtype = if dim.may_be_wide { DType::I64 } else { DType::I32 };
         let int = |value: i64| Expr::from(Number::from_int(dtype, value.into()));
-        let mut origin = dim.origin.terms.iter().fold(int(dim.origin.constant), |sum, (&term, &factor)| {
-            let term = self.scalar(term).cast(dtype).binary(BinaryOp::Mul, Care::Full, int(factor));
-            sum.binary(BinaryOp::Add, Care::Full, term)
-        });
+        let mut origin = self.affine(&dim.origin, dtype);
         if dim.may_be_wide {
             origin = origin.binary(BinaryOp::Max, Care::Full, int(-FAR)).binary(
                 BinaryOp::Min,
@@ -199,7 +196,7 @@ impl<'a> Lowering<'a> {
         self.code.advance(state.slot, Some(state.phase), state.depth);
         let start = shared_address(state.slots.start) + slot.clone() * slot_bytes;
         self.bind_slot(turn, &offsets, &start);
-        let until = self.cx.last_read(self.cx.uses.place(load).0, self.cx.result(load));
+        let until = Ring::last_read(self.cx, turn);
         let addresses = offsets.iter().map(|&offset| start.clone() + offset).collect();
         self.scope().holds.push((until, Hold::Slot { ring, slot, addresses }));
     }

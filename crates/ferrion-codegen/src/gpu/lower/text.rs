@@ -8,8 +8,8 @@ use crate::gpu::layout::SharedLayout;
 use crate::gpu::thread::{Expr, Node, Space, Stmt};
 use ferrion_ir::{Asm, DType, Error, ErrorKind, Inst, Op, PrintPart, Result, Value};
 
-/// CUDA's `printf` takes 32 arguments.
-const VALUES_PER_PRINT: usize = 32;
+/// CUDA's `printf` takes 32 arguments, and a float needs two.
+const VALUES_PER_PRINT: usize = 16;
 const MOST_PRINTED: u32 = 1024;
 
 /// How many elements of `dtype` each operand of an instance holds.

@@ -1,7 +1,7 @@
 //! Expressions.
 
 use super::{Printer, type_name};
-use crate::gpu::thread::{Care, Expr, Node, Shuffle, Special};
+use crate::gpu::thread::{Care, Expr, Node, Packed, Shuffle, Special};
 use ferrion_ir::{BinaryOp, CompareOp, DType, Number, UnaryOp};
 
 fn constant(number: Number) -> String {
@@ -112,6 +112,9 @@ impl Printer<'_> {
             },
             Node::Bitcast(a) => self.apply(&format!("bit_cast<{name}>"), [a]),
             Node::Pack(parts) => self.pack(parts),
+            Node::Packed(Packed::Permute, words) => self.apply("permute", words),
+            Node::Packed(Packed::AndXor, words) => self.apply("and_xor", words),
+            Node::Packed(Packed::MultiplyAdd(half), words) => self.apply(&format!("fma_{half}x2"), words),
             Node::Unpack(word, index) => self.apply(&format!("unpack<{name}>"), [word, index]),
             Node::Load { space, address, predicate } => {
                 let function = self.load_function(*space, dtype, None, predicate.is_some());

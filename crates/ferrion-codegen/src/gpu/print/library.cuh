@@ -48,6 +48,14 @@ DEVICE u32 pack_halves(u16 a, u16 b) { u32 y; asm("mov.b32 %0, {%1, %2};" : "=r"
 
 DEVICE u32 pack_bytes(u8 a, u8 b, u8 c = 0, u8 d = 0) { return (u32)a | (u32)b << 8 | (u32)c << 16 | (u32)d << 24; }
 
+DEVICE u32 permute(u32 a, u32 b, u32 bytes) { return __byte_perm(a, b, bytes); }
+
+DEVICE u32 and_xor(u32 a, u32 b, u32 c) { u32 y; asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(y) : "r"(a), "r"(b), "r"(c)); return y; }
+
+DEVICE u32 fma_f16x2(u32 a, u32 b, u32 c) { u32 y; asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(y) : "r"(a), "r"(b), "r"(c)); return y; }
+
+DEVICE u32 fma_bf16x2(u32 a, u32 b, u32 c) { u32 y; asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(y) : "r"(a), "r"(b), "r"(c)); return y; }
+
 DEVICE float from_bf16(bf16 x) { return __uint_as_float((u32)x << 16); }
 
 DEVICE float unpack_bf16(u32 word, int i) { return __uint_as_float(i ? word & 0xffff0000 : word << 16); }
@@ -112,6 +120,9 @@ template <class T> DEVICE T shuffle_xor(T x, int bits) { return __shfl_xor_sync(
 template <class T> DEVICE T shuffle_from(T x, int lane) { return __shfl_sync(0xffffffff, x, lane); }
 // ptxas 13.0 can miscompile the shuffle of a constant flag.
 DEVICE bool shuffle_from(bool x, int lane) { return __ballot_sync(0xffffffff, x) >> (lane & 31) & 1; }
+
+// What `%g` leaves out of a whole number.
+DEVICE const char* decimal_point(double x) { return fabs(x) < 1e6 && x == floor(x) ? ".0" : ""; }
 
 DEVICE int shared_base() { return (int)__cvta_generic_to_shared(shared_memory); }
 

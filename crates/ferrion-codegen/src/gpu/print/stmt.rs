@@ -313,7 +313,10 @@ impl Printer<'_> {
             let (specifier, argument) = match value.dtype {
                 DType::Bool => ("%s", format!("({}) ? \"True\" : \"False\"", self.expr(&value))),
                 DType::U64 => ("%llu", self.expr(&value)),
-                dtype if dtype.is_float() => ("%g", self.expr(&value.cast(DType::F64))),
+                dtype if dtype.is_float() => {
+                    let wide = self.expr(&value.cast(DType::F64));
+                    ("%g%s", format!("{wide}, {}", self.call("decimal_point", std::slice::from_ref(&wide))))
+                }
                 _ => ("%lld", self.expr(&value.cast(DType::I64))),
             };
             format += specifier;

@@ -2,7 +2,7 @@
 //! As in the CUDA compiler, every `Unroll` is unrolled and each array index must then be constant.
 
 use super::{Outcome, fault, require};
-use crate::gpu::thread::{Expr, Node, Program, Shuffle, Space, Special, Stmt, Var, WgmmaLhs};
+use crate::gpu::thread::{Expr, Node, Packed, Program, Shuffle, Space, Special, Stmt, Var, WgmmaLhs};
 use ferrion_ir::{
     BinaryOp, CompareOp, DType, Error, ErrorKind, Loc, Number, Result, Scalar, SecondaryMap, Tensor, UnaryOp,
     lanes,
@@ -34,6 +34,7 @@ pub(super) enum Function {
     /// Puts the first argument into the second, from this bit on.
     Insert(u32),
     Unpack,
+    Packed(Packed),
     Shuffle(Shuffle),
 }
 
@@ -57,6 +58,7 @@ impl Formula {
                     Number::from_bits(to, a[lane] >> ((b[lane] as u32 & 3) * to.bits() % 32)).bits()
                 });
             }
+            Function::Packed(op) => each(&|lane| packed(op, [a, b, c].map(|word| word[lane]))),
             Function::Shuffle(mode) => each(&|lane| a[source_lane(mode, lane, b[lane])]),
             Function::Copy => out.copy_from_slice(a),
             Function::Unary(op) => lanes::unary(op, to, a, out),
@@ -69,6 +71,23 @@ impl Formula {
             Function::Select => lanes::select(a, b, c, out),
             Function::Cast => lanes::cast(from, to, a, out),
             Function::Bitcast => lanes::bitcast(to, a, out),
+        }
+    }
+}
+
+fn packed(op: Packed, [a, b, c]: [u64; 3]) -> u64 {
+    match op {
+        Packed::Permute => {
+            (0..4).map(|at| ((a | b << 32) >> (8 * (c >> (4 * at) & 7)) & 0xff) << (8 * at)).sum()
+        }
+        Packed::AndXor => (a & b) ^ c,
+        Packed::MultiplyAdd(dtype) => {
+            let half = |shift: u32| {
+                let [a, b, c] =
+                    [a, b, c].map(|word| Number::from_bits(dtype, word >> shift).cast(DType::F32));
+                a.multiply_add(b, c).cast(dtype).bits() << shift
+            };
+            half(0) | half(16)
         }
     }
 }
@@ -337,6 +356,11 @@ impl<'a> Flattener<'a> {
                     .map(|()| Operand::Reg(into));
             }
             Node::Pack(parts) => return self.pack(parts),
+            Node::Packed(op, [a, b, c]) => {
+                let arguments = [self.evaluate(a)?, self.evaluate(b)?, self.evaluate(c)?];
+                let formula = Formula { function: Function::Packed(*op), from: DType::U32, to: DType::U32 };
+                return Ok(self.compute(formula, arguments));
+            }
             Node::Select(condition, on_true, on_false) => {
                 require!(
                     on_true.dtype == on_false.dtype,

@@ -40,6 +40,17 @@ pub enum Shuffle {
     Index,
 }
 
+/// An instruction from three `U32`s to one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Packed {
+    /// `prmt`: each of the third's four lowest hexadecimal digits, below 8, picks a byte of the first two.
+    Permute,
+    /// `(a & b) ^ c`.
+    AndXor,
+    /// `fma.rn` on pairs of `F16` or `BF16`.
+    MultiplyAdd(DType),
+}
+
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub enum Node {
     Const(Number),
@@ -60,6 +71,7 @@ pub enum Node {
     Pack(Vec<Expr>),
     /// The element of a `U32` at an `I32` position, counted in elements of the result's dtype.
     Unpack(Expr, Expr),
+    Packed(Packed, [Expr; 3]),
     /// One element of any dtype. Where `predicate` is false nothing is read and it is 0.
     Load {
         space: Space,
@@ -92,6 +104,7 @@ impl Node {
             | Node::Shuffle(_, a, b) => vec![a, b],
             Node::Select(a, b, c) => vec![a, b, c],
             Node::Pack(parts) => parts.iter().collect(),
+            Node::Packed(_, words) => words.iter().collect(),
             Node::Load { address, predicate, .. } => [address].into_iter().chain(predicate).collect(),
         }
     }
@@ -146,6 +159,7 @@ impl Expr {
             Node::Cast(_) => Node::Cast(next()),
             Node::Bitcast(_) => Node::Bitcast(next()),
             Node::Pack(ref parts) => Node::Pack(parts.iter().map(|_| next()).collect()),
+            Node::Packed(op, _) => Node::Packed(op, [next(), next(), next()]),
             Node::Unpack(..) => Node::Unpack(next(), next()),
             Node::Load { space, ref predicate, .. } => {
                 Node::Load { space, address: next(), predicate: predicate.as_ref().map(|_| next()) }

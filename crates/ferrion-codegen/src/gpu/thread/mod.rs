@@ -10,7 +10,7 @@ mod expr;
 mod share;
 mod stmt;
 
-pub use expr::{Care, Expr, Node, Shuffle, Space, Special};
+pub use expr::{Care, Expr, Node, Packed, Shuffle, Space, Special};
 pub use share::share;
 pub use stmt::{Mma, Stmt, Wgmma, WgmmaLhs};
 

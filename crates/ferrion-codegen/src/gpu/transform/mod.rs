@@ -1,5 +1,6 @@
 //! Rewrites of the tile IR that only the GPU needs.
 
+mod carry;
 mod cover;
 mod flatten;
 mod grid;
@@ -10,8 +11,10 @@ mod skew;
 mod split;
 #[cfg(test)]
 mod tests;
+mod widen;
 mod zero_adds;
 
+pub use carry::carry_updates;
 pub use cover::cover_dots;
 pub use flatten::flatten;
 pub use grid::linearise;
@@ -19,4 +22,5 @@ pub use legalise::legalise;
 pub use sink::sink_below_dots;
 pub use skew::{can_skew, skew};
 pub use split::{split_sum, summing_loop};
+pub use widen::widen_loops;
 pub use zero_adds::skip_zero_adds;

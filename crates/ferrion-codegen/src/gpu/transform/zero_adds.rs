@@ -19,11 +19,12 @@ impl Pass for SkipZeroAdds {
         let mut op = rw.op(inst);
         if let Op::Atomic { op: AtomicOp::Add, order: MemoryOrder::Relaxed, access, value, .. } = &mut op
             && self.uses.count(rw.old.insts[inst].results[0]) == 0
-            && let Some(&Op::Select { condition, on_false, .. }) = rw.new.op(*value)
+            && let Some(&Op::Select { condition, on_true, on_false }) = rw.new.op(*value)
             && rw.new.constant(on_false).is_some_and(|number| !number.as_bool())
         {
             access.mask =
                 Some(access.mask.map_or(condition, |mask| rw.binary(BinaryOp::And, mask, condition)));
+            *value = on_true;
             rw.replace(self, inst, op);
         } else {
             rw.copy(self, inst);
