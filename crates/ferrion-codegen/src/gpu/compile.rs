@@ -6,7 +6,7 @@ use super::lower::{Lowered, lower};
 use super::print::{Declaration, print};
 use super::transform::{
     carry_updates, cover_dots, flatten, legalise, linearise, sink_below_dots, skew, skip_zero_adds,
-    split_sum, widen_loops,
+    split_sum, trim_scores, widen_loops,
 };
 use super::{Compiled, Target, remarks};
 use crate::{Remark, Schedule};
@@ -59,6 +59,7 @@ fn run_passes(
     kernel.require_no_snippet()?;
     let (mut tiles, chunks) = legal_tiles(kernel, schedule, target, stages)?;
     let grid = tiles.grid.clone();
+    tiles = stages.after("trim_scores", trim_scores(tiles))?;
     tiles = stages.after("flatten", flatten(tiles))?;
     let mut choices = Choices::new(&tiles, schedule, target)?;
     let mut remarks = Vec::new();

@@ -29,7 +29,7 @@ pub struct Table {
     pub op: AtomicOp,
     /// What an entry starts as. It has 32 bits: the low half of a 64-bit sum, whose carries go to the tensor.
     pub identity: Number,
-    /// The float that each update adds, if entries only count those.
+    /// The number that each update adds, if entries only count those.
     pub unit: Option<Number>,
 }
 
@@ -51,7 +51,11 @@ fn table(context: &Context<'_>, inst: Inst) -> Option<Table> {
     (access.base.is_none() && kernel.shared.is_empty() && context.is_unordered(inst)).then_some(())?;
     let (dtype, adds) = (kernel.dtype(value), op == AtomicOp::Add);
     // Shared memory adds floats only in a loop of exchanges.
-    let unit = kernel.constant(value).filter(|_| adds && dtype.is_float());
+    let counts = context.owners(inst).into_iter().map(|owner| turns(context, owner));
+    let most_updates = counts.fold(Some(kernel.ty(value).elements()), |all, turns| all?.checked_mul(turns?));
+    let can_count =
+        dtype.is_float() || (dtype.bytes() == 8 && most_updates.is_some_and(|most| most < 1 << 30));
+    let unit = kernel.constant(value).filter(|_| adds && can_count);
     let held = match dtype {
         DType::I32 | DType::U32 => dtype,
         _ if unit.is_some() => DType::U32,
@@ -69,7 +73,7 @@ fn table(context: &Context<'_>, inst: Inst) -> Option<Table> {
     // The regions around `inst`, and how many updates each makes. The outermost whose window fits serves best.
     let (mut updates, mut regions) = (kernel.ty(value).elements(), Vec::new());
     for inner in std::iter::once(inst).chain(context.owners(inst)) {
-        updates = updates.saturating_mul(turns(context, inner));
+        updates = updates.saturating_mul(turns(context, inner).unwrap_or(UNKNOWN_TURNS));
         regions.push((context.uses.place(inner).0, updates));
     }
     regions.into_iter().rev().find_map(|(region, updates)| {
@@ -81,13 +85,16 @@ fn table(context: &Context<'_>, inst: Inst) -> Option<Table> {
     })
 }
 
-fn turns(context: &Context<'_>, inst: Inst) -> u64 {
-    let Op::For { begin, end, step, .. } = *context.op(inst) else { return 1 };
-    let known = context.indices[end].constant().zip(context.plain_step(step));
-    let first = context.indices[begin].constant().unwrap_or(0);
-    known.map_or(UNKNOWN_TURNS, |(end, step)| {
-        u64::try_from((end - first) / i128::from(step)).unwrap_or(0).max(1)
-    })
+/// How often `inst` runs its regions at most, if its bounds say.
+fn turns(context: &Context<'_>, inst: Inst) -> Option<u64> {
+    match *context.op(inst) {
+        Op::For { begin, end, step, .. } => {
+            let span = u32::try_from(context.indices[end].constant()? - context.indices[begin].range.0).ok();
+            Some(span.filter(|&span| span <= i32::MAX as u32)?.div_ceil(context.plain_step(step)?).into())
+        }
+        Op::While { .. } => None,
+        _ => Some(1),
+    }
 }
 
 /// The part of its tensor that `inst` can reach in one run of `region`, if it has at most `most` elements.

@@ -173,7 +173,9 @@ impl Lowering<'_> {
                 self.mark_line(inst);
                 self.acquire(inst);
                 self.clear_masked(inst);
-            } else if !self.decided.streams.unneeded.contains(&inst) && !self.is_loaded_early(inst) {
+            } else if self.is_alone
+                || !(self.decided.streams.unneeded.contains(&inst) || self.is_loaded_early(inst))
+            {
                 self.inst(inst);
             }
             self.release_until(position);

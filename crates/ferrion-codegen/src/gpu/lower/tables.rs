@@ -92,8 +92,8 @@ impl Lowering<'_> {
             this.when(is_made & hits, |this| {
                 let (address, zero) = (copy + entry * (4 * table.copies), Number::zero(held).into());
                 let value = if table.unit.is_some() { Expr::int(1) } else { term.clone() }.cast(held);
-                let old =
-                    (term.dtype.is_int() && term.dtype != held).then(|| this.code.variable("old", zero));
+                let old = (table.unit.is_none() && term.dtype.is_int() && term.dtype != held)
+                    .then(|| this.code.variable("old", zero));
                 this.code.push(Stmt::SharedAtomic { op, address, value: value.clone(), old });
                 let Some(old) = old else { return };
                 let carry = this.code.read(old).binary(BinaryOp::Add, Care::Full, value.clone()).below(value);
@@ -146,7 +146,7 @@ impl Lowering<'_> {
         let base = Expr::new(DType::U64, Node::Address(access.tensor));
         let (address, total) =
             (base + (offset * tensor.dtype.bytes()).cast(DType::U64), self.code.read(total));
-        let wide = if tensor.dtype == DType::F64 { DType::F64 } else { DType::F32 };
+        let wide = if tensor.dtype.is_narrow_float() { DType::F32 } else { tensor.dtype };
         let counted =
             |unit: Number| total.clone().cast(wide).binary(BinaryOp::Mul, Care::Full, unit.cast(wide).into());
         let value = table.unit.map_or(total.clone(), counted).cast(tensor.dtype);
