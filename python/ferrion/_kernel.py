@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, overload
 import torch
 
 from ._autograd import own
-from ._binding import Binding
+from ._binding import Binding, size_class
 from ._bound import BoundKernel
 from ._config import Config, ConfigLike
 from ._dispatch import Dispatcher, hidden_from_dynamo
@@ -24,12 +24,6 @@ from ._tuning.ahead import specialized
 
 _R = TypeVar("_R")
 _F = TypeVar("_F", bound=Callable[..., Any])
-
-
-def between_graphs(function: _F) -> _F:
-    """`torch.compile` ends its graph at a call of `function`, which runs as it is."""
-    vars(function)["_torchdynamo_disable"] = True
-    return hidden_from_dynamo(function)
 
 
 class Kernel(Dispatcher, Generic[_R]):
@@ -86,7 +80,12 @@ class Kernel(Dispatcher, Generic[_R]):
     def specialization_key(self, args: Sequence[Any]) -> Hashable:
         """Equal for the arguments that share a bound kernel."""
         marked = tuple(tuple(marked_sizes(each).items()) for each in args if isinstance(each, torch.Tensor))
-        return self.slot(tuple(args), {}), specialized(self.host_code, tuple(args)), marked
+        return (
+            self.slot(tuple(args), {}),
+            specialized(self.host_code, tuple(args)),
+            marked,
+            size_class(tuple(args)),
+        )
 
     def autotune(self, args: Sequence[Any], *, force: bool = True, **_options: Any) -> Config:
         """Finds the best config for arguments like these, by the setting `autotuner_fn` if there is one."""

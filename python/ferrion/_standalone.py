@@ -23,7 +23,12 @@ from ._tuning.outline import Choice, Outline
 from ._tuning.session import Session, is_capturing
 
 _OF_ONE_FUNCTION = dict.fromkeys(
-    ["autotune_seed_configs", "autotune_baseline_fn", "autotune_baseline_accuracy_check_fn"]
+    [
+        "autotune_seed_configs",
+        "autotune_config_filter",
+        "autotune_baseline_fn",
+        "autotune_baseline_accuracy_check_fn",
+    ]
 ) | {"autotune_config_overrides": Config()}
 """The settings that speak of the user's own loops and results, each with its default."""
 
