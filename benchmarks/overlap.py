@@ -2,9 +2,9 @@
 
     python benchmarks/overlap.py [--ranks 8] [--shape 16384 3584 8192] [--link 370]
 
-The other ranks' memory is local, and they reach every barrier at once. Each fetch from them is held back to the
-link's pace. It is made by a kernel on the few multiprocessors that the product leaves free, where real peers would
-use a copy engine. Stores to them run at the pace of local memory. So no link is measured.
+The other ranks' memory is local, and they reach every barrier at once. Each fetch from them is held back to
+the link's pace. It is made by a kernel on the few multiprocessors that the product leaves free, where real
+peers would use a copy engine. Stores to them run at the pace of local memory. So no link is measured.
 """
 
 import argparse

@@ -1,9 +1,9 @@
-"""Trains a tensor- and sequence-parallel transformer block, and a mixture-of-experts layer, under `torch.compile`.
+"""Trains a tensor- and sequence-parallel transformer block, and a mixture of experts, under `torch.compile`.
 
     torchrun --standalone --nproc-per-node 2 examples/distributed/train_compiled.py [cpu | cuda]
 
-Each step is compared with the whole model in one process. By default it takes the GPUs if there are any. Ranks
-share them if there are too few, which is slow.
+Each step is compared with the whole model in one process. By default it takes the GPUs if there are any.
+Ranks share them if there are too few, which is slow.
 """
 
 import os

@@ -1,6 +1,7 @@
 """Every collective against the same computation in one process, with its gradients, eagerly and compiled."""
 
 import contextlib
+import functools
 import runpy
 from pathlib import Path
 
@@ -125,11 +126,8 @@ def test_overlapped_products(r):
 @on_ranks(2)
 def test_compiled(r):
     for name in ("all_reduce", "all_reduce_bias_rmsnorm", "all_gather", "reduce_scatter", "ring_attention"):
-        check(
-            r,
-            name,
-            lambda call: torch.compile(call, fullgraph=True, backend=BACKEND, dynamic="scatter" in name),
-        )
+        options = {"fullgraph": True, "backend": BACKEND, "dynamic": name == "reduce_scatter"}
+        check(r, name, functools.partial(torch.compile, **options))
 
 
 @on_ranks("two nodes", "uneven nodes")

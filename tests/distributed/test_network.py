@@ -11,7 +11,7 @@ import ferrion.language as hl
 import pytest
 import torch
 import torch.distributed as dist
-from ferrion import _debug, exc, nvshmem, symm_mem
+from ferrion import _debug, collectives, exc, nvshmem, symm_mem
 from ferrion._ranks import group as groups
 from ferrion._ranks import handle as handles
 from ferrion._ranks.board import Board
@@ -127,5 +127,14 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     torch_symm_mem.set_backend("NVSHMEM")
     check_ring(Rank(dist.get_rank(), dist.get_world_size(), dist.group.WORLD), 20)
+    # Within a node, each pair goes its own way. A hidden allocation would wait for the world.
+    del os.environ["FERRION_NODE"]
+    pair, _ = dist.new_subgroups(2)
+    workspace, x = symm_mem.empty(8, device="cuda"), torch.ones(8, device="cuda")
+    if dist.get_rank() < 2:
+        for given in (None, workspace):
+            assert collectives.all_reduce(x, pair, workspace=given).eq(2).all()
+        symm_mem.check(pair)
+    dist.barrier()
     print(f"rank {dist.get_rank()} agrees")
     dist.destroy_process_group()

@@ -42,7 +42,7 @@ def _of(value: object, seen: set[int]) -> Distribution:
     if not isinstance(value, FunctionType) or id(value) in seen:
         return Distribution.NONE
     seen.add(id(value))
-    if value.__name__ == REMOTE_VIEWS:
+    if value.__name__ == REMOTE_VIEWS or value in (remote.multimem_load, remote.multimem_store):
         return Distribution.PEER_VIEWS
     if (is_collective := getattr(value, COLLECTIVE_MARK, None)) is not None:
         return Distribution.COLLECTIVE if is_collective else Distribution.ONE_SIDED

@@ -2,8 +2,9 @@
 
 Unlike a collective, a store can say which rank is missing, and it is still usable after a timeout.
 
-Under `torchrun` the store outlives a process group, and even its processes. So the keys of a board lie under a
-random name, which rank 0 tells each other rank in answer to a random question. No earlier key can pass for either.
+Under `torchrun` the store outlives a process group, and even its processes. So the keys of a board lie under
+a random name, which rank 0 tells each other rank in answer to a random question. No earlier key can pass for
+either.
 """
 
 from __future__ import annotations

@@ -55,12 +55,11 @@ class Handle:
         self.offset = 0
         self.buffer_ptrs_dev: int = self.buffer_table.data_ptr()
         self.signal_pad_ptrs_dev: int = native.signal_pad_ptrs_dev if native else self.pad_table.data_ptr()
-        multicast = native.multicast_ptr if native else 0
-        self.multicast_ptr: int = (
-            multicast and multicast + self.buffer_ptrs[self.rank] - native.buffer_ptrs[self.rank]
-        )
+        # PyTorch's versions differ on whether it has the offset into a pool's block, so there must be none.
+        is_first = native and native.buffer_ptrs[self.rank] == self.buffer_ptrs[self.rank]
+        self.multicast_ptr: int = native.multicast_ptr if is_first else 0
         self._multicast: Any = None
-        if multicast:
+        if self.multicast_ptr:
             self._multicast = bytes_at(self.multicast_ptr, self.buffer_size, self.device).untyped_storage()
         group.handles.add(self)
 
@@ -142,7 +141,9 @@ class Handle:
         return views
 
     def has_multimem(self) -> bool:
-        """A GPU's multicast mapping is used only once `ferrion doctor` has checked it. A simulated one always is."""
+        """A GPU's multicast mapping is used only once `ferrion doctor` has checked it. A simulated one always
+        is.
+        """
         if self.device.type == "cuda":
             return bool(self.multicast_ptr) and self.group.topology(self.device).findings.multimem_works
         if not simulation.has_multimem() or len(self.mapped_ranks) < self.world_size:

@@ -43,8 +43,9 @@ class Link:
 
 
 class Views:
-    """`views[position, form]` is an input's part on each rank. An ordinary tensor has one part, and so
-    has any in a group that spans nodes. The form "address" is this rank's, as a number, and "multicast" is the one view that reaches all parts.
+    """`views[position, form]` is an input's part on each rank. An ordinary tensor has one part, and so has
+    any in a group that spans nodes. The form "address" is this rank's, as a number, and "multicast" is the
+    one view that reaches all parts.
     """
 
     __slots__ = ("_inputs", "_known", "_link")

@@ -43,7 +43,9 @@ class Members:
         """The ranks of each."""
         self.topologies: dict[torch.device, Topology] = {}
         self.spans_nodes = False
-        """Like `nodes`, it is known once `stranger` has been called, as it has before any memory is exchanged."""
+        """Like `nodes`, it is known once `stranger` has been called, as it has before any memory is
+        exchanged.
+        """
         self.set_timeout(os.environ.get("FERRION_RANK_TIMEOUT", "").strip() or DEFAULT_TIMEOUT)
 
     @property
@@ -104,12 +106,12 @@ class Members:
         if (obstacle := self.topology(device).obstacle) is None:
             return exc.NotSymmetric(
                 f"under NVSHMEM, rank {self.rank} has no memory of this sub-group on its other ranks",
-                "Allocate with `ferrion.symm_mem.empty` on all ranks of the world, before a sub-group's first kernel.",
+                "Call `ferrion.symm_mem.empty` on all ranks of the world, before a sub-group's first kernel.",
             )
-        remedy = "Use `ferrion.collectives`, which then go through NCCL or Gloo, or a group whose ranks share memory."
+        remedy = "Use `ferrion.collectives`, which then go through NCCL or Gloo, or a smaller group."
         if self.spans_nodes:
             remedy += (
-                " The GPUs of the world group can also put, get and signal with `ferrion.nvshmem`, once PyTorch's"
-                " back end for symmetric memory is NVSHMEM."
+                " The GPUs of the world group can also put, get and signal with `ferrion.nvshmem`, once"
+                " PyTorch's back end for symmetric memory is NVSHMEM."
             )
         return exc.NotSymmetric(obstacle, remedy)

@@ -1,9 +1,10 @@
-"""A distributed kernel as an operator under `torch.compile`. Its effect is ordered, as that of a collective is.
+"""A distributed kernel as an operator under `torch.compile`. Its effect is ordered, as that of a collective
+is.
 
-A graph treats tensors as values, and copies them at will. Symmetric memory is a place, which other ranks access
-at times that the graph does not know. So the operator declares no write to it, and as long as only distributed
-kernels use it, they get the very tensor. If the graph uses it too, the operator copies what the graph has written
-into its place, and gives a copy back, which the graph reads from then on.
+A graph treats tensors as values, and copies them at will. Symmetric memory is a place, which other ranks
+access at times that the graph does not know. So the operator declares no write to it, and as long as only
+distributed kernels use it, they get the very tensor. If the graph uses it too, the operator copies what the
+graph has written into its place, and gives a copy back, which the graph reads from then on.
 """
 
 from __future__ import annotations
@@ -133,7 +134,7 @@ def _rehearse(kernel: Kernel[Any], form: Form, tensors: Tensors, numbers: Sequen
             elif any(tensor is each for each in recording.captured) and not (
                 step.trace.shared and path in step.trace.shared.views
             ):
-                cause = "the kernel captures a tensor, so the graph could not order it with that tensor's other uses"
+                cause = "the kernel captures a tensor, whose other uses the graph could not order it with"
                 raise NotInGraph(cause, "Pass the tensor as an argument.", step.location)
     if recording.reads_data or (kernel.host_code.registered_sites and leaves.tensors):
         raise NotInGraph("what this distributed kernel returns may depend on data or on its config")
@@ -185,8 +186,8 @@ def _name(node: Node) -> str:
 
 
 def _uses(handles: set[Handle]) -> Iterator[tuple[Node, object]]:
-    """The nodes so far that use the contents of these allocations without being distributed kernels, each with
-    the storage that it uses.
+    """The nodes so far that use the contents of these allocations without being distributed kernels, each
+    with the storage that it uses.
     """
     output = _graph()
     storages = {storage for storage, (_, region) in _symmetric_inputs().items() if region.handle in handles}
@@ -298,6 +299,7 @@ def _finish(site: _Site) -> None:
         install_guard(
             _symmetric_inputs()[site.storages[position]][0].source.make_guard(GuardBuilder.ID_MATCH)
         )
+    site.outline = site.outline._replace(used=set(), pushed_to=set())  # They would keep the memory mapped.
 
 
 def _read_instead(tensor: torch.Tensor, copy: torch.Tensor) -> None:

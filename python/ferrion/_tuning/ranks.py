@@ -111,7 +111,9 @@ class _GroupMemory(PrivateMemory):
         return True  # So a sample is one call on every rank.
 
     def is_compared(self, storage: torch.UntypedStorage, span: range) -> bool:
-        """Signals are not, nor is a multicast mapping. Other ranks' memory is: all have finished, and none resets before all meet."""
+        """Signals are not, nor is a multicast mapping. Other ranks' memory is: all have finished, and none
+        resets before all meet.
+        """
         region = handle.registry.find(storage.data_ptr() + span.start)
         if region is None:
             return True

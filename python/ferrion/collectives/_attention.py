@@ -1,7 +1,7 @@
 """Attention over a sequence of which each rank has one stretch.
 
-A rank holds only its own stretch and two others at any time. In the backward pass the queries travel as well as
-the keys, so each rank sums its own gradients, in a fixed order, and none is sent.
+A rank holds only its own stretch and two others at any time. In the backward pass the queries travel as well
+as the keys, so each rank sums its own gradients, in a fixed order, and none is sent.
 """
 
 from __future__ import annotations
@@ -40,7 +40,9 @@ def _scores(queries: Any, keys: Any, rows: Any, columns: Any, scale: Any, is_cau
 def attend(
     out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float, is_causal: hl.constexpr
 ) -> None:
-    """Goes on from `out` and `lse`, which are the result and the logarithm of its divisor for the keys so far."""
+    """Goes on from `out` and `lse`, which are the result and the logarithm of its divisor for the keys so
+    far.
+    """
     sharing = q.size(1) // k.size(1)
     hl.specialize((q.size(3), v.size(3)))
     for batches, heads, rows in hl.tile(lse.size(), block_size=[1, 1, None]):

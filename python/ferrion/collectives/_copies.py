@@ -1,8 +1,8 @@
 """Fetches other ranks' memory beside a running kernel.
 
-Between two GPUs a copy is made by a copy engine, which needs no multiprocessor. Within one GPU it is a kernel,
-which could not start while another waits for it on every multiprocessor. So there, and on the CPU, a copy is
-made at once.
+Between two GPUs a copy is made by a copy engine, which needs no multiprocessor. Within one GPU it is a
+kernel, which could not start while another waits for it on every multiprocessor. So there, and on the CPU, a
+copy is made at once.
 """
 
 from __future__ import annotations

@@ -133,8 +133,9 @@ def _take_gradients(backward: Backward, gradient: Tensor) -> Any:
 def _take(
     ranks: Group, x: Tensor, places: Tensor, takers: Tensor, weights: Tensor | None, workspace: Workspace
 ) -> Tensor:
-    """For each row of `places`, a sum of rows of all ranks' `x`. The two maps are each other's inverse: an element
-    of either has the position of its partner among all ranks' elements of the other. `takers` has the rows of `x`.
+    """For each row of `places`, a sum of rows of all ranks' `x`. The two maps are each other's inverse: an
+    element of either has the position of its partner among all ranks' elements of the other. `takers` has the
+    rows of `x`.
     """
     if not (x.numel() and places.numel() and takers.numel()):
         return x.new_zeros((len(places), x.size(1)))
@@ -165,9 +166,9 @@ def dispatch(
 ) -> tuple[Tensor, Routing]:
     """Sends each token, a row of `x`, to the experts that its row of `choices` names; -1 names none.
 
-    The ranks hold equally many of the `experts`, in order. Each gets `capacity` rows, by default enough for all
-    choices of all ranks: its first expert's tokens, its second's and so on, and then zeros. It is a fault of the
-    group if more are sent. The workspace is as large as `x`, or for the gradient as the result.
+    The ranks hold equally many of the `experts`, in order. Each gets `capacity` rows, by default enough for
+    all choices of all ranks: its first expert's tokens, its second's and so on, and then zeros. It is a fault
+    of the group if more are sent. The workspace is as large as `x`, or for the gradient as the result.
     """
     if x.ndim != 2 or choices.ndim != 2 or choices.size(0) != x.size(0):
         cause = f"tokens of shape {list(x.shape)} cannot have choices of shape {list(choices.shape)}"
@@ -190,7 +191,8 @@ def combine(
 ) -> Tensor:
     """For each token, the sum over its choices of the weight times the row of `y` that `dispatch` gave it.
 
-    Other rows of `y` are not read. The workspace is as large as `y`, and for the gradient as one row for each choice.
+    Other rows of `y` are not read. The workspace is as large as `y`, and for the gradient as one row for each
+    choice.
     """
     _, places, origins = routing
     if y.ndim != 2 or y.size(0) != origins.size(0):

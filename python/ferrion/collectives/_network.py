@@ -1,7 +1,8 @@
 """Moves data through `torch.distributed`, for ranks that do not share memory.
 
-NCCL and Gloo only move bytes, and Ferrion's kernels take the sums, so their order is fixed. Where the nodes have
-equally many ranks, each node first sums within itself, and a rank talks only to its like on the other nodes.
+NCCL and Gloo only move bytes, and Ferrion's kernels take the sums, so their order is fixed. Where the nodes
+have equally many ranks, each node first sums within itself, and a rank talks only to its like on the other
+nodes.
 
 Those libraries hang or abort if ranks disagree, so the hosts compare their calls before each transfer.
 """
@@ -17,6 +18,7 @@ import torch.distributed as dist
 
 from .. import exc
 from .._ranks.group import Group
+from .._ranks.pytorch_memory import back_end
 from . import _mapped
 from ._choice import is_mapped
 
@@ -26,6 +28,8 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def agree(group: Group, topic: str, *tensors: torch.Tensor) -> None:
+    for control in group.controls.values():
+        control.check()
     shapes = ", ".join(f"{each.dtype}{list(each.shape)}" for each in tensors)
     group.board.agree(topic, {"the shapes": shapes}, group.timeout)
 
@@ -65,7 +69,8 @@ def _node(group: Group, device: torch.device, workspace: torch.Tensor | None) ->
         return None
     if (key := ("works by nodes", device)) not in group.kept:
         is_even = {len(each) for each in group.nodes} == {len(group.nodes[0])} != {1}
-        is_able = is_even and is_mapped(group.node(), device, None)
+        # PyTorch's other back ends need a process group of their own, or the whole world.
+        is_able = is_even and back_end(device) in (None, "CUDA") and is_mapped(group.node(), device, None)
         group.kept[key] = all(group.board.exchange("to compare their nodes' links", is_able, group.timeout))
     return group.node() if group.kept[key] else None
 
@@ -76,8 +81,8 @@ def _columns(group: Group) -> list[list[int]]:
 
 
 def to_owners(group: Group, x: torch.Tensor, share: int, workspace: torch.Tensor | None) -> torch.Tensor:
-    """The terms of this rank's `share` of the rows of the sum of every rank's `x`, with zeros where those end:
-    one from each rank, or a wide one from each node.
+    """The terms of this rank's `share` of the rows of the sum of every rank's `x`, with zeros where those
+    end: one from each rank, or a wide one from each node.
     """
     agree(group, "to scatter", x)
     padded = x.new_empty((group.size * share, *x.shape[1:])) if len(x) < group.size * share else x

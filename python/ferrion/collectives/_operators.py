@@ -1,7 +1,7 @@
 """Makes a collective an operator of PyTorch's, with a gradient.
 
-The operators have an ordered effect. So a compiler neither drops, merges, repeats nor reorders them, and ranks
-whose graphs differ in other ways still meet in one order.
+The operators have an ordered effect. So a compiler neither drops, merges, repeats nor reorders them, and
+ranks whose graphs differ in other ways still meet in one order.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Matrix products that hide a collective before or after them.
 
-Both walk the ranks' shares of the rows in their slowest dimension, and each rank starts at another. So no link
-carries everything at once.
+Both walk the ranks' shares of the rows in their slowest dimension, and each rank starts at another. So no
+link carries everything at once.
 """
 
 from __future__ import annotations
@@ -227,7 +227,9 @@ def _all_gather_matmul(
 
 
 def _fetch_rows(fetcher: Fetcher, rank: int, parts: Parts, into: torch.Tensor) -> torch.Tensor:
-    """Queues the copies in the order in which the product needs them. Gives the counts of rows that have landed."""
+    """Queues the copies in the order in which the product needs them. Gives the counts of rows that have
+    landed.
+    """
     ranks, share, _ = into.shape
     landed = torch.zeros(ranks, dtype=torch.int32, device=into.device)
     counts, piece = (

@@ -105,7 +105,7 @@ def all_gather(
 def reduce_scatter(
     x: torch.Tensor, group: Any = None, *, dim: int = 0, algorithm: str = "auto", workspace: Workspace = None
 ) -> torch.Tensor:
-    """This rank's part along `dim` of the sum of every rank's `x`. Each rank gets `ceil(length / ranks)`, until
-    nothing is left. The workspace is as large as `x`.
+    """This rank's part along `dim` of the sum of every rank's `x`. Each rank gets `ceil(length / ranks)`,
+    until nothing is left. The workspace is as large as `x`.
     """
     return _along(_reduce_scatter, x, group, dim, algorithm, workspace)

@@ -199,9 +199,8 @@ def _report(device: torch.device, sizes: Sequence[int]) -> bool:
         found.obstacle or f"they share memory, {'with' if has_multicast else 'without'} a multicast mapping"
     )
     doctor.say(f"ranks    {ranks.size} on {device.type}, on {len(ranks.nodes)} node(s): {link}")
-    doctor.say(
-        f"{'':9}{'':26}{'bytes':>12}{'':10}{'Ferrion, us':>12}{f'{dist.get_backend()}, us':>12}{'speed-up':>10}"
-    )
+    theirs = f"{dist.get_backend()}, us"
+    doctor.say(f"{'bytes':>47}{'Ferrion, us':>22}{theirs:>12}{'speed-up':>10}")
     doctor.believe(topology.Findings(has_multicast))
     try:
         for case in _cases(ranks, device, sizes, has_multicast):
@@ -220,7 +219,8 @@ def _report(device: torch.device, sizes: Sequence[int]) -> bool:
 
 
 def examine(device: torch.device | str | None = None, sizes: Sequence[int] | None = None) -> bool:
-    """All ranks of the world call it, and rank 0 prints. `sizes` are the bytes at which algorithms are compared.
+    """All ranks of the world call it, and rank 0 prints. `sizes` are the bytes at which algorithms are
+    compared.
 
     Without a process group it makes one, from the variables of `torchrun`.
     """

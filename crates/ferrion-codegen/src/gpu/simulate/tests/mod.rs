@@ -1,6 +1,7 @@
 //! Small thread programs that are right, and then the same programs with one flaw each.
 
 mod hopper;
+mod ranks;
 
 use super::simulate;
 use crate::gpu::Compiled;
