@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -11,6 +12,13 @@ Autocast = Sequence[Sequence[str]]
 """The device types on which it is enabled, each with its dtype."""
 
 _DEVICE_TYPES = ("cpu", "cuda", "xpu")
+
+_C: Any = torch._C
+_AUTOGRAD_KEYS = [
+    _C._parse_dispatch_key(name)
+    for name in """AutogradFunctionality ADInplaceOrView FuncTorchDynamicLayerFrontMode FuncTorchGradWrapper
+    FuncTorchBatched FuncTorchVmapMode""".split()  # noqa: SIM905
+]
 
 
 def current_autocast() -> Autocast:
@@ -30,4 +38,13 @@ def _autocast_as(dtypes: dict[str, torch.dtype]) -> Iterator[None]:
         for kind in _DEVICE_TYPES:
             if kind in dtypes or torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, dtypes.get(kind), enabled=kind in dtypes))
+        yield
+
+
+@contextlib.contextmanager
+def with_autograd() -> Iterator[None]:
+    """A dispatch mode, such as the one that watches a graph's first run, turns autograd and `torch.func` off."""
+    with contextlib.ExitStack() as stack, torch.enable_grad():
+        for key in _AUTOGRAD_KEYS:
+            stack.enter_context(_C._SetExcludeDispatchKeyGuard(key, False))
         yield

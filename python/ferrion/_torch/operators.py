@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import is_fake
 from .._autograd import own
 from .._kernel import Kernel
 from .._tensors import storage_of
-from . import gradients, training
+from . import gradients, training, transformed
 from .call import Call, Tensors, parse
 from .modes import Autocast, autocast_as, current_autocast
 from .packing import Form, Leaves, NotInGraph, pack, unpack
@@ -42,8 +42,6 @@ def record_call(token: str, form: Form, tensors: list[torch.Tensor], numbers: li
     args, kwargs = unpack(form, tensors, numbers)
     if not (any(map(is_fake, tensors)) or is_making_graph()) or own.applies(kernel, args, kwargs):
         return kernel(*args, **kwargs)
-    if torch._C._are_functorch_transforms_active():
-        raise NotInGraph(f"a graph cannot hold `{kernel.name}` inside a transform of `torch.func`")
     if kernel.host_code.distribution:
         # A graph may copy a symmetric tensor, or drop a call that other ranks wait for.
         raise NotInGraph(f"`{kernel.name}` reaches other ranks, so it cannot be part of a graph")
@@ -51,6 +49,8 @@ def record_call(token: str, form: Form, tensors: list[torch.Tensor], numbers: li
     ints = [each for each, known in zip(numbers, floats, strict=True) if known is None]
     numbers = [each if known is None else known for each, known in zip(numbers, floats, strict=True)]
     call = Call(token, form, floats, current_autocast(), [], [], "")
+    if torch._C._are_functorch_transforms_active():
+        return transformed.record(call, tensors, numbers, ints)
     outline = call.outline(tensors, numbers)
     bases = [tensor if tensor._base is None else tensor._base for tensor in tensors]
     call = call._replace(
@@ -172,6 +172,7 @@ def _define_all() -> None:
         _define(f"mutating_call.results{count}", signature)
     gradients.define(_library)
     training.define(_library)
+    transformed.define(_library)
 
 
 _define_all()

@@ -22,16 +22,13 @@ from .. import _autograd, exc
 from .._tensors import storage_of
 from .call import Call, Tensors, parse
 from .kept import Saved
-from .modes import autocast_as
+from .modes import autocast_as, with_autograd
 from .packing import NotInGraph, unpack
 from .results import Results, laid_out
 from .tokens import recall
 
 if TYPE_CHECKING:
     from .outline import Outline
-
-_C: Any = torch._C
-_AUTOGRAD_KEYS = [_C._parse_dispatch_key(name) for name in ("AutogradFunctionality", "ADInplaceOrView")]
 
 
 class Training(NamedTuple):
@@ -60,7 +57,7 @@ class Training(NamedTuple):
 
 
 @functools.cache
-def _parse(text: str) -> Training:
+def parse_training(text: str) -> Training:
     call, kept, *rest = json.loads(text)
     return Training(parse(call), Results.from_json(kept), *rest)
 
@@ -116,7 +113,7 @@ class _Run:
         )
         self.sources = [self.tensors[at].requires_grad_() for at in call.requires_grad]
         with (
-            _with_autograd(),
+            with_autograd(),
             autocast_as(call.autocast),
             saved.noting() if notes else contextlib.nullcontext(),
         ):
@@ -141,17 +138,8 @@ def _versions(call: Call, tensors: Tensors) -> list[int]:
     ]
 
 
-@contextlib.contextmanager
-def _with_autograd() -> Iterator[None]:
-    """A dispatch mode, such as the one that watches a graph's first run, turns more off than the mode."""
-    with contextlib.ExitStack() as stack, torch.enable_grad():
-        for key in _AUTOGRAD_KEYS:
-            stack.enter_context(_C._SetExcludeDispatchKeyGuard(key, False))
-        yield
-
-
 def _forward(text: str, tensors: Tensors, ints: Sequence[Any]) -> list[torch.Tensor]:
-    training = _parse(text)
+    training = parse_training(text)
     states = [get() for get, _ in _generators(training, tensors)]
     run = _Run(training, tensors, ints, notes=True)
     kept = run.kept or []
@@ -165,7 +153,7 @@ def _forward(text: str, tensors: Tensors, ints: Sequence[Any]) -> list[torch.Ten
 def _backward(
     text: str, tensors: Tensors, ints: Sequence[Any], extras: Tensors, gradients: Tensors
 ) -> list[torch.Tensor]:
-    training, run = _parse(text), None
+    training, run = parse_training(text), None
     generators, reused = _generators(training, tensors), training.reused
     kept, states = (
         extras[len(reused) : len(extras) - len(generators)],
@@ -229,7 +217,7 @@ def _drawing_from(generators: list[tuple[Any, Any]], states: Tensors) -> Iterato
 
 
 def _infer_forward(text: str, tensors: Tensors, ints: Sequence[Any]) -> list[torch.Tensor]:
-    training = _parse(text)
+    training = parse_training(text)
     call, kept = training.call, training.kept
     tensors, numbers = call._replace(written=[]).leaves((), tensors, ints)
     assert call.expected
@@ -244,7 +232,7 @@ def _infer_forward(text: str, tensors: Tensors, ints: Sequence[Any]) -> list[tor
 
 
 def _infer_backward(text: str, tensors: Tensors, *_others: Any) -> list[torch.Tensor]:
-    return [torch.empty_like(tensors[at]) for at in _parse(text).call.requires_grad]
+    return [torch.empty_like(tensors[at]) for at in parse_training(text).call.requires_grad]
 
 
 def define(library: Any) -> None:
