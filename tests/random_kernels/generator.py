@@ -15,6 +15,7 @@ from .case import Line, render
 from .expressions import DOT_DTYPES, Expressions, sum_dtype
 from .host import HostCode
 from .jumps import Jumps
+from .recurrences import Recurrences
 from .scope import LIMIT, MAX_ELEMENTS, WIDE, Axis, Skip, Var, elements, require, shape_text, union
 from .strays import Strays
 
@@ -32,7 +33,7 @@ class Accumulator:
     """A root tile whose lanes each take only the lanes up to their own."""
 
 
-class Generator(Expressions, Strays, Jumps, HostCode):
+class Generator(Expressions, Strays, Jumps, Recurrences, HostCode):
     def __init__(self, seed):
         super().__init__(seed)
         self.accumulators, self.states, self.depth = [], [], 0
@@ -64,6 +65,7 @@ class Generator(Expressions, Strays, Jumps, HostCode):
             self.tile_loop: 6,
             self.scalar_loop: 2,
             self.branch: 2,
+            self.recurrences: 2,
             self.helper: 3,
             self.jump: 3,
             self.assertion: 0.5,
