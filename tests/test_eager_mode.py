@@ -124,6 +124,31 @@ def test_it_keeps_the_languages_rules():
         eager(centred, config={"block_sizes": [8, 8]})(x, x[:, 0], x[:, 0].long())
 
 
+class Rounding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, values):
+        return values.round()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+rounded = Rounding.apply
+
+
+def test_a_helper_with_its_own_derivative():
+    def apply(x):
+        out = torch.empty_like(x)
+        for t in hl.tile(x.size(0)):
+            out[t] = rounded(x[t]) * Rounding.apply(x[t] * 2)
+        return out
+
+    x = torch.randn(37, device=DEVICE)
+    assert_close(both(apply, x), x.round() * (x * 2).round())
+    assert _debug.traces(apply, [x])[0].kernel.whole_text().count("rule") == 2
+
+
 def test_errors_are_raised_in_the_users_frame():
     @eager
     def gather(x, index):

@@ -21,7 +21,7 @@ from .._trace.context import current
 from .._trace.control import Control
 from .._trace.device_builtins import device_print, host_type, replacement
 from .._trace.expressions import is_run_time
-from .._trace.libraries import is_library
+from .._trace.libraries import applied_function, is_library
 from .._trace.ranges import Range, Ranges, grid_ranges
 from .._trace.root import CONTROL, Join, Lessons, Root
 from .._trace.scopes import Scope
@@ -106,7 +106,9 @@ class EagerControl(Control):
         elif function is print or function is device_print:
             return print
         elif replaced := replacement(function):
-            return self._apply if replaced is gradients.apply else replaced
+            return replaced
+        elif applied := applied_function(function):
+            return functools.partial(self._apply, applied)
         elif isinstance(function, MethodType):
             return MethodType(self.callee(function.__func__), function.__self__)
         elif isinstance(function, functools.partial):

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from .. import exc
-from . import gradients, values
+from . import values
 from .context import current
 from .parameters import HostTensor
 from .tile import Tile
@@ -159,7 +159,6 @@ _REPLACED: dict[Any, Callable[..., Any]] = {
     },
     **{each: _with_shape_in_a_list(each) for each in _FACTORIES},
     **_MATH,
-    torch.autograd.Function.apply.__func__: gradients.apply,  # type: ignore[attr-defined]
     torch.is_tensor: lambda value: _isinstance(value, torch.Tensor),
     dataclasses.is_dataclass: lambda value: _hasattr(value, "__dataclass_fields__"),
 }

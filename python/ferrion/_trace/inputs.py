@@ -31,7 +31,7 @@ from .context import on_the_host
 from .device_builtins import BUILTINS, host_type, replacement
 from .grad_modes import GRAD_MODES
 from .host_functions import constexpr
-from .libraries import Kind, is_library, is_own_module, kind_of
+from .libraries import Kind, applied_function, is_library, is_own_module, kind_of
 from .objects import HostFunction, HostObject, Query, importing, reading_method
 from .parameters import HostTensor, Parameters, is_symbolic, marked_sizes
 from .places import Place
@@ -352,6 +352,9 @@ class Inputs:
         kind = type(value)
         if (replaced := self._own.get(id(value)) or replacement(value)) is not None:
             return self._fixed(place, value, replaced)
+        if applied_function(value):
+            self.guard((*place.path, ("attr", "__name__")), "equals", value.__name__)
+            return self._attribute(place, "__self__").apply
         if kind is FunctionType and value.__code__ is _SINGLE_DISPATCH:
             self.guard((*place.path, ("attr", "__code__")), "is", value.__code__)
             return lambda *args, **kwargs: self._overload(place, *args[:1])(*args, **kwargs)

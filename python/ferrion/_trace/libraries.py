@@ -11,7 +11,16 @@ import enum
 import functools
 import os
 import sys
-from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, ModuleType, WrapperDescriptorType
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    MethodDescriptorType,
+    MethodType,
+    ModuleType,
+    WrapperDescriptorType,
+)
+
+import torch
 
 _PACKAGES = sys.stdlib_module_names | {"ferrion", "helion", "numpy", "torch", "triton"}
 _OWN_KERNELS = "ferrion.ops._library."
@@ -97,3 +106,12 @@ def kind_of(function: object) -> Kind:
     is_method = "." in getattr(function, "__qualname__", "") and isinstance(function, FunctionType)
     is_query = package == "torch" and is_function and not is_method and name not in _PURE_IN_TORCH
     return Kind.QUERY if is_query else Kind.PURE
+
+
+def applied_function(value: object) -> type | None:
+    """The `torch.autograd.Function` whose inherited `apply` this is."""
+    owner = value.__self__ if type(value) in (MethodType, BuiltinFunctionType) else None  # type: ignore[attr-defined]
+    if not (isinstance(owner, type) and issubclass(owner, torch.autograd.Function)):
+        return None
+    is_inherited = all(is_library(kind) for kind in owner.__mro__ if "apply" in vars(kind))
+    return owner if is_inherited and value == owner.apply else None
