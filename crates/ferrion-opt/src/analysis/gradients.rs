@@ -1,9 +1,9 @@
 //! Which tensors a gradient would reach from each one that a kernel writes.
 //!
 //! As in PyTorch, a gradient follows values, and stops at comparisons, indices, masks and conversions to integers.
-//! It passes through a float's bits, which formulas such as `copysign` compute on.
+//! It stops at `Detach`, and goes to a `Rule`'s inputs. It passes through a float's bits, which formulas such as `copysign` compute on.
 
-use ferrion_ir::{Access, Definition, Inst, Kernel, Op, Region, Tensor, Value};
+use ferrion_ir::{Access, DType, Definition, Inst, Kernel, Op, Region, Snippet, Tensor, Value};
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 pub struct Flow {
@@ -16,24 +16,28 @@ pub struct Flow {
 /// One flow for each tensor that `kernel` writes.
 pub fn flows(kernel: &Kernel) -> Vec<Flow> {
     let graph = Graph::of(kernel);
-    let written: BTreeSet<Tensor> = graph.writes.iter().map(|(access, _)| access.tensor).collect();
+    let mut written: BTreeSet<Tensor> = graph.writes.iter().map(|(access, _)| access.tensor).collect();
+    written.extend(graph.snippets.iter().flat_map(|snippet| &snippet.tensors));
     written.into_iter().map(|tensor| graph.flow(tensor)).collect()
 }
 
-struct Graph<'k> {
+pub(crate) struct Graph<'k> {
     kernel: &'k Kernel,
     owners: HashMap<Region, Inst>,
     writes: Vec<(&'k Access, Value)>,
+    snippets: Vec<&'k Snippet>,
 }
 
 impl<'k> Graph<'k> {
-    fn of(kernel: &'k Kernel) -> Self {
-        let mut graph = Graph { kernel, owners: HashMap::new(), writes: Vec::new() };
+    pub fn of(kernel: &'k Kernel) -> Self {
+        let mut graph = Graph { kernel, owners: HashMap::new(), writes: Vec::new(), snippets: Vec::new() };
         for inst in kernel.walk(kernel.body) {
             let op = &kernel.insts[inst].op;
             graph.owners.extend(op.regions().into_iter().map(|region| (region, inst)));
             if let Op::Store(access, value) | Op::Atomic { access, value, .. } = op {
                 graph.writes.push((access, *value));
+            } else if let Op::Snippet(snippet) = op {
+                graph.snippets.push(snippet);
             }
         }
         graph
@@ -44,9 +48,16 @@ impl<'k> Graph<'k> {
         let by_address = writes.clone().any(|(access, _)| access.base.is_some());
         let mut pending: Vec<Value> = writes.map(|&(_, value)| value).collect();
         let (mut seen, mut sources) = (HashSet::new(), BTreeSet::new());
+        for snippet in self.snippets.iter().filter(|snippet| snippet.tensors.contains(&written)) {
+            pending.extend(&snippet.arguments);
+            sources.extend(&snippet.tensors);
+        }
         while let Some(value) = pending.pop() {
             if seen.insert(value) {
-                sources.extend(self.kernel.op(value).and_then(Op::access).map(|access| access.tensor));
+                match self.kernel.op(value) {
+                    Some(Op::Snippet(snippet)) => sources.extend(&snippet.tensors),
+                    op => sources.extend(op.and_then(Op::access).map(|access| access.tensor)),
+                }
                 pending.extend(self.inputs(value));
             }
         }
@@ -54,7 +65,7 @@ impl<'k> Graph<'k> {
     }
 
     /// The values that a gradient of `value` passes to.
-    fn inputs(&self, value: Value) -> Vec<Value> {
+    pub fn inputs(&self, value: Value) -> Vec<Value> {
         let kernel = self.kernel;
         let (inst, position) = match kernel.values[value].definition {
             Definition::Result(inst, position) => (inst, position),
@@ -78,7 +89,9 @@ impl<'k> Graph<'k> {
                     .map(|write| write.1)
                     .collect()
             }
-            Op::Compare(..) => Vec::new(),
+            Op::Compare(..) | Op::Detach(_) => Vec::new(),
+            Op::Cast(_) if kernel.dtype(value) == DType::Bool => Vec::new(),
+            Op::Rule { inputs, .. } => inputs.clone(),
             Op::Cast(source) if kernel.dtype(*source).is_float() && !kernel.dtype(value).is_float() => {
                 Vec::new()
             }

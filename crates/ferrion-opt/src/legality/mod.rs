@@ -119,7 +119,7 @@ impl<'a> Subject<'a> {
 }
 
 /// The tuned block sizes that an axis is made of.
-fn tuned_symbols(kernel: &Kernel, axis: Axis) -> Vec<Symbol> {
+pub(crate) fn tuned_symbols(kernel: &Kernel, axis: Axis) -> Vec<Symbol> {
     let Axis::Symbol(symbol) = axis else { return Vec::new() };
     match &kernel.symbols[symbol] {
         SymbolDef::Tuned { .. } => vec![symbol],

@@ -1,0 +1,285 @@
+//! Turns composites into operations whose own derivatives are the right ones.
+//!
+//! Most formulas need nothing. In the others one operation is respelled: the maximum in `relu` becomes a selection
+//! that gives a tie no gradient, and that in `softmax` is detached. A few special functions get a `Rule`.
+
+use super::emit::{Block, Emitter, lanes, types, values};
+use super::nest::{Counter, Cursor};
+use super::partials::library;
+use super::pool::Pool;
+use crate::analysis::written_alias_sets;
+use ferrion_ir::builder::Function;
+use ferrion_ir::{
+    Argument, BinaryOp, Combine, Composite, DType, Definition, Input, Inst, Kernel, Op, Region, Step, Type,
+    UnaryOp, Value, ValueData,
+};
+use std::collections::{HashMap, HashSet};
+use std::f64::consts::{FRAC_2_SQRT_PI, PI};
+
+/// A sum over fewer lanes is computed again sooner than it is saved and loaded.
+const LEAST_SAVED_LANES: u64 = 128;
+
+pub struct Prepared {
+    /// The kernel without composites. It computes as the traced one does.
+    pub plain: Kernel,
+    /// The same, respelled. It has all values of `plain` under their numbers.
+    pub source: Kernel,
+    pub grid: Vec<Counter>,
+    /// The reductions of rows that are worth saving.
+    pub statistics: HashSet<Value>,
+}
+
+#[derive(Clone, Copy)]
+enum Edit {
+    /// A bound, at which the input gets no gradient, or all of it.
+    Open,
+    Closed,
+    Detach,
+    /// The first lane of an extremum gets its gradient.
+    First,
+    /// A root or a power passes no gradient at 0.
+    FlatAtZero,
+    StraightThrough,
+    /// A selection that only keeps out NaN.
+    OnlyForNan,
+    /// A reduction or a scan that is not linear becomes a scan by a region.
+    Scan,
+    /// A load that repeats an earlier one.
+    Same(Value),
+}
+
+fn edit_in(composite: &str, op: &Op) -> Option<Edit> {
+    use BinaryOp::{Max, Min, Pow};
+    let is = |names: &str| names.split(' ').any(|name| name == composite);
+    Some(match op {
+        Op::Binary(Max | Min, ..) if is("relu relu6 hardtanh hardsigmoid hardswish") => Edit::Open,
+        Op::Binary(Max | Min, ..)
+            if is("clamp clamp_min clamp_max fmax fmin softshrink normalize cosine_similarity")
+                || is("fake_quantize_per_tensor_affine")
+                || composite.ends_with("_loss") && !composite.contains("soft_margin") =>
+        {
+            Edit::Closed
+        }
+        Op::Reduce { combine: Combine::Binary(Max), .. }
+            if is("softmax log_softmax softmin logsumexp cross_entropy scaled_dot_product_attention") =>
+        {
+            Edit::Detach
+        }
+        Op::Reduce { combine: Combine::Binary(Max | Min), .. } if is("max min max_pool") => Edit::First,
+        Op::Unary(UnaryOp::Sqrt, _) | Op::Binary(Pow, ..)
+            if is("norm dist cdist pairwise_distance normalize cosine_similarity renorm std std_mean")
+                || is("linalg_norm linalg_vector_norm linalg_matrix_norm triplet_margin_loss") =>
+        {
+            Edit::FlatAtZero
+        }
+        Op::Unary(UnaryOp::Round, _) if is("fake_quantize_per_tensor_affine") => Edit::StraightThrough,
+        Op::Select { .. } if is("xlogy xlog1py") => Edit::OnlyForNan,
+        Op::Bitcast(_) if is("frexp") => Edit::Detach,
+        _ => return None,
+    })
+}
+
+type Slope = for<'e> fn(Block<'e>, Block<'e>) -> Block<'e>;
+
+/// From a function's argument and its result. These formulas take `abs` of an argument at which they are smooth.
+fn slope_of(composite: &str) -> Option<Slope> {
+    Some(match composite {
+        "erfinv" => |_, y| (y * y).unary(UnaryOp::Exp) / FRAC_2_SQRT_PI,
+        "ndtri" => |_, y| (y * y * 0.5).unary(UnaryOp::Exp) * (2.0 * PI).sqrt(),
+        "entr" => |x, _| -1.0 - x.unary(UnaryOp::Log),
+        "i1" => |x, y| (library(Function::I0, x) - y / x).or_else(x.differs(0.0), 0.5),
+        "i1e" => |x, y| {
+            (library(Function::I0e, x) - y * (library(Function::Sign, x) + 1.0 / x))
+                .or_else(x.differs(0.0), 0.5)
+        },
+        "bessel_j1" => |x, y| (library(Function::J0, x) - y / x).or_else(x.differs(0.0), 0.5),
+        _ => return None,
+    })
+}
+
+/// Gives the code after each of `targets` what `edit` emits there, in the place of its results.
+fn rewrite<T>(
+    kernel: Kernel,
+    targets: &HashMap<Inst, T>,
+    edit: for<'e> fn(&'e Emitter, Inst, &T) -> Vec<Block<'e>>,
+) -> Kernel {
+    fn visit(
+        e: &Emitter,
+        region: Region,
+        renamed: &mut HashMap<Value, Value>,
+        edit: &dyn Fn(Inst) -> Vec<Value>,
+    ) {
+        let insts = e.kernel().regions[region].insts.clone();
+        for inst in insts {
+            let rename = &mut |value: &mut Value| *value = *renamed.get(value).unwrap_or(value);
+            e.kernel_mut().insts[inst].op.for_each_operand_mut(rename);
+            let data = e.kernel().insts[inst].clone();
+            data.op.regions().into_iter().for_each(|inner| visit(e, inner, renamed, edit));
+            e.loc.set(data.loc);
+            e.enter(region);
+            renamed.extend(data.results.into_iter().zip(edit(inst)));
+        }
+        e.kernel_mut().regions[region]
+            .yields
+            .iter_mut()
+            .for_each(|value| *value = *renamed.get(value).unwrap_or(value));
+    }
+    let (body, e) = (kernel.body, Emitter::editing(kernel));
+    visit(&e, body, &mut HashMap::new(), &|inst| {
+        targets
+            .get(&inst)
+            .map_or(Vec::new(), |target| e.at(e.region(), Some(inst), || values(&edit(&e, inst, target))))
+    });
+    e.finish()
+}
+
+pub fn prepare(whole: &Kernel) -> Prepared {
+    let (mut edits, mut slopes) = (HashMap::new(), HashMap::new());
+    for inst in whole.walk(whole.body) {
+        let Op::Composite(Composite { name, arguments, body }) = &whole.insts[inst].op else { continue };
+        let is_float =
+            |inner: &Inst| whole.insts[*inner].results.iter().all(|&it| whole.dtype(it).is_float());
+        let formula = whole.walk(*body).into_iter().filter(is_float);
+        edits.extend(formula.filter_map(|inner| Some((inner, edit_in(name, &whole.insts[inner].op)?))));
+        if let [(_, Argument::One(Input::Operand { value, .. }))] = arguments[..] {
+            slopes
+                .extend(slope_of(name).filter(|_| whole.dtype(value).is_float()).map(|slope| (inst, slope)));
+        }
+    }
+    let (plain, grid) = with_counters(rewrite(whole.clone(), &slopes, with_slope).inlined());
+
+    let (written, mut loads, mut statistics) = (written_alias_sets(&plain), HashMap::new(), HashSet::new());
+    let uses = crate::analysis::Uses::of(&plain);
+    for inst in plain.walk(plain.body) {
+        let data = &plain.insts[inst];
+        if !data.results.iter().any(|&result| plain.dtype(result).is_float()) {
+            continue;
+        }
+        match data.op {
+            Op::Load(ref access) if !written.contains(&plain.tensors[access.tensor].alias_set) => {
+                let first = *loads.entry((access, uses.place(inst).0)).or_insert(data.results[0]);
+                edits.extend(
+                    (first != data.results[0] && access.base.is_none()).then_some((inst, Edit::Same(first))),
+                );
+            }
+            Op::Reduce { ref inputs, dim, combine: Combine::Binary(op) } if op != BinaryOp::Mul => {
+                let is_long = lanes(&plain, plain.ty(inputs[0]).axes[dim]) >= Some(LEAST_SAVED_LANES);
+                statistics.extend(is_long.then_some(data.results[0]));
+            }
+            Op::Scan { combine: Combine::Binary(BinaryOp::Add) | Combine::Region(_), .. } => {}
+            Op::Reduce { .. } | Op::Scan { .. } => _ = edits.insert(inst, Edit::Scan),
+            _ => {}
+        }
+    }
+    Prepared { source: rewrite(plain.clone(), &edits, respelled), plain, grid, statistics }
+}
+
+fn with_slope<'e>(e: &'e Emitter, inst: Inst, slope: &Slope) -> Vec<Block<'e>> {
+    let data = e.kernel().insts[inst].clone();
+    let (x, y) = (e.block(data.op.operands()[0]), e.block(data.results[0]));
+    let backward =
+        e.build(vec![y.ty()], |given| vec![(given[0].wide() * slope(x.wide(), y.wide())).cast(x.dtype())]);
+    e.append(Op::Rule { inputs: vec![x.value], outputs: vec![y.value], backward }, vec![y.ty()])
+}
+
+/// Gives the grid's dimensions their indices and bounds as values, and each `while` a last result that counts its turns.
+fn with_counters(kernel: Kernel) -> (Kernel, Vec<Counter>) {
+    let (pool, order, dims, body) =
+        (Pool::of(&kernel), kernel.walk(kernel.body), kernel.grid.clone(), kernel.body);
+    let dtype = |dim: usize| {
+        let program =
+            order.iter().map(|&inst| &kernel.insts[inst]).find(|data| data.op == Op::ProgramId(dim));
+        program.map_or(DType::I64, |data| kernel.dtype(data.results[0]))
+    };
+    let dtypes = Vec::from_iter((0..dims.len()).map(dtype));
+    let e = Emitter::editing(kernel);
+    let (grid, [zero, one]) = e.at(body, None, || {
+        let counter = |(at, (dim, &dtype)): (usize, (&ferrion_ir::GridDim, &DType))| {
+            let step = match dim.step {
+                Step::Tile(axis) => e.length(axis, dtype),
+                Step::Index(step) => pool.value(&e, step, dtype),
+            };
+            let bounds = [pool.value(&e, dim.begin, dtype), pool.value(&e, dim.end, dtype), step];
+            Cursor::of_grid(&e, at, bounds, None).counter()
+        };
+        (
+            dims.iter().zip(&dtypes).enumerate().map(counter).collect(),
+            [0.0, 1.0].map(|it| e.constant(DType::I32, it)),
+        )
+    });
+    for inst in order {
+        let Op::While { condition, body, .. } = e.kernel().insts[inst].op else { continue };
+        e.add_param(condition, zero.ty());
+        let next = e.at(body, None, || e.add_param(body, zero.ty()) + one).value;
+        let (ty, mut kernel) = (zero.ty(), e.kernel_mut());
+        kernel.regions[body].yields.push(next);
+        let definition = Definition::Result(inst, kernel.insts[inst].results.len());
+        let count = kernel.values.push(ValueData { ty, definition, name: None });
+        kernel.insts[inst].results.push(count);
+        if let Op::While { inits, .. } = &mut kernel.insts[inst].op {
+            inits.push(zero.value);
+        }
+    }
+    (e.finish(), grid)
+}
+
+fn respelled<'e>(e: &'e Emitter, inst: Inst, edit: &Edit) -> Vec<Block<'e>> {
+    let data = e.kernel().insts[inst].clone();
+    let (y, operands) =
+        (e.block(data.results[0]), Vec::from_iter(data.op.operands().into_iter().map(|it| e.block(it))));
+    vec![match (*edit, data.op, &operands[..]) {
+        (Edit::Same(first), ..) => e.block(first),
+        (Edit::Open, Op::Binary(op, ..), &[x, bound]) => {
+            x.or_else(!if op == BinaryOp::Max { x.le(bound) } else { x.ge(bound) }, bound)
+        }
+        (Edit::Closed, Op::Binary(op, ..), &[x, bound]) => {
+            let [within, beyond] =
+                if op == BinaryOp::Max { [x.ge(bound), x.lt(bound)] } else { [x.le(bound), x.gt(bound)] };
+            x.or_else(within, bound.or_else(beyond, y.detached()))
+        }
+        (Edit::First, Op::Reduce { dim, .. }, &[x]) => {
+            let (at, axis) = (x.coordinate(dim), x.axes()[dim]);
+            let hits = at.or_else(x.equals(y.repeated(dim, axis)) | x.differs(x), f64::from(i32::MAX));
+            let first = hits.reduce(BinaryOp::Min, dim).repeated(dim, axis);
+            x.or_else(at.equals(first), -0.0).reduce(BinaryOp::Add, dim)
+        }
+        (Edit::FlatAtZero, _, &[x, ..]) => y.or_else(x.differs(0.0), y.detached()),
+        (Edit::StraightThrough, _, &[x]) => x + (y - x).detached(),
+        (Edit::OnlyForNan, _, &[is_zero, zero, product]) => {
+            product.or_else(!(is_zero & product.differs(product)), zero)
+        }
+        (Edit::Scan, Op::Reduce { dim, combine, .. }, inputs) => {
+            let last = e.length(inputs[0].axes()[dim], DType::I32) - 1.0;
+            return scan(e, inputs, dim, false, combine).into_iter().map(|all| all.lane(dim, last)).collect();
+        }
+        (Edit::Scan, Op::Scan { dim, reverse, combine, .. }, inputs) => {
+            return scan(e, inputs, dim, reverse, combine);
+        }
+        _ => y.detached(),
+    }]
+}
+
+fn scan<'e>(
+    e: &'e Emitter,
+    inputs: &[Block<'e>],
+    dim: usize,
+    reverse: bool,
+    combine: Combine,
+) -> Vec<Block<'e>> {
+    let region = match combine {
+        Combine::Binary(op) => e.build(vec![Type::scalar(inputs[0].dtype()); 2], |parts| {
+            let (earlier, own) = (parts[0], parts[1]);
+            // As in `cummax`, the last of equal lanes wins.
+            vec![match op {
+                BinaryOp::Max => own.or_else(own.ge(earlier) | own.differs(own), earlier),
+                BinaryOp::Min => own.or_else(own.le(earlier) | own.differs(own), earlier),
+                _ => earlier.binary(op, own),
+            }]
+        }),
+        Combine::Region(region) => e.duplicate(region),
+    };
+    e.append(
+        Op::Scan { inputs: values(inputs), dim, reverse, combine: Combine::Region(region) },
+        types(inputs),
+    )
+}
