@@ -15,6 +15,7 @@ _NEEDLESS_ERRORS = {
     "test_block_size_constexpr_branch_merged_divergent_shapes_rejected": "only the config's arm is compiled",
     "test_input_int8_acc_float": "an int8 product may go into a float accumulator",
     "test_closure_fn": "a kernel may hold a `def`",
+    "test_while_else_not_supported": "a loop may have an `else`",
     "test_decorator": "a decorator that returns the function itself does no harm",
     "test_empty_device_loop_after_dce": "a loop may do nothing",
     "test_shape_mismatch_missing_keepdims": "an operand is placed by its axes",

@@ -29,14 +29,14 @@ class Project(NamedTuple):
     tests: str
     """A pattern for its tests of Helion kernels."""
     extensions: str = ""
-    """A regular expression for its compiled modules."""
+    """A regular expression for its compiled modules, and for packages that its tests import but never use."""
     environment: tuple[tuple[str, str], ...] = ()
 
 
 PROJECTS = {
     "vllm": Project(".", "tests/kernels/helion/test_*.py", r"vllm\._\w*C\w*|(xgrammar|llguidance)(\..*)?"),
     "sglang": Project("python", "test/**/test_*helion*.py", r"sgl_kernel(\..*)?"),
-    "liger": Project("src", "test/transformers/helion/test_*.py"),
+    "liger": Project("src", "test/transformers/helion/test_*.py", "cut_cross_entropy"),
     "mamba": Project(".", "tests/**/test_*helion*.py", r"\w+_cuda", (("MAMBA_USE_HELION", "1"),)),
 }
 _PROJECT = "FERRION_CONFORMANCE_PROJECT"

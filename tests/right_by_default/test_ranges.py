@@ -94,3 +94,21 @@ def test_a_row_past_the_end_may_be_discarded(engine):
 
     x = torch.arange(7.0, device=DEVICE)
     check(windows(x, torch.tensor([1, 5, 4], device=DEVICE)), [6, -1, 15])
+
+
+@host_only
+def test_a_mask_with_loaded_bounds_says_which_lanes_are_meant(engine):
+    @ferrion.kernel(autotune_effort="none")
+    def lower_triangle(x, ends):
+        out = x.new_zeros(4, 4)
+        for _ in hl.grid(1):
+            rows = ends[0] + hl.arange(4)
+            values = hl.load(x, [rows], extra_mask=rows < ends[1])
+            out[:, :] = torch.where(rows[:, None] >= rows[None, :], values[:, None] * values[None, :], 0.0)
+        return out
+
+    x = torch.arange(7.0)
+    padded = torch.tensor([4.0, 5, 6, 0])
+    check(lower_triangle(x, torch.tensor([4, 7])), padded.outer(padded).tril())
+    with pytest.raises(exc.IndexOutOfRange, match="`x`"):
+        lower_triangle(x, torch.tensor([4, 8]))

@@ -1,5 +1,6 @@
 //! The indices that are not proved: their masks, and the lanes that they spoil.
 
+use super::edit::UNIT;
 use super::follow::Spoiled;
 use super::guards::Guard;
 use super::prove::Form;
@@ -70,6 +71,14 @@ impl Checker<'_> {
         masked.into_iter().chain(written.into_iter().filter(is_by_position)).collect()
     }
 
+    /// Whether the user has masked every dimension of a loaded index, and with loaded bounds. That says which lanes
+    /// are meant. Following the others through a long kernel could cost more than the kernel itself.
+    pub(super) fn are_bounds_of(&self, guards: &[Guard], dims: &[usize]) -> bool {
+        let own = || guards.iter().filter(|guard| !guard.is_of_axis).map(|guard| &guard.mask);
+        own().any(|mask| self.loaded[mask.value])
+            && dims.iter().all(|dim| *dim == UNIT || own().any(|mask| mask.dims.contains(dim)))
+    }
+
     pub(super) fn subject(&self, inst: Inst, access: &Access, dim: usize) -> Subject {
         let tensor = &self.editor.kernel.tensors[access.tensor];
         let size = match tensor.sizes[dim] {
@@ -108,8 +117,10 @@ impl Checker<'_> {
             let conjuncts: Vec<Value> =
                 new.mask.into_iter().chain(sides.iter().copied().map(spread)).collect();
             new.mask = conjuncts.into_iter().reduce(|a, b| self.editor.binary(BinaryOp::And, a, b));
-            let spoiled = self.spoiled(&sides, &dims, self.lanes_that_count(inst), &axes);
-            checks.push((self.subject(inst, &old, dim), Check { inst, spoiled, index: written }));
+            let guards = self.lanes_that_count(inst);
+            let is_final = self.loaded[written] && self.are_bounds_of(&guards, &dims);
+            let spoiled = self.spoiled(&sides, &dims, guards, &axes);
+            checks.push((self.subject(inst, &old, dim), Check { inst, spoiled, index: written, is_final }));
         }
         self.accesses.extend((new != old).then_some((inst, new)));
     }
@@ -129,7 +140,7 @@ impl Checker<'_> {
         let subject =
             Subject { loc: self.loc(inst), name, size: self.builder.example_int(Operand::Scalar(length)) };
         let is_proved = self.is_proved(self.editor.before[inst], spoiled.sound.value);
-        (!is_proved).then_some((subject, Check { inst, spoiled, index: index.value }))
+        (!is_proved).then_some((subject, Check { inst, spoiled, index: index.value, is_final: false }))
     }
 }
 

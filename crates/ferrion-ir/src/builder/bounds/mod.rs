@@ -50,6 +50,8 @@ struct Check {
     inst: Inst,
     index: Value,
     spoiled: Spoiled,
+    /// Whether it is wrong whatever becomes of the spoiled lanes.
+    is_final: bool,
 }
 
 struct Checker<'a> {
@@ -176,7 +178,9 @@ impl Checker<'_> {
         };
         let (mut direct, mut groups) = (HashSet::new(), BTreeMap::<Subject, Vec<Check>>::new());
         for (subject, check) in checks {
-            if self.origin(check.inst).is_none_or(|origin| self.is_used(origin, check.spoiled.extent)) {
+            if check.is_final
+                || self.origin(check.inst).is_none_or(|it| self.is_used(it, check.spoiled.extent))
+            {
                 direct.insert(key(self, &check));
             }
             groups.entry(subject).or_default().push(check);

@@ -60,7 +60,10 @@ impl Checker<'_> {
                 all = Some(all.map_or(holds, |all| self.editor.binary(BinaryOp::And, all, holds)));
                 self.checked_before.insert((inst, dim));
                 let index = self.editor.unviewed(index).value;
-                checks.push((self.subject(inst, &access, dim), Check { inst: owner, spoiled, index }));
+                checks.push((
+                    self.subject(inst, &access, dim),
+                    Check { inst: owner, spoiled, index, is_final: true },
+                ));
             }
         }
         let (all, dtype) = (all?, self.editor.kernel.dtype(end));
@@ -96,8 +99,9 @@ impl Checker<'_> {
         if self.visited.replace(visited.clone()) != Some(visited) {
             self.used.clear();
         }
+        let is_final = self.are_bounds_of(&guards, &index.dims);
         let extent = relevant(guards, Extent::along(index.dims)).1;
-        self.origin(inst).is_none_or(|origin| self.is_used(origin, extent)).then_some(())?;
+        (is_final || self.origin(inst).is_none_or(|origin| self.is_used(origin, extent))).then_some(())?;
 
         let size = self.editor.size(self.editor.kernel.tensors[access.tensor].sizes[dim]);
         let (inside, never) = self.ends_inside(range, &line, &limits, size, &axes);
