@@ -101,26 +101,13 @@ def kda_prefill(tokens: int) -> functools.partial:
     )
 
 
-def pinned(module: str, kernel: str, configs: str, *args: object) -> functools.partial:
-    run, found = sglang("jit.utils.helion_runtime").run_pinned_helion, sglang(module)
-    kernel, configs = getattr(found, kernel), getattr(found, configs)
-    return functools.partial(run, kernel, configs, args, num_tokens=len(args[0]), launch_pdl=True)
-
-
 def norm_gate(tokens: int) -> functools.partial:
+    found = sglang("ops.layernorm.muse_spark_norm_gate_helion")
     args = normal(tokens, HEADS * WIDTH), normal(tokens, HEADS * WIDTH), 1e-6, WIDTH, None, True
-    names = (
-        "ops.layernorm.muse_spark_norm_gate_helion",
-        "_rms_norm_gate_helion_kernel",
-        "RMS_NORM_GATE_CONFIGS",
+    run, kernel = sglang("jit.utils.helion_runtime").run_pinned_helion, found._rms_norm_gate_helion_kernel
+    return functools.partial(
+        run, kernel, found.RMS_NORM_GATE_CONFIGS, args, num_tokens=tokens, launch_pdl=True
     )
-    return pinned(*names, *args)
-
-
-def qk_norm(tokens: int) -> functools.partial:
-    args = normal(tokens, (HEADS + 16) * WIDTH), *[None] * 5, 1e-6, HEADS, 8, WIDTH
-    names = "ops.attention.muse_spark_qk_norm_rope_store_helion", "_qk_norm_helion_kernel", "QK_NORM_CONFIGS"
-    return pinned(*names, *args)
 
 
 SGLANG = {
@@ -128,7 +115,6 @@ SGLANG = {
     kda_replay: (64,),
     kda_prefill: (4096,),
     norm_gate: (16, 4096),
-    qk_norm: (16, 4096),
 }
 CASES: dict[str, Callable[[], functools.partial]] = {
     **{f"{make.__name__}:{n}": functools.partial(make, n) for make, sizes in SGLANG.items() for n in sizes},

@@ -112,3 +112,19 @@ def test_a_mask_with_loaded_bounds_says_which_lanes_are_meant(engine):
     check(lower_triangle(x, torch.tensor([4, 7])), padded.outer(padded).tril())
     with pytest.raises(exc.IndexOutOfRange, match="`x`"):
         lower_triangle(x, torch.tensor([4, 8]))
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_a_flat_range_over_the_rows_of_a_tile(engine, rows):
+    @ferrion.kernel(config={"block_sizes": [rows]})
+    def centred(x):
+        out, flat = torch.empty_like(x).view(-1), x.view(-1)
+        for t in hl.tile(x.size(0)):
+            element = hl.arange(t.block_size * 8)
+            at = (t.begin + element // 8) * 8 + element % 8
+            block = flat[at].reshape(t.block_size, 8)
+            out[at] = (block - block.sum(1)[:, None]).reshape(-1)
+        return out.view(x.shape)
+
+    x = torch.arange(96.0, device=DEVICE).view(12, 8)
+    check(centred(x), x - x.sum(1, keepdim=True))

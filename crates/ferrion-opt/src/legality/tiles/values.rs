@@ -2,7 +2,7 @@
 
 use super::Walk;
 use super::marks::{self, *};
-use ferrion_ir::{Access, BinaryOp, Combine, DType, Inst, Op, Step, Symbol, UnaryOp, Value};
+use ferrion_ir::{Access, Axis, BinaryOp, Combine, DType, Inst, Op, Step, Symbol, SymbolDef, UnaryOp, Value};
 
 impl Walk<'_> {
     pub(super) fn result(&self, inst: Inst, tile: Symbol) -> Dependence {
@@ -47,6 +47,7 @@ impl Walk<'_> {
             Op::Binary(BinaryOp::Mul, a, b) if self.unshifted(a, b).is_some() => {
                 self.all(self.unshifted(a, b), tile)
             }
+            Op::Binary(BinaryOp::Mod | BinaryOp::Rem, a, b) if self.is_column(a, b) => Dependence::of(WALKS),
             Op::Binary(op, a, b) => marks::binary(op, operand(a), operand(b), kernel.dtype(a).is_int()),
             Op::Compare(op, a, b) => marks::compare(op, operand(a), operand(b), kernel.ty(a).rank() > 0),
             Op::Select { condition, on_true, on_false } => {
@@ -94,6 +95,20 @@ impl Walk<'_> {
             Op::Atomic { .. } | Op::Slot(_) | Op::Snippet(_) => Dependence::of(TRUSTED),
             ref op => self.all(op.operands(), tile),
         }
+    }
+
+    /// Whether these are the two sides of `arange(t.block_size * width) % width`, which no block size reaches.
+    fn is_column(&self, flat: Value, width: Value) -> bool {
+        let kernel = self.of.kernel;
+        let (Some(Op::Iota), [Axis::Symbol(symbol)]) =
+            (kernel.op(self.of.uncast(flat)), &kernel.ty(flat).axes[..])
+        else {
+            return false;
+        };
+        let SymbolDef::Product { numerator, denominator: 1, .. } = kernel.symbols[*symbol] else {
+            return false;
+        };
+        kernel.constant(width).is_some_and(|width| numerator.is_multiple_of(width.as_int() as u64))
     }
 
     /// The `x` of `exp(x - shift) * exp(shift)`, which is the same under any shift.
