@@ -272,7 +272,8 @@ class Expressions(Accesses):
     def certain_sample(self):
         """Only one category of each row has any weight."""
         axis, index = self.pick(self.slices), self.recent(lambda var: len(var.axes) == 1 and not var.error)
-        require(axis not in index.axes and axis.extent <= 130)
+        # Each program draws its own numbers, so they must have the axes of its tiles.
+        require(axis not in index.axes and axis.extent <= 130 and set(self.tiles()) <= set(index.axes))
         union(index.axes, [axis])
         weights = (
             f"({index.within(100).to(int64).text}[:, None] % {axis.extent} == {axis.lanes}[None, :]) * 3.0"
