@@ -14,7 +14,7 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{
         name: getattr(operator, name)
-        for name in ("add", "mul", "floordiv", "mod", "pow", "eq", "ne", "lt", "le")
+        for name in ("add", "sub", "mul", "floordiv", "mod", "pow", "eq", "ne", "lt", "le")
     },
     **{"min": torch.sym_min, "max": torch.sym_max, "div": operator.truediv, "sqrt": torch.sym_sqrt},
     **{
@@ -23,6 +23,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
         "and": operator.and_,
         "or": operator.or_,
         "not": torch.sym_not,
+        "select": torch.sym_ite,
     },
 }
 

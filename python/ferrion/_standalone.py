@@ -26,6 +26,7 @@ _OF_ONE_FUNCTION = dict.fromkeys(
     [
         "autotune_seed_configs",
         "autotune_config_filter",
+        "autotune_benchmark_fn",
         "autotune_baseline_fn",
         "autotune_baseline_accuracy_check_fn",
     ]
@@ -110,11 +111,9 @@ class Standalone:
                 self._built[is_deterministic] = built
             return built
 
-    def untuned(
-        self, device: torch.device, tensors: int, scalars: int
-    ) -> tuple[_native.Executable, Config | None]:
-        """Its code under the config that was tuned earlier, or else under the cost model's."""
-        return self._choose(self._session(self._trace(device, tensors, scalars), None), {"may_time": False})
+    def ahead(self, device: torch.device, **changes: Any) -> tuple[_native.Executable, Config | None]:
+        """Its code under the config that was tuned earlier, or else under the cost model's. Nothing runs."""
+        return self._choose(self._session(self._trace(device, 0, 0), None), {"may_time": False} | changes)
 
     def _trace(self, device: torch.device | None, tensors: int, scalars: int) -> Trace:
         return flat_trace(self.kernel, self.owner.name, self._location, device, tensors, scalars)

@@ -7,7 +7,6 @@ transform of `torch.func`. PyTorch differentiates the host code around it.
 from __future__ import annotations
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -119,28 +118,3 @@ def _is_leaf(tensor: torch.Tensor) -> bool:
     """Whether it is a leaf that needs a gradient, or a view of one."""
     base = base_of(tensor)
     return base.is_leaf if base.requires_grad else tensor.requires_grad
-
-
-def as_one_launch(function: Any) -> Any:
-    """Gives a node to the result of `function` alone, and none to the buffers that it keeps between calls."""
-
-    class Refusing(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, result: torch.Tensor, *_sources: torch.Tensor) -> torch.Tensor:
-            ctx.mark_dirty(result)
-            return result
-
-        @staticmethod
-        def backward(ctx: Any, *_given: Any) -> Any:
-            raise no_derivative(function.__name__, None)
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        sources = [each for each in (*args, *kwargs.values()) if getattr(each, "requires_grad", False)]
-        with torch.no_grad():
-            result = function(*args, **kwargs)
-        if sources and torch.is_grad_enabled() and result.is_floating_point() and not _is_leaf(result):
-            Refusing.apply(base_of(result), *sources)  # type: ignore[no-untyped-call]
-        return result
-
-    return call

@@ -54,7 +54,7 @@ class Derivative:
         self._backwards: dict[tuple[bool, ...], Backward] = {}
         self._native = native = _native.Derivative(
             loop.kernel,
-            loop.block_sizes,
+            loop.block_sizes(),
             [(list(members), *rest) for members, *rest in groups],
             multiprocessors=loop.family.multiprocessors,
             deterministic=deterministic,
@@ -85,9 +85,9 @@ def tangent_of(loop: Loop, groups: tuple[Group, ...]) -> Launches:
     """Does the loop's work, and updates the tangents of what that writes."""
     if (found := loop.derived.get(key := ("tangent", groups))) is None:
         listed = [(list(members), *rest) for members, *rest in groups]
-        step = _native.tangent(loop.kernel, loop.block_sizes, listed, primal=True)
+        step = _native.tangent(loop.kernel, loop.block_sizes(), listed)
         found = loop.derived[key] = Launches(
-            [step], lambda it: Loop(it, loop.family, loop.block_sizes, loop.pinned)
+            [step], lambda it: Loop(it, loop.family, loop.block_sizes(), loop.pinned)
         )
     return found
 
@@ -96,8 +96,8 @@ def batched(loop: Loop, strides: Sequence[int | None]) -> Loop:
     """The loop with one more grid axis. Its scalars are followed by that axis's length, and then the strides."""
     factors = tuple(None if each is None else math.gcd(each, 16) for each in strides)
     if (found := loop.derived.get(key := ("batched", factors))) is None:
-        kernel = _native.batched(loop.kernel, loop.block_sizes, list(factors))
-        found = loop.derived[key] = Loop(kernel, loop.family, loop.block_sizes, loop.pinned)
+        kernel = _native.batched(loop.kernel, loop.block_sizes(), list(factors))
+        found = loop.derived[key] = Loop(kernel, loop.family, loop.block_sizes(), loop.pinned)
     return found
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -48,16 +48,15 @@ def derived_kernels(
             ]
             yield Derived(f"For its gradient, {place} saves {', '.join(saved) or 'nothing'}")
             if derivative.forward:
-                yield _built("With its residuals", *derivative.forward.steps[0])
+                yield _built("With its residuals", derivative.forward.steps[0][0])
             backward = derivative.backward(tuple(at < step.writes for at in range(len(step.groups))))
-            yield from (_built("Backward", *each) for each in backward.launches.steps)
+            yield from (_built("Backward", each) for each, *_ in backward.launches.steps)
         except (exc.NoDerivative, exc.NotDeterministic) as error:
             yield Derived(f"A gradient of {place} is refused: {error}")
 
 
-def _built(role: str, loop: Loop, tensors: Sequence[Any], scalars: Sequence[Any]) -> Derived:
-    executable, config = loop.code.untuned(loop.device, len(tensors), len(scalars))
-    return Derived(f"{role}: {loop.name}", loop.kernel, executable, config)
+def _built(role: str, loop: Loop) -> Derived:
+    return Derived(f"{role}: {loop.name}", loop.kernel, *loop.code.ahead(loop.device))
 
 
 def _never() -> NoReturn:

@@ -12,6 +12,8 @@ from .. import _native, exc
 from .._binding import Binding
 from .._definition import Definition
 from .._guards import Trace
+from .._host import Site
+from .._record import HostValues
 from .._standalone import Owner, Standalone, flat_trace
 from .._tuning.outline import Outline
 from .._tuning.session import Session
@@ -54,7 +56,7 @@ class Loop:
         like: _native.Executable | None = None,
     ) -> None:
         """`block_sizes` are those of the user's loop, of which it keeps `pinned`. `like` lends it a schedule."""
-        self.kernel, self.family, self.block_sizes, self.pinned = kernel, family, dict(block_sizes), pinned
+        self.kernel, self.family, self._block_sizes, self.pinned = kernel, family, dict(block_sizes), pinned
         self.name, self.location, self.device = _native.kernel_name(kernel), family.location, family.device
         self.code = Standalone(
             kernel, Owner(family.owner, self.name), self.location, family.backend, pinned=pinned, like=like
@@ -92,9 +94,16 @@ class Loop:
             self.derived[needs] = found
         return found
 
+    def block_sizes(self) -> dict[int, int]:
+        """Those that its derivatives are made for, where one has a bearing on them."""
+        known = HostValues(self._block_sizes, {})
+        return {
+            site: min(known.size(Site(site, *bounds)), bounds[1]) for site, *bounds in self.kernel.sites()
+        }
+
     def with_residuals(self, kernel: _native.IrKernel) -> Loop:
         """`kernel` is this one with more stores, so the same schedule suits it."""
-        return Loop(kernel, self.family, self.block_sizes, self.pinned, self.schedule_to_lend())
+        return Loop(kernel, self.family, self.block_sizes(), self.block_sizes(), self.schedule_to_lend())
 
     def schedule_to_lend(self) -> _native.Executable | None:
         return None
@@ -128,18 +137,25 @@ class Root(Loop):
             # What this rank sends, another rank sends to it. The views of their memory outlive the call.
             sent = sorted({each for sources in self.sources.values() for each in sources})
             self.sources = {at: sent for at in self.sources if trace.tensors[at] not in trace.shared.views}
-        if trace.shared or not hasattr(_native, "Derivative"):
             self.refusal = functools.partial(no_derivative, trace.name, trace.location)
 
     def run(self, tensors: Sequence[torch.Tensor], scalars: Sequence[Any]) -> None:
-        if self.launcher and self.schedule_to_lend():
+        if self.launcher and not self._must_forget_timing():
             self.launcher.run((*tensors, *scalars), False)
         else:
             super().run(tensors, scalars)
 
+    def block_sizes(self) -> dict[int, int]:
+        return lent.block_sizes if (lent := self.schedule_to_lend()) else super().block_sizes()
+
     def schedule_to_lend(self) -> _native.Executable | None:
+        return (
+            self.code.ahead(self.device, effort="none")[0] if self._must_forget_timing() else self.executable
+        )
+
+    def _must_forget_timing(self) -> bool:
         """A config that was timed, before determinism was asked for, is not the same in another process."""
-        return None if self.was_timed and torch.are_deterministic_algorithms_enabled() else self.executable
+        return self.was_timed and torch.are_deterministic_algorithms_enabled()
 
     def is_host_variable(self, at: int) -> bool:
         return self.uses[at].name in self._locals
@@ -149,17 +165,23 @@ def no_derivative(name: str, location: exc.Location | None) -> exc.NoDerivative:
     return exc.NoDerivative(f"a gradient reaches `{name}`, which has no derivative", location=location)
 
 
-def loop_of(binding: Binding, trace: Trace, executable: _native.Executable, root: int) -> Root:
-    """The dispatcher asks this once for each variant."""
+def loop_of(
+    binding: Binding, trace: Trace, executable: _native.Executable, root: int, known: list[Root]
+) -> Root:
+    """The dispatcher asks this once for each class of a variant's arguments. `known` are its earlier answers."""
+    for loop in known:
+        if _native.traced_class(loop.kernel) == _native.traced_class(trace.kernel):
+            return loop
     kernel, sizes = binding.kernel, executable.block_sizes
     session = Session(kernel, None, (), Outline([trace]))
     registered = {site: size for site, size in sizes.items() if site in kernel.host_code.registered_sites}
     loop = Root(kernel, trace, root, session.backend(), sizes, sizes if binding.configs else registered)
+    loop.executable = executable
     # Inside a transform the binding is not tuned, so there the loop tunes itself.
     if binding.configs or trace.shared or not is_transforming():
         counts = len(trace.tensors), len(trace.scalars)
         flat = flat_trace(trace.kernel, trace.name, trace.location, trace.device, *counts)
-        loop.executable, loop.launcher = executable, _native.Launcher(flat, executable, session.gpu)
+        loop.launcher = _native.Launcher(flat, executable, session.gpu)
         origin = binding.config and binding.config.origin
         loop.was_timed = origin in ("search", "cache") and not trace.shared
     return loop

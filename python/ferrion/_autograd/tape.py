@@ -71,7 +71,7 @@ class Tape:
         for at in reached:
             if (base := tensors[at]._base) is None:
                 base = tensors[at]
-            else:
+            elif not tensors[at].output_nr:
                 # PyTorch refuses a view from `unbind` and its like once their base has changed. This one is
                 # still what its strides say, so it may take its node from the base as any other view does.
                 _internals._set_creation_meta(tensors[at], _internals.CreationMeta.DEFAULT)

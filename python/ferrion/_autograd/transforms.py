@@ -9,13 +9,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch.overrides import TorchFunctionMode
 
 from .. import exc
 from .._tensors import example_of, storage_of
 from .derived import batched, tangent_of
 from .loop import Loop
-from .memory import Allocator, Gradients, Layout, cut, layout_of
+from .memory import Allocator, Gradients, Layout, cut, is_transforming, layout_of
 from .step import Launching, Step
 
 _functorch: Any = torch._C._functorch
@@ -57,18 +58,30 @@ def _is_batched(tensor: torch.Tensor) -> bool:
 
 
 def launch(launching: Launching, loop: Loop, tensors: Sequence[torch.Tensor], scalars: Sequence[Any]) -> None:
+    if loop.refusal:
+        raise loop.refusal()
     # It keeps `BatchedAllocations` out.
     with torch._C.DisableTorchFunction():
-        frame, level = _Frame(launching, loop, tensors, scalars), _functorch.maybe_current_level()
-        if any(
-            _functorch.is_batchedtensor(each) and _functorch.maybe_get_level(each) == level
+        frame = _Frame(launching, loop, tensors, scalars)
+        transform = retrieve_current_functorch_interpreter() if is_transforming() else None
+        if transform is None or transform.key() != _functorch.TransformType.Vmap:
+            results = _Functional.apply(frame, *frame.gather(tensors))  # type: ignore[no-untyped-call]
+            for at in loop.written:
+                _write(tensors[at], frame.view(results, at))
+        elif any(
+            _functorch.maybe_get_level(each) == transform.level()
             for each in tensors
+            if _functorch.is_batchedtensor(each)
         ):
             _Mapped.apply(frame, *tensors)  # type: ignore[no-untyped-call]
-            return
-        results = _Functional.apply(frame, *frame.gather(tensors))  # type: ignore[no-untyped-call]
-        for at in loop.written:
-            tensors[at].copy_(frame.view(results, at))
+        else:
+            with transform.lower():
+                frame.launch(list(map(_functorch.unwrap_if_dead, tensors)))
+
+
+def _write(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Through a new view: PyTorch takes an old one for a leaf, once its base has come to need a gradient."""
+    target[...].copy_(source)
 
 
 class _Frame:
@@ -103,6 +116,19 @@ class _Frame:
         count = len(self.loop.overlaps)
         return [*map(allocator.copy, memories[:count], self.memories), *memories[count:]]
 
+    def launch(self, tensors: Sequence[torch.Tensor]) -> None:
+        with self.launching() as launch:
+            launch(self.loop, tensors, self.scalars)
+
+    def launch_on_copies(self, tensors: Sequence[torch.Tensor]) -> None:
+        """For tensors that may be aligned otherwise than those that the loop was traced for."""
+        allocator = Allocator(self.loop.device, tensors)
+        conformed = list(map(allocator.conformed, tensors, self._layouts))
+        copies = Step(self.loop, self._layouts, self.scalars).private(conformed, allocator)
+        self.launch(copies)
+        for at in self.loop.written:
+            _write(tensors[at], copies[at])
+
     def step(self, needs: Sequence[bool]) -> Step:
         """`needs` says which memories have a derivative."""
         step, homes = Step(self.loop, self._layouts, self.scalars), self._homes
@@ -121,8 +147,7 @@ class _Functional(torch.autograd.Function):
     @staticmethod
     def forward(frame: _Frame, *memories: torch.Tensor) -> tuple[torch.Tensor, ...]:
         private = frame.private(memories, Allocator(frame.loop.device, memories))
-        with frame.launching() as launch:
-            launch(frame.loop, frame.views(private), frame.scalars)
+        frame.launch(frame.views(private))
         return tuple(each.detach() for each in private[: len(frame.loop.overlaps)])
 
     @staticmethod
@@ -205,17 +230,14 @@ class _Mapped(torch.autograd.Function):
             each if dim is None else each.movedim(dim, 0) for each, dim in zip(tensors, dims, strict=True)
         ]
         strides = [None if dim is None else each.stride(0) for each, dim in zip(moved, dims, strict=True)]
-        with frame.launching() as launch:
-            if info.batch_size > 1 and not loop.refusal and not _interleave(loop, tensors):
-                scalars = [*frame.scalars, info.batch_size, *(each for each in strides if each is not None)]
+        if info.batch_size > 1 and not _interleave(loop, tensors):
+            scalars = [*frame.scalars, info.batch_size, *(each for each in strides if each is not None)]
+            with frame.launching() as launch:
                 launch(batched(loop, strides), moved, scalars)
-                return (), ()
-            for index in range(info.batch_size):
-                launch(
-                    loop,
-                    [it if dim is None else it[index] for it, dim in zip(moved, dims, strict=True)],
-                    frame.scalars,
-                )
+            return (), ()
+        for index in range(info.batch_size):
+            examples = [it if dim is None else it[index] for it, dim in zip(moved, dims, strict=True)]
+            (frame.launch_on_copies if index else frame.launch)(examples)
         return (), ()
 
 

@@ -59,10 +59,18 @@ pub fn launch<'py>(
         None => CLASS.import(py, "ferrion._autograd", "Call")?.call0()?.unbind(),
     };
     CALL.set(Some(call.clone_ref(py)));
-    let differentiable = variant.differentiable.get_or_try_init(py, || {
-        let parts = (binding, &variant.trace, Executable(variant.executable.clone()), variant.root);
-        py.import("ferrion._autograd")?.call_method1("loop_of", parts).map(Bound::unbind)
-    })?;
+    let loops = variant.loops.bind(py);
+    let differentiable = match loops.get_item(arguments.class)? {
+        Some(known) => known,
+        None => {
+            let trace = variant.traces.bind(py).get_item(arguments.class)?;
+            let trace = trace.as_ref().unwrap_or(variant.trace.bind(py));
+            let parts =
+                (binding, trace, Executable(variant.executable.clone()), variant.root, loops.values());
+            let made = py.import("ferrion._autograd")?.call_method1("loop_of", parts)?;
+            loops.set_item(arguments.class, &made).map(|()| made)?
+        }
+    };
     let (tensors, scalars) = (PyTuple::new(py, &arguments.tensors)?, variant.numbers(py, arguments)?);
     let question = (differentiable, tensors, scalars, arguments.is_wrapped, instead);
     call.call_method1(py, intern!(py, "launch"), question).map(drop)

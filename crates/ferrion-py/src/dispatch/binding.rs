@@ -57,7 +57,7 @@ impl Binding {
             for twin in self.snapshot().iter().filter(|other| Arc::ptr_eq(&other.executable, &executable.0)) {
                 if let Some((classes, class)) = twin.classes.as_ref().zip(class_for(twin)) {
                     lock(classes).push(class);
-                    return Ok(());
+                    return twin.traces.bind(trace.py()).set_item(class, trace);
                 }
             }
             executable.0.keep_loaded();

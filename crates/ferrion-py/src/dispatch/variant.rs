@@ -9,8 +9,7 @@ use ferrion_runtime::cuda::Stream;
 use ferrion_runtime::{Device, Executable, Launch, Signature, TensorArgument};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyBool, PyFloat, PyString, PyTuple};
+use pyo3::types::{PyBool, PyDict, PyFloat, PyString, PyTuple};
 use smallvec::SmallVec;
 use std::cell::RefCell;
 use std::sync::{Arc, Mutex};
@@ -30,8 +29,10 @@ pub struct Variant {
     pub executable: Arc<Executable>,
     /// The classes of arguments that tracing has led here. `None` takes any that the signature admits.
     pub classes: Option<Mutex<Vec<u64>>>,
-    /// Its `_autograd.Loop`, once a launch has needed a derivative.
-    pub differentiable: PyOnceLock<Py<PyAny>>,
+    /// The trace of each further class. Its sizes decide how its derivatives are made and tuned.
+    pub traces: Py<PyDict>,
+    /// Each class's `_autograd.Loop`, once a launch has needed a derivative.
+    pub loops: Py<PyDict>,
     device: Device,
     signature: Signature,
     guards: Vec<Guard>,
@@ -46,6 +47,7 @@ pub struct Arguments<'py> {
     pub tensors: SmallVec<[Bound<'py, PyAny>; 8]>,
     /// Whether a tensor is a wrapper of `torch.func`, and so has only been admitted by an example.
     pub is_wrapped: bool,
+    pub class: u64,
     addresses: SmallVec<[u64; 8]>,
     scalars: SmallVec<[u64; 24]>,
 }
@@ -101,7 +103,8 @@ impl Variant {
             root,
             executable,
             classes: None,
-            differentiable: PyOnceLock::new(),
+            traces: PyDict::new(trace.py()).unbind(),
+            loops: PyDict::new(trace.py()).unbind(),
             device,
             signature,
             guards: list("guards")?.iter().map(Guard::parse).collect::<PyResult<_>>()?,
@@ -146,7 +149,8 @@ impl Variant {
             };
             arguments.scalars.push(scalar_bits(&found, *dtype)?);
         }
-        self.signature.admit(self.device, &tensors, &arguments.scalars)
+        arguments.class = self.signature.admit(self.device, &tensors, &arguments.scalars)?;
+        Some(arguments.class)
     }
 
     /// Whether its code is also the best that tracing would give for `inputs`.
