@@ -246,10 +246,32 @@ impl Emitter {
             return self.elementwise(op, dtype).splat(&axes);
         }
         op.for_each_operand_mut(&mut |value| *value = self.block(*value).splat(&axes).value);
+        if let Some(dims) = self.shared_order(&op) {
+            let back =
+                Vec::from_iter((0..dims.len()).map(|own| dims.iter().position(|&dim| dim == Some(own))));
+            let inner = Vec::from_iter(back.iter().flatten().map(|&dim| axes[dim]));
+            op.for_each_operand_mut(&mut |value| {
+                *value = self.block(*value).view(back.clone(), &inner).value
+            });
+            return self.elementwise(op, dtype).view(dims, &axes);
+        }
         if let Some(number) = algebra::evaluate(&op, dtype, &|value| self.block(value).constant()) {
             return self.number(number).splat(&axes);
         }
         self.folded(&op, dtype, &axes).unwrap_or_else(|| self.pure(op, Type::new(dtype, axes)))
+    }
+
+    /// The transposition that each operand is, unless it is a broadcast. The operation is then done before it.
+    fn shared_order(&self, op: &Op) -> Option<Vec<Option<usize>>> {
+        let (kernel, mut found) = (self.kernel(), None);
+        for operand in op.operands() {
+            let Op::View { source, dims } = kernel.op(operand)? else { return None };
+            if dims.iter().all(Option::is_some) {
+                let moves = !dims.is_sorted() && kernel.ty(*source).rank() == dims.len();
+                (moves && found.get_or_insert(dims) == &dims).then_some(())?;
+            }
+        }
+        found.cloned()
     }
 
     fn folded(&self, op: &Op, dtype: DType, axes: &[Axis]) -> Option<Block<'_>> {

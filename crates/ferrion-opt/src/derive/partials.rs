@@ -105,6 +105,7 @@ pub fn partials<'e>(copier: &Copier<'e>, inst: Inst) -> Vec<Partial<'e>> {
         Op::Binary(op, left, right) => {
             let (a, b) = (copier.get(left), copier.get(right));
             match op {
+                BinaryOp::Mul if left == right => vec![slope(left, [a.like(2.0), a])],
                 BinaryOp::Mul => vec![slope(left, [b]), slope(right, [a])],
                 BinaryOp::Div => {
                     let r = 1.0 / b;

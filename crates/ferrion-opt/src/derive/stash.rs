@@ -110,7 +110,9 @@ impl Shape {
 impl Stash {
     /// With `slots`, it has a first dimension of that length.
     pub fn new(nest: &Nest, pool: &mut Pool, value: Value, shape: Shape, slots: Option<Expr>) -> Stash {
-        let name = format!("{}_kept", nest.kernel.values[value].name.as_deref().unwrap_or("value"));
+        let near = std::iter::successors(Some(value), |&it| nest.sources(it).0.last().copied()).take(3);
+        let name = near.filter_map(|it| nest.kernel.values[it].name.as_deref()).next();
+        let name = format!("{}_kept", name.unwrap_or("value"));
         let tensor = pool.scratch(
             name,
             shape.ty.dtype,

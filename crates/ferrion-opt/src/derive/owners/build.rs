@@ -88,9 +88,9 @@ impl Owners<'_> {
             e.at(term.region, inst, || {
                 let (access, is_second) =
                     (data.op.access().cloned(), runs_twice.then(|| self.second_run(&e)));
-                access
-                    .into_iter()
-                    .for_each(|it| write.emit(it, e.block(term.value), None, is_second, &self.pool.borrow()));
+                access.into_iter().for_each(|it| {
+                    write.emit(it, &[e.block(term.value)], None, is_second, &self.pool.borrow())
+                });
             });
         }
         for cut in launch.terms.iter().map(|&term| &self.terms[term]).filter(|term| term.addition.is_none()) {
@@ -318,7 +318,7 @@ impl<'e> Builder<'e> {
         match nest
             .kernel
             .op(value)
-            .filter(|_| nest.uses.count(value) == 1 && !self.launch.cuts.contains(&value))
+            .filter(|_| self.of.live.count(value) == 1 && !self.launch.cuts.contains(&value))
         {
             Some(&Op::Binary(BinaryOp::Add, a, b)) => self.add(self.add(sum, a), b),
             Some(&Op::Dot { lhs, rhs, acc, precision }) if self.is_zero(acc) => {
@@ -346,8 +346,7 @@ impl<'e> Builder<'e> {
         );
         let terms = writes.iter().flat_map(|write| write.terms.iter().copied());
         let Some(&id) = self.order.loops.get(depth) else {
-            // Earlier dots first: they are the ones that later ones wait for.
-            self.launch.dots.iter().filter(|&&dot| self.is_early(dot)).for_each(|&dot| _ = self.get(dot));
+            self.start();
             let add = |(summand, sum): (&&Summand, Block<'e>)| match self.masks(summand.term, true) {
                 masks if masks.is_empty() => self.add(sum, summand.leaf),
                 masks => sum + self.get(summand.leaf).masked(masks),
@@ -396,23 +395,24 @@ impl<'e> Builder<'e> {
         sums
     }
 
-    /// Whether a dot of the launch feeds others, stands beside the terms, and is fed by none.
-    fn is_early(&self, dot: Value) -> bool {
-        let (nest, weights) = (self.of.nest, &self.of.weights.0);
-        let is_beside = self.regions().contains(&nest.home(dot));
-        let is_fed = nest.kernel.op(dot).into_iter().flat_map(Op::operands).any(|it| weights[it].has_dot);
-        let has_axes = |&term: &usize| nest.kernel.ty(self.of.terms[term].value) == nest.kernel.ty(dot);
-        is_beside
-            && !is_fed
-            && self.launch.dots.len() > self.launch.terms.len()
-            && !self.launch.terms.iter().any(has_axes)
+    /// Issues first what the rest of a turn waits for: its loads, or the dots that feed other dots.
+    fn start(&self) {
+        let (kernel, weights, Launch { dots, loads, terms, .. }) =
+            (&self.of.nest.kernel, &self.of.weights.0, self.launch);
+        let is_fed =
+            |dot: Value| kernel.op(dot).into_iter().flat_map(Op::operands).any(|it| weights[it].has_dot);
+        let is_last =
+            |dot: Value| terms.iter().any(|&term| kernel.ty(self.of.terms[term].value) == kernel.ty(dot));
+        // The forward's own dots come last in the adjoint, and have the most work after them.
+        let dots = dots.iter().rev().filter(|&&dot| !is_fed(dot) && !is_last(dot));
+        let (first, regions) =
+            (loads.iter().filter(|_| self.launch.dots.is_empty()).chain(dots), self.regions());
+        first.filter(|&&it| regions.contains(&self.of.nest.home(it))).for_each(|&it| _ = self.get(it));
     }
 
     fn write(&self, write: &Write, parts: Vec<Block<'e>>) {
         let (nest, term) = (self.of.nest, &self.of.terms[write.terms[0]]);
-        let (Some(addition), Some(value)) = (&term.addition, parts.into_iter().reduce(|a, b| a + b)) else {
-            return;
-        };
+        let Some(addition) = &term.addition else { return };
         let data = &nest.kernel.insts[addition.inst];
         let Some(old) = data.op.access() else { return };
         let (indices, mut masks) = (self.copier.get_all(&old.indices), self.masks(write.terms[0], false));
@@ -424,6 +424,6 @@ impl<'e> Builder<'e> {
         }
         self.copier.e.loc.set(data.loc);
         let access = Access { indices: values(&indices), mask: all(masks).map(Block::id), ..old.clone() };
-        write.emit(access, value, self.part.get(), self.is_second, &self.of.pool.borrow());
+        write.emit(access, &parts, self.part.get(), self.is_second, &self.of.pool.borrow());
     }
 }

@@ -25,6 +25,7 @@ pub struct Weights(pub SecondaryMap<Value, Weight>);
 pub struct Frontier {
     pub cuts: BTreeSet<Value>,
     pub dots: BTreeSet<Value>,
+    pub loads: BTreeSet<Value>,
     /// Whether one of the cuts can only be made by the home kernel.
     pub is_anchored: bool,
 }
@@ -155,6 +156,7 @@ impl Owners<'_> {
                 }
             }
             let (sources, steering) = nest.sources(value);
+            frontier.loads.extend(matches!(op, Some(Op::Load(_))).then_some(value));
             if let Some(&Op::Dot { lhs, rhs, acc, .. }) = op {
                 frontier.dots.insert(value);
                 pending.extend([(lhs, true), (rhs, true), (acc, false)]);

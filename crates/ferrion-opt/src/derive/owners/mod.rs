@@ -17,8 +17,10 @@ use super::places::Place;
 use super::pool::{Pool, Role};
 use super::reverse::Adjoint;
 use super::stash::Stash;
+use crate::analysis::Uses;
+use crate::passes::remove_dead_code;
 use ferrion_ir::program::Expr;
-use ferrion_ir::{Axis, Inst, Kernel, Op, Region, Result, Symbol, SymbolDef, Tensor, Value};
+use ferrion_ir::{Axis, BinaryOp, Inst, Kernel, Op, Region, Result, Symbol, SymbolDef, Tensor, Value};
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -39,6 +41,8 @@ struct Addition<'a> {
     group: usize,
     /// The tensor of the forward kernel whose gradient it is.
     member: Tensor,
+    /// A constant that its term's value is still to be multiplied by.
+    factor: f64,
 }
 
 /// An order of levels.
@@ -54,9 +58,10 @@ struct Launch {
     /// `None` for the home kernel.
     order: Option<Order>,
     terms: Vec<usize>,
-    /// The cuts that it loads, and the dots that it computes.
+    /// The cuts that it loads, the dots that it computes, and its other loads.
     cuts: BTreeSet<Value>,
     dots: BTreeSet<Value>,
+    loads: BTreeSet<Value>,
     /// Whether it scatters into gradients that others must have stored.
     is_late: bool,
 }
@@ -67,6 +72,8 @@ struct Owners<'a> {
     nest: &'a Nest,
     pool: &'a RefCell<Pool>,
     weights: cuts::Weights,
+    /// Of the adjoint without its dead code.
+    live: Uses,
     terms: Vec<Term<'a>>,
     stashes: BTreeMap<Value, Stash>,
 }
@@ -93,12 +100,18 @@ pub fn distribute(request: &Request, adjoint: &Adjoint, pool: &RefCell<Pool>) ->
         let summed = place.around.iter().copied().filter(|level| !place.moving.contains(level)).collect();
         let (levels, group) =
             (place.around.clone(), request.group_of(member).expect("only a group has a shadow"));
+        let (value, factor) = match nest.kernel.op(*value) {
+            Some(&Op::Binary(BinaryOp::Mul, a, b)) => nest.kernel.constant(b).map(|it| (a, it.as_float())),
+            _ => None,
+        }
+        .filter(|(_, factor)| factor.is_normal())
+        .unwrap_or((*value, 1.0));
         Term {
-            value: *value,
+            value,
             region,
             levels,
             summed,
-            addition: Some(Addition { inst, place, group, member }),
+            addition: Some(Addition { inst, place, group, member, factor }),
         }
     };
     let terms = adjoint.additions.iter().map(term).collect();
@@ -108,6 +121,7 @@ pub fn distribute(request: &Request, adjoint: &Adjoint, pool: &RefCell<Pool>) ->
         nest: &nest,
         pool,
         weights: cuts::Weights::of(&nest),
+        live: Uses::of(&remove_dead_code(nest.kernel.clone())),
         terms,
         stashes: BTreeMap::new(),
     };

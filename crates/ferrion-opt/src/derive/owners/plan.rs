@@ -19,13 +19,21 @@ const CPU_PARTS: i64 = 16;
 
 impl Launch {
     fn new(order: Option<Order>, is_late: bool) -> Launch {
-        Launch { order, terms: Vec::new(), cuts: BTreeSet::new(), dots: BTreeSet::new(), is_late }
+        Launch {
+            order,
+            terms: Vec::new(),
+            cuts: BTreeSet::new(),
+            dots: BTreeSet::new(),
+            loads: BTreeSet::new(),
+            is_late,
+        }
     }
 
     fn add(&mut self, term: usize, frontier: Frontier) {
         self.terms.push(term);
         self.cuts.extend(frontier.cuts);
         self.dots.extend(frontier.dots);
+        self.loads.extend(frontier.loads);
     }
 }
 

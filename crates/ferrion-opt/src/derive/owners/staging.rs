@@ -22,8 +22,8 @@ const LARGEST_BLOCK: u64 = 1 << 20;
 
 #[derive(Clone, PartialEq)]
 pub enum Kind {
-    /// In `F32`, for a narrow gradient that many additions would round too often.
-    Wide,
+    /// In `F32`, for a narrow gradient that many additions would round too often. The sum is multiplied by this.
+    Wide(f64),
     /// With a first dimension for this many programs.
     Parts(Expr),
     /// In fixed point, where the order of additions does not matter. The kernel runs twice: first it finds each
@@ -69,7 +69,7 @@ impl Staging {
         );
         let mut dtypes = vec![dtype];
         match &kind {
-            Kind::Wide => {}
+            Kind::Wide(_) => {}
             Kind::Parts(count) => {
                 lengths.insert(0, count.clone());
                 order = order.into_iter().map(|dim| dim + 1).chain([0]).collect();
@@ -113,7 +113,7 @@ impl Staging {
             e.pure(Op::Load(Access { tensor: self.tensors[at], ..access.clone() }), Type::new(dtype, axes))
         };
         match &self.kind {
-            Kind::Wide => load(0, self.dtype),
+            Kind::Wide(factor) => load(0, self.dtype) * *factor,
             Kind::Exact => {
                 let (bits, first) = (load(0, bits_dtype(self.dtype)), load(1, DType::I64));
                 let words = (1..self.tensors.len()).rev().map(|at| load(at, DType::I64).cast(self.dtype));

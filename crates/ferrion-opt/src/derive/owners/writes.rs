@@ -21,6 +21,8 @@ pub enum Mode {
 /// Terms that go to the same elements at once.
 pub struct Write {
     pub terms: Vec<usize>,
+    /// What each is multiplied by here.
+    factors: Vec<f64>,
     mode: Mode,
     /// The buffer that it goes to, if not straight to the gradient.
     staging: Option<Staging>,
@@ -76,11 +78,13 @@ impl Write {
     pub fn emit<'e>(
         &self,
         mut access: Access,
-        value: Block<'e>,
+        values: &[Block<'e>],
         part: Option<Block<'e>>,
         is_second: Option<Block<'e>>,
         pool: &Pool,
     ) {
+        let values = values.iter().zip(&self.factors).map(|(&value, &factor)| value * factor);
+        let Some(value) = values.reduce(|a, b| a + b) else { return };
         if let Some(staging) = &self.staging {
             access.tensor = staging.tensors[0];
             match (&staging.kind, part, is_second) {
@@ -168,11 +172,13 @@ impl<'a> Writer<'a> {
             Some((_, count)) if is_once => (Mode::Store, Some(Kind::Parts(count.clone()))),
             None if is_once => (self.first_or_later(own, covers.clone()), None),
             _ if !is_private && of.request.deterministic => (Mode::Atomic, Some(Kind::Exact)),
-            _ => (adding, (is_narrow && !launch.is_late).then_some(Kind::Wide)),
+            _ => (adding, (is_narrow && !launch.is_late).then_some(Kind::Wide(own.factor))),
         };
         let staging = kind.map(|kind| self.staging(own, kind, covers, all));
         self.direct[own.group].extend(staging.is_none().then_some(own));
-        Ok(Write { terms: terms.to_vec(), mode, staging, is_in_order: gradient.is_in_order })
+        let later = if let Some(Staging { kind: Kind::Wide(factor), .. }) = staging { factor } else { 1.0 };
+        let factors = terms.iter().map(|&term| self.addition(term).factor / later).collect();
+        Ok(Write { terms: terms.to_vec(), factors, mode, staging, is_in_order: gradient.is_in_order })
     }
 
     /// Whether the mask of its write only masks axes.
@@ -209,7 +215,10 @@ impl<'a> Writer<'a> {
         // Parts are stored and not added to, so only the writes of one launch share theirs.
         let stagings = &mut self.stagings.entry(own.place.tensor).or_insert((own, Vec::new())).1;
         let key = if let Kind::Parts(_) = kind { launch[0][0] } else { 0 };
-        if let Some(known) = stagings.iter().find(|it| it.kind == kind && it.key == key) {
+        let is_wide = |kind: &Kind| matches!(kind, Kind::Wide(_));
+        if let Some(known) =
+            stagings.iter().find(|it| it.kind == kind && it.key == key || is_wide(&it.kind) && is_wide(&kind))
+        {
             return known.clone();
         }
         let covers = covers.filter(|_| matches!(kind, Kind::Parts(_))).unwrap_or(sizes::truth(false));

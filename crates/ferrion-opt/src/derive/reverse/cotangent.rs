@@ -31,6 +31,11 @@ impl<'e> Cotangent<'e> {
     pub fn times(self, factor: Block<'e>) -> Self {
         match factor.scalar() {
             Some(scalar) => Cotangent { scale: self.scale * scalar, ..self },
+            // A scale costs less on a row's one number than on all its lanes.
+            None if self.block.unviewed().axes().len() < factor.axes().len() => {
+                let own = self.scaled();
+                Cotangent { block: own.block * factor, ..own }
+            }
             None => Cotangent { block: self.block * factor, ..self },
         }
     }

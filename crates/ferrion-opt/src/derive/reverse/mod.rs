@@ -130,7 +130,15 @@ impl<'e> Reverse<'e> {
     fn pass(&self, found: &mut Cotangents<'e>, value: Value, cotangent: impl FnOnce() -> Cotangent<'e>) {
         if self.active[value] && self.old.dtype(value).is_float() {
             let new = cotangent().cast(super::emit::widened(self.old.dtype(value)));
-            let sum = found.remove(&value).map_or(new.clone(), |earlier| earlier.plus(new));
+            let sum = found.remove(&value).map_or(new.clone(), |earlier| {
+                // Nothing reads an invalid lane, unless a loop carries there what earlier tiles left.
+                let is_carried =
+                    self.of.nest.carrier(value).is_some() || !self.of.nest.uses.yields(value).is_empty();
+                let mut shared = self.axis_masks(&self.old.ty(value).axes);
+                shared
+                    .retain(|mask| !is_carried && (earlier.masks.contains(mask) || new.masks.contains(mask)));
+                earlier.within(shared.clone()).plus(new.within(shared))
+            });
             found.insert(value, sum);
         }
     }
