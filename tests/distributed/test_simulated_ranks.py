@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from ferrion import _debug, collectives, exc, nvshmem, symm_mem
-from ferrion._trace.remote import multimem_load, multimem_store
 from ranks import DEVICE, on_ranks, overlapping_products
 from test_gradients import CASES, check
 
@@ -91,11 +90,11 @@ def by_multimem(x, buffer, flaw: hl.constexpr, group: hl.ProcessGroupName):
     for tile in hl.tile(x.size(0)):
         buffer[tile] = x[tile]
         hl.rank_barrier(buffer)
-        total = multimem_load(buffer, [tile])
+        total = hl.multimem_load(buffer, [tile])
         if flaw != "a multimem store over what others still sum":
             hl.rank_barrier(buffer)
         if nvshmem.my_pe() == 0:
-            multimem_store(buffer, [tile], total)
+            hl.multimem_store(buffer, [tile], total)
         hl.rank_barrier(buffer)
         out[tile] = (buffer[tile] + total) / 2
     return out
@@ -201,3 +200,33 @@ def test_a_block_may_wait_for_a_later_one(r):
         chain = r.share(torch.zeros(4))
         backwards(torch.tensor([0, 0, 0, 1]), chain)
     assert chain.tolist() == [3, 2, 1, 0]
+
+
+@ferrion.kernel(config={"block_sizes": [64]})
+def push_columns(x, theirs, flags, group: hl.ProcessGroupName):
+    for columns in hl.tile(x.size(1)):
+        theirs[:, columns] = x[:, columns]
+        hl.signal(flags, [columns.id], rank=(nvshmem.my_pe() + 1) % nvshmem.n_pes())
+
+
+@ferrion.kernel(config={"block_sizes": [64, 32, 64], "num_warps": 4, "num_stages": 2})
+def product_as_columns_land(a, b, flags):
+    out = a.new_empty(a.size(0), b.size(1))
+    for rows, columns in hl.tile(out.shape):
+        product = hl.zeros([rows, columns])
+        for inner in hl.tile(a.size(1)):
+            hl.wait(flags, [inner.id])
+            product = torch.addmm(product, a[rows, inner], b[inner, columns])
+        out[rows, columns] = product
+    return out
+
+
+@on_ranks(2)
+def test_a_producer_waits_in_each_turn_and_then_fetches(r):
+    x, b = r.each(64, 192).round().half(), r.each(192, 32)[0].round().half()
+    a, flags = r.share(torch.zeros_like(x[0])), r.share(torch.zeros(3, dtype=torch.int32))
+    (cuda,) = _debug.code(product_as_columns_land, (a, b, flags), target="sm_90", nvrtc=False)
+    assert "tensor_load" in cuda.source and "wgmma" in cuda.source
+    with _debug.engine("sm_90"):
+        push_columns(x[r.rank].clone(), symm_mem.get_remote_tensors(a, r.group)[r.right], flags, r.name)
+        assert torch.equal(product_as_columns_land(a, b, flags), (x[r.left].float() @ b.float()).half())

@@ -15,7 +15,6 @@ from .. import language as hl
 from .._integers import cdiv
 from .._kernel import kernel
 from .._ranks.group import Group, resolve
-from .._trace.remote import multimem_load, multimem_store
 from . import _network
 from ._choice import BACKEND, SUMS, check_algorithm, choose
 from ._mapped import Shares, shares_of, size_class, sum_of_share, sum_over_ranks, summed, total, wide
@@ -82,7 +81,7 @@ def multimem_all_reduce(
         for owner, (index, mask) in enumerate(shares):
             buffer[owner, tile] = hl.load(x, index, mask)
         hl.rank_barrier(buffer)
-        multimem_store(buffer, own, multimem_load(buffer, own))
+        hl.multimem_store(buffer, own, hl.multimem_load(buffer, own))
         hl.rank_barrier(buffer)
         for owner, (index, mask) in enumerate(shares):
             hl.store(out, index, buffer[owner, tile], mask)
