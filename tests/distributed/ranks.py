@@ -28,6 +28,8 @@ MANY = 8
 NODES = {"two nodes": "abba", "uneven nodes": "aaab"}
 # Processes take turns on one GPU, where a barrier therefore costs milliseconds.
 CALLS = int(os.environ.get("FERRION_TEST_CALLS", 1000 if DEVICE == "cpu" else 10))
+# On the CPU, Inductor would spend most of these tests in the C++ compiler.
+BACKEND = os.environ.get("FERRION_TEST_BACKEND", "aot_eager" if DEVICE == "cpu" else "inductor")
 TIMEOUT = 240
 COLLECTIVES = [
     each
@@ -127,9 +129,9 @@ _pools = {}
 
 def _start_pool(world):
     context, folder = multiprocessing.get_context("forkserver"), tempfile.TemporaryDirectory()
-    context.set_forkserver_preload(
-        ["pytest", "ferrion.collectives", "torch.distributed._symmetric_memory", "torch._inductor.compile_fx"]
-    )
+    # Importing the compiler starts CUDA's driver, which no forked process can then use.
+    compiler = ["torch._inductor.compile_fx"] * (DEVICE == "cpu")
+    context.set_forkserver_preload(["pytest", "ferrion.collectives", "torch.distributed._symmetric_memory", *compiler])
     pipes, processes = [], []
     for rank in range(world):
         ours, theirs = context.Pipe()

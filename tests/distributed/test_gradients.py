@@ -9,10 +9,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from ferrion import collectives, exc, symm_mem
-from ranks import DEVICE, on_ranks, overlapping_products
+from ranks import BACKEND, DEVICE, on_ranks, overlapping_products
 from torch.testing import assert_close
-
-BACKEND = "aot_eager" if DEVICE == "cpu" else "inductor"
 
 
 def own_rows(total, size):

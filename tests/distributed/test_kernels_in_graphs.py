@@ -7,11 +7,9 @@ import ferrion.language as hl
 import pytest
 import torch
 from ferrion import collectives, exc, nvshmem, symm_mem
-from ranks import DEVICE, on_ranks
+from ranks import BACKEND, DEVICE, on_ranks
 from test_faults import total
 from torch.fx.experimental.proxy_tensor import make_fx
-
-BACKEND = "aot_eager" if DEVICE == "cpu" else "inductor"
 
 
 def compiled(function, **options):
