@@ -309,10 +309,13 @@ def test_a_bad_snippet_names_its_line(code, message, device):
 def test_cpu_tensors_need_the_interpreter(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setenv("FERRION_CODEGEN", "triton")
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
     x = torch.ones(5)
     with pytest.raises(exc.Unsupported, match="TRITON_INTERPRET=1"):
         elementwise(torch.add)(x, x)
     exactly(elementwise(torch.add, codegen="native")(x, x), x + x)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    exactly(elementwise(torch.add)(x, x), x + x)
 
 
 @pytest.mark.usefixtures("native")

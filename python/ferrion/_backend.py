@@ -72,7 +72,13 @@ def backend_for(
             "triton",
             interprets or device.type == "cpu",
         )
-    codegen = codegen or (settings.codegen if settings else os.environ.get("FERRION_CODEGEN", "").lower())
+    if not codegen:
+        everywhere = os.environ.get("FERRION_CODEGEN", "").lower()
+        codegen = settings.codegen if settings else everywhere
+        # Where there is a GPU, the variable is meant for that.
+        is_left_out = device.type == "cpu" and mode in (None, "native") and not interprets
+        if codegen == everywhere == "triton" and is_left_out and torch.accelerator.is_available():
+            codegen = "auto"
     reserved = settings.persistent_reserved_sms if settings else 0
     wishes = Wishes(codegen, reserved, list(kernels), interprets, is_foreign(device))
     return _native.Backend(gpu_of(device), torch.get_num_threads(), mode, nvrtc, wishes)

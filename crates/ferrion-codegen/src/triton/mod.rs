@@ -11,6 +11,7 @@ mod print;
 mod space;
 mod target;
 
+pub use crate::gpu::choices::TRITON as CHOSEN;
 pub use descriptors::Descriptor;
 pub use print::dtype_name;
 pub use space::{candidates, neighbours};
@@ -25,10 +26,6 @@ use crate::{Remark, Schedule};
 use ferrion_ir::{DType, Error, ErrorKind, GridDim, Inst, Kernel, Op, Result};
 use ferrion_opt::Stages;
 use ferrion_opt::passes::simplify;
-
-/// The option that sends a launch through Triton where both back ends are tried.
-pub const CHOSEN: &str = "gpu_triton";
-const FLATTEN: &str = "gpu_flatten";
 
 /// `TRITON_MAX_TENSOR_NUMEL`.
 const MOST_LANES: u64 = 1 << 20;
@@ -95,7 +92,7 @@ fn run_passes(kernel: &Kernel, wanted: &Schedule, target: &Target, stages: &mut 
     choices.stages = space::fitting_stages(&tiles, target, schedule.num_stages.unwrap_or(choices.stages));
     let cx = Context::new(&tiles, &target.model, &choices);
     let copies = descriptors::Copies::of(&cx, &mut remarks);
-    let options = print::Options { warps, flattens: wanted.options.get(FLATTEN) != Some(&0), grid: &grid };
+    let options = print::Options { warps, grid: &grid };
     let print::Printed { entry, source, failures } = print::print(&cx, target, &copies, &options);
     Ok(Compiled {
         source,

@@ -1,6 +1,6 @@
 //! The schedules that are worth trying: the native cost model's, in the choices that Triton has.
 
-use super::{CHOSEN, FLATTEN, Target};
+use super::{CHOSEN, Target};
 use crate::gpu::choices::{BLOCKS, STORE_BUFFERS, TEAM, TMA};
 use crate::gpu::{self, Feature};
 use crate::{BlockSizes, Schedule};
@@ -9,10 +9,15 @@ use std::collections::BTreeSet;
 
 pub fn candidates(kernel: &Kernel, target: &Target, pinned: &BlockSizes) -> Vec<Schedule> {
     let mut native = gpu::candidates(kernel, &target.model, pinned);
+    let dots = count_dots(kernel);
+    if dots > 1 {
+        // Triton has no producer warp and does not skew, so only another block fills the gaps between the dots.
+        native.sort_by_key(|schedule| schedule.options.get(BLOCKS).is_none_or(|&blocks| blocks < 2));
+        native.iter_mut().for_each(|schedule| schedule.persistent = None);
+    }
     // Their block sizes were rated for a cluster, which Triton would not form.
     native.sort_by_key(|schedule| schedule.options.contains_key(TEAM));
-    let halves_warps = target.warp_lanes > 32 && !has_dots(kernel);
-    for schedule in native.iter_mut().filter(|_| halves_warps) {
+    for schedule in native.iter_mut().filter(|_| target.warp_lanes > 32 && dots == 0) {
         schedule.num_warps = schedule.num_warps.map(|warps| warps.div_ceil(2));
     }
     distinct(native, target)
@@ -20,18 +25,12 @@ pub fn candidates(kernel: &Kernel, target: &Target, pinned: &BlockSizes) -> Vec<
 
 pub fn neighbours(kernel: &Kernel, target: &Target, schedule: &Schedule) -> Vec<Schedule> {
     let mut native = schedule.clone();
-    native.options.retain(|name, _| name != CHOSEN);
-    let toggled = |name: &str| {
-        let mut other = native.clone();
-        other.options.insert(name.into(), (native.options.get(name) == Some(&0)).into());
-        other
-    };
-    let mut found = Vec::new();
-    if has_dots(kernel) {
-        found.extend(target.model.has(Feature::Tma).then(|| toggled(TMA)));
-        found.extend((native.persistent == Some(true)).then(|| toggled(FLATTEN)));
+    native.options.remove(CHOSEN);
+    let mut found = gpu::neighbours(kernel, &target.model, &native);
+    if count_dots(kernel) > 0 && target.model.has(Feature::Tma) {
+        native.options.insert(TMA.into(), (schedule.options.get(TMA) == Some(&0)).into());
+        found.push(native);
     }
-    found.extend(gpu::neighbours(kernel, &target.model, &native));
     let mut found = distinct(found, target);
     found.retain(|other| other != schedule);
     found
@@ -39,7 +38,10 @@ pub fn neighbours(kernel: &Kernel, target: &Target, schedule: &Schedule) -> Vec<
 
 fn distinct(mut schedules: Vec<Schedule>, target: &Target) -> Vec<Schedule> {
     for schedule in &mut schedules {
-        schedule.options.retain(|name, _| [TMA, STORE_BUFFERS, BLOCKS, FLATTEN].contains(&name.as_str()));
+        let is_persistent = schedule.persistent == Some(true);
+        schedule.options.retain(|name, _| {
+            [TMA, STORE_BUFFERS].contains(&name.as_str()) || (name == BLOCKS && is_persistent)
+        });
         schedule.num_warps = schedule.num_warps.map(|warps| warps.min(target.most_warps()));
         schedule.num_stages = schedule.num_stages.map(|stages| stages.min(target.most_stages()));
     }
@@ -48,8 +50,12 @@ fn distinct(mut schedules: Vec<Schedule>, target: &Target) -> Vec<Schedule> {
     schedules
 }
 
-fn has_dots(kernel: &Kernel) -> bool {
-    kernel.walk(kernel.body).into_iter().any(|inst| matches!(kernel.insts[inst].op, Op::Dot { .. }))
+fn count_dots(kernel: &Kernel) -> usize {
+    kernel
+        .walk(kernel.body)
+        .into_iter()
+        .filter(|&inst| matches!(kernel.insts[inst].op, Op::Dot { .. }))
+        .count()
 }
 
 /// As many of the `wanted` stages as leave room for the loads of each. It saves compiling some that cannot fit.

@@ -101,8 +101,9 @@ impl Printer<'_> {
             () if stages == 1 => String::new(),
             () if self.barriers.are_within(cx, around) => ", num_stages=1".into(),
             () if loops == 0 && dots == 0 => format!(", num_stages={stages}"),
+            // Without descriptors, Triton may give up fetching ahead in a flattened loop.
             () if cx.is_program_loop(around)
-                && self.options.flattens
+                && !self.copies.accesses.is_empty()
                 && is_plain
                 && (loops, dots) == (1, 1) =>
             {

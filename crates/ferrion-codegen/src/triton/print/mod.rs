@@ -26,8 +26,6 @@ const WIDEST_OPERAND: usize = 56;
 
 pub struct Options<'a> {
     pub warps: u32,
-    /// Whether a persistent kernel's loops may be pipelined as one.
-    pub flattens: bool,
     /// The root loop's own.
     pub grid: &'a [GridDim],
 }
