@@ -106,10 +106,17 @@ def test_a_short_scanned_range_is_one_tile():
 def test_whole_tiles_move_16_bytes_with_no_mask():
     workload = WORKLOADS["swiglu"]
     (code,) = _debug.code(workload.kernel, workload.inputs("meta"), target="sm_90", nvrtc=False)
-    assert "ld.global.nc.v4.b32" in code.source
+    assert "ld.global.v4.b32" in code.source
     assert "st.global.v4.b32" in code.source
     assert "@p" not in code.source
     assert "g = gate[r, c].to(torch.float32)" in code.source
+
+
+@pytest.mark.parametrize("early", [0, 1])
+def test_a_kernel_that_starts_early_makes_no_load_that_ptxas_may_lift_above_its_wait(early):
+    workload, config = WORKLOADS["swiglu"], {"block_sizes": [1, 1024], "gpu_early_start": early}
+    (code,) = _debug.code(workload.kernel, workload.inputs("meta"), config, target="sm_90", nvrtc=False)
+    assert ("griddepcontrol.wait" in code.source, "ld.global.nc" in code.source) == (early, not early)
 
 
 def test_multiply_adds_mask_no_sum_with_their_counter():

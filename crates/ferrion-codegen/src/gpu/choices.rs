@@ -76,9 +76,11 @@ pub struct Choices {
     pub grouping: u32,
     pub skew: bool,
     pub ping_pong: bool,
-    /// Whether the launch may start before the kernel ahead of it has ended, and whether the next one may.
+    /// Whether the launch may start before the kernel ahead of it has ended.
     pub starts_early: bool,
-    pub starts_next: bool,
+    /// Whether all blocks run at once with room to spare, so that latency decides their time.
+    pub is_small: bool,
+    pub prefetches: bool,
     /// Parameters that are above 0 whenever a program runs.
     pub positive: Vec<Scalar>,
 }
@@ -205,6 +207,10 @@ impl Choices {
         });
         let spared = if has_watch && target.multiprocessors > 8 * SPARED { SPARED } else { 0 };
         let multiplier = if waits || sums > 0 { 1 } else { option(MULTIPLIER, 1) };
+        let programs = kernel
+            .grid
+            .iter()
+            .try_fold(1u64, |all, dim| Some((all * dim.static_count()?.min(1 << 20)).min(1 << 20)));
         let starts_early = target.has(Feature::EarlyStart) && option(EARLY_START, 1) > 0;
         Ok(Choices {
             roles,
@@ -226,8 +232,9 @@ impl Choices {
             skew: roles.wgmma && for_dots(SKEW) && split == 1,
             ping_pong: roles.wgmma && option(PING_PONG, 0) == 1 && split == 1,
             starts_early,
-            // The next kernel's blocks could keep out those of another stream that this one waits for.
-            starts_next: starts_early && !waits && option(EARLY_START, 1) == 1,
+            is_small: programs
+                .is_some_and(|it| it * u64::from(warps * team) <= u64::from(target.multiprocessors * 32)),
+            prefetches: option(EARLY_START, 1) == 1,
             positive: positive.collect(),
         })
     }

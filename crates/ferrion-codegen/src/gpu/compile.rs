@@ -5,8 +5,8 @@ use super::decide::Context;
 use super::lower::{Lowered, lower};
 use super::print::{Declaration, print};
 use super::transform::{
-    carry_updates, cover_dots, flatten, legalise, linearise, sink_below_dots, skew, skip_zero_adds,
-    split_sum, trim_scores, widen_loops,
+    carry_updates, cover_dots, flatten, legalise, lift_loads, linearise, sink_below_dots, skew,
+    skip_zero_adds, split_sum, trim_scores, widen_loops,
 };
 use super::{Compiled, Target, remarks};
 use crate::{Remark, Schedule};
@@ -68,6 +68,7 @@ fn run_passes(
     }
     choices = choices.dealing_turns(&tiles, schedule, target);
     check_sizes(&tiles, &choices)?;
+    tiles = stages.after("lift_loads", lift_loads(tiles, &choices))?;
     if choices.roles.wgmma {
         tiles = stages.after("sink", sink_below_dots(tiles))?;
     }

@@ -1,6 +1,6 @@
 //! What the GPU back end tells the runtime about a launch.
 
-use super::thread::{Program, Stmt};
+use super::thread::Program;
 use crate::Remark;
 use ferrion_ir::{DType, GridDim, Size, Tensor};
 
@@ -52,11 +52,6 @@ impl Compiled {
     /// the assertions that the first could only note. It waits for the first by itself, so it may be launched early.
     pub fn reporter(&self) -> Option<&'static str> {
         self.program.defers_failure.then_some(super::print::REPORTER)
-    }
-
-    /// Whether the entry itself waits for the kernel ahead of it in the stream, so that it may be launched early.
-    pub fn starts_early(&self) -> bool {
-        self.program.body.iter().any(|stmt| matches!(stmt, Stmt::WaitForEarlierKernel))
     }
 
     /// How many blocks to launch. There is nothing to do when it is 0.

@@ -38,7 +38,7 @@ impl Function {
             function.reporter = compiled.reporter().map(|name| function.find(name)).transpose()?;
             // SAFETY: the call writes one int.
             let version = driver.ask("read the driver's version", |out| unsafe { (driver.version)(out) })?;
-            function.starts_early = compiled.starts_early() && version >= EARLY_START_VERSION;
+            function.starts_early = compiled.program.starts_early() && version >= EARLY_START_VERSION;
             function.configure(compiled.threads, compiled.shared_bytes, compiled.cluster)?;
             if compiled.calls_network { Nvshmem::get()?.introduce(function.module) } else { Ok(()) }
         })?;

@@ -102,12 +102,16 @@ impl Device for Cuda<'_> {
         let resident = compiled
             .resident_blocks
             .map(|most| apply(Function::Min, [blocks.clone(), i64::from(most).into()]));
+        let early = compiled.program.starts_early();
         let launched = code(resident.as_ref().unwrap_or(&blocks));
         lines.push(attempt(&format!(
-            "ferrion_launch(kernel, (unsigned){launched}, {threads}, pointers, {shared_bytes}, stream)"
+            "ferrion_launch(kernel, (unsigned){launched}, {threads}, pointers, {shared_bytes}, {early}, stream)"
         )));
-        let report =
-            |name| attempt(&format!("ferrion_launch((const void *){namespace}::{name}, 1, 1, 0, 0, stream)"));
+        let report = |name| {
+            attempt(&format!(
+                "ferrion_launch((const void *){namespace}::{name}, 1, 1, 0, 0, {early}, stream)"
+            ))
+        };
         lines.extend(compiled.reporter().map(report));
         let (blocks, too_many) = (code(&blocks), message(self.function, "the loop has too many programs"));
         let check = format!("if ({blocks} > INT32_MAX) return {too_many};");

@@ -45,8 +45,14 @@ static const char *ferrion_prepare(const void *kernel, int shared_bytes, int clu
 }
 
 static const char *ferrion_launch(const void *kernel, unsigned blocks, unsigned threads, void **arguments,
-                                  size_t shared_bytes, void *stream) {
-  return ferrion_status(cudaLaunchKernel(kernel, blocks, threads, arguments, shared_bytes, (cudaStream_t)stream));
+                                  size_t shared_bytes, bool starts_early, void *stream) {
+  // Older drivers' graphs cannot hold a launch that starts early.
+  int version = 0;
+  cudaDriverGetVersion(&version);
+  cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config = {blocks, threads, shared_bytes, (cudaStream_t)stream, &early, starts_early && version >= 12030};
+  return ferrion_status(cudaLaunchKernelExC(&config, kernel, arguments));
 }
 
 static const char *ferrion_zero(void *address, size_t bytes, void *stream) {

@@ -1,12 +1,9 @@
 //! How an access to global memory runs through its tensor.
 
 use super::Context;
-use crate::gpu::layout::{LANE_BITS, LINE_BYTES, Layout, Shape, VECTOR_BYTES};
+use crate::gpu::layout::{LANE_BITS, LINE_BYTES, Layout, SECTOR_BYTES, Shape, VECTOR_BYTES};
 use ferrion_ir::{Access, BinaryOp, CompareOp, Inst, Op, Size, Value};
 use ferrion_opt::analysis::{ANY_MULTIPLE, size_multiple};
-
-/// The unit in which the caches move data.
-const SECTOR_BYTES: u32 = 32;
 
 pub struct Contiguity {
     pub shape: Shape,

@@ -20,6 +20,8 @@ pub use shared::{SharedLayout, exchange_offsets, matrix_form, vector_bits};
 pub const LANE_BITS: usize = 5;
 /// The widest access that one thread can make.
 pub const VECTOR_BYTES: u32 = 16;
+/// The unit in which the caches move data.
+pub const SECTOR_BYTES: u32 = 32;
 /// A cache line, and also one pass over the banks of shared memory.
 pub const LINE_BYTES: u32 = 128;
 

@@ -18,10 +18,12 @@ impl Lowering<'_> {
             self.set_up_rings();
         }
         if self.cx.choices.starts_early {
+            self.prefetch_first_loads();
             self.code.push(Stmt::WaitForEarlierKernel);
         }
-        // Only after the wait, so that no more than two kernels of a stream are at work, as others count on.
-        if self.cx.choices.starts_next {
+        // Any other kernel starts only when these blocks have left. Its own would otherwise crowd onto the first
+        // multiprocessors that have room, which has cost a product a quarter of its time.
+        if self.defers_failure() {
             self.code.push(Stmt::StartNextKernel);
         }
         let Some(producer) = roles.producer else { return self.consume() };

@@ -6,7 +6,7 @@ use super::rings::box_coordinates;
 use super::shared::{Transfer, in_memory_order, shared_address};
 use crate::gpu::decide::{Contiguity, TensorBox};
 use crate::gpu::layout::{BitMap, Layout, SharedLayout, VECTOR_BYTES};
-use crate::gpu::thread::Stmt;
+use crate::gpu::thread::{Expr, Stmt};
 use ferrion_ir::Inst;
 use ferrion_opt::analysis::size_multiple;
 
@@ -80,19 +80,31 @@ impl Lowering<'_> {
             self.code.define("staging", shared_address(start) + self.warp.clone() * (box_bytes * buffers));
         let (map, origin, leads) = (self.map_number(copy), self.box_origin(copy), self.lane().equals(0));
         let first = self.code.define("first", BitMap(layout.warps().to_vec()).of(&self.warp));
-        self.unroll(1 << rounds.len(), |this, round| {
-            let address = own + (round.clone() & (buffers - 1)) * box_bytes;
-            this.when(leads.clone(), |this| this.code.push(Stmt::BulkWait { pending: buffers - 1 }));
+        // In a loop, one fence serves all boxes that have a buffer each. Elsewhere a box leaves while the next is made.
+        let is_in_loop =
+            self.cx.loops_around(inst).into_iter().any(|around| !self.cx.is_program_loop(around));
+        let batch = if is_in_loop && buffers == 1 << rounds.len() { buffers } else { 1 };
+        self.unroll((1 << rounds.len()) / batch, |this, group| {
+            let round = |number: Expr| group.clone() * batch + number;
+            let address = |round: &Expr| own.clone() + (round.clone() & (buffers - 1)) * box_bytes;
+            this.when(leads.clone(), |this| this.code.push(Stmt::BulkWait { pending: buffers - batch }));
             this.code.push(Stmt::WarpBarrier);
-            let (bits, all) = (within.len(), Transfer::whole(&address, &offsets, &order));
-            this.write_shared(&source, Transfer { bits, first: round.clone() * (1 << bits), ..all });
+            this.unroll(batch, |this, number| {
+                let (round, bits) = (round(number), within.len());
+                let address = address(&round);
+                let all = Transfer::whole(&address, &offsets, &order);
+                this.write_shared(&source, Transfer { bits, first: round * (1 << bits), ..all });
+            });
             this.code.push(Stmt::ProxyFence);
             this.code.push(Stmt::WarpBarrier);
             this.when(leads, |this| {
-                let coordinates =
-                    box_coordinates(copy, &shape, &origin, &(first + BitMap(rounds).of(&round)));
-                this.code.push(Stmt::TensorStore { map, coordinates, shared: address });
-                this.code.push(Stmt::BulkCommit);
+                this.unroll(batch, |this, number| {
+                    let round = round(number);
+                    let coordinates =
+                        box_coordinates(copy, &shape, &origin, &(first + BitMap(rounds).of(&round)));
+                    this.code.push(Stmt::TensorStore { map, coordinates, shared: address(&round) });
+                    this.code.push(Stmt::BulkCommit);
+                });
             });
         });
     }

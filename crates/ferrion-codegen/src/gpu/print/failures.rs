@@ -29,9 +29,9 @@ impl Printer<'_> {
             // One line on stderr is enough.
             return format!("if (atomicCAS(&failure, -1, {number}) < 0) fail({number})");
         }
-        let [start, wait] = ["start_next_kernel", "wait_for_earlier_kernel"].map(|name| self.call(name, &[]));
+        let wait = self.call("wait_for_earlier_kernel", &[]);
         self.define(REPORTER, || {
-            format!("extern \"C\" __global__ void {REPORTER}() {{ {start}; {wait}; fail(failure); }}")
+            format!("extern \"C\" __global__ void {REPORTER}() {{ {wait}; fail(failure); }}")
         });
         format!("failure = {number}")
     }

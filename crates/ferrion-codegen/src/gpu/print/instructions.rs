@@ -116,6 +116,8 @@ impl Printer<'_> {
         count: Option<u32>,
         is_predicated: bool,
     ) -> String {
+        // ptxas lifts an `ld.global.nc` above the wait for the kernel that writes its data.
+        let space = if space == Space::ReadOnly && self.starts_early { Space::Global } else { space };
         let ((state, address, letter), (held, passed), n) =
             (addressing(space), register(dtype), count.unwrap_or(1));
         let load = format!("{} {}, [%{n}];", access_name(space, true, dtype, n), operands(0, n));

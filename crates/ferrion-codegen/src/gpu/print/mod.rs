@@ -22,6 +22,7 @@ struct Printer<'a> {
     program: &'a Program,
     target: &'a Target,
     cluster: u32,
+    starts_early: bool,
     tensor_maps: &'a [TensorMap],
     /// Functions by name, each after those that it calls.
     helpers: Vec<(String, String)>,
@@ -42,6 +43,7 @@ pub fn print(program: &Program, target: &Target, declaration: &Declaration<'_>) 
         program,
         target,
         cluster: declaration.cluster,
+        starts_early: program.starts_early(),
         tensor_maps: declaration.tensor_maps,
         helpers: Vec::new(),
         body: String::new(),

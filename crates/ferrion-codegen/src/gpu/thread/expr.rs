@@ -20,7 +20,7 @@ pub enum Special {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Space {
     Global,
-    /// Global memory that nothing writes during the launch.
+    /// Global memory that nothing writes during the launch, or after its wait for the earlier kernel.
     ReadOnly,
     Shared,
     /// For stores: the same shared address in every block of the cluster.

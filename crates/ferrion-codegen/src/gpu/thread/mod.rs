@@ -51,3 +51,10 @@ pub struct Program {
     /// Whether it only leaves the number in memory, for a second kernel to report.
     pub defers_failure: bool,
 }
+
+impl Program {
+    /// Whether it waits by itself for the kernel ahead of it in the stream, so that it may be launched early.
+    pub fn starts_early(&self) -> bool {
+        self.body.iter().any(|stmt| matches!(stmt, Stmt::WaitForEarlierKernel))
+    }
+}
