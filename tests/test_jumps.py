@@ -2,6 +2,7 @@
 
 import functools
 import os
+import runpy
 
 import ferrion
 import ferrion.language as hl
@@ -20,7 +21,7 @@ def kernel(request):
         yield functools.partial(ferrion.kernel, autotune_effort="none", ref_mode=mode)
 
 
-def interpreted(function, **settings):
+def untuned(function, **settings):
     return ferrion.kernel(function, autotune_effort="none", **settings)
 
 
@@ -285,7 +286,7 @@ def test_a_helper_settles_what_the_host_knows_if_nothing_else_traces():
             out[r] = power(x[r, hl.arange(width(is_wide))].sum(1), n) + (is_wide and bias[0])
         return out
 
-    x, run = randn(5, 6), interpreted(heads)
+    x, run = randn(5, 6), untuned(heads)
     with _debug.engine("interpreter"):
         check(run(x, x[0], True, 3), x[:, :4].sum(1) ** 3 + x[0, 0])
         check(run(x, None, False, 2), x[:, :2].sum(1) ** 2)
@@ -316,11 +317,11 @@ def test_a_break_never_shows_a_tuned_block_size():
 
     x = randn(5, 70)
     with _debug.engine("interpreter"):
-        check(interpreted(until_large)(x), x.sum(1))
+        check(untuned(until_large)(x), x.sum(1))
         want = torch.where(x > 2, torch.arange(70, device=DEVICE), 70).amin(1).int()
-        check(interpreted(first_large, config={"block_sizes": [8]})(x), want)
+        check(untuned(first_large, config={"block_sizes": [8]})(x), want)
         with pytest.raises(exc.TileDependence):
-            interpreted(until_large, config={"block_sizes": [8]})(x)
+            untuned(until_large, config={"block_sizes": [8]})(x)
 
 
 def test_a_loop_with_a_break_really_ends(native):
@@ -334,7 +335,7 @@ def test_a_loop_with_a_break_really_ends(native):
             out[r] = k
         return out
 
-    assert interpreted(root)(torch.tensor([0, 17, 81], device=DEVICE)).tolist() == [0, 5, 9]
+    assert untuned(root)(torch.tensor([0, 17, 81], device=DEVICE)).tolist() == [0, 5, 9]
 
 
 def test_an_assertion_in_a_helper_has_its_message_and_line():
@@ -348,7 +349,7 @@ def test_an_assertion_in_a_helper_has_its_message_and_line():
             out[t] = checked(x[t], 3)
         return out
 
-    run = interpreted(copy)
+    run = untuned(copy)
     with pytest.raises(exc.AssertionFailed, match=r"the limit is 3, and \.\.\. passes it") as caught:
         run(torch.arange(5.0))
     assert "assert values < limit" in caught.value.location.text
@@ -370,7 +371,7 @@ def test_single_dispatch():
             out[t] = scaled(x[t]) + scaled(n)
         return out
 
-    x, run = randn(5), interpreted(apply)
+    x, run = randn(5), untuned(apply)
     with _debug.engine("interpreter"):
         check(run(x, 1), x * 2 + 101)
         scaled.register(int, lambda value: -value)
@@ -395,3 +396,24 @@ def test_no_grad_in_a_helper_detaches():
 
     (trace,) = _debug.traces(apply, [randn(5)])
     assert trace.kernel.whole_text().count("detach") == 2
+
+
+@pytest.mark.parametrize(
+    "expression", [" + ".join(["v"] * 600), "v" + ".add(1)" * 195], ids=["sum", "methods"]
+)
+def test_a_long_expression_compiles_in_a_helper_and_meets_a_limit_in_a_kernel(expression, tmp_path):
+    lines = ["import ferrion.language as hl", "def helper(v):", f"    return {expression}"]
+    for name, value in [("direct", expression), ("indirect", "helper(v)")]:
+        lines += [
+            f"def {name}(x):",
+            "    for t in hl.tile(x.size(0)):",
+            "        v = x[t]",
+            f"        x[t] = {value}",
+        ]
+    (file := tmp_path / "long.py").write_text("\n".join(lines))
+    module, x = runpy.run_path(str(file)), torch.ones(3)
+    with _debug.engine("interpreter"):
+        with pytest.raises(exc.LimitExceeded, match="statements"):
+            untuned(module["direct"])(x)
+        untuned(module["indirect"])(x)
+    check(x, module["helper"](torch.ones(3)))

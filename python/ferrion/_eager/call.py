@@ -41,7 +41,7 @@ def eager_host(
     """`host`, whose root loops run eagerly in an ordinary call. `config` is for those without a trace."""
 
     def run(call: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_ordinary = isinstance(call, _native.Call)
+        is_ordinary = hasattr(call, "launch_by")
         return host(_Call(call, roots, options, config) if is_ordinary else call, *args, **kwargs)
 
     return run

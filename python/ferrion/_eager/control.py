@@ -145,7 +145,7 @@ class EagerControl(Control):
 
     def _helper(self, function: FunctionType) -> FunctionType:
         """A copy that runs the rewritten code, on the function's own cells."""
-        if function.__builtins__ is self.builtins:
+        if function.__globals__.get("__builtins__") is self.builtins:
             return function
         if function not in self._helpers:
             try:

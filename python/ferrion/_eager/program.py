@@ -33,7 +33,7 @@ class Copies:
             return tensor
         storage = tensor.untyped_storage()
         if storage._cdata not in self._storages:
-            self._storages[storage._cdata] = storage, storage.cpu()
+            self._storages[storage._cdata] = storage, storage.cpu()  # type: ignore[no-untyped-call]
         view = torch.empty(0, dtype=tensor.dtype, device="cpu")
         return view.set_(
             self._storages[storage._cdata][1], tensor.storage_offset(), tensor.shape, tensor.stride()

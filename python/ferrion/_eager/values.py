@@ -94,7 +94,7 @@ class RealScalar(_Real, Scalar):
         return self.plain
 
 
-class RealBlock(_Real, Block, torch.Tensor):  # type: ignore[misc]
+class RealBlock(_Real, Block, torch.Tensor):  # type: ignore[misc,override]
     __hash__ = object.__hash__
 
     def __getattribute__(self, name: str) -> Any:

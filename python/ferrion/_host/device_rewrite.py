@@ -294,7 +294,9 @@ class _Rewriter:
         may_end = bool(jumps_out_of(node.body) - {ast.Continue})
         name, item = f"{PREFIX}open{self._depth}", f"{PREFIX}item{self._depth}"
         if isinstance(node, ast.While):
-            opening = at(_control("while_loop", join, thunk(self._expressions.visit(node.test))), node.test)
+            opening: ast.expr = at(
+                _control("while_loop", join, thunk(self._expressions.visit(node.test))), node.test
+            )
             checks, binding = [], []
         else:
             opening, names = at(self._items(join, node.iter), node.iter), bound_by([node.target])

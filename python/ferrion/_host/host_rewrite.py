@@ -126,7 +126,11 @@ class HostRewriter(ast.NodeTransformer):
     def _check_structure(self) -> None:
         body = self._definition.body
         for statement in body:
-            if not (self._is_root(statement) or self._is_barrier(statement) or isinstance(statement, ast.FunctionDef)):
+            if not (
+                self._is_root(statement)
+                or self._is_barrier(statement)
+                or isinstance(statement, ast.FunctionDef)
+            ):
                 for node in ast.walk(statement):
                     self._check_host_node(node)
         roots = [index for index, statement in enumerate(body) if self._is_root(statement)]

@@ -195,7 +195,9 @@ class Control(Expressions):
 
     def _range(self, scope: Scope, join: Join, *bounds: Any) -> Any:
         path, lessons = self.path(), self._lessons
-        examples = [builder().example(each.value) if isinstance(each, Scalar) else each for each in bounds]
+        examples: list[Any] = [
+            builder().example(each.value) if isinstance(each, Scalar) else each for each in bounds
+        ]
         is_known = not any(each is None or is_run_time(each) for each in examples)
         turns = range(*examples) if is_known else None
         is_short = turns is not None and not any(map(is_run_time, bounds)) and not turns[_SHORT_RANGE:]

@@ -40,7 +40,7 @@ class _Drawn(threading.local):
 
     def draw(self, inputs: object) -> None:
         """They are drawn on the device, so that each replay of a CUDA graph gets new ones."""
-        generator = self._generator and follow(self._generator, inputs)
+        generator = None if self._generator is None else follow(self._generator, inputs)
         # Helion discards a first draw. Doing the same gives its numbers for the same `torch.manual_seed`.
         for _ in range(1 if generator else 2):
             self.latest = torch.randint(
@@ -71,7 +71,7 @@ class Seeds:
     def next(self, generator: object) -> Any:
         if generator is not None and not isinstance(generator, HostGenerator):
             raise exc.Untraceable("device code makes its own generator", "Make it before the loop.")
-        key = generator and generator.path
+        key = None if generator is None else generator.path
         count = self._lessons.seeds.setdefault(key, 1)
         if key not in self._sources:
             with torch._C.DisableTorchFunction():
@@ -86,7 +86,7 @@ class Seeds:
     def added_to(self, trace: Trace) -> Trace:
         counts = self._lessons.seeds
         if more := {key: each.calls for key, each in self._sources.items() if each.calls > counts[key]}:
-            counts |= more
+            counts.update(more.items())
             raise Retrace
         sources = [each.drawn for each in self._sources.values()]
 
