@@ -5,11 +5,13 @@ import math
 from .case import Case
 from .generator import Generator
 from .gradients import for_gradients
+from .irregular import Irregular
 from .products import Products
 
 
 def generate(seed, gradients=False):
-    generator = (Products if seed % 3 == 2 else Generator)(seed)
+    is_irregular = seed % 6 == 5 and not gradients
+    generator = (Irregular if is_irregular else Products if seed % 3 == 2 else Generator)(seed)
     lines = generator.kernel()
     settings = {"static_shapes": generator.chance(0.75)}
     if generator.chance(0.2):

@@ -74,6 +74,8 @@ def random_config(default, rng, has_dot):
         "whole_programs": [0, 1, 2, 5],
         "pid_type": ["flat", "persistent_blocked", "persistent_interleaved"],
         "l2_groupings": [[2], [3], [8]],
+        "gpu_blocks_per_program": [1, 1, 1, 2, 4],
+        "gpu_early_start": [0, 1, 1],
         "gpu_cluster": [1, 2],
         "gpu_skew": [0, 1],
         "gpu_ping_pong": [0, 1],
