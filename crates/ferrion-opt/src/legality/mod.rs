@@ -4,6 +4,7 @@
 //! covers its whole range, or divides it. The tuner is then held to such sizes, and a config with others is
 //! refused; what no size cures is refused at once. `repeats` says why results may differ from run to run.
 
+mod collisions;
 mod extent;
 mod meetings;
 mod probe;
@@ -11,6 +12,8 @@ mod repeats;
 mod rules;
 mod tiles;
 mod touch;
+
+pub use collisions::collision_checks;
 
 use crate::analysis::{Uses, written_alias_sets};
 use ferrion_ir::builder::Builder;
