@@ -131,7 +131,9 @@ def _start_pool(world):
     context, folder = multiprocessing.get_context("forkserver"), tempfile.TemporaryDirectory()
     # Importing the compiler starts CUDA's driver, which no forked process can then use.
     compiler = ["torch._inductor.compile_fx"] * (DEVICE == "cpu")
-    context.set_forkserver_preload(["pytest", "ferrion.collectives", "torch.distributed._symmetric_memory", *compiler])
+    context.set_forkserver_preload(
+        ["pytest", "ferrion.collectives", "torch.distributed._symmetric_memory", *compiler]
+    )
     pipes, processes = [], []
     for rank in range(world):
         ours, theirs = context.Pipe()

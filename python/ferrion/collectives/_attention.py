@@ -28,6 +28,10 @@ def _length_class(x: Tensor, *_others: object) -> object:
     return (x.size(0) * x.size(1)).bit_length(), x.size(2).bit_length(), x.size(3)
 
 
+def _topic(action: str, is_causal: bool) -> str:
+    return f"{action} {'with' if is_causal else 'without'} a causal mask"
+
+
 def _scores(queries: Any, keys: Any, rows: Any, columns: Any, scale: Any, is_causal: bool) -> Any:
     """In powers of two."""
     scores = hl.dot(queries, keys.T, out_dtype=wide(queries.dtype)) * (scale * _LOG2_E)
@@ -129,7 +133,7 @@ def _ring_attention_backward(ranks: Group, *arguments: Any) -> tuple[Tensor, ...
             add_key_value_gradients(of_k, of_v, (their_q, *theirs), k, v, scale, is_masked)
 
     if gradient.numel():
-        around_the_ring(ranks, tensors, workspace, use)
+        around_the_ring(ranks, _topic("to differentiate attention", is_causal), tensors, workspace, use)
     return tuple(each.to(q.dtype) for each in (of_q, of_k, of_v))
 
 
@@ -160,7 +164,14 @@ def _ring_attention(
         attend(out, lse, q, keys, values, scale, is_causal and source == ranks.rank)
 
     if out.numel():
-        around_the_ring(ranks, [k, v], workspace, use, lambda source: not is_causal or source <= ranks.rank)
+        around_the_ring(
+            ranks,
+            _topic("to attend", is_causal),
+            [k, v],
+            workspace,
+            use,
+            lambda source: not is_causal or source <= ranks.rank,
+        )
     return out.to(q.dtype), lse
 
 

@@ -73,6 +73,7 @@ def published(
 
 def around_the_ring(
     group: Group,
+    topic: str,
     tensors: Sequence[torch.Tensor],
     workspace: torch.Tensor | None,
     use: Callable[..., None],
@@ -83,7 +84,7 @@ def around_the_ring(
     """
     sources = [(group.rank - step) % group.size for step in range(group.size)]
     if not is_mapped(group, tensors[0].device, workspace):
-        _network.agree(group, "to pass tensors around", *tensors)
+        _network.agree(group, topic, *tensors)
         own = held = [each.contiguous() for each in tensors]
         for step, source in enumerate(sources, 1):
             to, by = [(group.rank + step) % group.size], sources[step : step + 1]
@@ -95,7 +96,7 @@ def around_the_ring(
             held = [inbox[0] for inbox, _ in coming]
         return
     fetcher, sources = Fetcher(group, tensors[0].device), list(filter(is_wanted, sources))
-    with published(group, "to pass tensors around", tensors, workspace) as buffers:
+    with published(group, topic, tensors, workspace) as buffers:
         held = [parts[group.rank] for parts in buffers]
         for step, source in enumerate(sources, 1):
             following = theirs = [parts[rank] for rank in sources[step : step + 1] for parts in buffers]

@@ -16,6 +16,7 @@ from .. import language as hl
 from .._kernel import kernel
 from .._ranks.group import Group
 from .._trace.remote import require_capacity, require_expert
+from . import _network
 from ._choice import is_mapped
 from ._copies import published
 from ._mapped import size_class, total, wide
@@ -101,8 +102,15 @@ def _route(
     ranks: Group, choices: Tensor, experts: int, capacity: int | None, workspace: Workspace
 ) -> Routing:
     routing = _empty_routing(ranks, choices, experts, capacity)
-    everyones, counts = stacked(ranks, choices, workspace).view(-1), routing.counts.new_empty(experts)
     if choices.numel():
+        topic = f"to route tokens among {experts} experts, with a capacity of {len(routing.origins)}"
+        if is_mapped(ranks, choices.device, workspace):
+            with published(ranks, topic, [choices], workspace) as (parts,):
+                everyones = torch.cat(parts).view(-1)
+        else:
+            _network.agree(ranks, topic, choices)
+            everyones = stacked(ranks, choices, workspace).view(-1)
+        counts = routing.counts.new_empty(experts)
         count_choices(everyones, counts)
         assign_rows(everyones, counts, routing._replace(places=routing.places.view(-1)), ranks.name)
     return routing
