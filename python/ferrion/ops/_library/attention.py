@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ... import language as hl
 from .._declined import require
-from .common import Block, Constant, dynamic, operator, require_floats, size_class, widen, widened
+from .common import Block, Constant, dynamic, operator, require_floats, widen, widened
 from .layout import broadcast_strides
 from .reductions import add_up
 
@@ -104,7 +104,7 @@ def _gained(block: Block, dropout: Any) -> Block:
 @dynamic
 def _attend(
     out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, scoring: Any, spans: Any, length: Constant,
-    is_causal: Constant, is_exact: Constant, _class: hl.constexpr,
+    is_causal: Constant, is_exact: Constant
 ) -> None:  # fmt: skip
     sharing, dtype = q.size(1) // k.size(1), lse.dtype
     for batches, heads, rows in hl.tile(lse.size(), block_size=[1, 1, length]):
@@ -145,7 +145,7 @@ def _slopes(
 @dynamic
 def _query_gradient(
     out: Tensor, of_mask: Any, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: Any, spans: Any,
-    length: Constant, is_causal: Constant, is_exact: Constant, _class: hl.constexpr,
+    length: Constant, is_causal: Constant, is_exact: Constant
 ) -> None:  # fmt: skip
     sharing, scoring = out.size(1) // k.size(1), saved[2]
     for batches, heads, rows in hl.tile(out.shape[:3], block_size=[1, 1, length]):
@@ -171,7 +171,7 @@ def _query_gradient(
 @dynamic
 def _key_value_gradients(
     of_keys: Tensor, of_values: Tensor, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: Any, spans: Any,
-    length: Constant, is_causal: Constant, is_exact: Constant, _class: hl.constexpr,
+    length: Constant, is_causal: Constant, is_exact: Constant
 ) -> None:  # fmt: skip
     """The scores are flipped, so that each product's left operand is the one that was just computed."""
     sharing, scoring = q.size(1) // k.size(1), saved[2]
@@ -202,8 +202,7 @@ def attend(
     spans: Spans | None = None, is_exact: bool = False,
 ) -> None:  # fmt: skip
     """The scale is positive. With `spans`, nothing is causal."""
-    classes = size_class(q.size(2), k.size(2))
-    _attend(out, lse, q, k, v, scoring, *(spans or (None, None)), is_causal, is_exact, classes)
+    _attend(out, lse, q, k, v, scoring, *(spans or (None, None)), is_causal, is_exact)
 
 
 def attend_backward(
@@ -214,8 +213,7 @@ def attend_backward(
     """`outs` are for `q`, `k`, `v` and the scores, and `spans` for tiles of queries and of keys."""
     along = q.new_empty(q.shape[:3], dtype=widened(q.dtype))
     add_up(lambda grad, out: widen(grad) * out, (along,), (grad, out), (3,))
-    operands = grad, q, k, v, (lse, along, scoring)
-    options = is_causal, is_exact, size_class(q.size(2), k.size(2))
+    operands, options = (grad, q, k, v, (lse, along, scoring)), (is_causal, is_exact)
     of_rows, of_columns = spans or ((None, None), (None, None))
     _query_gradient(outs[0], outs[3], *operands, *of_rows, *options)
     _key_value_gradients(outs[1], outs[2], *operands, *of_columns, *options)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -57,7 +57,7 @@ graph = _Graph()
 
 
 class LibraryKernel:
-    """It has a last parameter for `size_class`, which only selects among its configs."""
+    """It has dynamic shapes, and takes the cost model's configs."""
 
     def __init__(self, fn: Callable[..., None], precision: str = "ieee") -> None:
         self.fn, self._precision = fn, precision
@@ -84,21 +84,6 @@ class ProductKernel:
     def like(self, x: Tensor, settings: Any = torch.backends.cuda.matmul) -> LibraryKernel:
         may_round = x.dtype is torch.float32 and x.is_cuda and settings.fp32_precision == "tf32"
         return self._fast if may_round else self._exact
-
-
-def size_class(*sizes: int) -> int:
-    """The cost model picks a config for the first sizes that it meets, so unlike sizes get their own."""
-    code = 0
-    for size in () if graph.run else sizes:
-        code = code * 5 + (size > 32) + (size > 512) + (size > 8192) + (size > 1 << 19)
-    return code
-
-
-def shape_class(like: Tensor, *sizes: int) -> Hashable:
-    """For products and sums, whose best tile on a GPU follows the sizes closely."""
-    return (
-        tuple([size.bit_length() for size in sizes]) if like.is_cuda and not graph.run else size_class(*sizes)
-    )
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:

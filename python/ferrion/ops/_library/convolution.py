@@ -27,19 +27,16 @@ from .common import (
     operator,
     per_dim,
     require_floats,
-    shape_class,
-    size_class,
     widen,
     widened,
 )
 from .copies import constant_pad_nd
 from .elementwise import copy, fill, reshape
-from .products import PROGRAMS, multiply_batches, tile_count
+from .products import multiply_batches
 from .reductions import add_up
 
 _SETTINGS: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
 _RUNS = (64, 32, 16)
-_LEAST_PIXELS = 256
 _MOST_UNFOLDED = 1 << 28
 
 
@@ -101,14 +98,7 @@ def _patches(
 
 @ProductKernel
 def _slide(
-    out: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    bias: Any,
-    grid: Any,
-    window: Any,
-    spread: hl.constexpr,
-    _class: hl.constexpr,
+    out: Tensor, x: Tensor, weight: Tensor, bias: Any, grid: Any, window: Any, spread: hl.constexpr
 ) -> None:
     channels = x.size(1) // weight.size(0)
     for images, groups, filters, pixels in hl.tile(out.size(), block_size=[1, 1, None, None]):
@@ -123,22 +113,29 @@ def _slide(
 
 
 @ProductKernel
-def _correlate(out: Tensor, grad: Tensor, x: Tensor, grid: Any, window: Any, _class: hl.constexpr) -> None:
-    channels, share = x.size(1) // out.size(1), -(-x.size(0) // out.size(0))
-    for parts, groups, filters, taps in hl.tile(out.size(), block_size=[1, 1, None, None]):
-        part, group = parts.begin, groups.begin
-        product = hl.zeros([filters, taps], widened(x.dtype))
-        for image in range(part * share, min((part + 1) * share, x.size(0))):
+def _correlate(out: Tensor, grad: Tensor, x: Tensor, grid: Any, window: Any) -> None:
+    channels = x.size(1) // out.size(0)
+    for groups, filters, taps in hl.tile(out.size(), block_size=[1, None, None]):
+        group, product = groups.begin, hl.zeros([filters, taps], widened(x.dtype))
+        for image in range(x.size(0)):
             for pixels in hl.tile(grad.size(3)):
                 patches = _patches(x, image, group * channels, taps, pixels, grid, window, None)
                 product = hl.dot(grad[image, group, filters, pixels], patches.T, acc=product)
-        out[part, group, filters, taps] = product
+        out[group, filters, taps] = product
+
+
+@ProductKernel
+def _correlate_unfolded(out: Tensor, grad: Tensor, patches: Tensor) -> None:
+    for filters, taps in hl.tile(out.size()):
+        product = hl.zeros([filters, taps], widened(out.dtype))
+        for image in range(grad.size(0)):
+            for pixels in hl.tile(grad.size(2)):
+                product = hl.dot(grad[image, filters, pixels], patches[image, taps, pixels].T, acc=product)
+        out[filters, taps] = product
 
 
 @dynamic
-def _tabulate(
-    out: Tensor, grid: Any, extents: Any, window: Constant, spread: hl.constexpr, _class: hl.constexpr
-) -> None:
+def _tabulate(out: Tensor, grid: Any, extents: Any, window: Constant, spread: hl.constexpr) -> None:
     for pixels in hl.tile(out.size(1)):
         image, *centres = _unravel(pixels.index, grid)
         for tap in range(out.size(0)):
@@ -150,7 +147,7 @@ def _table(x: Tensor, grid: Shape, window: _Window, spread: Shape | None) -> Ten
     """The pixel of `x` that each tap reads for each pixel of `grid`, counted through the batch, or -1."""
     dtype = torch.int32 if x.numel() < 1 << 31 else torch.int64
     out = x.new_empty((math.prod(window.size), x.size(0) * math.prod(grid)), dtype=dtype)
-    _tabulate(out, grid, tuple(x.shape[2:]), window, spread, size_class(out.numel()))
+    _tabulate(out, grid, tuple(x.shape[2:]), window, spread)
     return out
 
 
@@ -160,9 +157,7 @@ def _rows(x: Any, rows: Block, group: Any, run: Any) -> Block:
 
 
 @ProductKernel
-def _slide_rows(
-    out: Tensor, x: Tensor, table: Tensor, weight: Tensor, bias: Any, _class: hl.constexpr
-) -> None:
+def _slide_rows(out: Tensor, x: Tensor, table: Tensor, weight: Tensor, bias: Any) -> None:
     hl.specialize(x.size(3))
     for groups, pixels, filters in hl.tile(out.size(), block_size=[1, None, None]):
         group, runs = groups.begin, x.size(2)
@@ -174,17 +169,15 @@ def _slide_rows(
 
 
 @ProductKernel
-def _correlate_rows(
-    out: Tensor, grad: Tensor, x: Tensor, table: Tensor, steps: int, _class: hl.constexpr
-) -> None:
+def _correlate_rows(out: Tensor, grad: Tensor, x: Tensor, table: Tensor) -> None:
     run = hl.specialize(x.size(3))
-    for parts, groups, turns, filters in hl.tile(out.shape[:4], block_size=[1, 1, 1, None]):
-        first, group, turn, runs = parts.begin * steps * _LEAST_PIXELS, groups.begin, turns.begin, x.size(2)
-        product = hl.zeros([filters, run], out.dtype)
-        for pixels in hl.tile(first, min(first + steps * _LEAST_PIXELS, grad.size(0))):
+    for groups, turns, filters in hl.tile(out.shape[:3], block_size=[1, 1, None]):
+        group, turn, runs = groups.begin, turns.begin, x.size(2)
+        product = hl.zeros([filters, run], widened(out.dtype))
+        for pixels in hl.tile(grad.size(0)):
             patches = _rows(x, table[turn // runs, pixels], group, turn % runs)
             product = hl.dot(grad[pixels, group, filters].T, patches, acc=product)
-        out[parts.begin, group, turn, filters, :] = product
+        out[group, turn, filters, :] = product
 
 
 def _run_of(channels: int) -> int:
@@ -233,57 +226,49 @@ def _convolve(
     weight, bias = torch.unflatten(weight, 0, (groups, -1)), None if bias is None else bias.view(groups, -1)
     weight, spread = (weight.transpose(1, 2), window.stride) if transposed else (weight, None)
     target, grid = out.view(images, groups, filters, pixels), tuple(out.shape[2:])
-    classes = shape_class(x, images * pixels, filters, pixels, weight.numel() // filters)
     if groups == 1 and window.is_one_pixel() and x.shape[2:] == grid:
         a, b = reshape(weight, 1, filters, -1), reshape(x, images, -1, pixels)
-        multiply_batches.like(x, _SETTINGS)(target[:, 0], a, b, None if bias is None else bias[0], classes)
+        multiply_batches.like(x, _SETTINGS)(target[:, 0], a, b, None if bias is None else bias[0])
     elif run := _run_of(weight.size(2)):
         rows = _channels_last(x).view(-1, groups, weight.size(2) // run, run)
         weight = _channels_last(weight, 2).view(groups, filters, -1, run)
         last = out.movedim(1, -1)
         result = last if last.is_contiguous() else out.new_empty(last.shape)
         target, table = result.view(-1, groups, filters).transpose(0, 1), _table(x, grid, window, spread)
-        _slide_rows.like(x, _SETTINGS)(target, rows, table, weight, bias, classes)
+        _slide_rows.like(x, _SETTINGS)(target, rows, table, weight, bias)
         if result is not last:
             copy(last, result)
     elif not transposed and _can_unfold(x, grid, window, groups):
         a = _with_aligned_rows(x, 1, filters, weight.numel() // filters)
         copy(a.view(weight.shape), weight)
         b = _unfolded(x, grid, window)
-        multiply_batches.like(x, _SETTINGS)(target[:, 0], a, b, None if bias is None else bias[0], classes)
+        multiply_batches.like(x, _SETTINGS)(target[:, 0], a, b, None if bias is None else bias[0])
     else:
         weight = reshape(weight, groups, filters, -1)
-        _slide.like(x, _SETTINGS)(target, x, weight, bias, grid, window, spread, classes)
+        _slide.like(x, _SETTINGS)(target, x, weight, bias, grid, window, spread)
     return out
 
 
-def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, window: _Window, groups: int) -> Tensor:
-    out = weight.new_empty(weight.shape)
+def _weight_gradient(out: Tensor, grad: Tensor, x: Tensor, window: _Window, groups: int) -> Tensor:
     if not grad.numel() or not x.numel():
         return fill(out, 0)
-    filters, channels, taps = weight.size(0) // groups, weight.size(1), math.prod(window.size)
-    pixels, grid, programs = grad.numel() // grad.size(1), tuple(grad.shape[2:]), 2 * PROGRAMS[x.device.type]
-    dtype, classes = widened(out.dtype), shape_class(x, filters, channels * taps, pixels)
-    if run := _run_of(channels):
-        run, turns = (128, taps * channels // 128) if channels % 128 == 0 else (run, taps * channels // run)
-        parts = max(min(programs // (groups * turns * tile_count(filters, run)), pixels // _LEAST_PIXELS), 1)
-        sums = out.new_empty((parts, groups, turns, filters, run), dtype=dtype)
+    filters, channels, grid = out.size(0) // groups, out.size(1), tuple(grad.shape[2:])
+    run = 128 if channels % 128 == 0 else _run_of(channels)
+    laid = out.movedim(1, -1) if run else out
+    sums = laid if laid.is_contiguous() else out.new_empty(laid.shape)
+    if run:
         slopes = _channels_last(grad).view(-1, groups, filters)
         rows, table = _channels_last(x).view(-1, groups, channels // run, run), _table(x, grid, window, None)
-        _correlate_rows.like(x, _SETTINGS)(
-            sums, slopes, rows, table, -(-pixels // (parts * _LEAST_PIXELS)), classes
-        )
-        sums = torch.unflatten(sums, 2, (taps, -1)).permute(0, 1, 4, 3, 5, 2)
-    elif _can_unfold(x, grid, window, groups) and x.size(0) * out.numel() <= _MOST_UNFOLDED // 4:
-        sums = out.new_empty((x.size(0), filters, channels * taps), dtype=dtype)
+        target = sums.view(groups, filters, -1, run).transpose(1, 2)
+        _correlate_rows.like(x, _SETTINGS)(target, slopes, rows, table)
+    elif _can_unfold(x, grid, window, groups):
         slopes, patches = reshape(grad, x.size(0), filters, -1), _unfolded(x, grid, window)
-        multiply_batches.like(x, _SETTINGS)(sums, slopes, patches.transpose(1, 2), None, classes)
+        _correlate_unfolded.like(x, _SETTINGS)(sums.view(filters, -1), slopes, patches)
     else:
-        parts = max(min(programs // (groups * tile_count(filters, channels * taps)), x.size(0)), 1)
-        sums = out.new_empty((parts, groups, filters, channels * taps), dtype=dtype)
         slopes = reshape(grad, x.size(0), groups, filters, -1)
-        _correlate.like(x, _SETTINGS)(sums, slopes, x, grid, window, classes)
-    add_up(lambda part: part, (out,), (sums,), (0,))
+        _correlate.like(x, _SETTINGS)(sums.view(groups, filters, -1), slopes, x, grid, window)
+    if sums is not laid:
+        copy(laid, sums)
     return out
 
 
@@ -359,9 +344,8 @@ def convolution_backward(
         _convolve(grad_input, grad_output, weight, None, window, groups, not transposed)
     if output_mask[1]:
         small, large = (input, grad_output) if transposed else (grad_output, input)
-        grad_weight = _weight_gradient(small, large, weight, window, groups)
-        if channels_last:
-            grad_weight = copy(empty_image(weight, weight.shape, True), grad_weight)
+        grad_weight = empty_image(weight, weight.shape, channels_last)
+        _weight_gradient(grad_weight, small, large, window, groups)
     if output_mask[2]:
         grad_bias = input.new_empty(shape[1])
         add_up(lambda grad: grad, (grad_bias,), (grad_output,), (0, *range(2, len(shape))))

@@ -21,7 +21,6 @@ from .common import (
     empty_image,
     is_channels_last,
     operator,
-    size_class,
     wrap_dim,
 )
 from .elementwise import copy, fill
@@ -173,7 +172,7 @@ def scalar_tensor(s: Number, **options: Any) -> Tensor:
 
 
 @dynamic
-def _count(out: Tensor, _class: hl.constexpr) -> None:
+def _count(out: Tensor) -> None:
     for tile in hl.tile(out.size(0)):
         out[tile] = tile.index
 
@@ -185,12 +184,12 @@ def arange(end: Number, *, dtype: torch.dtype | None = None, **options: Any) -> 
     require(dtype in FLOATS or (dtype in NUMBERS and end == int(end)), "a whole end for integers")
     out = torch.empty(math.ceil(end), dtype=dtype, **_checked(options))
     if end:
-        _count(out, size_class(out.numel()))
+        _count(out)
     return out
 
 
 @dynamic
-def _draw(out: Tensor, quarter: int, seed: Tensor, p: float, _class: hl.constexpr) -> None:
+def _draw(out: Tensor, quarter: int, seed: Tensor, p: float) -> None:
     for tile in hl.tile(quarter):
         for part, uniform in enumerate(hl.rand4x(seed[0], tile.index)):
             at = tile.index + part * quarter
@@ -203,7 +202,7 @@ def bernoulli_(self: Tensor, p: float = 0.5, *, generator: torch.Generator | Non
     if count := self.numel():
         seed = self.new_empty(1, dtype=torch.int64).random_(generator=generator)
         out = self if self.is_contiguous() else self.new_empty(self.shape)
-        _draw(out.view(-1), -(-count // 4), seed, float(p), size_class(count))
+        _draw(out.view(-1), -(-count // 4), seed, float(p))
         if out is not self:
             copy(self, out)
     return self

@@ -13,7 +13,7 @@ from torch import Tensor
 from ... import language as hl
 from .._declined import require
 from . import layout
-from .common import DTYPES, FLOATS, Block, Number, Shape, dynamic, graph, size_class, widened
+from .common import DTYPES, FLOATS, Block, Number, Shape, dynamic, graph, widened
 
 Formula = Callable[..., Any]
 Operand = Tensor | Number | None
@@ -55,7 +55,7 @@ def assign(outs: Sequence[Tensor | None], results: Any) -> None:
 
 
 @dynamic
-def _map(formula: Formula, outs: Any, operands: Any, casts: Any, _class: hl.constexpr) -> None:
+def _map(formula: Formula, outs: Any, operands: Any, casts: Any) -> None:
     for tile in hl.tile(outs[0].size()):
         store(outs, tile, formula(*[_load(x, tile, cast) for x, cast in zip(operands, casts, strict=True)]))
 
@@ -74,7 +74,6 @@ class Views(NamedTuple):
     """`None` for what is passed as it is."""
     on_host: tuple[int, ...]
     """The positions of the CPU's scalar tensors among a GPU's operands."""
-    size_class: int
 
     def of(self, operands: Sequence[Any]) -> list[Any]:
         shape = self.shape
@@ -103,8 +102,7 @@ def _views(facts: Facts, results: int) -> Views:
     order = layout.memory_order(shape, [strides[0]])
     sizes, steps = layout.collapse(shape, list(strides.values()), order)
     needed = {at: step for at, step in zip(strides, steps, strict=True) if facts[at][:2] != (sizes, step)}
-    classes = size_class(math.prod(sizes), min(sizes[-1], 513))
-    return Views(sizes, tuple(map(needed.get, range(len(facts)))), tuple(on_host), classes)
+    return Views(sizes, tuple(map(needed.get, range(len(facts)))), tuple(on_host))
 
 
 def apply(formula: Formula, outs: Sequence[Tensor | None], *operands: Operand) -> None:
@@ -115,7 +113,7 @@ def apply(formula: Formula, outs: Sequence[Tensor | None], *operands: Operand) -
     plan = _views(facts_of(everything), count)
     if 0 not in plan.shape:
         views = plan.of(everything)
-        _map(formula, views[:count], views[count:], ((),) * len(operands), plan.size_class)
+        _map(formula, views[:count], views[count:], ((),) * len(operands))
 
 
 def fill(out: Tensor, value: Number) -> Tensor:
@@ -145,7 +143,7 @@ def reshape(x: Tensor, *shape: int) -> Tensor:
     if not x.is_contiguous():
         try:
             return x.view(shape)
-        except RuntimeError:
+        except (RuntimeError, ValueError):  # A fake tensor raises the second.
             x = copy(x.new_empty(x.shape), x)
     return x.view(shape)
 
@@ -216,7 +214,7 @@ class Pointwise:
             require(operands[position] in _INT64, "an int of 64 bits")
         if 0 not in plan.shape:
             views = plan.views.of((out, *operands))
-            _map(self._formula, views[:1], views[1:], plan.casts, plan.views.size_class)
+            _map(self._formula, views[:1], views[1:], plan.casts)
         return out
 
     def _make_plan(self, facts: Facts, target: int | None, default: torch.dtype) -> _Plan:

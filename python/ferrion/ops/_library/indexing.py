@@ -22,7 +22,6 @@ from .common import (
     Shape,
     dynamic,
     operator,
-    size_class,
     widen,
     widened,
     wrap_dim,
@@ -40,7 +39,7 @@ def _require_positions(x: Tensor, index: Tensor) -> None:
 
 
 @dynamic
-def _select(out: Tensor, x: Tensor, index: Tensor, alarm: Any, wraps: Constant, _class: hl.constexpr) -> None:
+def _select(out: Tensor, x: Tensor, index: Tensor, alarm: Any, wraps: Constant) -> None:
     for before, chosen, after in hl.tile(out.size()):
         out[before, chosen, after] = x[before, in_range(index[chosen], x.size(1), alarm, wraps), after]
 
@@ -52,8 +51,7 @@ def _select_along(x: Tensor, dim: int, index: Tensor, wraps: bool = False) -> Te
     out = x.new_empty((*x.shape[:dim], *index.shape, *x.shape[dim + 1 :]))
     if out.numel():
         before, after, alarm = math.prod(x.shape[:dim]), math.prod(x.shape[dim + 1 :]), new_alarm(x)
-        source, classes = reshape(x, before, -1, after), size_class(before, index.numel(), after)
-        _select(out.view(before, -1, after), source, reshape(index, -1), alarm, wraps, classes)
+        _select(out.view(before, -1, after), reshape(x, before, -1, after), reshape(index, -1), alarm, wraps)
         require_quiet(alarm)
     return out
 
@@ -80,9 +78,7 @@ def embedding(
 
 
 @dynamic
-def _add_rows(
-    out: Tensor, grad: Any, index: Tensor, counts: Any, skipped: int, alarm: Any, _class: hl.constexpr
-) -> None:
+def _add_rows(out: Tensor, grad: Any, index: Tensor, counts: Any, skipped: int, alarm: Any) -> None:
     for rows, columns in hl.tile([index.size(0), out.size(1)]):
         at = in_range(index[rows], out.size(0), alarm)
         terms = hl.full([rows, columns], 1, out.dtype) if grad is None else widen(grad[rows, columns])
@@ -105,9 +101,9 @@ def embedding_backward(
         indices, counts = reshape(indices, -1), None
         if scale_grad_by_freq:
             counts = fill(out.new_empty((num_weights, 1)), 0)
-            _add_rows(counts, None, indices, None, -1, alarm, size_class(rows, 1))
+            _add_rows(counts, None, indices, None, -1, alarm)
         grad = reshape(grad_output, rows, width)
-        _add_rows(out, grad, indices, counts, padding_idx, alarm, size_class(rows, width))
+        _add_rows(out, grad, indices, counts, padding_idx, alarm)
     require_quiet(alarm)
     return out if dtype is grad_output.dtype else copy(grad_output.new_empty(out.shape), out)
 
@@ -128,14 +124,7 @@ def _offsets(tiles: Any, steps: Any, indices: Any, bounds: Any, wraps: bool, ala
 
 @dynamic
 def _move(
-    dense: Tensor,
-    flat: Tensor,
-    steps: Any,
-    indices: Any,
-    bounds: Any,
-    alarm: Any,
-    action: str,
-    _class: hl.constexpr,
+    dense: Tensor, flat: Tensor, steps: Any, indices: Any, bounds: Any, alarm: Any, action: str
 ) -> None:
     for tiles in hl.tile(dense.size()):
         at = _offsets(tiles, steps, indices, bounds, action != "gather", alarm)
@@ -163,7 +152,7 @@ def _transfer(action: str, dense: Tensor, x: Tensor, steps: Shape, indices: dict
         strides[1],
         [index.as_strided(sizes, step) for index, step in zip(indices.values(), strides[2:], strict=True)],
         [(x.size(dim), x.stride(dim)) for dim in indices],
-        alarm, action, size_class(dense.numel()),
+        alarm, action
     )  # fmt: skip
     require_quiet(alarm)
 
@@ -182,7 +171,7 @@ def gather(self: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) 
 
 
 @dynamic
-def _list_true(outs: Any, mask: Tensor, ranks: Tensor, shape: Any, _class: hl.constexpr) -> None:
+def _list_true(outs: Any, mask: Tensor, ranks: Tensor, shape: Any) -> None:
     for tile in hl.tile(mask.size(0)):
         rest = tile.index
         for out, size in zip(outs[::-1], shape[::-1], strict=True):
@@ -197,7 +186,7 @@ def _nonzero(mask: Tensor) -> list[Tensor]:
     count = int(ranks[-1].item()) if mask.numel() else 0
     outs = [ranks.new_empty(count) for _ in mask.shape]
     if count:
-        _list_true(outs, flat, ranks, tuple(mask.shape), size_class(mask.numel()))
+        _list_true(outs, flat, ranks, tuple(mask.shape))
     return outs
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from ... import language as hl
 from .._declined import require
 from .bounds import in_range, new_alarm, require_quiet
-from .common import Block, dynamic, operator, require_floats, size_class, widen, widened
+from .common import Block, dynamic, operator, require_floats, widen, widened
 from .elementwise import fill
 
 _NONE, _MEAN, _SUM = range(3)
@@ -32,23 +32,14 @@ def _losses(x: Any, rows: Any, target: Any, weight: Any, ignored: Any, alarm: An
 
 
 @dynamic
-def _each(
-    out: Tensor, x: Tensor, target: Tensor, weight: Any, ignored: int, alarm: Any, _class: hl.constexpr
-) -> None:
+def _each(out: Tensor, x: Tensor, target: Tensor, weight: Any, ignored: int, alarm: Any) -> None:
     for rows in hl.tile(x.size(0)):
         out[rows] = _losses(x, rows, target, weight, ignored, alarm)[0]
 
 
 @dynamic
 def _total(
-    outs: Any,
-    x: Tensor,
-    target: Tensor,
-    weight: Any,
-    ignored: int,
-    alarm: Any,
-    is_mean: hl.constexpr,
-    _class: hl.constexpr,
+    outs: Any, x: Tensor, target: Tensor, weight: Any, ignored: int, alarm: Any, is_mean: hl.constexpr
 ) -> None:
     for only in hl.grid(1):
         loss = hl.zeros([], widened(x.dtype))
@@ -67,14 +58,7 @@ def at_labels(slopes: Block, label: Block, counts: Block, classes: Block) -> Blo
 
 @dynamic
 def _gradient(
-    out: Tensor,
-    grad: Tensor,
-    target: Tensor,
-    weight: Any,
-    mass: Any,
-    ignored: int,
-    alarm: Any,
-    _class: hl.constexpr,
+    out: Tensor, grad: Tensor, target: Tensor, weight: Any, mass: Any, ignored: int, alarm: Any
 ) -> None:
     for rows, columns in hl.tile(out.size()):
         label, counts, scale = _classes(out, target[rows], weight, ignored, alarm)
@@ -102,11 +86,11 @@ def nll_loss(
     if not rows:
         return fill(out, math.nan if reduction == _MEAN else 0), fill(mass, 0)
     if is_each:
-        _each(out, x, target, weight, ignore_index, alarm, size_class(rows))
+        _each(out, x, target, weight, ignore_index, alarm)
         fill(mass, 0)
     else:
         outs = out.view(1), mass.view(1)
-        _total(outs, x, target, weight, ignore_index, alarm, reduction == _MEAN, size_class(rows))
+        _total(outs, x, target, weight, ignore_index, alarm, reduction == _MEAN)
     require_quiet(alarm)
     return out, mass
 
@@ -129,15 +113,6 @@ def nll_loss_backward(
     out, alarm = self.new_empty(self.shape), new_alarm(x)
     if out.numel():
         mass = total_weight.view(1) if reduction == _MEAN else None
-        _gradient(
-            out.view(x.shape),
-            grad_output.view(-1),
-            target,
-            weight,
-            mass,
-            ignore_index,
-            alarm,
-            size_class(*x.shape),
-        )
+        _gradient(out.view(x.shape), grad_output.view(-1), target, weight, mass, ignore_index, alarm)
     require_quiet(alarm)
     return out

@@ -21,7 +21,6 @@ from .common import (
     operator,
     per_dim,
     require_floats,
-    size_class,
     widen,
     widened,
 )
@@ -58,9 +57,7 @@ def _read(x: Any, tiles: Any, rows: Block, columns: Block, mask: Block) -> Block
 
 
 @dynamic
-def _maximum(
-    out: Tensor, places: Tensor, x: Tensor, down: Constant, across: Constant, _class: hl.constexpr
-) -> None:
+def _maximum(out: Tensor, places: Tensor, x: Tensor, down: Constant, across: Constant) -> None:
     for tiles in hl.tile(out.size()):
         best = hl.full(tiles, -math.inf, widened(x.dtype))
         place = hl.full(tiles, -1, torch.int32)
@@ -78,9 +75,7 @@ def _maximum(
 
 
 @dynamic
-def _maximum_gradient(
-    out: Tensor, grad: Tensor, places: Tensor, down: Constant, across: Constant, _class: hl.constexpr
-) -> None:
+def _maximum_gradient(out: Tensor, grad: Tensor, places: Tensor, down: Constant, across: Constant) -> None:
     for tiles in hl.tile(out.size()):
         total = hl.zeros(tiles, widened(out.dtype))
         here = (tiles[2].index[:, None] * out.size(3) + tiles[3].index[None, :])[None, None, :, :]
@@ -110,9 +105,7 @@ def _area(image: Any, rows: Block, columns: Block, down: Any, across: Any, divis
 
 
 @dynamic
-def _average(
-    out: Tensor, x: Tensor, down: Constant, across: Constant, divisor: Any, _class: hl.constexpr
-) -> None:
+def _average(out: Tensor, x: Tensor, down: Constant, across: Constant, divisor: Any) -> None:
     for tiles in hl.tile(out.size()):
         total = hl.zeros(tiles, widened(x.dtype))
         for row in range(down.size):
@@ -123,9 +116,7 @@ def _average(
 
 
 @dynamic
-def _average_gradient(
-    out: Tensor, grad: Tensor, down: Constant, across: Constant, divisor: Any, _class: hl.constexpr
-) -> None:
+def _average_gradient(out: Tensor, grad: Tensor, down: Constant, across: Constant, divisor: Any) -> None:
     for tiles in hl.tile(out.size()):
         total = hl.zeros(tiles, widened(out.dtype))
         for row in range(down.overlap):
@@ -165,7 +156,7 @@ def _new(x: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> T
 def _run(kernel: Any, tensors: Sequence[Tensor], *options: Any) -> None:
     if tensors[0].numel():
         batches = [x if x.dim() == 4 else x[None] for x in tensors]
-        kernel(*batches, *options, size_class(tensors[0].numel(), tensors[0].size(-1)))
+        kernel(*batches, *options)
 
 
 @operator("max_pool2d_with_indices.default")

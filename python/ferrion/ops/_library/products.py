@@ -9,23 +9,12 @@ from torch import Tensor
 
 from ... import language as hl
 from .._declined import require
-from .common import Block, Number, ProductKernel, Shape, operator, require_floats, shape_class, widen, widened
+from .common import Block, Number, ProductKernel, Shape, operator, require_floats, widen, widened
 from .elementwise import apply, copy, fill, load_once
 from .layout import broadcast_strides
-from .reductions import add_up
 
-PROGRAMS = {"cpu": 8, "cuda": 132}
-"""A product with fewer tiles than this is summed in parts, which run in parallel."""
-_FEWEST_PARTS = {"cpu": 3, "cuda": 9}
-"""On Hopper the compiler itself shares a sum among up to eight blocks."""
-_LEAST_PART = 1024
-_STEP = 64
 _USES_WORTH_A_COPY = 256
 _LEAST_COPY = 1 << 16
-
-
-def tile_count(rows: int, columns: int) -> int:
-    return -(-rows // 128) * -(-columns // 128)
 
 
 def finished(product: Block, addend: Block, factors: Any) -> Block:
@@ -36,7 +25,7 @@ def finished(product: Block, addend: Block, factors: Any) -> Block:
 
 
 @ProductKernel
-def _multiply(out: Tensor, a: Tensor, b: Tensor, addend: Any, factors: Any, _class: hl.constexpr) -> None:
+def _multiply(out: Tensor, a: Tensor, b: Tensor, addend: Any, factors: Any) -> None:
     for rows, columns in hl.tile(out.size()):
         product = hl.zeros([rows, columns], widened(out.dtype))
         for inner in hl.tile(a.size(1)):
@@ -47,7 +36,7 @@ def _multiply(out: Tensor, a: Tensor, b: Tensor, addend: Any, factors: Any, _cla
 
 
 @ProductKernel
-def multiply_batches(out: Tensor, a: Tensor, b: Tensor, bias: Any, _class: hl.constexpr) -> None:
+def multiply_batches(out: Tensor, a: Tensor, b: Tensor, bias: Any) -> None:
     for batch, rows, columns in hl.tile(out.size(), block_size=[1, None, None]):
         product = hl.zeros([rows, columns], widened(out.dtype))
         for inner in hl.tile(a.size(2)):
@@ -55,23 +44,11 @@ def multiply_batches(out: Tensor, a: Tensor, b: Tensor, bias: Any, _class: hl.co
         out[batch.begin, rows, columns] = product if bias is None else product + widen(bias[rows])[:, None]
 
 
-@ProductKernel
-def _multiply_parts(out: Tensor, a: Tensor, b: Tensor, steps: int, _class: hl.constexpr) -> None:
-    for part, rows, columns in hl.tile(out.size(), block_size=[1, None, None]):
-        product = hl.zeros([rows, columns], out.dtype)
-        for step in range(steps):
-            inner = (part.begin * steps + step) * _STEP + hl.arange(_STEP)
-            left = hl.load(a, [rows, inner], extra_mask=(inner < a.size(1))[None, :])
-            right = hl.load(b, [inner, columns], extra_mask=(inner < b.size(0))[:, None])
-            product = hl.dot(left, right, acc=product)
-        out[part.begin, rows, columns] = product
-
-
 def streamed_strides(
     shape: Shape, strides: Shape, itemsize: int, starts_well: bool, uses: int
 ) -> Shape | None:
-    """A GPU streams rows of 16-bit numbers only from multiples of 16 bytes. These are the strides for a copy of a
-    matrix, if that is worth making.
+    """A GPU streams rows of 16-bit numbers only from multiples of 16 bytes. These are the strides for a copy
+    of a matrix, if that is worth making.
     """
     (rows, columns), (down, across) = shape, strides
     if itemsize > 2 or (min(down, across) == 1 and max(down, across) % 8 == 0 and starts_well):
@@ -88,11 +65,10 @@ def _aligned(x: Tensor, uses: int) -> Tensor:
 
 def multiply(out: Tensor, a: Tensor, b: Tensor, addend: Tensor | None = None, factors: Any = None) -> None:
     """Of matrices or of batches, none of them empty. An addend has the result's shape."""
-    classes = shape_class(a, *out.shape, a.size(-1))
     if out.dim() == 2:
-        _multiply.like(a)(out, a, b, addend, factors, classes)
+        _multiply.like(a)(out, a, b, addend, factors)
     else:
-        multiply_batches.like(a)(out, a, b, None, classes)
+        multiply_batches.like(a)(out, a, b, None)
 
 
 def _matrices(
@@ -110,15 +86,8 @@ def _matrices(
             return fill(out, 0)
         apply(lambda addend, beta: widen(addend) * beta, (out,), addend, float(beta))
     elif rows and columns:
-        a, b, classes = _aligned(a, columns), _aligned(b, rows), shape_class(a, rows, columns, inner)
         factors = None if alpha == 1 == beta else (float(alpha), float(beta))
-        parts = min(PROGRAMS[a.device.type] // tile_count(rows, columns), inner // _LEAST_PART)
-        if parts < _FEWEST_PARTS[a.device.type] or addend is not None or factors is not None:
-            multiply(out, a, b, addend, factors)
-        else:
-            sums = out.new_empty((parts, rows, columns), dtype=widened(out.dtype))
-            _multiply_parts.like(a)(sums, a, b, -(-inner // (parts * _STEP)), classes)
-            add_up(lambda part: part, (out,), (sums,), (0,))
+        multiply(out, _aligned(a, columns), _aligned(b, rows), addend, factors)
     return out
 
 

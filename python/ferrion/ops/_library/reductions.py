@@ -23,20 +23,11 @@ from .common import (
     dynamic,
     graph,
     operator,
-    shape_class,
-    size_class,
     widen,
     widened,
     wrap_dim,
 )
 from .elementwise import PLANS, Facts, Formula, apply, facts_of, fill, load_once, reshape, store
-
-_PROGRAMS = {"cpu": 1 << 8, "cuda": 1 << 16}
-"""With fewer results than this, a long sum is cut into parts that run in parallel."""
-_LEAST_PART = {"cpu": 1 << 14, "cuda": 1 << 6}
-_MOST_PARTS = 512
-_ALIGNED = 256
-_LONGEST_ORDERED = 1 << 12
 
 
 def _in_order(kept: Sequence[Any], summed: Sequence[Any], is_summed: Sequence[bool]) -> tuple[Any, ...]:
@@ -66,7 +57,6 @@ def _sum(
     divisor: float | None,
     dtype: torch.dtype,
     is_summed: hl.constexpr,
-    _class: hl.constexpr,
 ) -> None:
     for kept in hl.tile(outs[0].size()):
         totals = [hl.zeros(kept, dtype) for _ in outs]
@@ -81,26 +71,12 @@ def _sum_dtype(out: Tensor) -> torch.dtype:
     return widened(out.dtype) if out.dtype in FLOATS else torch.int64
 
 
-def _launch(
-    formula: Formula,
-    outs: Sequence[Tensor],
-    operands: Sequence[Tensor],
-    is_summed: tuple[bool, ...],
-    divisor: float | None = None,
-) -> None:
-    x, results = operands[0], outs[0].numel()
-    classes = shape_class(x, *x.shape) if x.is_cuda else size_class(results, x.numel() // results)
-    _sum(formula, list(outs), list(operands), divisor, _sum_dtype(outs[0]), is_summed, classes)
-
-
 class _SumPlan(NamedTuple):
     shape: Shape
     strides: list[Shape]
     is_summed: tuple[bool, ...]
     kept_shape: Shape
     kept_strides: Shape
-    part: int
-    """The length of the parts into which the first summed dimension is cut, or 0."""
 
 
 @functools.lru_cache(maxsize=PLANS)
@@ -118,23 +94,10 @@ def _plan_sum(facts: Facts, dims: Shape) -> _SumPlan:
             [(0, *step) for step in steps[:-1]] + [(int(not steps[-1][0]), *steps[-1])],
         )
     is_summed = tuple(not stride for stride in steps[-1])
-    results, first = math.prod(kept), is_summed.index(True)
-    lanes = 256 if is_summed[-1] and device.type == "cuda" else 1
-    room = 4 * _PROGRAMS[device.type] // (results * lanes)
-    parts = min(
-        room, math.prod(sizes) // (results * _LEAST_PART[device.type] * lanes), _MOST_PARTS, sizes[first]
-    )
     kept_shape, kept_strides = zip(
         *(each for each in zip(sizes, steps[-1], strict=True) if each[1]), strict=True
     )
-    part = _part_length(sizes[first], parts, _ALIGNED if first == len(sizes) - 1 else 1) if parts >= 4 else 0
-    return _SumPlan(sizes, steps[:-1], is_summed, kept_shape, kept_strides, part)
-
-
-def _part_length(length: int, parts: int, unit: int) -> int:
-    """A multiple of `unit` that makes about that many parts, and if possible leaves nothing over."""
-    least = -(-length // (parts * unit)) * unit
-    return next((part for part in range(least, 2 * least, unit)[:_MOST_PARTS] if length % part == 0), least)
+    return _SumPlan(sizes, steps[:-1], is_summed, kept_shape, kept_strides)
 
 
 def add_up(
@@ -159,28 +122,8 @@ def add_up(
         return
     plan = _plan_sum(facts_of(operands), dims)
     views = [x.as_strided(plan.shape, step) for x, step in zip(operands, plan.strides, strict=True)]
-    if plan.part:
-        add_up(lambda *parts: parts, outs, _partial_sums(formula, outs, views, plan), (0,), divisor)
-    else:
-        targets = [out.as_strided(plan.kept_shape, plan.kept_strides) for out in outs]
-        _launch(formula, targets, views, plan.is_summed, divisor)
-
-
-def _partial_sums(
-    formula: Formula, outs: Sequence[Tensor], views: Sequence[Tensor], plan: _SumPlan
-) -> list[Tensor]:
-    """The parts are one more dimension to keep, so the cost model knows every loop's length."""
-    dim, results = plan.is_summed.index(True), outs[0].numel()
-    whole, rest = divmod(plan.shape[dim], plan.part)
-    sums = [out.new_empty((whole + bool(rest), results), dtype=_sum_dtype(out)) for out in outs]
-    rows = [x.as_strided((len(x), *plan.kept_shape), (results, *plan.kept_strides)) for x in sums]
-    cut = [x.unfold(dim, plan.part, plan.part).movedim((dim, -1), (0, dim + 1)) for x in views]
-    _launch(formula, [x[:whole] for x in rows], cut, (False, *plan.is_summed))
-    if rest:
-        _launch(
-            formula, [x[whole] for x in rows], [x.narrow(dim, -rest, rest) for x in views], plan.is_summed
-        )
-    return sums
+    targets = [out.as_strided(plan.kept_shape, plan.kept_strides) for out in outs]
+    _sum(formula, targets, views, divisor, _sum_dtype(outs[0]), plan.is_summed)
 
 
 def _reduced(x: Tensor, dim: int | Sequence[int] | None, keepdim: bool) -> tuple[Shape, list[int]]:
@@ -249,7 +192,7 @@ def _whole_rows(tiles: Sequence[Any]) -> tuple[Any, ...]:
 
 
 @dynamic
-def _along(formula: Formula, outs: Any, operands: Any, _class: hl.constexpr) -> None:
+def _along(formula: Formula, outs: Any, operands: Any) -> None:
     for tiles in hl.tile([outs[0].size(0), *outs[0].shape[2:]]):
         index = _whole_rows(tiles)
         store(outs, index, formula(*[x[index] if isinstance(x, Tensor) else x for x in operands]))
@@ -257,7 +200,7 @@ def _along(formula: Formula, outs: Any, operands: Any, _class: hl.constexpr) -> 
 
 def along(formula: Formula, outs: Sequence[Tensor], *operands: Any) -> None:
     """Gives the formula blocks that hold all of dimension 1. A dimension of size 1 broadcasts."""
-    _along(formula, outs, operands, size_class(outs[0].numel() // outs[0].size(1)))
+    _along(formula, outs, operands)
 
 
 def _folded(shape: Shape, dim: int) -> Shape:
@@ -306,9 +249,7 @@ def argmin(self: Tensor, dim: int | None = None, keepdim: bool = False) -> Tenso
 
 
 @dynamic
-def _order(
-    values: Tensor, places: Tensor, x: Tensor, count: Constant, descends: Constant, _class: hl.constexpr
-) -> None:
+def _order(values: Tensor, places: Tensor, x: Tensor, count: Constant, descends: Constant) -> None:
     for tiles in hl.tile([x.size(0), *x.shape[2:]]):
         index = _whole_rows(tiles)
         row = widen(x[index])
@@ -322,12 +263,12 @@ def _order(
 
 def _ordered(x: Tensor, dim: int, count: int | None, descends: bool) -> tuple[Tensor, Tensor]:
     dim = wrap_dim(dim, x.dim())
-    require(x.dim() and x.dtype in NUMBERS and x.size(dim) <= _LONGEST_ORDERED, "numbers in short rows")
+    require(x.dim() and x.dtype in NUMBERS, "numbers in rows")
     shape = (*x.shape[:dim], x.size(dim) if count is None else count, *x.shape[dim + 1 :])
     values, places = x.new_empty(shape), x.new_empty(shape, dtype=torch.int64)
     if values.numel():
         outs = values.view(_folded(shape, dim)), places.view(_folded(shape, dim))
-        _order(*outs, reshape(x, *_folded(x.shape, dim)), count, descends, size_class(values.numel()))
+        _order(*outs, reshape(x, *_folded(x.shape, dim)), count, descends)
     return values, places
 
 

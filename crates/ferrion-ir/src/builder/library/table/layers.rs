@@ -120,7 +120,8 @@ impl Array<'_> {
 
     /// With `dims`, the statistics are the input's own along those. Else they are the first two `vectors`.
     fn over_channels(self, dims: Option<Dims>, vectors: [Option<Self>; 4], eps: Self) -> Self {
-        let wide = self.widened();
+        let wide =
+            self.require(self.rank() >= 2, "the block needs a second dimension, of channels").widened();
         let [mean, variance, weight, bias] =
             vectors.map(|each| each.map(|each| each.laid_along(1, self.rank())));
         let [variance, mean] = match (dims, variance.zip(mean)) {
