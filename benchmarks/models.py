@@ -17,6 +17,7 @@ import statistics
 import tempfile
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -51,9 +52,9 @@ def build(name: str, layers: int | None, is_gpu: bool) -> tuple[Any, dict[str, A
             "pixel_values": torch.randn(batch, 3, 224, 224),
             **labels,
         }
-    width = 2048 if name == "decode" else 1024
+    width, depth = (2048, 16) if name == "decode" else (1024, 12)
     config = hub.LlamaConfig(
-        hidden_size=width, intermediate_size=width * 11 // 4, num_hidden_layers=layers or (16 if name == "decode" else 12),
+        hidden_size=width, intermediate_size=width * 11 // 4, num_hidden_layers=layers or depth,
         num_attention_heads=width // 64, num_key_value_heads=width // 256, use_cache=name == "decode",
     )  # fmt: skip
     return hub.LlamaForCausalLM(config), tokens(config, 8, 1024)
@@ -147,11 +148,16 @@ def profile(step: Step) -> str:
     activity = torch.profiler.ProfilerActivity.CUDA if is_gpu else torch.profiler.ProfilerActivity.CPU
     with torch.profiler.profile(activities=[activity]) as profiler:
         float(step())
-    rows = [
-        (it.self_device_time_total if is_gpu else it.self_cpu_time_total, it.count, it.key)
-        for it in profiler.key_averages()
-    ]
-    rows = sorted((row for row in rows if row[0]), reverse=True)
+    micros, counts, busy = Counter[str](), Counter[str](), 0
+    for event in sorted(profiler.events(), key=lambda event: event.time_range.end):
+        if not is_gpu:
+            micros[event.name] += event.self_cpu_time_total
+        elif event.device_type == torch.autograd.DeviceType.CUDA:
+            # A launch may begin early, and wait for the one before.
+            micros[event.name] += event.time_range.end - max(event.time_range.start, busy)
+            busy = event.time_range.end
+        counts[event.name] += 1
+    rows = [(total, counts[name], name) for name, total in micros.most_common()]
     rows.insert(0, (sum(row[0] for row in rows), sum(row[1] for row in rows), "all"))
     return "\n".join(f"  {micros:9.0f} us {count:5} x {name[:110]}" for micros, count, name in rows)
 
@@ -211,7 +217,8 @@ def main(arguments: list[str] | None = None, timing: Any = contextlib.nullcontex
             times[backend], peak = statistics.median(it[backend][0] for it in rounds), rounds[-1][backend][1]
             value, first, own = facts[backend]
             print(
-                f"{case:23} {backend:9} {times[backend] * 1e3:8.2f} {peak / 2**20:10.0f} {first:14.1f} {own:12.1f} {value:13.4f}",
+                f"{case:23} {backend:9} {times[backend] * 1e3:8.2f} {peak / 2**20:10.0f} "
+                f"{first:14.1f} {own:12.1f} {value:13.4f}",
                 flush=True,
             )
             if options.profile:
@@ -219,9 +226,8 @@ def main(arguments: list[str] | None = None, timing: Any = contextlib.nullcontex
         if times.keys() >= {"ferrion", "inductor"}:
             ratios.append(times["inductor"] / times["ferrion"])
     if ratios:
-        print(
-            f"Ferrion's speed over Inductor's: {statistics.geometric_mean(ratios):.2f}, and at worst {min(ratios):.2f}"
-        )
+        mean = statistics.geometric_mean(ratios)
+        print(f"Ferrion's speed over Inductor's: {mean:.2f}, and at worst {min(ratios):.2f}")
 
 
 if __name__ == "__main__":

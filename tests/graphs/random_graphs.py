@@ -12,15 +12,16 @@ import traceback
 import ferrion.graphs
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves
 
 DEVICE = os.environ.get("FERRION_TEST_DEVICE", "cpu")
 SIZES = [1, 2, 3, 4, 5, 6, 8, 12, 17, 33]
 LONG_SIZES = [130, 300, 517]
 MOST_ELEMENTS = 40_000
 UNARY = [
-    "{x}.sin()", "{x}.tanh()", "{x}.relu()", "F.gelu({x})", "F.silu({x})", "-{x}", "{x}.abs()", "{x}.sigmoid()",
-    "({x} * 0.3).clamp(-3, 2).exp()", "({x} ** 2 + 1).rsqrt()", "{x} * 0.5 + 1", "F.elu({x})", "F.softplus({x})",
-    "{x}.clone()", "{x}.contiguous()",
+    "{x}.sin()", "{x}.tanh()", "{x}.relu()", "F.gelu({x})", "F.silu({x})", "-{x}", "{x}.abs()",
+    "({x} * 0.3).clamp(-3, 2).exp()", "({x} ** 2 + 1).rsqrt()", "{x} * 0.5 + 1", "F.elu({x})",
+    "{x}.sigmoid()", "F.softplus({x})", "{x}.clone()", "{x}.contiguous()",
 ]  # fmt: skip
 BINARY = [
     "{x} + {y}", "{x} - 2 * {y}", "{x} * {y}.cos()", "{x} / ({y}.abs() + 1)", "torch.lerp({x}, {y}, 0.3)",
@@ -97,7 +98,8 @@ class Writer:
                 f"F.layer_norm({x}, {shape[dim:]}, {self.input(shape[dim:])}, {self.input(shape[dim:])}, 0.1)"
             ),
             lambda: (
-                f"torch.cat([{x}, {self.partner(shape)}.expand({shape})[{at}{dice.choice([0, start])}:]], {dim})"
+                f"torch.cat([{x}, {self.partner(shape)}.expand({shape})"
+                f"[{at}{dice.choice([0, start])}:]], {dim})"
             ),
             lambda: f"torch.stack([{x}, {x}.cos(), -{x}], {dim})",
             lambda: f"F.pad({x}, ({dice.randint(0, 2)}, {dice.randint(-(shape[-1] > 1), 2)}), value=0.5)",
@@ -177,7 +179,7 @@ def check(seed):
         with ferrion.graphs.report() as report:
             actual = outcome(compiled, writer.inputs.values(), differentiates)
         assert not report.left, report.left
-        for ours, theirs in zip(sum(actual, []), sum(expected, []), strict=True):
+        for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
             tolerance = math.sqrt(torch.finfo(writer.dtype).eps)
             scale = max(float(theirs.detach().abs().max()), 1)
             torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance * scale)

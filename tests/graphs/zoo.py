@@ -34,8 +34,8 @@ def _whisper():
     halves = {"layers": 1, "attention_heads": 2, "ffn_dim": 40}
     sizes = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in halves.items()}
     config = hub.WhisperConfig(
-        **_TEXT, **sizes, d_model=32, num_mel_bins=8, max_source_positions=18, decoder_start_token_id=0, use_cache=False,
-        begin_suppress_tokens=None,
+        **_TEXT, **sizes, d_model=32, num_mel_bins=8, max_source_positions=18, decoder_start_token_id=0,
+        use_cache=False, begin_suppress_tokens=None,
     )  # fmt: skip
     return hub.WhisperForConditionalGeneration(config)
 

@@ -1,7 +1,7 @@
 """`torch.compile(model, backend="ferrion")`.
 
 AOTAutograd's graphs are cut at the operators that Ferrion lacks (`_partition`). Each part is written as
-statements over buffers (`_lowering`, `_statements`), which Rust fuses into a program and replays (`_compiled`).
+statements over buffers (`_lowering`, `_statements`), which Rust fuses and replays (`_compiled`).
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from functorch.compile import min_cut_rematerialization_partition
 from torch._dynamo.backends.common import aot_autograd
 
 from .. import exc
+from ._attention_calls import replace_calls
 from ._compiled import Mode
 from ._decompositions import decompositions
 from ._partition import compile_graph
@@ -48,6 +49,7 @@ def backend(
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,
     )
+    replace_calls(module)
     return compiler(module, inputs)
 
 

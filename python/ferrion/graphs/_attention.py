@@ -1,8 +1,4 @@
-"""Attention, whichever of PyTorch's fused operators was traced for it.
-
-Each of those is decomposed into one of the two operators here, before the graph is cut into its forward and
-backward halves. The keys of dropout travel in the results that hold PyTorch's random state.
-"""
+"""The two operators that stand for attention and its gradient in a graph, and their lowering."""
 
 from __future__ import annotations
 
@@ -20,7 +16,7 @@ from ..ops._library.common import widened
 from . import _host_code
 from ._statements import Statements, View, is_one
 
-aten = torch.ops.aten
+_TILE = 64
 _OPTIONS = "Tensor? mask, Tensor? row_keys, Tensor? column_keys, float dropout, bool is_causal, float? scale"
 _library = torch.library.Library("ferrion_graphs", "DEF")  # type: ignore[no-untyped-call]
 
@@ -96,8 +92,8 @@ ATTEND_BACKWARD = _define(
 
 
 def _spans(mask: Tensor, tile: int, ends_clear: bool) -> Tensor:
-    """The table of `Spans` for tiles of the mask's rows. The range that has only zeros is the first part of what
-    is not masked out, or else the last part.
+    """The table of `Spans` for tiles of the mask's rows. The range that has only zeros is the first part of
+    what is not masked out, or else the last part.
     """
     rows, columns = mask.shape[2:]
     at, tiles = torch.arange(columns, dtype=torch.int32, device=mask.device), (rows + tile - 1) // tile
@@ -132,8 +128,7 @@ def _spans(mask: Tensor, tile: int, ends_clear: bool) -> Tensor:
 
 def _spans_of(graph: Statements, mask: View, x: View, of_columns: bool) -> tuple[View, int]:
     """For the tiles of `x`, which is the queries or the keys."""
-    is_light = x.dtype.itemsize == 2 and x.sizes[3] <= 128 and graph.is_gpu
-    tile = min(128 if is_light else 64, 1 << (example(x.sizes[2]) - 1).bit_length())
+    tile = min(_TILE, 1 << (example(x.sizes[2]) - 1).bit_length())
     mask = mask.permute((0, 1, 3, 2)) if of_columns else mask
     make = _spans, mask, tile, of_columns
     return graph.once(make, lambda: _host_code.run(graph, *make)), tile
@@ -157,53 +152,3 @@ def lower(graph: Statements, outs: tuple[View, ...], *args: Any) -> None:
                 for x, is_keys in [(q, False), (k, True)][: 1 + is_backward]
             ]
     _host_code.run(graph, _attend_backward if is_backward else _attend, outs, spans, *args)
-
-
-def _by_name(overload: Any, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Gives `function` the overload's arguments under their names."""
-    parameters = overload._schema.arguments
-    defaults = {each.name: each.default_value for each in parameters if each.has_default_value()}
-
-    def decomposition(*args: Any, **kwargs: Any) -> Any:
-        given = defaults | dict(zip((each.name for each in parameters), args, strict=False)) | kwargs
-        if (given["scale"] is not None and given["scale"] <= 0) or given["query"].dim() != 4:
-            return NotImplemented
-        given["mask"] = given.get("attn_mask", given.get("attn_bias"))
-        return function([each.name for each in overload._schema.returns], given)
-
-    return decomposition
-
-
-def _forward(names: list[str], given: dict[str, Any]) -> tuple[Any, ...]:
-    q, k, v, dropout = given["query"], given["key"], given["value"], given["dropout_p"]
-    keys = [
-        torch.randint(-(2**31), 2**31, (*q.shape[:2], x.size(2)), dtype=torch.int32, device=q.device) | 1
-        if dropout
-        else None
-        for x in (q, k)
-    ]
-    is_efficient = "log_sumexp" in names
-    out, lse = ATTEND(
-        q, k, v, given["mask"], *keys, dropout, given["is_causal"], given["scale"], is_efficient
-    )
-    rest = {"max_q": q.size(2), "max_k": k.size(2)}
-    rest |= {"philox_seed": keys[0], "philox_offset": keys[1], "rng_state": keys[0], "unused": keys[1]}
-    return out, lse, *map(rest.get, names[2:])
-
-
-def _backward(names: list[str], given: dict[str, Any]) -> tuple[Any, ...]:
-    grad, for_mask = given.get("grad_out", given.get("grad_out_")), given.get("grad_input_mask", [False])[-1]
-    saved = (given[name] for name in ("query", "key", "value", "out", "logsumexp", "mask"))
-    keys = [given.get(name) if given["dropout_p"] else None for name in ("philox_seed", "philox_offset")]
-    options = given["dropout_p"], given["is_causal"], given["scale"], for_mask
-    *gradients, of_scores = ATTEND_BACKWARD(grad, *saved, *keys, *options)
-    return (*gradients, of_scores.sum_to_size(given["mask"].shape) if for_mask else None)[: len(names)]
-
-
-def decompositions() -> dict[Any, Callable[..., Any]]:
-    found = {}
-    for kind in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention"):
-        for suffix, function in (("", _forward), ("_backward", _backward)):
-            overload = getattr(aten, f"_scaled_dot_product_{kind}{suffix}").default
-            found[overload] = _by_name(overload, function)
-    return found

@@ -1,4 +1,4 @@
-"""Runs a part: by one of the programs that it has, or else by a new one, from the disk or from the compiler."""
+"""Runs a part: by one of its programs, or else by a new one, from the disk or from the compiler."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .. import _native, exc
-from .._backend import backend_for, gpu_of, is_foreign, why_unusable
+from .._backend import backend_for, gpu_of
 from .._record.recorder import unrecorded
 from ..ops._replay import settings
 from . import _part, _report
+from ._nodes import is_kernel
 from ._part import Layout, Part, Refused, Symbolic
 from ._report import Launch, Summary
 from ._statements import DTYPE_NAMES
@@ -56,15 +57,16 @@ class _Program(NamedTuple):
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
     """Nothing that the caller has switched on reaches the compiler's own tensors."""
-    with _lock, unrecorded(), _disable_current_modes(), torch._C._DisableAutocast():
-        with torch.inference_mode(False), torch.no_grad(), torch._guards.tracing(None):
-            yield
-
-
-def why_left_on(device: torch.device) -> str | None:
-    if device.type not in ("cpu", "cuda") or is_foreign(device):
-        return f"graphs are not compiled for {device}"
-    return why_unusable(device) if device.type == "cuda" else None
+    with (
+        _lock,
+        unrecorded(),
+        _disable_current_modes(),
+        torch._C._DisableAutocast(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch._guards.tracing(None),
+    ):
+        yield
 
 
 class Compiled:
@@ -106,7 +108,7 @@ class Compiled:
     def _compile(self, numbers: list[Any]) -> _Program:
         part, backend, began = self._part, backend_for(self._part.device), time.perf_counter()
         # A user's kernel may read Python's state, so only its binaries are kept.
-        is_kept = not any(getattr(call.target, "namespace", "") == "ferrion" for call in part.calls)
+        is_kept = not any(is_kernel(call.target) for call in part.calls)
         facts = (
             numbers[: len(part.symbols)],
             self._alignments,
@@ -131,8 +133,8 @@ class Compiled:
         draw = functools.partial(torch.randint, (1 << 63) - 1, [plan.seeds], device=part.device)
         tunes = [self._mode.tunes and not is_stated for is_stated in plan.stated]
         options = _Options(
-            gpu_of(part.device), backend, executables, tunes, self._mode.captures, [*self._alignments, 16], numbers,
-            allocators, torch._C._dynamo.guards._reinterpret_tensor, draw if plan.seeds else None,
+            gpu_of(part.device), backend, executables, tunes, self._mode.captures, [*self._alignments, 16],
+            numbers, allocators, torch._C._dynamo.guards._reinterpret_tensor, draw if plan.seeds else None,
         )  # fmt: skip
         launches = tuple(Launch(name, tuple(operators)) for name, operators in plan.launches)
         computing = sum(

@@ -17,7 +17,7 @@ from torch._decomp import core_aten_decompositions, get_decompositions
 from ..ops._library import losses, normalisation
 from ..ops._library.arithmetic import FORMULAS
 from ..ops._library.common import widen
-from . import _attention
+from . import _attention_calls
 from ._lowering import LOWERINGS
 
 aten = torch.ops.aten
@@ -25,9 +25,9 @@ aten = torch.ops.aten
 _BEYOND_CORE = """
     _adaptive_avg_pool2d _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional
     _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
-    _upsample_bilinear2d_aa addmv batch_norm_backward dist grid_sampler_2d linalg_vector_norm native_batch_norm
-    native_dropout_backward native_group_norm permute_copy upsample_bicubic2d upsample_bilinear2d
-    upsample_nearest2d_backward
+    _upsample_bilinear2d_aa addmv batch_norm_backward dist grid_sampler_2d linalg_vector_norm
+    native_batch_norm native_dropout_backward native_group_norm permute_copy upsample_bicubic2d
+    upsample_bilinear2d upsample_nearest2d_backward
 """
 _MEAN = 1
 _own: dict[Any, Callable[..., Any]] = {}
@@ -48,7 +48,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     kept = {
         it: table[it] for it in table if it not in LOWERINGS and str(it).removeprefix("aten.") not in FORMULAS
     }
-    return kept | _own | _attention.decompositions()
+    return kept | _own | _attention_calls.decompositions()
 
 
 def _softmax(formula: Callable[..., Any], x: Tensor, dim: int, half_to_float: bool) -> Tensor:

@@ -19,10 +19,13 @@ from .._host import HostCode
 from .._integers import SYMBOLIC
 from .._record.symbolic import SymbolicRecorder
 from .._tensors import find, replace
+from .._torch.call import Call, parse
 from .._torch.modes import autocast_as
-from .._torch.operators import opened
+from .._torch.packing import unpack
+from .._torch.tokens import recall
+from .._torch.training import parse_training
 from .._trace.root import Generality
-from ..ops._declined import require
+from ..ops._declined import Declined, require
 from ..ops._library import common
 from ..ops._replay import settings
 from ._statements import Number, Statements, View, key_of
@@ -68,30 +71,42 @@ def _is_view(value: object) -> bool:
 
 
 def run(graph: Statements, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Writes the statements of a function of the library. Views stand for its tensors, and for its results."""
+    """Writes the statements of a function of the library. Views stand for its tensors and results."""
     return _run(graph, function, args, kwargs, lambda *args, **kwargs: (function(*args, **kwargs), None))
 
 
-def run_kernel(graph: Statements, text: str, views: list[View], ints: list[Any]) -> Any:
-    """The same for the operator that stands for a user's kernel."""
+def call_of(overload: Any, text: str) -> Call:
+    return parse(text) if "call" in overload.__name__ else parse_training(text).call
 
-    def call(tensors: list[torch.Tensor], ints: list[Any]) -> tuple[Any, str | None]:
-        found = opened(text, tensors, ints)
-        require(found, "a program that this release exported")
-        assert found
-        kernel, args, kwargs, autocast, take = found
-        code = kernel.host_code
+
+def run_kernel(graph: Statements, overload: Any, text: str, *lists: Any) -> Any:
+    """The same for an operator that stands for a user's kernel."""
+    if "backward" in overload.__name__:
+        raise Declined("a kernel's gradient is launched by itself")
+    call = call_of(overload, text)
+    if "forward" in overload.__name__:
+        training = parse_training(text)
+        has_extras = training.is_random or call.written or (training.kept and training.kept.new())
+        require(not has_extras, "a gradient that needs only the arguments and the results")
+    elif call.written:
+        require(len({view.buffer for view in lists[0]}) == len(lists[0]), "written arguments that lie apart")
+
+    def host_code(*lists: Any) -> tuple[Any, str | None]:
+        tensors, numbers = call.leaves(*(lists if call.written else ((), *lists)))
+        for at in set(call.requires_grad) - set(call.written):
+            tensors[at].requires_grad_()
+        (args, kwargs), kernel = unpack(call.arguments, tensors, numbers), recall(call.kernel)
+        code, configs = kernel.host_code, kernel.configs
         require(not code.needs_config, "host code that reads no tuned number")
-        require(
-            not kernel.table and len(kernel.configs) <= (code.roots == 1), "one config, for one root loop"
-        )
-        with autocast_as(autocast):
-            results = take(graph.recorder.run(code, args, kwargs))
+        require(not kernel.table and len(configs) <= (code.roots == 1), "one config, for one root loop")
+        with autocast_as(call.autocast), torch.set_grad_enabled(call.has_grad):
+            result = graph.recorder.run(code, args, kwargs)
+            results = call.expected and call.expected.take(result, tensors, numbers)
         require(results is not None, "results that lie as the graph expects")
-        return results, json.dumps(dict(kernel.configs[0])) if kernel.configs else None
+        return results, json.dumps(dict(configs[0])) if configs else None
 
     # A user's kernel may read Python's state, which Dynamo guards for this graph alone.
-    return _run(graph, text, (views, ints), {}, call, is_shared=False)
+    return _run(graph, text, lists, {}, host_code, is_shared=False)
 
 
 def _run(

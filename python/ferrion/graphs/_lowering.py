@@ -1,8 +1,8 @@
 """Writes each operator as statements.
 
-A lowering takes the graph, views of its results as eager mode would lay them out, and the overload's arguments,
-with a view for each tensor. It writes those results, or gives others that lie the same way. It raises `Declined`
-for what it does not serve, and the call then stays PyTorch's.
+A lowering takes the graph, views of its results as eager mode would lay them out, and the overload's
+arguments, with a view for each tensor. It writes those results, or gives others that lie the same way. It
+raises `Declined` for what it does not serve, and the call then stays PyTorch's.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from ..ops._library import OPERATORS, formulas, products, reductions
 from ..ops._library.arithmetic import FORMULAS
 from ..ops._library.common import DTYPES, FLOATS, HALVES
 from . import _attention, _host_code
+from ._nodes import is_kernel
 from ._statements import (
     Element,
     Number,
@@ -67,6 +68,9 @@ def lower(graph: Statements, overload: Any, args: Any, kwargs: Any, outs: Any) -
     """Gives the views that hold the results."""
     if lowering := LOWERINGS.get(overload):
         return lowering(graph, outs, *args, **kwargs) or outs
+    if is_kernel(overload):
+        made = _host_code.run_kernel(graph, overload, *args)
+        return _taken(graph, outs, made[0] if isinstance(outs, View) else made)
     overload = _PRIMS.get(overload.overloadpacket, overload)
     name = str(overload).removeprefix("aten.")
     is_pointwise = (
@@ -109,7 +113,7 @@ def _element(value: Any, dtype: torch.dtype) -> Element:
 def _pointwise(
     graph: Statements, overload: Any, formula: Any, dtype: torch.dtype, args: Any, kwargs: Any
 ) -> Element:
-    """Narrow floats are widened first, so that a chain of operators rounds once. A comparison sees them rounded."""
+    """Narrow floats are widened first, so that a chain rounds once. A comparison sees them rounded."""
     values = [*args, *kwargs.values()]
     require(
         all(isinstance(it, (View, Number, int, float, str, type(None), *SYMBOLIC)) for it in values),
@@ -260,7 +264,7 @@ def _in_parts(x: View, dim: int, length: Any) -> View:
 
 
 def _choose(graph: Statements, out: View, dim: int, part: Any, x: View, rest: View) -> None:
-    """Writes `x` to one of the equal parts of `out`, as one formula that its readers can compute themselves."""
+    """Writes `x` to one of the equal parts of `out`, as one formula that its readers can take in."""
     target = _in_parts(out, dim, x.sizes[dim])
     position = Position(tuple(int(at == dim) for at in range(len(target.sizes))))
     operands = [convert(each, _wide(out.dtype)) for each in (x.insert_dim(dim), rest)]
@@ -580,8 +584,3 @@ _lowers(aten.argmin)(_of_library(reductions.argmin))
 _lowers(aten.topk)(_of_library(reductions.topk))
 _lowers(aten.sort.default, aten.sort.stable)(_of_library(reductions.sort))
 _lowers(_attention.ATTEND, _attention.ATTEND_BACKWARD)(_attention.lower)
-
-
-@_lowers(torch.ops.ferrion.call, torch.ops.ferrion.random_call)
-def _call_kernel(graph: Statements, outs: Any, text: str, tensors: list[View], ints: list[Any]) -> Any:
-    return _taken(graph, outs, _host_code.run_kernel(graph, text, tensors, ints))

@@ -1,4 +1,4 @@
-"""A part: a stretch of a graph that Ferrion runs whole, as plain data, and how that is written as statements."""
+"""A part is a stretch of a graph that Ferrion runs whole. It is plain data, which `write` lowers."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from ..ops._declined import Declined, require
 from ._decompositions import decompositions
 from ._host_code import GraphRecorder
 from ._lowering import lower, lower_into
+from ._nodes import is_kernel
 from ._statements import Description, Number, Origin, Statements, View, is_one, span
 
 _NUMBER_DTYPES = {torch.float64: "f64", torch.int64: "i64", torch.bool: "bool"}
@@ -174,8 +175,8 @@ class _Writer:
 
         def compute() -> Any:
             outs = args[0] if call.is_in_place else _each(call.result, self._new)
-            views = [outs] if isinstance(outs, View) else [each for each in outs if each]
-            is_empty = all(view.is_empty for view in views)
+            views = [outs] if isinstance(outs, View) else [each for each in outs or () if each]
+            is_empty = all(view.is_empty for view in views) and not is_kernel(call.target)
             return outs if is_empty else lower(graph, call.target, args, kwargs, outs)
 
         return (
@@ -205,4 +206,4 @@ class _Writer:
 
 
 def _each(result: Any, make: Any) -> Any:
-    return make(result) if isinstance(result, Layout) else [each and make(each) for each in result]
+    return make(result) if isinstance(result, Layout) else result and [_each(it, make) for it in result]

@@ -1,14 +1,12 @@
 """Cuts one of AOTAutograd's graphs into parts that Ferrion runs, and the calls that stay PyTorch's.
 
-The result is another FX graph. A call that stays goes before the open part if it needs nothing of that, and else
-after it. So a part ends only where it needs such a call's result.
+The result is another FX graph. A call that stays goes before the open part if it needs nothing of that, and
+else after it. So a part ends only where it needs such a call's result.
 """
 
 from __future__ import annotations
 
-import linecache
 import operator
-import re
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,26 +15,33 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from .. import exc
 from .._integers import SYMBOLIC, example
-from .._torch.operators import parse
-from .._torch.tokens import recall
 from . import _part, _report
-from ._compiled import Compiled, Mode, compiling, why_left_on
+from ._compiled import Compiled, Mode, compiling
 from ._lowering import IN_PLACE
+from ._nodes import (
+    copy_back,
+    is_kernel,
+    is_view,
+    mutates,
+    origin_of,
+    root_of,
+    tensors_in,
+    value_of,
+    write_in_place,
+)
 from ._part import Call, Layout, Part, Refused, Symbolic, Value, symbols_in
 from ._report import Left, Summary
-from ._statements import DTYPE_NAMES, Origin
+from ._statements import DTYPE_NAMES, why_left_on
 
 aten = torch.ops.aten
-_UNMARKED_VIEWS = {aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default}
-_FRAME = re.compile(r'File "(.*)", line (\d+)')
 _TAKE_HOST_NUMBERS = {aten._to_copy.default, torch.ops.prims.convert_element_type.default}
 
 
 def compile_graph(module: fx.GraphModule, _inputs: Sequence[Any], mode: Mode) -> Callable[[list[Any]], Any]:
     began = time.perf_counter()
     with compiling():
+        write_in_place(module.graph)
         partition = _Partition(module, mode)
     forward = fx.GraphModule(module, partition.glue).forward
     summary = Summary(left=tuple(partition.left), seconds=time.perf_counter() - began)
@@ -49,41 +54,6 @@ def compile_graph(module: fx.GraphModule, _inputs: Sequence[Any], mode: Mode) ->
     # It takes its arguments in a list and empties that, so each can be freed after its last use.
     vars(run)["_boxed_call"] = True
     return run
-
-
-def _value(node: fx.Node) -> Any:
-    return node.meta.get("val")
-
-
-def _is_view(node: fx.Node) -> bool:
-    target = node.target
-    if not isinstance(target, torch._ops.OpOverload) or target is aten.view.dtype:
-        return False
-    return target.is_view or target in _UNMARKED_VIEWS
-
-
-def _root(node: fx.Node) -> fx.Node:
-    """The node whose memory it shows."""
-    while _is_view(node) or node.target is operator.getitem:
-        node = node.all_input_nodes[0]
-    return node
-
-
-def _mutates(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
-
-
-def _origin(node: fx.Node) -> Origin:
-    """The location is the last line of the call that is not PyTorch's own."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    frames = [frame for frame in frames if not frame[0].startswith(torch.__path__[0])] or frames
-    file, line = (frames[-1][0], int(frames[-1][1])) if frames else ("", 0)
-    location = exc.Location(file, line, 0, linecache.getline(file, line).rstrip()) if frames else None
-    target = node.meta.get("original_aten", node.target)
-    if str(target).startswith("ferrion.") and isinstance(node.args[0], str):
-        return Origin(recall(parse(node.args[0]).kernel).name, location)
-    name = getattr(target, "overloadpacket", None) or getattr(target, "__name__", target)
-    return Origin(str(name), location)
 
 
 def _number(number: Any) -> Any:
@@ -103,12 +73,6 @@ def _layout(value: Any) -> Any:
     return Layout(value.dtype, sizes, strides, _number(value.storage_offset()))
 
 
-def _tensors(value: Any) -> list[Tensor]:
-    return [
-        each for each in (value if isinstance(value, (tuple, list)) else [value]) if isinstance(each, Tensor)
-    ]
-
-
 class _OpenPart:
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -118,26 +82,27 @@ class _OpenPart:
         self.mutates = False
 
     def argument(self, node: fx.Node) -> Any:
-        if isinstance(value := _value(node), (torch.SymInt, int)):
+        if isinstance(value := value_of(node), (torch.SymInt, int)):
             return _number(value)
         return self.values.get(node) or self.inputs.setdefault(node, Value(len(self.inputs)))
 
     def add(self, node: fx.Node, **flags: bool) -> None:
         args, kwargs = fx.map_arg((node.args, dict(node.kwargs)), self.argument)
-        base = _layout(_value(node.all_input_nodes[0])) if _is_view(node) else None
+        base = _layout(value_of(node.all_input_nodes[0])) if is_view(node) else None
         self.calls.append(
-            Call(node.target, args, dict(kwargs), _layout(_value(node)), _origin(node), base, **flags)
+            Call(node.target, args, dict(kwargs), _layout(value_of(node)), origin_of(node), base, **flags)
         )
         self.values[node] = Value(0)
 
     def is_on_host(self, node: fx.Node) -> bool:
-        return not isinstance(_value(node), Tensor) or _value(node).device != self.device
+        return not isinstance(value_of(node), Tensor) or value_of(node).device != self.device
 
     def close(self, results: Sequence[fx.Node]) -> Part:
         for number, value in enumerate(self.values.values(), len(self.inputs)):
             value.number = number
         inputs = [
-            _number_dtype(_value(it)) if self.is_on_host(it) else _layout(_value(it)) for it in self.inputs
+            _number_dtype(value_of(it)) if self.is_on_host(it) else _layout(value_of(it))
+            for it in self.inputs
         ]
         symbols = sorted(symbols_in([inputs, [call[1:4] for call in self.calls]]), key=str)
         return Part(self.device, inputs, symbols, self.calls, [self.values[node].number for node in results])
@@ -151,11 +116,11 @@ def _number_dtype(value: Any) -> torch.dtype:
 class _Partition:
     def __init__(self, module: fx.GraphModule, mode: Mode) -> None:
         nodes = list(module.graph.nodes)
-        devices = [tensor.device for node in nodes for tensor in _tensors(_value(node))]
+        devices = [tensor.device for node in nodes for tensor in tensors_in(value_of(node))]
         self.glue, self.left = fx.Graph(), []
         self._device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
         self._mode, self._open = mode, _OpenPart(self._device)
-        self._outputs = {_root(node) for node in nodes[-1].all_input_nodes}
+        self._outputs = {root_of(node) for node in nodes[-1].all_input_nodes}
         self._made: dict[fx.Node, fx.Node] = {}
         self._waiting: dict[fx.Node, None] = {}
         """The calls that follow the open part."""
@@ -180,18 +145,17 @@ class _Partition:
         return node in self._made or node in self._open.values or node in self._waiting
 
     def _place(self, node: fx.Node) -> None:
-        computes = (
-            node.op == "call_function" and node.target is not operator.getitem and _tensors(_value(node))
-        )
+        is_call = node.op == "call_function" and node.target is not operator.getitem
+        computes = is_call and (tensors_in(value_of(node)) or is_kernel(node.target))
         reason = self._why_left(node) if computes else "it gives no tensor"
         if reason is None:
             return self._take(node)
-        takes_tensors = any(_tensors(_value(each)) for each in node.all_input_nodes)
-        if (computes and not _is_view(node)) or (
+        takes_tensors = any(tensors_in(value_of(each)) for each in node.all_input_nodes)
+        if (computes and not is_view(node)) or (
             node.target is aten._local_scalar_dense.default and takes_tensors
         ):
-            self.left.append(Left(*_origin(node)[:1], reason, _origin(node).location))
-        if _mutates(node):
+            self.left.append(Left(origin_of(node).operator, reason, origin_of(node).location))
+        if mutates(node):
             self._close()
         needs_part = any(each in self._open.values or each in self._waiting for each in node.all_input_nodes)
         if needs_part or self._open.mutates:
@@ -202,31 +166,28 @@ class _Partition:
 
     def _take(self, node: fx.Node) -> None:
         is_in_place = self._is_in_place(node)
-        needed = [each for each in node.all_input_nodes if not isinstance(_value(each), torch.SymInt)]
+        needed = [each for each in node.all_input_nodes if not isinstance(value_of(each), torch.SymInt)]
         needed += [self._sources[symbol][0] for symbol in self._alone(node).symbols] if self._waiting else []
-        mutates = is_in_place or _mutates(node)
-        if any(each in self._waiting for each in needed) or (mutates and self._waiting):
+        writes = is_in_place or mutates(node)
+        if any(each in self._waiting for each in needed) or (writes and self._waiting):
             self._close()
         is_random = torch.Tag.nondeterministic_seeded in node.target.tags  # type: ignore[union-attr]
-        is_shared = not (mutates or is_random or node in self._outputs or "empty" in str(node.target))
-        self._open.add(node, is_shared=is_shared, is_in_place=mutates)
-        self._open.mutates |= mutates
+        is_own = node in self._outputs or "empty" in str(node.target) or any(map(mutates, node.users))
+        is_in_place |= node.target is aten.copy_.default
+        self._open.add(node, is_shared=not (writes or is_random or is_own), is_in_place=is_in_place)
+        self._open.mutates |= writes
         for user in (user for user in node.users if user.target is operator.getitem):
             self._open.add(user)
 
     def _is_in_place(self, node: fx.Node) -> bool:
-        """Whether it changes some elements of an input, which is then given its result and has no other use."""
-        base = node.args[0] if node.target in IN_PLACE else None
-        if not isinstance(base, fx.Node) or base.op != "placeholder" or node in self._outputs:
+        """Whether it changes some elements of an input, which then gets its result and has no other use."""
+        base: Any = node.args[0] if node.target in IN_PLACE else None
+        if not copy_back(base, node, node):
             return False
-        others = [user for user in base.users if user is not node and not isinstance(_value(user), SYMBOLIC)]
-        is_copied_back = (
-            len(others) == 1 and others[0].target is aten.copy_.default and others[0].args == (base, node)
-        )
-        return is_copied_back and repr(_layout(_value(base))[:3]) == repr(_layout(_value(node))[:3])
+        return repr(_layout(value_of(base))[:3]) == repr(_layout(value_of(node))[:3])
 
     def _note_symbols(self, node: fx.Node) -> None:
-        shown: list[tuple[Any, tuple[Any, ...]]] = [(value := _value(node), ())]
+        shown: list[tuple[Any, tuple[Any, ...]]] = [(value := value_of(node), ())]
         if isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested:
             shown = [(size, ("size", dim)) for dim, size in enumerate(value.shape)]
             shown += [(stride, ("stride", dim)) for dim, stride in enumerate(value.stride())]
@@ -250,7 +211,7 @@ class _Partition:
         part = self._alone(node)
         if not self._sources.keys() >= set(part.symbols):
             return "its sizes cannot be worked out from the graph's inputs"
-        if _is_view(node) and node.target is not aten.as_strided.default:
+        if is_view(node) and node.target is not aten.as_strided.default:
             return None
         if (key := repr((part.inputs, part.calls[0][:4]))) not in self._verdicts:
             numbers = [
@@ -267,11 +228,11 @@ class _Partition:
     def _why_unfit(self, node: fx.Node) -> str | None:
         target: Any = node.target
         takes_numbers = torch.Tag.pointwise in target.tags or target in _TAKE_HOST_NUMBERS
-        inputs = [_value(each) for each in node.all_input_nodes]
+        inputs = [value_of(each) for each in node.all_input_nodes]
         if not all(isinstance(each, (Tensor, int, float, *SYMBOLIC)) for each in inputs):
             return "it takes an object that is neither a tensor nor a number"
-        results = _tensors(_value(node))
-        for tensor in [*results, *_tensors(inputs)]:
+        results = tensors_in(value_of(node))
+        for tensor in [*results, *tensors_in(inputs)]:
             if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
                 return "it has a tensor that is not plain and strided"
             if tensor.dtype not in DTYPE_NAMES:
@@ -284,14 +245,13 @@ class _Partition:
             )
             if tensor.device != self._device and not is_number:
                 return f"it has a tensor on {tensor.device}, in a graph for {self._device}"
-        if _mutates(node) and target is not aten.copy_.default:
+        if mutates(node) and target is not aten.copy_.default and not is_kernel(target):
             return "it writes an argument"
-        if any(isinstance(each, (torch.SymFloat, torch.SymBool)) for each in inputs) and not takes_numbers:
-            return (
-                None
-                if target in (aten.full.default, aten.scalar_tensor.default)
-                else "it takes a float that changes"
-            )
+        is_fill = target in (aten.full.default, aten.scalar_tensor.default)
+        if any(isinstance(it, (torch.SymFloat, torch.SymBool)) for it in inputs) and not (
+            takes_numbers or is_fill
+        ):
+            return "it takes a float that changes"
         return why_left_on(self._device)
 
     def _close(self) -> None:
@@ -316,5 +276,5 @@ class _Partition:
         return self.glue.call_method(how[0], (self._made[node], *how[1:])) if how else self._made[node]
 
     def _host_number(self, node: fx.Node) -> fx.Node:
-        is_tensor = isinstance(_value(node), Tensor)
+        is_tensor = isinstance(value_of(node), Tensor)
         return self.glue.call_method("item", (self._made[node],)) if is_tensor else self._made[node]

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import torch
 
 from .. import _native, exc
+from .._backend import is_foreign, why_unusable
 from .._integers import SYMBOLIC, example
 from .._record.recording import Expr
 from .._record.symbolic import SymbolicRecorder
@@ -109,6 +110,12 @@ class Apply(NamedTuple):
 ELEMENTS = (View, Picked, Number, Position, Convert, Apply)
 Element: TypeAlias = "View | Picked | Number | Position | Convert | Apply"
 """A number for each position of a statement. Views broadcast to it."""
+
+
+def why_left_on(device: torch.device) -> str | None:
+    if device.type not in ("cpu", "cuda") or is_foreign(device):
+        return f"graphs are not compiled for {device}"
+    return why_unusable(device) if device.type == "cuda" else None
 
 
 def is_one(size: Any) -> bool:

@@ -136,8 +136,8 @@ impl Body {
         self.loads().chain(self.stores.iter().map(|store| (store.buffer, &store.address)))
     }
 
-    /// Adds the terms of `other`, with `variables` for its own, and gives their numbers. A load of what this body
-    /// stores becomes the stored value. It gives `None` if that is not known.
+    /// Adds the terms of `other`, with `variables` for its own, and gives their numbers. A load of what this
+    /// body stores becomes the stored value. It gives `None` if that is not known.
     fn import(&mut self, other: &Body, variables: &[Index], sizes: &Sizes) -> Option<Vec<usize>> {
         let mut new: Vec<usize> = Vec::new();
         for (term, dtype) in &other.terms {

@@ -1,4 +1,5 @@
-//! What fusion saves: a roofline, with the time of a launch. The back end's own model picks block sizes afterwards.
+//! What fusion saves: a roofline, with the time of a launch. The back end's own model picks block sizes
+//! afterwards.
 
 use super::Context;
 use super::body::{Body, COLUMN, Level, ROW, Term};

@@ -1,7 +1,7 @@
 //! Writes a body's terms and stores as tile IR, at a place where each of its variables is a block.
 //!
-//! A value has only the dimensions that it changes along, and is repeated when it meets one with more. So a bias
-//! is loaded once for each column, and a row's scale is computed once for each row.
+//! A value has only the dimensions that it changes along, and is repeated when it meets one with more. So a
+//! bias is loaded once for each column, and a row's scale is computed once for each row.
 
 use super::Context;
 use super::body::{Body, Store, Term};

@@ -19,8 +19,8 @@ pub struct Ready<'a> {
     pub statement: usize,
     pub launch: &'a Launch,
     pub uses: Vec<Use>,
-    /// For each tensor, what takes the place of its accesses. An epilogue has stores. A prologue's value is that of
-    /// its one store, which never happens.
+    /// For each tensor, what takes the place of its accesses. An epilogue has stores. A prologue's value is
+    /// that of its one store, which never happens.
     pub ports: Vec<Option<Body>>,
 }
 

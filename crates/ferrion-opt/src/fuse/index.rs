@@ -1,8 +1,8 @@
 //! Addresses, as sums of digits times strides.
 //!
 //! A loop over a `[6, 4]` tensor has one variable `x`, below 24. Its coordinates are the digits `x / 4` and
-//! `x % 4`, so a transposed operand is at `x / 4 + 6 * (x % 4)`. A contiguous one is at `4 * (x / 4) + x % 4`, which
-//! is kept as `x`. Views of any kind thus leave only the cuts that some access needs.
+//! `x % 4`, so a transposed operand is at `x / 4 + 6 * (x % 4)`. A contiguous one is at `4 * (x / 4) + x %
+//! 4`, which is kept as `x`. Views of any kind thus leave only the cuts that some access needs.
 
 use super::count::{Count, Sizes};
 
@@ -211,7 +211,8 @@ impl Index {
         is_top
     }
 
-    /// For a dense index of one variable: the value of that at which it equals `address`, which has its offset.
+    /// For a dense index of one variable: the value of that at which it equals `address`, which has its
+    /// offset.
     pub fn solve(&self, address: &Index, sizes: &Sizes) -> Index {
         let address = Index { offset: 0.into(), ..address.clone() };
         let part = |(digit, stride): &(Digit, Count)| {

@@ -186,8 +186,8 @@ impl Inliner<'_, '_> {
         body.loads().count() <= MOST_REPEATED_LOADS && (loads - lanes) * each <= SPARE_LAUNCH * machine.launch
     }
 
-    /// Cuts a long reduction across the rows of memory in two. The first half walks its operand as that lies, so it
-    /// can join whatever makes or reads it.
+    /// Cuts a long reduction across the rows of memory in two. The first half walks its operand as that lies,
+    /// so it can join whatever makes or reads it.
     fn in_bands(&mut self, body: Body) -> Vec<Body> {
         let context = &mut *self.context;
         let reduction = body.terms.iter().find_map(|term| match term {

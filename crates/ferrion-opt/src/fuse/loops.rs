@@ -5,7 +5,7 @@
 //! | is elementwise | are tiled by the grid | |
 //! | reduces short rows, or goes over a row again | the same | are held whole |
 //! | only reduces | the same | are an inner loop, which the back end may split |
-//! | joins bands | are an inner loop over one band | are tiled by the grid, or held whole if rows are reduced too |
+//! | joins bands | are a loop over one band | are tiled by the grid, or held whole if rows are reduced too |
 
 use super::Context;
 use super::body::{Body, COLUMN, Level, ROW, Term};
@@ -45,8 +45,8 @@ struct Writer<'a> {
     band: Option<(Value, i64)>,
 }
 
-/// The extents into which `variable` is cut, from the slowest. Each large access gets a dimension along which it is
-/// contiguous. Any other digit is computed by division, once for each run.
+/// The extents into which `variable` is cut, from the slowest. Each large access gets a dimension along which
+/// it is contiguous. Any other digit is computed by division, once for each run.
 fn cuts(context: &Context<'_>, body: &Body, variable: usize) -> Vec<Count> {
     let (sizes, extent) = (&context.sizes, &body.extents[variable]);
     let positions =

@@ -1,8 +1,8 @@
 //! Assembles the program, and plans its memory.
 //!
-//! Temporaries take turns in the slots of one arena, so a call allocates once for all of them. On a GPU a large one
-//! is allocated by itself, just before its first use: PyTorch's allocator can then give it the memory of a saved
-//! activation that was freed a moment ago, which no plan could.
+//! Temporaries take turns in the slots of one arena, so a call allocates once for all of them. On a GPU a
+//! large one is allocated by itself, just before its first use: PyTorch's allocator can then give it the
+//! memory of a saved activation that was freed a moment ago, which no plan could.
 
 use super::Context;
 use super::count::Count;

@@ -1,4 +1,5 @@
-//! Joins groups, greedily and in order. Only near groups join, which keeps the time linear and lifetimes short.
+//! Joins groups, greedily and in order. Only near groups join, which keeps the time linear and lifetimes
+//! short.
 
 use super::Context;
 use super::body::{Body, COLUMN, Level, ROW, Store};
@@ -258,8 +259,8 @@ impl<'c, 'a> Merger<'c, 'a> {
     }
 }
 
-/// One body that does `first` and then `second`, over the variables of the one that has more. Those of an epilogue
-/// always stay.
+/// One body that does `first` and then `second`, over the variables of the one that has more. Those of an
+/// epilogue always stay.
 fn joined(context: &Context<'_>, first: &Body, second: &Body, is_epilogue: bool) -> Option<Body> {
     let first_leads = is_epilogue || first.extents.len() >= second.extents.len();
     let (leader, follower) = if first_leads { (first, second) } else { (second, first) };

@@ -1,18 +1,18 @@
 //! Turns a graph of tensor operations into a program of few launches.
 //!
-//! A [`Graph`] is a list of statements over flat buffers. Each writes a formula of other buffers' elements, or
-//! launches a ready kernel, such as a product or a user's own. Views are only offsets and strides. For
-//! `y = (x @ w).relu(); z = y.sum(1)`:
+//! A [`Graph`] is a list of statements over flat buffers. Each writes a formula of other buffers' elements,
+//! or launches a ready kernel, such as a product or a user's own. Views are only offsets and strides. For `y
+//! = (x @ w).relu(); z = y.sum(1)`:
 //!
 //! | Stage | Does | Gives |
 //! |---|---|---|
-//! | `inline` | Gives each statement a [`body::Body`], and puts cheap ones in their readers' | the product; `relu` and `sum` as one |
-//! | `merge` | Joins groups that walk the same elements, if `cost` says so | `relu` joins the product if `y` is a result |
+//! | `inline` | Puts cheap statements in their readers | the product; `relu` and `sum` as one |
+//! | `merge` | Joins groups if `cost` says so | `relu` joins the product if `y` is a result |
 //! | `loops`, `splice` | Write a group's own kernel, or its formulas into the ready one | two kernels |
 //! | `memory` | Lets temporaries share memory | the program |
 //!
-//! Sizes are expressions of the graph's variables. Each decision follows their example values, and whatever it
-//! relies on becomes a condition of the program.
+//! Sizes are expressions of the graph's variables. Each decision follows their example values, and whatever
+//! it relies on becomes a condition of the program.
 
 mod body;
 mod cost;
@@ -46,8 +46,8 @@ pub struct Graph {
     pub parameters: Vec<View>,
     pub buffers: PrimaryMap<Buffer, Storage>,
     pub formulas: Vec<Formula>,
-    /// They mean what they would if they ran in this order. None is empty, and none reads a buffer that it writes,
-    /// unless it is a launch.
+    /// They mean what they would if they ran in this order. None is empty, and none reads a buffer that it
+    /// writes, unless it is a launch.
     pub statements: Vec<Statement>,
     pub results: Vec<View>,
 }
@@ -123,7 +123,8 @@ pub enum Element {
 pub struct Fused {
     /// Each step allocates or launches.
     pub program: Program,
-    /// For each launch, its kernel and the statements that it computes. One that is computed twice is listed twice.
+    /// For each launch, its kernel and the statements that it computes. One that is computed twice is listed
+    /// twice.
     pub origins: Vec<(usize, Vec<usize>)>,
 }
 

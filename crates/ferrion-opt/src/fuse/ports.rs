@@ -4,7 +4,7 @@ use super::Context;
 use super::body::{Body, Level, Store, Term};
 use super::count::Count;
 use super::group::Ready;
-use super::index::Index;
+use super::index::{Digit, Index};
 use crate::analysis::Uses;
 use ferrion_ir::{
     Axis, BinaryOp, CompareOp, Definition, EntityRef, Inst, Kernel, Op, Size, Step, SymbolDef, Value,
@@ -61,7 +61,8 @@ impl<'a> Ports<'a> {
         (body, address)
     }
 
-    /// The epilogue that only stores, if the kernel stores each element of the tensor once and never reads it.
+    /// The epilogue that only stores, if the kernel stores each element of the tensor once and never reads
+    /// it.
     pub fn plain_epilogue(&self, tensor: usize) -> Option<Body> {
         let [inst] = self.accesses(tensor)[..] else { return None };
         let ((mut body, address), view) = (self.frame(tensor), &self.ready.launch.tensors[tensor]);
@@ -84,9 +85,11 @@ impl<'a> Ports<'a> {
             let Op::Load(access) = &self.kernel.insts[inst].op else { return f64::INFINITY };
             let loaded = self.kernel.insts[inst].results[0];
             let is_scalar = |variable: usize| unrepeated(self.kernel, access.indices[variable]).1.is_empty();
-            let is_box = matches!(&prologue.terms[..], [(Term::Load(_, address), _)] if address.parts.iter().all(
-                |(digit, _)| digit.whole_variable().is_some() || digit.variable().is_some_and(is_scalar)
-            ));
+            let is_plain = |it: &Digit| it.whole_variable().is_some() || it.variable().is_some_and(is_scalar);
+            let is_box = match &prologue.terms[..] {
+                [(Term::Load(_, address), _)] => address.parts.iter().all(|(digit, _)| is_plain(digit)),
+                _ => false,
+            };
             let is_hindered = context.machine.streams_operands && !is_box && self.feeds_dot(loaded);
             let after = if is_hindered { UNSTREAMED * after.max(before) } else { after };
             (after - before) * (self.lanes_loaded(inst, loaded) / lanes).max(1.0)

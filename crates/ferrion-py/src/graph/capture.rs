@@ -1,8 +1,9 @@
 //! CUDA graphs for runs of launches.
 //!
-//! A graph holds its launches' addresses. No buffer is set aside for it: a call allocates as usual, and PyTorch's
-//! allocator soon gives the same addresses at every call. A run whose addresses have been seen before is captured,
-//! and any other is launched as it is. So results are never overwritten, and inputs never copied.
+//! A graph holds its launches' addresses. No buffer is set aside for it: a call allocates as usual, and
+//! PyTorch's allocator soon gives the same addresses at every call. A run whose addresses have been seen
+//! before is captured, and any other is launched as it is. So results are never overwritten, and inputs never
+//! copied.
 
 use ferrion_ir::Result;
 use ferrion_runtime::cuda::{Gpu, Graph, Stream};

@@ -1,4 +1,5 @@
-//! Whole graphs, for `torch.compile`: they are fused into a program, whose kernels are built and then replayed.
+//! Whole graphs, for `torch.compile`: they are fused into a program, whose kernels are built and then
+//! replayed.
 
 mod capture;
 mod describe;

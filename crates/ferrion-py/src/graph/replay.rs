@@ -1,7 +1,7 @@
 //! Runs a fused program on PyTorch's tensors.
 //!
-//! It takes over its arguments, and lets go of each buffer after the last launch that uses it. So the memory of a
-//! saved activation serves the gradients that follow.
+//! It takes over its arguments, and lets go of each buffer after the last launch that uses it. So the memory
+//! of a saved activation serves the gradients that follow.
 
 use super::capture::Captures;
 use super::describe::number;
@@ -22,7 +22,8 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock};
 
-/// A captured run has so many launches. With fewer a graph saves nothing, and with more one new address spoils much.
+/// A captured run has so many launches. With fewer a graph saves nothing, and with more one new address
+/// spoils much.
 const CAPTURED_LAUNCHES: Range<usize> = 4..40;
 /// A run's buffers all live until its end, so it ends once it has finished with this many bytes.
 const MOST_HELD_BYTES: i64 = 32 << 20;
@@ -212,7 +213,8 @@ impl GraphReplay {
         })
     }
 
-    /// Empties `tensors` and gives the results, or gives `None` if the program does not hold for these arguments.
+    /// Empties `tensors` and gives the results, or gives `None` if the program does not hold for these
+    /// arguments.
     fn __call__<'py>(
         &self,
         tensors: &Bound<'py, PyList>,
@@ -385,8 +387,9 @@ impl<'a, 'py> Call<'a, 'py> {
         workspace: u64,
     ) -> PyResult<()> {
         let mut host = PythonHost::default();
-        // SAFETY: the program's conditions hold and its parameters are as it states, from which `fuse` derived each
-        // signature. The buffers are held, and PyTorch reuses a GPU's memory only in the order of the stream.
+        // SAFETY: the program's conditions hold and its parameters are as it states, from which `fuse`
+        // derived each signature. The buffers are held, and PyTorch reuses a GPU's memory only in the order
+        // of the stream.
         let run = || py.detach(|| unsafe { executable.launch(&launch, workspace, &mut host) });
         let ended = self.torch.profiled(code.name.bind(py), run)?;
         ended.map_err(|error| host.interrupt.unwrap_or_else(|| raise(error)))

@@ -24,8 +24,8 @@ impl Graph {
     /// Records what `launch` queues on the stream that it is given. None of that runs yet.
     pub fn capture(gpu: &'static Gpu, launch: impl FnOnce(Stream) -> Result<()>) -> Result<Graph> {
         let driver = gpu.driver;
-        // SAFETY: each call takes handles that are alive, and writes at most one. The stream and the graph are
-        // destroyed after their last use, and the instance needs neither.
+        // SAFETY: each call takes handles that are alive, and writes at most one. The stream and the graph
+        // are destroyed after their last use, and the instance needs neither.
         gpu.within(|| unsafe {
             let stream = driver.ask(ATTEMPT, |out| (driver.create_stream)(out, NON_BLOCKING))?;
             let began = driver.check((driver.begin_capture)(stream, CAPTURE_MODE_RELAXED), ATTEMPT);

@@ -1,0 +1,15 @@
+import pytest
+import torch
+from ferrion import _debug
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def quick(device):
+    """For tests of what a graph means, which need not wait for a C compiler."""
+    with _debug.engine("interpreter" if device == "cpu" else "native"):
+        yield
