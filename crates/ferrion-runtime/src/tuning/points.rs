@@ -82,6 +82,15 @@ impl<'a, S: Subject> Points<'a, S> {
         let outline = self.outline_for(&tunables)?;
         let fixed = self.stated_sizes(&outline, &self.policy.overrides)?;
         let mut points = self.modelled(&outline, &tunables, &fixed, usize::MAX)?;
+        // Block sizes that suit a split loop are too large for one that the overrides keep whole.
+        points.sort_by_key(|point| {
+            let mut schedules = point.schedules.clone();
+            self.policy.overrides.apply(&mut schedules, &point.ranks);
+            let is_undone = |(own, given): (&Schedule, &Schedule)| {
+                own.loop_parts.is_some() && given.loop_parts == Some(1)
+            };
+            point.schedules.iter().zip(&schedules).any(is_undone)
+        });
         let mut position = 1;
         for tunables in if explore { self.sampled_tunables(&outline, &points[0]) } else { Vec::new() } {
             match self.outline_for(&tunables).and_then(|other| self.modelled(&other, &tunables, &fixed, 1)) {

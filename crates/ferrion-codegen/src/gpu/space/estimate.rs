@@ -31,15 +31,16 @@ const REGISTER_DOUBT: f64 = 1.25;
 pub struct Way {
     pub warps: u32,
     pub stages: u32,
-    /// Blocks on each multiprocessor, if they are persistent.
-    pub resident: Option<u32>,
+    /// That must fit on a multiprocessor.
+    pub blocks: u32,
+    pub persists: bool,
 }
 
 impl Way {
     /// What the lowering will make of the warps.
     pub fn roles(self, profile: &Profile, target: &Target) -> Roles {
         let multiplies = !profile.dots.is_empty();
-        Roles::new(target, self.warps, self.resident.unwrap_or(1), multiplies, multiplies)
+        Roles::new(target, self.warps, self.blocks, multiplies, multiplies)
     }
 }
 
@@ -90,7 +91,7 @@ impl<'a> Run<'a> {
         let streams =
             if profile.turns > 0.0 || has_dots { profile.streamed_bytes } else { profile.loaded_bytes };
         // The lowering cuts stages until they fit.
-        let room = f64::from(target.shared_bytes / way.resident.unwrap_or(1));
+        let room = f64::from(target.shared_bytes / way.blocks);
         way.stages = way.stages.min(((room - profile.staged_bytes) / streams.max(1.0)) as u32).max(1);
         let shared = profile.staged_bytes + when(way.stages > 1 || has_dots, f64::from(way.stages) * streams);
         // A skewed loop keeps one dot's operand, two elements to a word, while it computes the next.
@@ -99,7 +100,7 @@ impl<'a> Run<'a> {
         let on_their_way = when(way.stages > 1 && !target.has(Feature::AsyncCopies), streams / 4.0 / threads);
         let registers =
             live_registers(profile, way.warps) + skewed + promoted_registers(profile, &roles) + on_their_way;
-        let keeps_rings = way.resident.is_some() && roles.producer.is_some();
+        let keeps_rings = way.persists && roles.producer.is_some();
         let limit = f64::from(roles.consumers.registers).min(if keeps_rings {
             PERSISTENT_REGISTERS
         } else {
@@ -117,7 +118,7 @@ impl<'a> Run<'a> {
         let places = target.multiprocessors * (GROUP - GROUP % profile.team) / GROUP;
         let each =
             profile.blocks() / f64::from(target.multiprocessors_in_clusters(profile.team).min(places.max(1)));
-        let resident = way.resident.map_or(fitting.floor().max(1.0), f64::from).min(each.ceil());
+        let resident = when(!way.persists, fitting.floor()).max(way.blocks.into()).min(each.ceil());
         let excess = (registers / limit).max((shared / room).powi(4)).max(1.0);
         Run { profile, target, way, roles, registers, excess, each, resident }
     }
@@ -132,6 +133,7 @@ impl<'a> Run<'a> {
         let step_bytes = dot.depth * dot.element_bytes;
         if !dot.on_tensor_cores {
             let own = (dot.rows * dot.columns / (f64::from(WARP) * warps)).max(1.0);
+            let own = own * (1.0 + when(own > 64.0, k.wide_sums));
             return dot.count * dot.depth * warps * (own + k.operand_instructions * own.sqrt())
                 / k.scalar_products;
         }
@@ -214,6 +216,7 @@ impl<'a> Run<'a> {
         let sent =
             2.0 * profile.split_sums + when(in_team, profile.reduced_lanes * warps * f64::from(profile.team));
         profile.reductions * reduction
+            + when(self.way.stages > 1, profile.stalls * k.stall_latency + profile.turns * k.fetch_overhead)
             + when(profile.chains_dots, profile.turns * k.chain_latency)
             + when(profile.split_sums > 0.0, k.split_latency)
             + sent * 4.0 / k.peer_bytes
@@ -229,7 +232,7 @@ impl<'a> Run<'a> {
         let read = profile.read_bytes + profile.reread_bytes * distance / (1.0 + distance);
         (read / k.read_rate + profile.written_bytes / k.write_rate)
             * (1.0 + k.scattered * profile.scattered_bytes / profile.cache_bytes.max(1.0))
-            * (1.0 + when(self.way.resident.is_some(), k.lockstep))
+            * (1.0 + when(self.way.persists, k.lockstep))
             * self.target.generation().rates.cycles_per_second
             / self.target.memory_bytes_per_second()
     }
@@ -237,8 +240,7 @@ impl<'a> Run<'a> {
     pub fn time(&self, k: &Constants) -> Time {
         let (profile, rates) = (self.profile, &self.target.generation().rates);
         let (warps, stages, resident) = (self.warps(), f64::from(self.way.stages), self.resident);
-        let (is_persistent, multiprocessors) =
-            (self.way.resident.is_some(), f64::from(self.target.multiprocessors));
+        let (is_persistent, multiprocessors) = (self.way.persists, f64::from(self.target.multiprocessors));
         let instructions = self.instructions(k);
         let units = [
             instructions / (k.lane_rate * rates.lane_operations),
@@ -265,12 +267,18 @@ impl<'a> Run<'a> {
         let start = start + first_bytes / (k.burst * rates.memory_bytes);
         let is_fed = is_persistent && stages > 1.0;
         let wait = profile.turns * (k.memory_latency / (stages - 1.0).max(k.least_lead) + k.turn_overhead);
-        let own = busy + self.serial_cycles(k);
+        let steps = |dot: &DotProfile| match dot.on_tensor_cores {
+            true => dot.count * dot.depth * dot.element_bytes / 32.0 * k.product_latency,
+            false => dot.count * dot.depth * k.scalar_product_latency,
+        };
+        let own =
+            blend(k.unit_overlap, &[busy, profile.dots.iter().map(steps).sum()]) + self.serial_cycles(k);
         let alone = when(!is_fed, start)
             + if stages > 1.0 { blend(k.unit_overlap, &[wait, own]) } else { wait + own };
 
         let each = if profile.is_uneven {
-            (self.each + k.uneven_tail).max(k.longest_program)
+            (self.each * (1.0 + when(is_persistent && profile.is_ragged, k.ragged_deal)) + k.uneven_tail)
+                .max(k.longest_program)
         } else {
             self.each.ceil()
         };
@@ -281,7 +289,12 @@ impl<'a> Run<'a> {
         };
         let memory = self.memory_cycles(k);
         let crowded = asked * profile.blocks() / (k.crowded_cache_rate * rates.cache_bytes * multiprocessors);
-        let bounds = [memory, crowded, each * busy, rounds * alone];
+        // A round's first block is busy within its own time, and only the others' work comes on top.
+        let others = busy
+            * (each.powf(k.block_overlap) - rounds.powf(k.block_overlap))
+                .max(0.0)
+                .powf(k.block_overlap.recip());
+        let bounds = [memory, crowded, blend(k.block_overlap, &[others, rounds * alone])];
         let tail = when(!is_persistent && each > resident, k.tail * memory / rounds);
 
         let code = instructions / (f64::from(WARP) * warps * profile.turns.max(1.0));

@@ -26,6 +26,8 @@ const MOST_CANDIDATES: usize = 96;
 const REPETITION: f64 = 1.02;
 /// Another split is tried unless the model has it this many times slower.
 const SPLIT_DOUBT: f64 = 1.5;
+/// The best schedule that splits nothing has this rank or a better one: some callers can lend no workspace.
+const LATEST_WHOLE: usize = 7;
 const MOST_LONE_SITES: usize = 8;
 const INNER_GROUPS: usize = 3;
 const LARGEST_BLOCK: u64 = 1 << 15;
@@ -115,6 +117,9 @@ pub fn candidates(kernel: &Kernel, target: &Target, pinned: &BlockSizes) -> Vec<
         );
     }
     all.sort_by(|a, b| a.0.total_cmp(&b.0));
+    if let Some(whole) = all.iter().position(|(_, schedule)| schedule.loop_parts.is_none()) {
+        all[whole.min(LATEST_WHOLE)..=whole].rotate_right(1);
+    }
     let mut schedules = Vec::from_iter(all.into_iter().take(MOST_CANDIDATES).map(|(_, schedule)| schedule));
     if schedules.is_empty() {
         schedules.push(Schedule { block_sizes: all_near(16), ..Schedule::default() });

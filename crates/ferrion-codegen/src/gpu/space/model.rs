@@ -83,7 +83,8 @@ impl<'a> Model<'a> {
                 1,
                 if team > 1 && work.profile.dots.is_empty() { 1 } else { most_stages(self.target) },
             ),
-            resident: (schedule.persistent == Some(true) && team == 1).then_some(blocks),
+            blocks,
+            persists: schedule.persistent == Some(true) && team == 1,
         };
         Some(Case { work, way, target: *self.target })
     }

@@ -11,7 +11,7 @@ use ferrion_ir::{
     Step, Symbol, SymbolDef, TensorParam, UnaryOp, Value,
 };
 use ferrion_opt::Workspace;
-use ferrion_opt::analysis::Uses;
+use ferrion_opt::analysis::{Uses, size_multiple};
 use ferrion_opt::passes::{
     SplitLoop, Splittable, remove_dead_code, rollable_axes, rollable_dot_axes, slice_length,
     without_long_gathers,
@@ -22,6 +22,9 @@ use std::collections::BTreeMap;
 const UNKNOWN_EXTENT: f64 = 512.0;
 /// Assumed of a tensor's size that the trace has not noted.
 const UNKNOWN_SIZE: f64 = 1e4;
+
+/// Without dots, the lowering fetches no smaller load ahead.
+pub const LEAST_FETCHED_BYTES: f64 = 1024.0;
 
 #[derive(Clone, Copy, Debug)]
 pub struct DotProfile {
@@ -78,6 +81,8 @@ pub struct Profile {
     /// Turns of innermost loops that load, and the bytes that the largest such turn loads.
     pub turns: f64,
     pub streamed_bytes: f64,
+    /// Those turns that have a load which cannot be fetched ahead.
+    pub stalls: f64,
     /// Bytes loaded and stored outside those loops.
     pub loaded_bytes: f64,
     pub stored_bytes: f64,
@@ -90,8 +95,9 @@ pub struct Profile {
     pub chains_dots: bool,
     /// The grid's dimensions that tile the first dot's rows and columns.
     pub dot_dims: Vec<usize>,
-    /// Whether programs differ in length, as under a causal mask.
+    /// Whether programs differ in length, as under a causal mask, and whether data decides that.
     pub is_uneven: bool,
+    pub is_ragged: bool,
 }
 
 impl Profile {
@@ -128,6 +134,7 @@ pub struct Profiler {
     /// The loops that are split, if it is, and the launches of that.
     split: Vec<SplitLoop>,
     launches: u32,
+    has_dots: bool,
     walks: BTreeMap<Inst, Walk>,
     /// Blocks that take no registers: views, indices, masks, and what goes straight to a dot.
     is_free: SecondaryMap<Value, bool>,
@@ -194,6 +201,10 @@ impl Profiler {
             target: *target,
             split: Vec::new(),
             launches: 1,
+            has_dots: kernel
+                .walk(kernel.body)
+                .iter()
+                .any(|&it| matches!(kernel.insts[it].op, Op::Dot { .. })),
             walks: kernel
                 .walk(kernel.body)
                 .into_iter()
@@ -225,6 +236,7 @@ impl Profiler {
             traffic: vec![Traffic::default(); self.kernel.tensors.len()],
             pass: 0,
             has_effects: true,
+            has_stalled: false,
             outer_operations: 0.0,
         };
         (0..self.kernel.grid.len()).for_each(|dim| count.add_programs(dim));
@@ -281,6 +293,8 @@ struct Count<'a> {
     pass: usize,
     /// False in a scan's first run.
     has_effects: bool,
+    /// Whether the current loop has a load that cannot be fetched ahead.
+    has_stalled: bool,
     outer_operations: f64,
 }
 
@@ -360,10 +374,10 @@ impl Count<'_> {
             Op::Length(axis) => Number::from_int(dtype, self.length(axis).into()),
             Op::ProgramId(dim) => Number::from_int(dtype, ((self.profile.grid[dim] - 1.0) * share) as i128),
             Op::Cast(a) => of(a)?.cast(dtype),
-            // A run-time limit mostly cuts off only the last tile.
+            // A run-time limit mostly cuts off only a tile at one end.
             Op::Binary(op, a, b) => match (of(a), of(b)) {
                 (Some(a), Some(b)) => a.binary(op, b),
-                (a, b) => a.or(b).filter(|_| op == BinaryOp::Min)?,
+                (a, b) => a.or(b).filter(|_| matches!(op, BinaryOp::Min | BinaryOp::Max))?,
             },
             _ => return None,
         })
@@ -373,11 +387,12 @@ impl Count<'_> {
     /// the fewest and the most.
     fn turns(&self, around: Inst, bounds: [Value; 3]) -> [f64; 2] {
         [0.0, 1.0].map(|share| {
-            let [first, last, pace] = bounds.map(|bound| self.typical(bound, share, 8).map(Number::as_float));
-            let pace = pace.unwrap_or(1.0).abs();
+            let [first, last, pace] =
+                bounds.map(|bound| self.typical(bound, share, 16).map(Number::as_float));
+            let (sign, pace) = (pace.unwrap_or(1.0).signum(), pace.unwrap_or(1.0).abs().max(1.0));
             let tiled =
                 if let Some(&Op::Length(axis)) = self.of.kernel.op(bounds[2]) { Some(axis) } else { None };
-            let known = last.zip(first).map(|(last, first)| (last - first).abs());
+            let known = last.zip(first).map(|(last, first)| (last - first) * sign);
             let guess = || match self.of.walks.get(&around) {
                 Some(Walk { size, sharing }) if !sharing.is_empty() => {
                     size / sharing.iter().map(|&dim| self.profile.grid[dim]).product::<f64>() * (0.5 + share)
@@ -409,8 +424,10 @@ impl Count<'_> {
         }
         let [first, last] =
             whole.map(|turns| (turns / f64::from(team * split.map_or(1, |_| self.profile.parts))).ceil());
+        let (first, last) = (first.min(last), first.max(last));
         let is_uneven = last > 2.0 * first;
         self.profile.is_uneven |= is_uneven;
+        self.profile.is_ragged |= is_uneven && is_grouped;
         let repeats = repeats * if is_uneven { (first + last) / 2.0 } else { last };
         let is_innermost =
             kernel.walk(body).iter().all(|&inner| !matches!(kernel.insts[inner].op, Op::For { .. }));
@@ -425,7 +442,7 @@ impl Count<'_> {
             shadows += self.lanes(result) * carried.shadows.len() as f64;
         }
         let readers = usize::from(split.is_scan) + self.of.split.len() - 1 - at;
-        self.profile.split_turns = self.profile.split_turns.max(whole[1]);
+        self.profile.split_turns = self.profile.split_turns.max(whole[0]).max(whole[1]);
         self.profile.handed_bytes += handed;
         self.profile.stored_bytes += handed;
         self.profile.earlier_parts_bytes += handed * f64::from(self.profile.parts) * readers as f64;
@@ -452,6 +469,7 @@ impl Count<'_> {
             words
         };
         let mut live: f64 = data.params.iter().map(|&param| born(self, param)).sum();
+        self.has_stalled &= !is_innermost_loop;
         let mut changes = Vec::new();
         let mut loaded = 0.0;
         for &inst in &data.insts {
@@ -476,6 +494,7 @@ impl Count<'_> {
         }
         if is_innermost_loop && loaded > 0.0 {
             self.profile.turns += repeats;
+            self.profile.stalls += if self.has_stalled { repeats } else { 0.0 };
             self.profile.streamed_bytes = self.profile.streamed_bytes.max(loaded);
         } else {
             self.profile.loaded_bytes += loaded;
@@ -623,9 +642,21 @@ impl Count<'_> {
         *if is_load { &mut traffic.reads[self.pass] } else { &mut traffic.written } += bytes * repeats;
         self.profile.cache_bytes += bytes * repeats * (32.0 / run_bytes).max(1.0);
         self.profile.scattered_bytes += bytes * repeats * (32.0 / run_bytes);
-        if !self.of.is_free[block] {
-            self.profile.accesses += repeats * bytes / run_bytes.min(16.0);
+        let divides = |&stride: &Size| size_multiple(&self.of.kernel, stride) as f64 * element_bytes;
+        let outer = tensor
+            .strides
+            .iter()
+            .zip(&tensor.sizes)
+            .filter(|(stride, size)| ![**stride, **size].contains(&Size::Const(1)));
+        let width =
+            outer.map(|(stride, _)| divides(stride)).fold(run_bytes.min(tensor.alignment.into()), f64::min);
+        let is_operand = self.of.is_free[block];
+        if !is_operand || width < 16.0 {
+            self.profile.accesses += repeats * bytes / width;
         }
+        let is_small =
+            bytes < LEAST_FETCHED_BYTES && self.of.kernel.ty(block).rank() > 0 && !self.of.has_dots;
+        self.has_stalled |= is_load && (is_small || is_operand && width < 4.0);
         self.resident_lanes(block) * element_bytes
     }
 }

@@ -3,7 +3,7 @@
 use super::constants::Constants;
 use super::estimate::Way;
 use super::model::{Model, Work};
-use super::profile::Profile;
+use super::profile::{LEAST_FETCHED_BYTES, Profile};
 use crate::gpu::choices::{BLOCKS, CLUSTER_SIZES, MOST_SPLIT_SUMS, TEAM, most_stages};
 use crate::gpu::compile::RESIDENT_LANES;
 use crate::gpu::thread::WARP;
@@ -13,9 +13,8 @@ use crate::{BlockSizes, Schedule};
 /// What is worth having on its way, in a loop of chained dots and in one of plain dots.
 const CHAINED_BYTES_AHEAD: f64 = (192 << 10) as f64;
 const PLAIN_BYTES_AHEAD: f64 = (192 << 10) as f64;
-/// A loop without dots fetches ahead from this many turns on, of this many bytes, in this many stages.
+/// A loop without dots fetches ahead from this many turns on, in this many stages.
 const LEAST_FETCHED_TURNS: f64 = 4.0;
-const LEAST_FETCHED_BYTES: f64 = 1024.0;
 const MOST_PLAIN_STAGES: f64 = 3.0;
 /// The most that a config may state.
 pub const MOST_PARTS: f64 = 1024.0;
@@ -114,7 +113,7 @@ fn ways(profile: &Profile, target: &Target, fills_registers: bool) -> Vec<Way> {
     let mut ways = Vec::new();
     let fills = |&warps: &u32| warps == 1 || f64::from(WARP / 2 * warps) <= profile.largest;
     for warps in [1, 2, 4, 8, 16, 32].into_iter().filter(fills) {
-        let plain = Way { warps, stages: 1, resident: None };
+        let plain = Way { warps, stages: 1, blocks: 1, persists: false };
         if !profile.dots.is_empty() {
             let most = if profile.chains_dots {
                 (CHAINED_BYTES_AHEAD / profile.streamed_bytes).clamp(2.0, 4.0)
@@ -126,7 +125,10 @@ fn ways(profile: &Profile, target: &Target, fills_registers: bool) -> Vec<Way> {
                 let persists = profile.has_dots()
                     && plain.roles(profile, target).producer.is_some()
                     && profile.blocks() > f64::from(target.multiprocessors * blocks);
-                ways.push(Way { warps, stages, resident: persists.then_some(blocks) });
+                let is_shared = profile.team == 1 && profile.blocks() > f64::from(target.multiprocessors);
+                let way = Way { warps, stages, blocks: if is_shared { blocks } else { 1 }, persists };
+                ways.push(way);
+                ways.extend((persists && profile.is_ragged).then_some(Way { persists: false, ..way }));
             }
             continue;
         }
@@ -138,7 +140,7 @@ fn ways(profile: &Profile, target: &Target, fills_registers: bool) -> Vec<Way> {
             ways.push(Way { stages: stages_in(1, profile.streamed_bytes, MOST_PLAIN_STAGES), ..plain });
         } else if profile.turns == 0.0 && fills_registers && !profile.is_rolled {
             let stages = stages_in(1, profile.loaded_bytes, MOST_PLAIN_STAGES);
-            ways.push(Way { warps, stages, resident: Some(1) });
+            ways.push(Way { stages, persists: true, ..plain });
         }
     }
     ways.dedup();
@@ -161,10 +163,8 @@ fn schedule(work: &Work, sizes: &BlockSizes, way: Way) -> Schedule {
         ..Schedule::default()
     };
     split_as(&mut schedule, work);
-    if let Some(blocks) = way.resident {
-        schedule.persistent = Some(true);
-        schedule.options.extend((blocks > 1).then(|| (BLOCKS.into(), blocks.into())));
-    }
+    schedule.persistent = way.persists.then_some(true);
+    schedule.options.extend((way.blocks > 1).then(|| (BLOCKS.into(), way.blocks.into())));
     // Programs along a dot's rows and columns share its operands, so they run together, in near-square bands.
     let profile = &work.profile;
     if !profile.dot_dims.is_empty() && profile.grid.len() > 1 {

@@ -75,7 +75,7 @@ impl Memory<'_> {
     /// Whether all of `accesses` reach one tensor, and along `dim` one stretch that each turn leaves behind.
     fn moves_on(&self, accesses: &[Inst], dim: usize, body: Region, step: i128) -> Option<bool> {
         let first = self.op(accesses[0]).access()?;
-        let Affine { terms, .. } = self.indices[first.indices[dim]].affine.as_ref()?;
+        let Affine { terms, .. } = self.indices[*first.indices.get(dim)?].affine.as_ref()?;
         let counter = self.kernel.regions[body].params[0];
         let is_steady = |value| value == counter || self.is_invariant(value, body);
         let (mut low, mut high) = (i128::MAX, i128::MIN);
