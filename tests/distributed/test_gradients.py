@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from ferrion import collectives, exc, symm_mem
 from ranks import BACKEND, DEVICE, on_ranks, overlapping_products
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 
 def own_rows(total, size):
@@ -126,6 +127,18 @@ def test_compiled(r):
     for name in ("all_reduce", "all_reduce_bias_rmsnorm", "all_gather", "reduce_scatter", "ring_attention"):
         options = {"fullgraph": True, "backend": BACKEND, "dynamic": name == "reduce_scatter"}
         check(r, name, functools.partial(torch.compile, **options))
+
+
+@on_ranks(2)
+def test_compiled_under_a_checkpoint(r):
+    def transform(call):
+        return torch.compile(
+            lambda r, x: checkpoint(lambda x: call(r, x), x, use_reentrant=False),
+            fullgraph=True,
+            backend=BACKEND,
+        )
+
+    check(r, "all_reduce", transform)
 
 
 @on_ranks("two nodes", "uneven nodes")

@@ -22,7 +22,6 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import get_current_node
 from torch._functorch._aot_autograd.functional_utils import from_fun
-from torch._library.effects import EffectType
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx import Node
 from torch.fx.experimental import proxy_tensor
@@ -32,6 +31,7 @@ from .._guards import follow
 from .._integers import example
 from .._kernel import Kernel
 from .._ranks.handle import Handle, Region, registry
+from .._ranks.ordering import keep_in_order, never_recomputed
 from .._ranks.pytorch_memory import bytes_at
 from .._record import Launch, Recorder
 from .._record.private import PrivateMemory, span_of
@@ -327,7 +327,7 @@ def record_call(number: int, token: str, form: Form, tensors: list[torch.Tensor]
     )
     # Ranks share the compiler's cache, so the name holds what may differ between them.
     name = f"{number} {outline.results} {outline.written} {site.copied_out}"
-    with torch.no_grad():
+    with torch.no_grad(), never_recomputed():
         made = iter(torch.ops.ferrion.distributed_call(name, [each.detach() for each in tensors], ints))
         results = [tensors[each] if isinstance(each, int) else next(made) for each in outline.results]
         for position in outline.written:
@@ -391,6 +391,6 @@ _library.define(
 )
 _library.impl("distributed_call", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("ferrion::distributed_call", _infer, lib=_library)
-_library._register_effectful_op(torch.ops.ferrion.distributed_call.default, EffectType.ORDERED)
+keep_in_order(_library, torch.ops.ferrion.distributed_call.default)
 torch.compiler.allow_in_graph(record_call)  # type: ignore[no-untyped-call]
 torch.compiler.assume_constant_result(new_site)  # type: ignore[no-untyped-call]

@@ -1,8 +1,4 @@
-"""Makes a collective an operator of PyTorch's, with a gradient.
-
-The operators have an ordered effect. So a compiler neither drops, merges, repeats nor reorders them, and
-ranks whose graphs differ in other ways still meet in one order.
-"""
+"""Makes a collective an operator of PyTorch's, with a gradient and a fixed place in a graph."""
 
 from __future__ import annotations
 
@@ -11,12 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._library.effects import EffectType
 from torch.autograd import forward_ad
 
 from .. import exc
 from .._dispatch import hidden_from_dynamo
 from .._ranks.group import Group, resolve
+from .._ranks.ordering import keep_in_order, never_recomputed
 
 _library: Any = torch.library.Library("ferrion_collectives", "DEF")  # type: ignore[no-untyped-call]
 
@@ -88,7 +84,7 @@ def collective(
         torch.library.register_fake(
             operator, lambda group, *rest: results(_group_of(group), *rest[:-1]), lib=_library
         )
-        _library._register_effectful_op(operator, EffectType.ORDERED)
+        keep_in_order(_library, operator)
 
         def call(group: Any, *arguments: Any) -> Any:
             if is_plain_call(*arguments):
@@ -108,7 +104,7 @@ def _run(run: Function, membership: str, *arguments: Any) -> Any:
 
 def _node(name: str, operator: Any, gradient: Function | None, save: Function) -> Any:
     def forward(context: Any, membership: str, *arguments: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
+        with torch._C._AutoDispatchBelowAutograd(), never_recomputed():
             made = operator(membership, *arguments)
         saved = save(made, *arguments[:-1])
         context.save_for_backward(*(each for each in saved if isinstance(each, torch.Tensor)))
