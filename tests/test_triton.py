@@ -122,6 +122,19 @@ def test_products_of_any_shape(dtype, shape, device):
     exactly(out, a.to(wide) @ b.to(wide))
 
 
+@pytest.mark.usefixtures("through_triton")
+def test_a_sum_of_products_keeps_its_precision(device):
+    @untuned
+    def product(a, b):
+        out = torch.empty_like(a)
+        for i, j in hl.tile(out.size(), block_size=[32, 32]):
+            out[i, j] = (a[i, :][:, :, None] * b[:, j][None, :, :]).sum(1)
+        return out
+
+    a, b = torch.randn(2, 32, 32)
+    assert_close(product(a.to(device), b.to(device)).cpu(), a @ b)
+
+
 @pytest.mark.parametrize("pid_type", ["flat", "persistent_interleaved"])
 @pytest.mark.usefixtures("through_triton")
 def test_boxes_go_through_descriptors(pid_type, device):

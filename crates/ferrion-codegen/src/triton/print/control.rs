@@ -133,7 +133,10 @@ impl Printer<'_> {
             }
         };
         let all = if let [only] = &blocks[..] { only.to_string() } else { format!("({})", list(&blocks)) };
+        // Triton would turn a sum of products of this shape into a dot, in TF32.
+        let is_like_dot = matches!(self.lengths(inputs[0])[..], [(16..), _, (16..)]);
         let text = match (function, is_scan) {
+            (None, false) if is_like_dot => format!("tl.sum(tl.sum(tl.expand_dims({all}, 3), {dim}), 2)"),
             (None, false) => format!("tl.sum({all}, {dim})"),
             (None, true) => format!("tl.cumsum({all}, {dim}{reverse})"),
             (Some(function), false) => format!("tl.reduce({all}, {dim}, {function})"),
