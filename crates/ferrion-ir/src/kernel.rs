@@ -75,6 +75,8 @@ pub struct Kernel {
     pub shared: BTreeSet<Tensor>,
     /// Those of `shared` at a multicast address. A load gives the sum over all ranks, and a store reaches all.
     pub multicast: BTreeSet<Tensor>,
+    /// The alias sets whose stores go through loaded indices, and are checked for collisions so that results repeat.
+    pub checked_sets: BTreeSet<u32>,
     pub scalars: PrimaryMap<Scalar, ScalarParam>,
     /// What each integer scalar was in the traced call: a hint for cost models, and no part of the text form.
     pub examples: BTreeMap<Scalar, i64>,
@@ -102,6 +104,7 @@ impl Kernel {
             tensors: PrimaryMap::new(),
             shared: BTreeSet::new(),
             multicast: BTreeSet::new(),
+            checked_sets: BTreeSet::new(),
             scalars: PrimaryMap::new(),
             examples: BTreeMap::new(),
             symbols: PrimaryMap::new(),

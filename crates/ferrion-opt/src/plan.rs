@@ -1,5 +1,6 @@
 //! What a root loop compiles to: one or more launches, and a workspace through which they pass values.
 
+use crate::legality::collision_checks;
 use crate::passes::{Rewriter, Splittable, cut_grid, without_long_gathers};
 use crate::{Schedule, Stages};
 use ferrion_ir::{
@@ -15,6 +16,19 @@ pub struct Plan {
 
 impl Plan {
     pub fn of(kernel: &Kernel, schedule: &Schedule, stages: &mut Stages) -> Result<Plan> {
+        let mut plan = Self::main_launches(kernel, schedule, stages)?;
+        let like = &plan.launches[0].0;
+        let checks = Vec::from_iter(collision_checks(kernel).into_iter().map(|check| {
+            (
+                Kernel { tensors: like.tensors.clone(), scalars: like.scalars.clone(), ..check },
+                Schedule { block_sizes: schedule.block_sizes.clone(), ..Schedule::default() },
+            )
+        }));
+        plan.launches.splice(0..0, checks);
+        Ok(plan)
+    }
+
+    fn main_launches(kernel: &Kernel, schedule: &Schedule, stages: &mut Stages) -> Result<Plan> {
         let mut plan = Plan { launches: Vec::new(), workspace: Workspace::default() };
         let shortened = without_long_gathers(kernel, &schedule.block_sizes, &mut plan.workspace)?;
         let shortened = shortened.map(|kernel| stages.after("gathers", kernel)).transpose()?;

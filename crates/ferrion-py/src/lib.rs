@@ -44,6 +44,11 @@ impl IrKernel {
         self.2.clone().map(|error| raise(error).into_value(py).into_any())
     }
 
+    #[getter]
+    fn checks_collisions(&self) -> bool {
+        !self.0.checked_sets.is_empty()
+    }
+
     fn whole_text(&self) -> String {
         self.1.to_string()
     }

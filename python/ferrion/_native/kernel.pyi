@@ -6,6 +6,9 @@ class IrKernel:
     @property
     def nondeterminism(self) -> NotDeterministic | None:
         """Why its results may differ from run to run, if they may."""
+    @property
+    def checks_collisions(self) -> bool:
+        """Whether its stores through loaded indices are checked at run time, so that its results repeat."""
     def whole_text(self) -> str:
         """Its IR, with the composite operations not yet expanded."""
     def has_raw_accesses(self) -> bool: ...

@@ -35,7 +35,8 @@ class TorchSettings:
         return self._options.dot_precision or ("tf32" if self._matmul.expected == "tf32" else "ieee")
 
     def apply_to(self, builder: _native.Builder) -> None:
-        builder.follow_pytorch(ir_dtype(self._dtype.expected), bool(self._deterministic.expected))
+        must_repeat = bool(self._deterministic.expected and not self._only_warns.expected)
+        builder.follow_pytorch(ir_dtype(self._dtype.expected), must_repeat)
 
     def guarded(self, trace: Trace, builder: _native.Builder) -> Trace:
         guards = [self._dtype] if builder.read_default_float() else []
@@ -44,8 +45,9 @@ class TorchSettings:
         if (error := trace.kernel.nondeterminism) is not None:
             guards.append(self._deterministic)
             if self._deterministic.expected:
-                if not self._only_warns.expected:
-                    raise error
-                warnings.warn(str(error), stacklevel=1)
                 guards.append(self._only_warns)
+                if self._only_warns.expected:
+                    warnings.warn(str(error), stacklevel=1)
+                elif not trace.kernel.checks_collisions:
+                    raise error
         return dataclasses.replace(trace, guards=(*trace.guards, *guards))

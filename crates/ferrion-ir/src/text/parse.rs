@@ -242,6 +242,9 @@ impl Parser<'_> {
                 tensors.extend(text.bracketed(|text| text.entity::<crate::Tensor>("t"))?);
             }
         }
+        if text.eat("checked") {
+            kernel.checked_sets.extend(text.bracketed(|text| text.integer::<u32>())?);
+        }
         let loc = text.clause("@", |text| text.entity("loc"))?;
         loop {
             text.end_line()?;

@@ -235,6 +235,9 @@ impl Display for Kernel {
                 write!(f, " {name} [{}]", list(tensors))?;
             }
         }
+        if !self.checked_sets.is_empty() {
+            write!(f, " checked [{}]", list(&self.checked_sets))?;
+        }
         write_loc(f, self.loc)?;
         writeln!(f)?;
         for (id, tensor) in &self.tensors {
