@@ -20,11 +20,10 @@ pub const BLOCKS: &str = "gpu_blocks_per_sm";
 pub const TEAM: &str = "gpu_blocks_per_program";
 pub const MULTIPLIER: &str = "gpu_sm_multiplier";
 pub const EARLY_START: &str = "gpu_early_start";
-/// These two concern the Triton back end alone.
+/// This concerns the Triton back end alone.
 pub const TRITON: &str = "gpu_triton";
-pub const FLATTEN: &str = "gpu_flatten";
 pub const CLUSTER_SIZES: [i64; 6] = [1, 2, 3, 4, 6, 8];
-const OPTIONS: [(&str, &[i64]); 12] = [
+const OPTIONS: [(&str, &[i64]); 11] = [
     (TEAM, &CLUSTER_SIZES),
     (WGMMA, &[0, 1]),
     (TMA, &[0, 1]),
@@ -36,7 +35,6 @@ const OPTIONS: [(&str, &[i64]); 12] = [
     (MULTIPLIER, &[1, 2, 4, 8, 16, 32, 64, 128]),
     (EARLY_START, &[0, 1, 2]),
     (TRITON, &[0, 1]),
-    (FLATTEN, &[0, 1]),
 ];
 
 /// The elements of a split sum pass through shared memory twice, and more would not fit.

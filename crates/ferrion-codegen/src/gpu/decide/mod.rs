@@ -8,6 +8,8 @@ mod order;
 mod precision;
 mod promotion;
 mod remarks;
+mod rings;
+mod slices;
 mod streams;
 mod tables;
 mod tensor_box;
@@ -19,7 +21,8 @@ pub use dots::{Operand, Product, STEP_BYTES, Unit, fills_wgmma, has_tensor_cores
 pub use nest::Nest;
 pub use order::is_same_place;
 pub use promotion::{PART_DEPTH, is_promoted, part_registers};
-pub use streams::{Ring, Stream, Streams};
+pub use rings::Ring;
+pub use streams::{Stream, Streams};
 pub use tables::Table;
 pub use tensor_box::{BoxDim, TensorBox};
 pub use values::Residence;

@@ -56,10 +56,14 @@ impl Context<'_> {
         let inner = self.kernel.walk(self.op(around).regions()[0]);
         inner.iter().all(|&inst| match self.op(inst) {
             Op::Store(access, _) | Op::Atomic { access, .. } => {
+                // A sum of floats that a program makes in places of its own repeats exactly.
+                let is_scattered = access.indices.iter().any(|&index| self.indices[index].affine.is_none());
+                let keeps_rounding = self.kernel.tensors[access.tensor].dtype.is_float()
+                    && (self.kernel.deterministic || !is_scattered);
                 let is_apart = |&other: &Inst| {
                     self.op(other).access().is_none_or(|theirs| {
                         !self.may_overlap(access, theirs)
-                            || self.commute(inst, other)
+                            || (self.commute(inst, other) && !keeps_rounding)
                             || (is_same_place(access, theirs) && self.moves_on(access, around))
                     })
                 };

@@ -3,11 +3,12 @@
 //! With TMA a producer warp runs the kernel's scalar skeleton and copies boxes into rings of slots, while the
 //! other warps consume them. Elsewhere, and for gathers, all threads copy a few turns ahead with `cp.async`.
 
-use super::{Context, Product, Residence, TensorBox, Unit};
+use super::rings::rings;
+use super::slices::{Slice, inputs, skeleton_for, slice};
+use super::{Context, Product, Residence, Ring, TensorBox, Unit};
 use crate::gpu::Feature;
 use crate::gpu::layout::SharedLayout;
-use crate::gpu::roles::Roles;
-use ferrion_ir::{Definition, Inst, Op, Region, Value};
+use ferrion_ir::{Inst, Op, Region, Value};
 use std::collections::{BTreeMap, BTreeSet};
 
 /// A smaller load is not worth its synchronisation.
@@ -16,8 +17,6 @@ const LEAST_BYTES: u32 = 1024;
 const LEAST_BYTES_BESIDE_DOTS: u32 = 256;
 /// Of the registers in which a thread holds a block on its way.
 const MOST_RELAYED_BITS: usize = 6;
-/// A block this small shares the slot of another, which saves a wait and a fence.
-const MOST_JOINING_BYTES: u32 = 1024;
 /// A larger block would take shared memory from the loop's own stages.
 const MOST_EPILOGUE_BYTES: u32 = 1024;
 
@@ -32,16 +31,6 @@ pub struct Stream {
     pub is_relayed: bool,
 }
 
-/// A channel from the producer to the consumers: slots that each hold one block of every stream of a turn.
-#[derive(Clone, Debug)]
-pub struct Ring {
-    pub depth: u32,
-    /// The blocks of the cluster that share its copies. Each consumer warp of each gives a slot up in all of them.
-    pub blocks: u32,
-    /// Loads that fill a slot together and give it up together. Turns never overlap.
-    pub turns: Vec<Vec<Stream>>,
-}
-
 #[derive(Default)]
 pub struct Streams {
     pub rings: Vec<Ring>,
@@ -53,47 +42,10 @@ pub struct Streams {
     pub unneeded: BTreeSet<Inst>,
 }
 
-/// Some of a kernel's instructions, and which results of the loops and branches among them count.
-#[derive(Default)]
-pub struct Slice {
-    pub insts: BTreeSet<Inst>,
-    pub results: BTreeSet<Value>,
-}
-
-impl Slice {
-    fn extend(&mut self, other: Slice) {
-        self.insts.extend(other.insts);
-        self.results.extend(other.results);
-    }
-}
-
 impl Stream {
     /// The mask that the consumers must apply to what has arrived.
     pub fn mask(&self) -> Option<Value> {
         self.tensor_box.as_ref()?.mask
-    }
-}
-
-impl Ring {
-    /// The arrivals after which a slot is empty.
-    pub fn releases(&self, roles: &Roles) -> u32 {
-        roles.consumers.warps * self.blocks
-    }
-
-    /// The position in their region after which nothing reads the streams of a turn.
-    pub fn last_read(context: &Context<'_>, turn: &[Stream]) -> usize {
-        let end = |it: &Stream| context.last_read(context.uses.place(it.load).0, context.result(it.load));
-        turn.iter().map(end).max().unwrap_or(0)
-    }
-
-    /// Where each stream of a turn lies in a slot, and the slot's size.
-    pub fn slot_offsets(streams: &[Stream]) -> (Vec<u32>, u32) {
-        let mut size = 0;
-        let place = |stream: &Stream| {
-            size += stream.layout.bytes.next_multiple_of(1024);
-            size - stream.layout.bytes.next_multiple_of(1024)
-        };
-        (streams.iter().map(place).collect(), size)
     }
 }
 
@@ -241,7 +193,11 @@ impl Streams {
 
 /// Whether `stream` is a small load, such as a row of scales, after a loop whose promoted sum leaves no registers
 /// to load it into beforehand.
-fn follows_promoted_sum(context: &Context<'_>, dots: &BTreeMap<Inst, Product>, stream: &Stream) -> bool {
+pub(super) fn follows_promoted_sum(
+    context: &Context<'_>,
+    dots: &BTreeMap<Inst, Product>,
+    stream: &Stream,
+) -> bool {
     let (region, position) = context.uses.place(stream.load);
     let is_loop_before =
         |inst: Inst| matches!(context.op(inst), Op::For { .. }) && context.uses.place(inst).1 < position;
@@ -279,76 +235,6 @@ fn shared_layout(context: &Context<'_>, dots: &BTreeMap<Inst, Product>, load: In
 fn is_read_in_shared(dots: &BTreeMap<Inst, Product>, value: Value) -> bool {
     let mut operands = dots.values().flat_map(|product| [&product.rows, &product.columns]);
     operands.any(|operand| operand.root == value && operand.shared.is_some())
-}
-
-/// What computes `values` from loop indices and whatever lies outside `within`, if it has no effect and `allowed`
-/// takes each result. A carried value counts as its loop's result, and the loop must lie in `within`.
-fn slice(
-    context: &Context<'_>,
-    within: Region,
-    mut values: Vec<Value>,
-    allowed: impl Fn(Value) -> bool,
-) -> Option<Slice> {
-    let (kernel, mut found) = (context.kernel, Slice::default());
-    while let Some(value) = values.pop() {
-        match kernel.values[value].definition {
-            _ if !context.is_inside(within, value) => {}
-            Definition::Param(region, index) => {
-                let around = context.uses.owner(region)?;
-                (matches!(context.op(around), Op::For { .. }) && (index == 0 || region != within))
-                    .then_some(())?;
-                values.extend(index.checked_sub(1).map(|slot| kernel.insts[around].results[slot]));
-            }
-            Definition::Result(inst, slot) => {
-                let yielded = |region: Region| kernel.regions[region].yields[slot];
-                let operands = match *context.op(inst) {
-                    Op::For { begin, end, step, ref inits, body } => {
-                        vec![begin, end, step, inits[slot], yielded(body)]
-                    }
-                    Op::If { condition, then, otherwise } => {
-                        vec![condition, yielded(then), yielded(otherwise)]
-                    }
-                    Op::Load(ref access) if !context.may_fetch_ahead(access) => return None,
-                    Op::Dot { .. } => return None,
-                    ref op => (op.regions().is_empty() && !op.has_effect()).then(|| op.operands())?,
-                };
-                allowed(value).then_some(())?;
-                found.insts.insert(inst);
-                if found.results.insert(value) {
-                    values.extend(operands);
-                }
-            }
-        }
-    }
-    Some(found)
-}
-
-/// What `inst` and its regions read from outside.
-fn inputs(context: &Context<'_>, inst: Inst) -> Vec<Value> {
-    let (kernel, regions) = (context.kernel, context.op(inst).regions());
-    let inner = regions.iter().flat_map(|&region| kernel.walk(region));
-    let read = inner.chain([inst]).flat_map(|inst| {
-        let op = context.op(inst);
-        let yields =
-            op.regions().into_iter().flat_map(|region| kernel.regions[region].yields.iter().copied());
-        yields.chain(op.operands())
-    });
-    read.filter(|&value| !regions.iter().any(|&region| context.is_inside(region, value))).collect()
-}
-
-/// What the producer must run in order to come to `inst` with the scalars that are `needed`.
-fn skeleton_for(context: &Context<'_>, inst: Inst, mut needed: Vec<Value>) -> Option<Slice> {
-    let (kernel, owners) = (context.kernel, context.owners(inst));
-    for &owner in &owners {
-        match *context.op(owner) {
-            Op::For { begin, end, step, .. } => needed.extend([begin, end, step]),
-            Op::If { condition, .. } => needed.push(condition),
-            _ => return None,
-        }
-    }
-    let mut skeleton = slice(context, kernel.body, needed, |value| kernel.ty(value).elements() == 1)?;
-    skeleton.insts.extend(owners.into_iter().chain([inst]));
-    Some(skeleton)
 }
 
 /// The instructions of the loop `around` that the addresses of `stream` need, if they can run turns ahead.
@@ -398,103 +284,4 @@ fn produce(context: &Context<'_>, stream: &mut Stream, can_watch: bool) -> Optio
     stream.multicast = half.is_some();
     stream.tensor_box = half.or(Some(whole));
     Some(skeleton)
-}
-
-fn rings(context: &Context<'_>, dots: &BTreeMap<Inst, Product>, streams: Vec<Stream>) -> Vec<Ring> {
-    let span = |stream: &Stream| {
-        let (region, position) = context.uses.place(stream.load);
-        (region, position, context.last_read(region, context.result(stream.load)))
-    };
-    let mut turns: Vec<Vec<Stream>> = Vec::new();
-    for stream in streams {
-        let (region, position, end) = span(&stream);
-        let joins = |turn: &&mut Vec<Stream>| {
-            let (own, first, last) = span(&turn[0]);
-            let is_between = |&watch: &Inst| {
-                let holder = context.uses.ancestor_in(region, watch);
-                holder.is_some_and(|holder| (first..position).contains(&context.uses.place(holder).1))
-            };
-            (own, last) == (region, end) && !context.watches.iter().any(is_between)
-        };
-        match turns.last_mut().filter(joins) {
-            Some(turn) => turn.push(stream),
-            None => turns.push(vec![stream]),
-        }
-    }
-
-    for guest in (0..turns.len()).rev().filter(|_| context.watches.is_empty()) {
-        let (region, position, end) = span(&turns[guest][0]);
-        let is_small =
-            |turn: &Vec<Stream>| turn.iter().all(|stream| stream.layout.bytes <= MOST_JOINING_BYTES);
-        let hosts = |host: &usize| {
-            let (own, first, last) = span(&turns[*host][0]);
-            let between = || &context.kernel.regions[region].insts[first.min(position)..first.max(position)];
-            own == region
-                && last >= end
-                && !is_small(&turns[*host])
-                && between().iter().all(|&inst| context.op(inst).regions().is_empty())
-        };
-        let host = (0..turns.len()).filter(hosts).min_by_key(|&host| span(&turns[host][0]).2);
-        if let Some(host) = host.filter(|_| is_small(&turns[guest])) {
-            let guests = std::mem::take(&mut turns[guest]);
-            turns[host].extend(guests);
-            turns.remove(guest);
-        }
-    }
-    turns.iter_mut().for_each(|turn| turn.sort_by_key(|stream| span(stream).1));
-
-    let mut rings: Vec<Ring> = Vec::new();
-    for turn in turns {
-        let loops = context.loops_around(turn[0].load);
-        let is_innermost = |&around: &Inst| {
-            !context.order.iter().any(|&inst| {
-                matches!(context.op(inst), Op::For { .. }) && context.loops_around(inst).contains(&around)
-            })
-        };
-        let depth = match loops.first() {
-            Some(around) if is_innermost(around) => context.choices.stages,
-            // Its slot has long been given up when the producer has got through the next sum.
-            Some(_) if follows_promoted_sum(context, dots, &turn[0]) => 1,
-            Some(_) => context.choices.outer_stages,
-            None => 1,
-        };
-        let source = |stream: &Stream| {
-            (context.kernel.insts[stream.load].loc, stream.tensor_box.as_ref().map(|b| b.map.clone()))
-        };
-        let is_over = |earlier: &Vec<Stream>| {
-            let (region, end) = (span(&earlier[0]).0, Ring::last_read(context, earlier));
-            let in_one_loop = context.loops_around(earlier[0].load).first() == loops.first()
-                && loops.first().is_some_and(is_innermost);
-            !in_one_loop
-                && context
-                    .uses
-                    .ancestor_in(region, turn[0].load)
-                    .is_none_or(|inst| context.uses.place(inst).1 > end)
-        };
-        let takes = |ring: &&mut Ring| {
-            let first = &ring.turns[0];
-            first.len() == turn.len()
-                && first.iter().zip(&turn).all(|(a, b)| a.layout == b.layout && a.multicast == b.multicast)
-                && ring.turns.iter().all(is_over)
-        };
-        // The copies of one load that peeling a loop makes take turns in one ring, and so do consecutive loops.
-        let is_peeled = |ring: &Ring| ring.turns[0].iter().map(source).eq(turn.iter().map(source));
-        let follows = |ring: &Ring| {
-            loops.first().is_some_and(is_innermost)
-                && context.loops_around(ring.turns[0][0].load).first().is_some_and(is_innermost)
-        };
-        let fitting = rings.iter_mut().filter(takes).filter(|ring| is_peeled(ring) || follows(ring));
-        match fitting.min_by_key(|ring| !is_peeled(ring)) {
-            Some(ring) => {
-                ring.depth = ring.depth.max(depth);
-                ring.turns.push(turn);
-            }
-            None => {
-                let blocks =
-                    if turn.iter().any(|stream| stream.multicast) { context.choices.cluster } else { 1 };
-                rings.push(Ring { depth, blocks, turns: vec![turn] });
-            }
-        }
-    }
-    rings
 }

@@ -51,8 +51,8 @@ fn table(context: &Context<'_>, inst: Inst) -> Option<Table> {
     (access.base.is_none() && kernel.shared.is_empty() && context.is_unordered(inst)).then_some(())?;
     let (dtype, adds) = (kernel.dtype(value), op == AtomicOp::Add);
     // Shared memory adds floats only in a loop of exchanges.
-    let counts = context.owners(inst).into_iter().map(|owner| turns(context, owner));
-    let most_updates = counts.fold(Some(kernel.ty(value).elements()), |all, turns| all?.checked_mul(turns?));
+    let mut counts = context.owners(inst).into_iter().map(|owner| turns(context, owner));
+    let most_updates = counts.try_fold(kernel.ty(value).elements(), |all, turns| all.checked_mul(turns?));
     let can_count =
         dtype.is_float() || (dtype.bytes() == 8 && most_updates.is_some_and(|most| most < 1 << 30));
     let unit = kernel.constant(value).filter(|_| adds && can_count);
@@ -60,7 +60,7 @@ fn table(context: &Context<'_>, inst: Inst) -> Option<Table> {
         DType::I32 | DType::U32 => dtype,
         _ if unit.is_some() => DType::U32,
         DType::I64 | DType::U64 if adds => DType::U32,
-        DType::F32 | DType::F16 | DType::BF16 if adds => DType::F32,
+        DType::F32 | DType::F16 | DType::BF16 if adds && !kernel.deterministic => DType::F32,
         _ => return None,
     };
     let identity =

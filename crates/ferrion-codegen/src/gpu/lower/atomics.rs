@@ -12,7 +12,9 @@ impl Lowering<'_> {
     pub(super) fn atomic(&mut self, inst: Inst) {
         let (run, layout) = (self.cx.contiguity(inst), self.layout_of(self.cx.result(inst)));
         let by_threads = |this: &mut Self| this.update(inst, &run, &layout);
-        if !(self.adds_vectors(inst) && self.tensor_store(inst, &run, &layout, by_threads)) {
+        // The copy engine keeps no order among one program's sums.
+        let may_copy = self.adds_vectors(inst) && !self.cx.kernel.deterministic;
+        if !(may_copy && self.tensor_store(inst, &run, &layout, by_threads)) {
             by_threads(self);
         }
     }

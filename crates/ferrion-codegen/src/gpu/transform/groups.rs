@@ -127,7 +127,7 @@ impl Pass for OneTurn<'_> {
                 self.is_in_loop = outer;
             }
             (Op::Assert { .. }, _, Some(_)) if !self.is_in_loop => {}
-            (Op::ProgramId(_), ..) => self.ids.inst(rw, inst),
+            (Op::ProgramId(_) | Op::Slot(_), ..) => self.ids.inst(rw, inst),
             _ => {
                 rw.copy(self, inst);
             }

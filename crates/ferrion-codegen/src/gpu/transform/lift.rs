@@ -22,7 +22,7 @@ pub fn lift_loads(mut kernel: Kernel, choices: &Choices) -> Kernel {
     {
         let Op::Load(access) = op(insts[at]) else { continue };
         let ty = kernel.ty(kernel.insts[insts[at]].results[0]);
-        let words = (ty.elements() * u64::from(ty.dtype.bytes()) / 4 >> choices.thread_bits()).max(1);
+        let words = ((ty.elements() * u64::from(ty.dtype.bytes()) / 4) >> choices.thread_bits()).max(1);
         let stays = access.base.is_none() && !written.contains(&kernel.tensors[access.tensor].alias_set);
         let (mut needed, mut lifted): (Vec<Value>, _) = (access.operands().collect(), vec![insts[at]]);
         for &inst in insts[front..at].iter().rev() {
