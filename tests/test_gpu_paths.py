@@ -416,6 +416,26 @@ def test_a_wrong_column_is_still_found():
         run(sparse_times_vector, args, [], num_warps=1)
 
 
+def recurrence(signs, x, first, last):
+    out = torch.zeros_like(x)
+    for c in hl.tile(x.size(1)):
+        state = hl.zeros([c])
+        for t in hl.grid(first, last):
+            state = state * signs[t] + x[t, c]
+            out[t, c] = state
+    return out
+
+
+@pytest.mark.parametrize(("first", "last"), [(3, 24), (0, 16), (2, 7), (20, 1)])
+def test_an_unrolled_recurrence_makes_each_turn_once(device, first, last):
+    x = integers(24, 70, device=device, dtype=torch.float32)
+    signs, want, state = x[:, 0].sign(), torch.zeros_like(x), 0
+    for t in range(first, last):
+        want[t] = state = state * signs[t] + x[t]
+    args = signs, x, first, last
+    assert_equal(run(recurrence, args, [32], static_shapes=False, num_warps=1, gpu_backwards=1), want)
+
+
 def test_the_size_of_a_chosen_zero_has_no_sign(device):
     def sizes(x):
         for t in hl.tile(x.size(0)):

@@ -20,10 +20,11 @@ pub const BLOCKS: &str = "gpu_blocks_per_sm";
 pub const TEAM: &str = "gpu_blocks_per_program";
 pub const MULTIPLIER: &str = "gpu_sm_multiplier";
 pub const EARLY_START: &str = "gpu_early_start";
+pub const BACKWARDS: &str = "gpu_backwards";
 /// This concerns the Triton back end alone.
 pub const TRITON: &str = "gpu_triton";
 pub const CLUSTER_SIZES: [i64; 6] = [1, 2, 3, 4, 6, 8];
-const OPTIONS: [(&str, &[i64]); 11] = [
+const OPTIONS: [(&str, &[i64]); 12] = [
     (TEAM, &CLUSTER_SIZES),
     (WGMMA, &[0, 1]),
     (TMA, &[0, 1]),
@@ -34,6 +35,7 @@ const OPTIONS: [(&str, &[i64]); 11] = [
     (BLOCKS, &[1, 2, 3, 4, 6, 8]),
     (MULTIPLIER, &[1, 2, 4, 8, 16, 32, 64, 128]),
     (EARLY_START, &[0, 1, 2]),
+    (BACKWARDS, &[0, 1]),
     (TRITON, &[0, 1]),
 ];
 
@@ -72,6 +74,8 @@ pub struct Choices {
     /// The grid's dimensions, fastest first.
     pub order: Vec<usize>,
     pub grouping: u32,
+    /// Whether the last program starts first, on what the kernel before it has left in L2.
+    pub backwards: bool,
     pub skew: bool,
     pub ping_pong: bool,
     /// Whether the launch may start before the kernel ahead of it has ended.
@@ -227,6 +231,7 @@ impl Choices {
             split,
             order,
             grouping: schedule.l2_grouping.unwrap_or(1).clamp(1, 1 << 16),
+            backwards: option(BACKWARDS, 0) == 1 && !waits,
             skew: roles.wgmma && for_dots(SKEW) && split == 1,
             ping_pong: roles.wgmma && option(PING_PONG, 0) == 1 && split == 1,
             starts_early,

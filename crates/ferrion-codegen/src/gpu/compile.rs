@@ -66,9 +66,9 @@ fn run_passes(
     if let Some((wide, of_loops)) = widen_loops(&Context::new(&tiles, target, &choices)) {
         (tiles, remarks) = (stages.after("widen_loops", wide)?, of_loops);
     }
-    choices = choices.dealing_turns(&tiles, schedule, target);
     check_sizes(&tiles, &choices)?;
-    tiles = stages.after("lift_loads", lift_loads(tiles, &choices))?;
+    tiles = stages.after("lift_loads", lift_loads(&Context::new(&tiles, target, &choices)))?;
+    choices = choices.dealing_turns(&tiles, schedule, target);
     if choices.roles.wgmma {
         tiles = stages.after("sink", sink_below_dots(tiles))?;
     }

@@ -22,7 +22,7 @@ pub use nest::Nest;
 pub use order::is_same_place;
 pub use promotion::{PART_DEPTH, is_promoted, part_registers};
 pub use rings::Ring;
-pub use streams::{Stream, Streams};
+pub use streams::{LEAST_STREAMED_BYTES, Stream, Streams};
 pub use tables::Table;
 pub use tensor_box::{BoxDim, TensorBox};
 pub use values::Residence;

@@ -12,7 +12,7 @@ use ferrion_ir::{Inst, Op, Region, Value};
 use std::collections::{BTreeMap, BTreeSet};
 
 /// A smaller load is not worth its synchronisation.
-const LEAST_BYTES: u32 = 1024;
+pub const LEAST_STREAMED_BYTES: u32 = 1024;
 /// Beside dots there are too few warps to hide any load's latency.
 const LEAST_BYTES_BESIDE_DOTS: u32 = 256;
 /// Of the registers in which a thread holds a block on its way.
@@ -227,7 +227,7 @@ fn shared_layout(context: &Context<'_>, dots: &BTreeMap<Inst, Product>, load: In
     let is_operand = dots.values().any(|product| {
         product.unit != Unit::Scalar && [product.rows.root, product.columns.root].contains(&value)
     });
-    let least = if dots.is_empty() { LEAST_BYTES } else { LEAST_BYTES_BESIDE_DOTS };
+    let least = if dots.is_empty() { LEAST_STREAMED_BYTES } else { LEAST_BYTES_BESIDE_DOTS };
     let is_copied = run.dense && layout.inner == inner && (is_operand || layout.bytes >= least);
     (is_copied || is_read_in_shared(dots, value)).then_some(layout)
 }

@@ -26,7 +26,7 @@ pub fn linearise(kernel: &Kernel, choices: &Choices) -> Kernel {
         let mut ids = counts.clone();
         split(rw, number, &counts, &choices.order, choices.grouping / choices.cluster, &mut ids);
         for (dim, id) in ids.iter_mut().enumerate() {
-            if unevenness[dim] == Some(Trend::Growing) {
+            if unevenness[dim].map_or(choices.backwards, |trend| trend == Trend::Growing) {
                 let last = apply(rw, BinaryOp::Sub, counts[dim], 1);
                 *id = rw.binary(BinaryOp::Sub, last, *id);
             }
