@@ -2,10 +2,10 @@
 
     python backward.py [--only NAME,...] [--helion CHECKOUT] [--device cuda|cpu] [--json FILE]
 
-Only the backward pass is timed, as a CUDA graph on a cold cache. First several processes compile and check every
-contender. Then each row has the device to itself: the derived and the hand-written kernels are tuned again, and
-the contenders are timed in turns. With `--helion`, linear attention meets that checkout's example, compiled by
-Helion under the configs that it ships for an H100.
+Only the backward pass is timed, as a CUDA graph on a cold cache. First several processes compile and check
+every contender. Then each row has the device to itself: the derived and the hand-written kernels are tuned
+again, and the contenders are timed in turns. With `--helion`, linear attention meets that checkout's example,
+compiled by Helion under the configs that it ships for an H100.
 """
 
 from __future__ import annotations

@@ -2,9 +2,9 @@
 
     python conformance/gradients.py PATH_TO_HELION [--suite examples wide] [-k attention] [--jobs 8]
 
-A kernel is called with the arguments that its example gives it, in float32 where it takes that. The gradient of each
-argument must give the loss's change along random directions, as finite differences measure it. The gradient in
-the example's own dtypes must then be near that one.
+A kernel is called with the arguments that its example gives it, in float32 where it takes that. The gradient
+of each argument must give the loss's change along random directions, as finite differences measure it. The
+gradient in the example's own dtypes must then be near that one.
 """
 
 from __future__ import annotations
@@ -106,10 +106,10 @@ def verdict(kernel: ferrion.Kernel, args: tuple) -> tuple[str, str]:
     for at, (gradient, narrow) in enumerate(zip(gradients, own, strict=True)):
         if not (error := error_along_directions(kernel, args, values, at, gradient)) < TOLERANCE:
             return "wrong", f"float tensor {at} is off by {error:.2g} of its gradient's norm"
-        if not (narrow - gradient).norm() <= TOLERANCE * gradient.norm() + 1e-5:
+        if not (error := (narrow - gradient).norm() / (gradient.norm() + 1e-4)) < TOLERANCE:
             return (
                 "wrong",
-                f"float tensor {at} is off by {(narrow - gradient).norm() / gradient.norm():.2g} in {narrow.dtype}",
+                f"float tensor {at} is off by {error:.2g} in {narrow.dtype}",
             )
     return "right", ""
 

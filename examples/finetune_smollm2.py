@@ -1,7 +1,7 @@
 """Fine-tunes SmolLM2-135M-Instruct on six forward kernels. Nothing here has a backward: Ferrion derives them.
 
     python finetune_smollm2.py            20 steps beside eager PyTorch, whose losses it must repeat
-    python finetune_smollm2.py --time     a step's time and memory, beside eager and torch.compile
+    python finetune_smollm2.py --time     the time and memory of both passes, beside eager and torch.compile
 
 It needs `transformers`, which downloads the model. `main` trains a tiny one of the same kind.
 """
@@ -176,9 +176,8 @@ def measure(name: str, run) -> None:
         run()
         torch.cuda.synchronize()
         seconds.append(time.perf_counter() - start)
-    print(
-        f"{name}: {statistics.median(seconds) * 1e3:.1f} ms, {torch.cuda.max_memory_allocated() / 2**30:.2f} GiB"
-    )
+    peak = torch.cuda.max_memory_allocated() / 2**30
+    print(f"{name}: {statistics.median(seconds) * 1e3:.1f} ms, {peak:.2f} GiB", flush=True)
 
 
 def main(device: str) -> None:

@@ -48,7 +48,7 @@ def choosing(dice: random.Random | None) -> Iterator[None]:
 
 
 class Owner(Definition):
-    """The user's kernel, as far as those that are made from it need it. It does not keep that kernel alive."""
+    """The user's kernel, as far as those that are made from it need it. It does not keep that alive."""
 
     def __init__(self, kernel: Definition, name: str = "") -> None:
         self.fn, self.source, self.name = kernel.fn, kernel.source, name or kernel.name
@@ -80,7 +80,7 @@ class Standalone:
         pinned: Mapping[int, int] = {},
         like: _native.Executable | None = None,
     ) -> None:
-        """`pinned` has block sizes by site. `like` has the same sites, and lends its schedule if that fits."""
+        """`pinned` has block sizes by site. `like` has the same sites, and lends its schedule if it fits."""
         self.kernel, self.owner, self._location, self._backend = kernel, owner, location, backend
         self._pinned, self._like = pinned, like
         self._built: dict[bool, Built] = {}

@@ -180,6 +180,19 @@ def test_a_later_loop_overwrites_what_an_earlier_one_read():
     agree(lambda x: checkpoint(staged, x, use_reentrant=False), lambda x: x.exp().flip(0).sin() * x, 37)
 
 
+def test_host_code_updates_what_the_loop_saved():
+    @kernel
+    def reused(x):
+        work, out = x.exp() + 1, torch.empty_like(x)
+        for t in hl.tile(x.size(0)):
+            out[t] = work[t].sin()
+        work.copy_(out)
+        out /= 2
+        return work + out
+
+    agree(reused, lambda x: 1.5 * (x.exp() + 1).sin(), 37)
+
+
 def test_only_results_that_depend_on_it_have_a_node():
     @kernel
     def several(x, y):

@@ -93,7 +93,7 @@ def tangent_of(loop: Loop, groups: tuple[Group, ...]) -> Launches:
 
 
 def batched(loop: Loop, strides: Sequence[int | None]) -> Loop:
-    """The loop with one more grid axis. Its scalars are followed by that axis's length, and then the strides."""
+    """The loop with one more grid axis. After its scalars come that axis's length and the strides."""
     factors = tuple(None if each is None else math.gcd(each, 16) for each in strides)
     if (found := loop.derived.get(key := ("batched", factors))) is None:
         kernel = _native.batched(loop.kernel, loop.block_sizes(), list(factors))

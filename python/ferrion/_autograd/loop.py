@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,9 @@ from .. import _native, exc
 from .._binding import Binding
 from .._definition import Definition
 from .._guards import Trace
-from .._host import Site
+from .._host import HostCode, Site
+from .._host.host_rewrite import CALL
+from .._host.postpone import questions
 from .._record import HostValues
 from .._standalone import Owner, Standalone, flat_trace
 from .._tuning.outline import Outline
@@ -44,6 +47,8 @@ class Family(NamedTuple):
 class Loop:
     ends_call = False
     """Whether it is the last root loop of its function."""
+    changed_afterwards: Sequence[int] = ()
+    """The tensors that host code may update after the last loop. A derivative saves copies of those."""
     refusal: Callable[[], exc.NoDerivative] | None = None
     """Makes the error for a gradient that reaches it, if no derivative is to be tried."""
 
@@ -55,7 +60,7 @@ class Loop:
         pinned: Mapping[int, int] = {},
         like: _native.Executable | None = None,
     ) -> None:
-        """`block_sizes` are those of the user's loop, of which it keeps `pinned`. `like` lends it a schedule."""
+        """`block_sizes` are the user's loop's, of which it keeps `pinned`. `like` lends it a schedule."""
         self.kernel, self.family, self._block_sizes, self.pinned = kernel, family, dict(block_sizes), pinned
         self.name, self.location, self.device = _native.kernel_name(kernel), family.location, family.device
         self.code = Standalone(
@@ -133,6 +138,9 @@ class Root(Loop):
         self.was_timed = False
         code = kernel.fn.__code__
         self._locals = {*code.co_varnames, *code.co_cellvars}.difference(kernel.signature.parameters)
+        if names := _updated_after_the_loops(kernel.host_code):
+            named = [at for at, use in enumerate(self.uses) if use.name in names]
+            self.changed_afterwards = [*self.written, *named]
         if trace.shared:
             # What this rank sends, another rank sends to it. The views of their memory outlive the call.
             sent = sorted({each for sources in self.sources.values() for each in sources})
@@ -161,6 +169,19 @@ class Root(Loop):
         return self.uses[at].name in self._locals
 
 
+def _updated_after_the_loops(code: HostCode) -> set[str]:
+    """The names in what looks like an update in place. For one that this misses, backward raises."""
+    last = max(at for at, each in enumerate(code.statements) if "launch" in dict(questions(each, CALL)))
+    targets: list[ast.expr] = []
+    for node in (node for statement in code.statements[last + 1 :] for node in ast.walk(statement)):
+        match node:
+            case ast.AugAssign(target) | ast.Subscript(target, ctx=ast.Store()) | ast.keyword("out", target):
+                targets.append(target)
+            case ast.Call(ast.Attribute(target, name)) if name.endswith("_"):
+                targets.append(target)
+    return {node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)}
+
+
 def no_derivative(name: str, location: exc.Location | None) -> exc.NoDerivative:
     return exc.NoDerivative(f"a gradient reaches `{name}`, which has no derivative", location=location)
 
@@ -168,7 +189,7 @@ def no_derivative(name: str, location: exc.Location | None) -> exc.NoDerivative:
 def loop_of(
     binding: Binding, trace: Trace, executable: _native.Executable, root: int, known: list[Root]
 ) -> Root:
-    """The dispatcher asks this once for each class of a variant's arguments. `known` are its earlier answers."""
+    """The dispatcher asks this once for each class of a variant's arguments. `known` has the others."""
     for loop in known:
         if _native.traced_class(loop.kernel) == _native.traced_class(trace.kernel):
             return loop

@@ -35,7 +35,7 @@ class Step:
     def group(
         self, needs: Sequence[bool], homes: Mapping[int, tuple[Hashable, Layout]], leaders: Mapping[int, int]
     ) -> None:
-        """`homes` has the memory of each float tensor that is written or overlaps one, and the layout of that.
+        """`homes` has the memory of each float tensor that is written or overlaps one, with its layout.
         A tensor that is only read may add its gradient to that of its leader.
         """
         layouts, groups = self.layouts, []

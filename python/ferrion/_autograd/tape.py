@@ -6,6 +6,7 @@ outputs are the bases of the written tensors, whose views then all have it too.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -58,7 +59,9 @@ class Tape:
         reached, derivative, saved = loop.reached(needs), None, []
         if reached:
             step = _step_for(loop, tensors, scalars, needs)
-            derivative = None if step.refusal else step.derivative()
+            # A call that no gradient reaches must not fail for its derivative. Backward asks again.
+            with contextlib.suppress(exc.Base):
+                derivative = step.derivative()
         if derivative and (derivative.forward or not instead):
             allocator = Allocator(loop.device)
             saved = step.forward(
@@ -93,6 +96,8 @@ class Tape:
     def make_node(self) -> None:
         if not self.entries:
             return
+        if changed := [it.tensors[at] for it in self.entries for at in it.step.loop.changed_afterwards]:
+            self._preserve(changed)
         memories, saved = list(self._written.values()), []
         positions = dict(zip(self._written, range(len(memories)), strict=True))
         history = _History(self._launching, len(memories))
@@ -161,7 +166,7 @@ def _leaders(step: Step, tensors: Sequence[torch.Tensor]) -> dict[int, int]:
 
 
 class _History:
-    """What the node knows of its launches. It holds no tensor, so PyTorch alone decides how long those live."""
+    """What the node knows of its launches. It holds no tensor, so PyTorch alone decides when those go."""
 
     def __init__(self, launching: Launching, outputs: int) -> None:
         self.launching, self.outputs = launching, outputs

@@ -208,7 +208,7 @@ class _Functional(torch.autograd.Function):
 
 
 class _Mapped(torch.autograd.Function):
-    """A launch with one more grid axis. It is applied only where the innermost transform has batched a tensor."""
+    """A launch with one more grid axis. The innermost transform must have batched a tensor."""
 
     @staticmethod
     def forward(*_inputs: Any) -> tuple[()]:
@@ -224,7 +224,7 @@ class _Mapped(torch.autograd.Function):
         for at in loop.written:
             if dims[at] is None:
                 cause = f"under `torch.vmap`, `{loop.name}` writes a whole batch to `{loop.uses[at].name}`"
-                remedy = "Batch that tensor too, or make it in host code with `torch.empty`, `clone` or their like."
+                remedy = "Batch that tensor too, or make it in host code with `torch.empty` or `clone`."
                 raise exc.Unsupported(f"{cause}, which has no batch dimension", remedy, loop.location)
         moved = [
             each if dim is None else each.movedim(dim, 0) for each, dim in zip(tensors, dims, strict=True)

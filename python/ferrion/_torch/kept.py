@@ -36,7 +36,7 @@ class Saved:
             yield self
 
     def described(self, arguments: Sequence[torch.Tensor], made: Sequence[torch.Tensor]) -> list[Any] | None:
-        """For each: `None` if it lies in an argument, the position of the result in `made` that it lies in, or
+        """For each: `None` if it lies in an argument, the position of the one of `made` that it lies in, or
         else itself. `None` for all if one has changed since, or lies beside a result.
         """
         if self._versions != [each._version for each in self._tensors]:

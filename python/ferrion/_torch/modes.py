@@ -17,7 +17,7 @@ _C: Any = torch._C
 _AUTOGRAD_KEYS = [
     _C._parse_dispatch_key(name)
     for name in """AutogradFunctionality ADInplaceOrView FuncTorchDynamicLayerFrontMode FuncTorchGradWrapper
-    FuncTorchBatched FuncTorchVmapMode""".split()  # noqa: SIM905
+    FuncTorchBatched FuncTorchVmapMode FuncTorchDynamicLayerBackMode Conjugate Negative ZeroTensor""".split()  # noqa: SIM905
 ]
 
 
@@ -43,7 +43,7 @@ def _autocast_as(dtypes: dict[str, torch.dtype]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def with_autograd() -> Iterator[None]:
-    """A dispatch mode, such as the one that watches a graph's first run, turns autograd and `torch.func` off."""
+    """A dispatch mode watches a graph's first run, and turns autograd and `torch.func` off."""
     with contextlib.ExitStack() as stack, torch.enable_grad():
         for key in _AUTOGRAD_KEYS:
             stack.enter_context(_C._SetExcludeDispatchKeyGuard(key, False))

@@ -8,18 +8,16 @@ from __future__ import annotations
 import functools
 import itertools
 import sys
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
 
 from .._autograd import own
-from .._kernel import Kernel
 from .._tensors import storage_of
 from . import gradients, training, transformed
 from .call import Call, Tensors, parse
-from .modes import Autocast, autocast_as, current_autocast
+from .modes import autocast_as, current_autocast
 from .packing import Form, Leaves, NotInGraph, pack, unpack
 from .tokens import recall
 
@@ -99,19 +97,6 @@ def _run(call: Call, tensors: list[torch.Tensor], numbers: list[Any]) -> list[to
     if made is None or (changed and changed - {storage_of(tensors[at]) for at in call.written}):
         raise call.stale()
     return [each.detach() if each.requires_grad and not had_grad else each for each in made]
-
-
-def opened(
-    text: str, tensors: Tensors, ints: Sequence[Any]
-) -> tuple[Kernel[Any], tuple[Any, ...], dict[str, Any], Autocast, Callable[[Any], Any]] | None:
-    """The call that `ferrion.call` stands for: the kernel, its arguments, and a function that takes the
-    operator's results from the kernel's. `None` for a program in an old format.
-    """
-    if (expected := (call := parse(text)).expected) is None:
-        return None
-    tensors, numbers = call.leaves((), tensors, ints)
-    args, kwargs = unpack(call.arguments, tensors, numbers)
-    return recall(call.kernel), args, kwargs, call.autocast, lambda it: expected.take(it, tensors, numbers)
 
 
 def _infer(call: Call, tensors: list[torch.Tensor], numbers: list[Any]) -> list[torch.Tensor]:

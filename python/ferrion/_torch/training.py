@@ -1,9 +1,9 @@
 """A call that a gradient passes through is two operators in a graph, neither of which writes a tensor.
 
-The forward one makes an ordinary call, and also returns what that call's nodes save. The backward one runs the
-host code again without its launches, gives the new nodes what was saved, and has autograd run them. So PyTorch
-differentiates the host code here too, and nothing is held between the two but tensors of the graph. Where that
-cannot be done, the backward operator runs the launches as well.
+The forward one makes an ordinary call, and also returns what that call's nodes save. The backward one runs
+the host code again without its launches, gives the new nodes what was saved, and has autograd run them. So
+PyTorch differentiates the host code here too, and nothing is held between the two but tensors of the graph.
+Where that cannot be done, the backward operator runs the launches as well.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 
 class Training(NamedTuple):
-    """The forward operator's results are the call's new ones, the written arguments, and then the extras: what
+    """The forward operator gives the call's new results, the written arguments, and then the extras: what
     is kept, and the generators' states of a random call.
     """
 

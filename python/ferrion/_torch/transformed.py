@@ -20,8 +20,9 @@ from .packing import Leaves, NotInGraph, pack, unpack
 from .tokens import recall
 
 Transforms = Sequence[Sequence[Any]]
-"""Outermost first: `("vmap", dims)`, or `("vjp" or "jvp", count, inputs, results)`. The last two differentiate
-some results by some inputs, of which there are `count`, and take the gradients or tangents after those.
+"""Outermost first: `("vmap", dims)`, or `("vjp" or "jvp", count, inputs, results)`. The last two
+differentiate some results by some inputs, of which there are `count`, and take the gradients or tangents
+after those.
 """
 
 
