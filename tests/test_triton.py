@@ -346,7 +346,7 @@ def test_importing_ferrion_leaves_triton_alone():
     )
 
 
-@pytest.mark.parametrize(("target", "instruction"), [("gfx942", b"amdgcn"), ("triton:sm_100", b"tcgen05")])
+@pytest.mark.parametrize(("target", "instruction"), [("gfx942", b"AMDGPU"), ("triton:sm_100", b"tcgen05")])
 def test_attention_compiles_for_other_gpus(target, instruction):
     args = [torch.empty(4, 1000, 64, dtype=torch.bfloat16, device="meta")] * 3
     (code,) = _debug.code(demo_kernels.attention, args, {"block_sizes": [64, 64]}, target)

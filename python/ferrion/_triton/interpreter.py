@@ -169,15 +169,10 @@ def _builder_mends() -> dict[str, Any]:
     def add_halves(pointers: Any, values: Any, mask: Any) -> Any:
         old = np.zeros(values.data.shape, values.data.dtype)
         for lane in map(tuple, np.argwhere(mask.data)):
-            pointer, value = (
-                stock.TensorHandle(it.data[lane].reshape(1), it.dtype) for it in (pointers, values)
-            )
-            found = _builder.create_load(pointer, None, None, False)
-            total = convert(found, tl.float32).data + convert(value, tl.float32).data
-            _builder.create_store(
-                pointer, convert(stock.TensorHandle(total, tl.float32), value.dtype), None, None
-            )
-            old[lane] = found.data[0]
+            pointer, value = (_tensor(it.data[lane], it.dtype.scalar) for it in (pointers, values))
+            found = tl.load(pointer)
+            tl.store(pointer, (found.to(tl.float32) + value.to(tl.float32)).to(value.dtype))
+            old[lane] = found.handle.data.item()
         return stock.TensorHandle(old, values.dtype)
 
     def atomic(op: Any, pointers: Any, values: Any, mask: Any, *ordering: Any) -> Any:
