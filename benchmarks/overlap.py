@@ -2,13 +2,17 @@
 
     python benchmarks/overlap.py [--ranks 8] [--shape 16384 3584 8192] [--link 370]
 
-The other ranks' memory is local, and they reach every barrier at once. Each fetch from them is held back to
-the link's pace. It is made by a kernel on the few multiprocessors that the product leaves free, where real
-peers would use a copy engine. Stores to them run at the pace of local memory. So no link is measured.
+The other ranks' memory is local, and they reach every barrier at once. Stores to them run at the pace of
+local memory. A copy within one GPU is a kernel, not a copy engine's work, and the few multiprocessors that
+the product leaves free copy far more slowly than a link. So the gather is timed twice: with those copies, and
+with the rows in place and a second stream that signals each piece when the link would have delivered it. No
+link is measured.
 """
 
 import argparse
+import itertools
 import statistics
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -39,29 +43,39 @@ def emulated_group(ranks, size, device):
     return group, workspaces
 
 
-def milliseconds(run, calls=10):
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    run()
-    start.record()
-    for _ in range(calls):
-        run()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / calls
+def milliseconds(runs, rounds):
+    """The median of each. They take turns call by call, so all meet the same clock rate and temperature."""
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(len(runs) + 1)] for _ in range(2 * rounds)]
+    for marks in events:
+        marks[0].record()
+        for run, mark in zip(runs, marks[1:], strict=True):
+            run()
+            mark.record()
+    torch.cuda.synchronize()
+    samples = [
+        [start.elapsed_time(end) for start, end in itertools.pairwise(marks)] for marks in events[rounds:]
+    ]
+    return list(map(statistics.median, zip(*samples, strict=True)))
 
 
-def hold_fetches_back(gigabytes_a_second):
-    cycles_a_millisecond = 10**6 / milliseconds(lambda: torch.cuda._sleep(10**6))
-    fetch, clock = _copies.Fetcher.fetch, torch.cuda.Stream(priority=-1)
+def at_the_links_pace(gather, rows, gigabytes_a_second):
+    """`gather`, where `rows` has every rank's already, and a fetch only takes its time."""
+    cycles_a_millisecond = 10**6 / milliseconds([lambda: torch.cuda._sleep(10**6)], 3)[0]
 
-    def paced(self, to, source):
-        clock.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(clock):
-            torch.cuda._sleep(int(to.nbytes / gigabytes_a_second / 1e6 * cycles_a_millisecond))
-        fetch(self, to, source)
-        torch.cuda.current_stream().wait_stream(clock)
+    def fetch(_fetcher, to, _source):
+        torch.cuda._sleep(int(to.nbytes / gigabytes_a_second / 1e6 * cycles_a_millisecond))
 
-    _copies.Fetcher.fetch = paced
+    def results(_ranks, _a, b, _dtype):
+        return rows.new_empty(len(rows), b.size(1)), rows
+
+    def run():
+        with (
+            mock.patch.object(_copies.Fetcher, "fetch", fetch),
+            mock.patch.object(_products, "_gathered_results", results),
+        ):
+            return gather()
+
+    return run
 
 
 def checked_runs(ranks, rows, width, depth, device):
@@ -87,15 +101,22 @@ def checked_runs(ranks, rows, width, depth, device):
     got = [out, own, sent, runs["all_gather_matmul"]()]
     group.check()
     torch.testing.assert_close(got, [want, want[:share], want, want], rtol=2e-2, atol=2e-2)
-    return group, runs
+    return group, runs, a
 
 
 def report(runs, rounds):
-    samples = [[milliseconds(run) for run in runs.values()] for _ in range(rounds)]
-    times = list(map(statistics.median, zip(*samples, strict=True)))
-    print(f"{torch.cuda.get_device_name():26}{'us':>8}{'to PyTorch':>12}{'to Ferrion':>12}")
+    times = milliseconds(list(runs.values()), rounds)
+    print(f"{torch.cuda.get_device_name():44}{'us':>8}{'to PyTorch':>12}{'to Ferrion':>12}")
     for name, time in zip(runs, times, strict=True):
-        print(f"{name:26}{time * 1000:8.0f}{time / times[0]:12.3f}{time / times[1]:12.3f}", flush=True)
+        print(f"{name:44}{time * 1000:8.0f}{time / times[0]:12.3f}{time / times[1]:12.3f}", flush=True)
+
+
+def report_both(runs, rows, link, rounds):
+    """The slow copies are timed apart, since the GPU cools while it waits for them."""
+    gather, alone = runs["all_gather_matmul"], dict(list(runs.items())[:2])
+    paced = {f"all_gather_matmul, signalled at {link:g} GB/s": at_the_links_pace(gather, rows.clone(), link)}
+    report(alone | {"matmul_reduce_scatter": runs["matmul_reduce_scatter"]} | paced, rounds)
+    report(alone | {"all_gather_matmul, copied by kernels": gather}, rounds)
 
 
 def main():
@@ -103,13 +124,12 @@ def main():
     parser.add_argument("--ranks", type=int, default=8)
     parser.add_argument("--shape", type=int, nargs=3, default=[16384, 3584, 8192], metavar=("M", "N", "K"))
     parser.add_argument("--link", type=float, default=370, help="GB/s; an H100's NVLink has at most 450")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=40)
     options = parser.parse_args()
-    hold_fetches_back(options.link)
-    group, runs = checked_runs(
+    group, runs, rows = checked_runs(
         options.ranks, *options.shape, torch.device("cuda", torch.cuda.current_device())
     )
-    report(runs, options.rounds)
+    report_both(runs, rows, options.link, options.rounds)
     group.check()
 
 

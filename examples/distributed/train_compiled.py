@@ -33,7 +33,7 @@ class Whole:
 
 
 class Sharded:
-    """The same where a rank has a stretch of the tokens, and a part of the heads, hidden units and experts."""
+    """The same where a rank has a part of the tokens, heads, hidden units and experts."""
 
     def __init__(self, group):
         self.group, self.size = group, group.size()

@@ -51,7 +51,7 @@ def test_handle_and_views(r):
 @pytest.mark.parametrize("counts_for_each_group", {False, pytorch_memory.COUNTS_FOR_EACH_GROUP})
 @on_ranks("world")
 def test_the_stand_in_serves_what_pytorchs_exchange_asks_of_a_store(r, counts_for_each_group):
-    """The calls go through PyTorch's own stores. Where it counts for the process, the ranks' counts differ."""
+    """The calls go through PyTorch's own stores. A count for the process differs between ranks."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pytorch_memory, "COUNTS_FOR_EACH_GROUP", counts_for_each_group)
         symm_mem.shares_memory(group := dist.new_group())

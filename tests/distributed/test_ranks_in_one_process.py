@@ -1,6 +1,7 @@
 """Ranks as streams of one GPU, which unlike processes really overlap. On the CPU they are threads."""
 
 import contextlib
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,7 +21,7 @@ from test_operations import hand_over, mirror_of_the_left, normalised_sum, ring_
 
 pytestmark = pytest.mark.usefixtures("native")
 
-SIZE, CALLS = (4, 1000) if DEVICE == "cuda" else (2, 30)
+SIZE, CALLS = (4, int(os.environ.get("FERRION_TEST_CALLS", 1000))) if DEVICE == "cuda" else (2, 30)
 
 
 class RegistryOfTheRank(threading.local):

@@ -159,7 +159,7 @@ def test_planted_faults(r, way):
 
 @on_ranks(*SIZES)
 def test_the_library(r):
-    """The collectives follow each other in one workspace, so each also has to leave it in order for the next."""
+    """The collectives follow each other in one workspace, so each must leave it safe for the next."""
     x = r.each(3, 40).mul(4).round()
     with _debug.engine("sm_90"):
         for algorithm in ("one_shot", "multimem", "two_shot"):

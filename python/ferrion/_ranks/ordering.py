@@ -11,13 +11,13 @@ from torch.fx import traceback
 
 
 def keep_in_order(library: Any, operator: Any) -> None:
-    """A compiler then neither drops, merges nor reorders its calls, so ranks whose graphs differ still meet."""
+    """A compiler then drops, merges and reorders none of its calls, so differing graphs still meet."""
     library._register_effectful_op(operator, EffectType.ORDERED)
 
 
 @contextlib.contextmanager
 def never_recomputed() -> Iterator[None]:
-    """Under `checkpoint`, PyTorch 2.11 would repeat such an operator in the backward pass, out of that order."""
+    """Under `checkpoint`, PyTorch 2.11 would repeat it in the backward pass, out of that order."""
     meta = traceback.get_current_meta()
     policy = meta.pop("recompute", None)
     try:

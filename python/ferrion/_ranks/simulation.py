@@ -36,7 +36,7 @@ def note_meeting(group: str) -> None:
 
 
 def _whereabouts() -> tuple[int, list[tuple[int, int]]]:
-    """This rank, and for each way in which hosts meet, a number that stands for it and how often they have."""
+    """This rank, and for each way in which hosts meet, a number for it and how often they have."""
     counts = dict(_own_meetings)
     for process_group, name in list(dist.distributed_c10d._world.pg_names.items()):
         with contextlib.suppress(RuntimeError):  # Only Gloo counts its collectives on the CPU.

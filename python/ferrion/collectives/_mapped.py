@@ -1,4 +1,4 @@
-"""All-gather and reduce-scatter between ranks that share memory, and the parts of kernels that others reuse."""
+"""All-gather and reduce-scatter between ranks that share memory, and what other kernels reuse of them."""
 
 from __future__ import annotations
 

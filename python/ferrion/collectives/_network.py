@@ -55,7 +55,7 @@ def _start(
 def swap(
     group: Group, x: torch.Tensor, to: Sequence[int], by: Sequence[int]
 ) -> tuple[torch.Tensor, Callable[[], None]]:
-    """Sends `x[i]` to the rank `to[i]`. Gives what the ranks `by` send, and what waits for that. Both ascend."""
+    """Sends `x[i]` to the rank `to[i]`. Gives what the ranks `by` send, and a wait for it. Both ascend."""
     inbox = x.new_empty((len(by), *x.shape[1:]))
     received, sent = ([x[0].nbytes * (rank in ranks) for rank in range(group.size)] for ranks in (by, to))
     return inbox, _start(group, dist.all_to_all_single, inbox, _bytes(x), received, sent)

@@ -71,7 +71,7 @@ def matmul_to_owners(
     inboxes: Parts,
     group: hl.ProcessGroupName,
 ) -> None:
-    """Each tile goes to the rank that owns its rows while later tiles are computed. Its own rows come last."""
+    """Each tile goes to the owner of its rows while later ones are computed. Its own rows come last."""
     ranks, (depth, width) = hl.specialize(len(inboxes)), hl.specialize(b.shape)
     share = inboxes[0].size(1)
     for step, rows, columns in hl.tile([ranks, share, width], block_size=[1, None, None]):
@@ -106,7 +106,7 @@ def _overlaps(ranks: Group, a: torch.Tensor, share: int, workspace: Workspace) -
 def _gradients(
     backward: Backward, gradient: torch.Tensor, of_scaled: Callable[..., tuple[Any, Any]]
 ) -> list[torch.Tensor | None]:
-    """`of_scaled(a, b, needs_a, needs_b)` gives the gradients of the two operands with their scales in them."""
+    """`of_scaled(a, b, needs_a, needs_b)` gives the gradients of the operands times their scales."""
     a, b, scale_a, scale_b = backward.saved
     operands = [(a, scale_a, 1), (b, scale_b, 0)]
     scaled = [
@@ -216,10 +216,10 @@ def _all_gather_matmul(
     out, rows = _gathered_results(ranks, a, b, dtype)
     by_rank, out_by_rank = (each.unflatten(0, (ranks.size, share)) for each in (rows, out))
     fetcher = Fetcher(ranks, a.device)
-    by_rank[ranks.rank] = a
     with published(ranks, "to gather", [a], workspace) as (parts,):
         landed = _fetch_rows(fetcher, ranks.rank, parts, by_rank)
         try:
+            by_rank[ranks.rank] = a
             matmul_as_rows_land(by_rank, b, scales, scale_b, landed, out_by_rank, ranks.name)
         finally:
             fetcher.join()
