@@ -60,6 +60,11 @@ def load(file: Path) -> ModuleType:
         reference_one_shot_all_reduce=sum_in_rank_order,
         reference_ag_matmul=gathered_product,
     )
+    if product := vars(example).get("helion_ag_matmul"):
+        # Its kernel reads the scales of all ranks' rows, but its test gives it only this rank's.
+        vars(example)["helion_ag_matmul"] = lambda a, b, scale_a, *rest: product(
+            a, b, torch.cat(of_all_ranks(scale_a)), *rest
+        )
     return example
 
 
@@ -70,13 +75,14 @@ def checks(device: torch.device) -> dict[str, Callable[[ModuleType], None]]:
         ["all_gather_matmul", "fp8_scaled_all_gather_matmul"] if device.type == "cuda" else [],
         lambda example: example.test(2048, 1024, 1024, dist.get_world_size(), device),
     )
-    return gathers | {
+    others: dict[str, Callable[[ModuleType], None]] = {
         "all_reduce": lambda example: example.test(16384, device, torch.bfloat16),
         "allreduce_bias_rmsnorm": lambda example: example.test(128, 4096, device, torch.float32),
         "matmul_reduce_scatter": lambda example: example.test(512, 768, 1024, device, torch.float32),
         "fp8_matmul_reduce_scatter": lambda example: example.test(512, 768, 1024, device),
         "two_dim_parallel_matmul": lambda example: example.test(1024, 256, 512, device, torch.float32, *mesh),
     }
+    return others | gathers
 
 
 def main() -> None:
