@@ -148,7 +148,7 @@ class Settings:
     def __init__(self, **settings: Any) -> None:
         self._check_names(settings)
         vars(self).update(_HELION_ONLY | _from_environment(skip=settings) | settings)
-        if self.ref_mode in _CHOICES["ref_mode"]:
+        if vars(self).get("ref_mode") in _CHOICES["ref_mode"]:
             self.ref_mode = RefMode(self.ref_mode)
         self.check()
         if self.autotune_force_persistent:

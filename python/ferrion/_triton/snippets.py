@@ -119,7 +119,7 @@ class Collector:
     def module_at(self, namespace: dict[str, Any], name: str) -> dict[str, Any] | None:
         """The globals of the user's own module of this name."""
         is_own = isinstance(namespace.get(name), ModuleType) and not _is_tritons(namespace[name])
-        return vars(self._read(namespace, name)) if is_own else None
+        return self._read(namespace, name).__dict__ if is_own else None
 
     def _name(self, name: str, value: Any) -> str | None:
         if isinstance(value, ModuleType) and _IMPORTED.get(name) == value.__name__:
