@@ -9,14 +9,20 @@ NATIVE_SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find crates -type
 export PYO3_PYTHON := $(abspath $(BIN)/python)
 export VIRTUAL_ENV := $(abspath $(VENV))
 
-.PHONY: setup demo test lint test-rust test-python test-engines format clean
+.PHONY: setup demo manual test lint test-rust test-python test-engines format clean
 
 setup: $(VENV)/.built
 
 demo: setup
 	$(BIN)/ferrion demo
 
-test: lint test-rust test-python test-engines
+# The manual as a site, in target/site.
+manual: $(VENV)/.tools
+	rm -rf target/manual && mkdir -p target/manual
+	cp -r README.md CHANGELOG.md CONTRIBUTING.md LICENSE docs examples target/manual
+	$(BIN)/mkdocs build
+
+test: lint manual test-rust test-python test-engines
 
 lint: setup
 	cargo fmt --all --check
