@@ -3,10 +3,11 @@
 import ferrion
 import ferrion.language as hl
 import torch
+from ferrion.compat._aliases import modules
 
 
 def scales(x):
-    out = torch.empty([3, x.size(0)])
+    out = torch.empty([3, x.size(0)], device=x.device)
     for t in hl.tile(x.size(0)):
         scale = x[t] / 448
         out[0, t] = scale
@@ -21,3 +22,10 @@ def test_a_quotient_is_widened_unrounded_but_a_cast_still_rounds(device):
     got = ferrion.kernel(scales, autotune_effort="none", wide_quotients=True)(x)
     torch.testing.assert_close(got, torch.stack([wide, wide * 3, rounded]))
     torch.testing.assert_close(ferrion.kernel(scales, autotune_effort="none")(x)[0], wide.bfloat16().float())
+
+
+def test_helions_decorator_has_it_on_even_through_a_settings_object(device):
+    helion, x = modules()["helion"], torch.randn(37, device=device).bfloat16()
+    for settings in [{}, helion.Settings().to_dict()]:
+        got = helion.kernel(**settings | {"autotune_effort": "none"})(scales)(x)
+        torch.testing.assert_close(got[0], x.float() / 448)

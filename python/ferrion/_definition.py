@@ -44,7 +44,7 @@ class Definition:
             index_dtype=settings.index_dtype,
             dot_precision=settings.precision,
             fast_math=settings.fast_math,
-            wide_quotients=settings.wide_quotients,
+            wide_quotients=bool(settings.wide_quotients),
             distributed=bool(settings.distributed),
             eager=(self.configs[0] if self.configs else {}) if settings.ref_mode is RefMode.EAGER else None,
         )

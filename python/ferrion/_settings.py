@@ -116,7 +116,7 @@ class Settings:
     index_dtype: torch.dtype | None = None
     dot_precision: str | None = None
     fast_math: bool = False
-    wide_quotients: bool = False
+    wide_quotients: bool | None = None
     """A quotient of 16-bit floats keeps float32's digits when it is widened again, as in Triton."""
     distributed: bool = False
     persistent_reserved_sms: int = 0

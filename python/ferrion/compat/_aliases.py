@@ -39,7 +39,7 @@ def _with_helions_defaults(decorator: Callable[..., Any]) -> Callable[..., Any]:
             return functools.partial(kernel, **options)
         made = decorator(fn, **options)
         made.settings.dot_precision = made.settings.dot_precision or "tf32"
-        made.settings.wide_quotients = options.get("wide_quotients", True)
+        made.settings.wide_quotients = made.settings.wide_quotients is not False
         return made
 
     return kernel
