@@ -2,6 +2,7 @@
 
 from torch import bfloat16, float16, float32, int8, int32, int64, uint8
 
+from .accesses import as_list
 from .products import Products
 from .scope import WIDE, Axis, Var, require, shape_text, subscript, union
 
@@ -96,7 +97,7 @@ class Irregular(Products):
         with self.block(f"for {rows.name} in hl.tile({self.size(rows.extent)}):", rows):
             lhs = self.load(self.shuffled(union([rows, inner])), dtype).along((rows, inner))
             indices, shape = self.indices((rows, columns), distinct=True)
-            target = f"{self.tensor(float32, shape).name}, [{', '.join(indices)}]"
+            target = f"{self.tensor(float32, shape).name}, {as_list(indices)}"
             self.emit(f"hl.atomic_add({target}, hl.dot({lhs}, {held}))")
 
     def histogram(self):

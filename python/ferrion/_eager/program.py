@@ -134,8 +134,9 @@ class Program:
             if value.is_scalar:
                 (scalar := object.__new__(RealScalar)).plain = lanes.item()
                 return scalar
-            lanes = lanes[tuple(map(slice, valid))].to(self._lessons.device).contiguous()
-            (block := torch.Tensor._make_subclass(RealBlock, lanes)).plain = lanes
+            lanes = lanes[tuple(map(slice, valid))].contiguous()
+            block = torch.Tensor._make_subclass(RealBlock, lanes)
+            block.lanes, block.home = lanes, self._lessons.device
             return block
 
     def seed(self, path: CallPath, generator: torch.Generator | None) -> int:

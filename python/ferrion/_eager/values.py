@@ -52,7 +52,9 @@ def run_plain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
     """`function` as PyTorch has it."""
     program = running.context and running.context.eager
     with torch._C.DisableTorchFunction():
-        if program and getattr(function, "__name__", "") not in _METADATA:
+        given = flattened((args, tuple(kwargs.values())))
+        has_host = any(isinstance(each, torch.Tensor) and not isinstance(each, Block) for each in given)
+        if program and has_host and getattr(function, "__name__", "") not in _METADATA:
             program.copies.write_back()
         return function(*tree_map(plain, args), **tree_map(plain, kwargs))
 
@@ -82,20 +84,29 @@ def dispatch_eagerly(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 class _Real:
-    plain: Any
-
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return dispatch_eagerly(function, args, kwargs or {})
 
 
 class RealScalar(_Real, Scalar):
+    plain: Any
+
     def _constant(self, use: str) -> Any:
         return self.plain
 
 
 class RealBlock(_Real, Block, torch.Tensor):  # type: ignore[misc,override]
     __hash__ = object.__hash__
+    lanes: torch.Tensor
+    """The valid ones, on the CPU."""
+    home: torch.device
+
+    @property
+    def plain(self) -> torch.Tensor:
+        """Few blocks are ever looked at, and each copy to a GPU waits for it."""
+        with torch._C.DisableTorchFunction():
+            return self.lanes.to(self.home)
 
     def __getattribute__(self, name: str) -> Any:
         if name in _TENSOR_NAMES and (is_outside() or not hasattr(Block, name)):
@@ -113,14 +124,14 @@ class RealBlock(_Real, Block, torch.Tensor):  # type: ignore[misc,override]
 
     def replace(self, value: Value) -> None:
         super().replace(value)
-        self.plain = plain(Block(value, self.opaque))
+        self.lanes = getattr(Block(value, self.opaque), "lanes", self.lanes)
 
 
 def _add_operator(kind: type, name: str, on_device: Callable[..., Any] | None) -> None:
     def operate(self: Any, *args: Any, **kwargs: Any) -> Any:
         if on_device and not is_outside():
             return on_device(self, *args, **kwargs)
-        method = getattr(type(self.plain), name, None)
+        method = getattr(torch.Tensor if kind is RealBlock else type(self.plain), name, None)
         return run_plain(method, self, *args, **kwargs) if method else NotImplemented
 
     setattr(kind, name, operate)
