@@ -53,7 +53,8 @@ def loss_of(kernel, args, values) -> torch.Tensor:
     remaining = (each.clone() for each in values)
     args = replace(torch.Tensor, args, lambda it: next(remaining) if it.dtype in FLOATS else it.clone())
     versions = [each._version for each in floats_in(args)]
-    torch.manual_seed(0)
+    # Not the harness's seed: weights that equal the input leave a norm with no gradient.
+    torch.manual_seed(3)
     with Zeroed():
         ends = floats_in(kernel(*args))
     ends += [

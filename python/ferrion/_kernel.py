@@ -89,7 +89,8 @@ class Kernel(Dispatcher, Generic[_R]):
 
     def autotune(self, args: Sequence[Any], *, force: bool = True, **_options: Any) -> Config:
         """Finds the best config for arguments like these, by the setting `autotuner_fn` if there is one."""
-        tuner, bound = vars(self.settings).get("autotuner_fn"), BoundKernel(self, tuple(args))
+        tuner = vars(self.settings).get("autotuner_fn")
+        bound: BoundKernel[Any] = BoundKernel(self, tuple(args))
         if not tuner or (self.configs and not force):
             return super().autotune(args, force=force)
         config = Config.from_dict(tuner(bound, args).autotune(skip_cache=force))

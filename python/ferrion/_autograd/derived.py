@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -24,13 +24,17 @@ class Group(NamedTuple):
 
     members: tuple[int, ...]
     is_wanted: bool
-    layout: str
+    layout: Literal["whole", "part", "contiguous"]
 
 
 class Launches:
     def __init__(self, steps: Sequence[Any], loop_for: Callable[[_native.IrKernel], Loop]) -> None:
         loops = {id(kernel): loop_for(kernel) for kernel in {id(it): it for it, *_ in steps}.values()}
         self.steps = [(loops[id(kernel)], tensors, scalars) for kernel, tensors, scalars in steps]
+        for loop, slots, _ in self.steps:
+            # The config decides how a sum is split among rows of partial sums, so those cannot be compared.
+            if any(slots[at][0] == "scratch" for at in loop.written):
+                loop.code.owner.settings.autotune_accuracy_check = False
 
     def run(self, find: Finder, scalars: Sequence[Any], launch: Launch) -> None:
         for loop, tensors, numbers in self.steps:
@@ -55,7 +59,7 @@ class Derivative:
         self._native = native = _native.Derivative(
             loop.kernel,
             loop.block_sizes(),
-            [(list(members), *rest) for members, *rest in groups],
+            groups,
             multiprocessors=loop.family.multiprocessors,
             deterministic=deterministic,
             differentiable=recomputes,
@@ -84,8 +88,7 @@ class Derivative:
 def tangent_of(loop: Loop, groups: tuple[Group, ...]) -> Launches:
     """Does the loop's work, and updates the tangents of what that writes."""
     if (found := loop.derived.get(key := ("tangent", groups))) is None:
-        listed = [(list(members), *rest) for members, *rest in groups]
-        step = _native.tangent(loop.kernel, loop.block_sizes(), listed)
+        step = _native.tangent(loop.kernel, loop.block_sizes(), groups)
         found = loop.derived[key] = Launches(
             [step], lambda it: Loop(it, loop.family, loop.block_sizes(), loop.pinned)
         )

@@ -103,7 +103,8 @@ class Loop:
         """Those that its derivatives are made for, where one has a bearing on them."""
         known = HostValues(self._block_sizes, {})
         return {
-            site: min(known.size(Site(site, *bounds)), bounds[1]) for site, *bounds in self.kernel.sites()
+            site: min(known.size(Site(site, low, high, extent)), high)
+            for site, low, high, extent in self.kernel.sites()
         }
 
     def with_residuals(self, kernel: _native.IrKernel) -> Loop:

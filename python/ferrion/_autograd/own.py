@@ -85,7 +85,7 @@ class FerrionOwnBackward(torch.autograd.Function):
         gradients: dict[_Place, Any] = {}
         for name, form in forms.items():
             places, value = list(find(_Place, form)), named.get(name)
-            parts = list(find((torch.Tensor, type(None)), value))  # type: ignore[arg-type]
+            parts: list[Any] = list(find((torch.Tensor, type(None)), value))  # type: ignore[arg-type]
             if places and (name not in named or (value is not None and len(parts) != len(places))):
                 cause = f"has a registered backward that gives no gradient in the form of `{name}`"
                 raise frame.refusal(exc.InvalidAPIUsage, cause, "Return one for each argument, or `None`.")

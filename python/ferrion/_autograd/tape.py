@@ -145,7 +145,8 @@ def _step_for(
 
 def _leaders(step: Step, tensors: Sequence[torch.Tensor]) -> dict[int, int]:
     """Where host code has reshaped a tensor and the loop reads both, one gradient serves the two."""
-    loop, leaders = step.loop, {}
+    loop = step.loop
+    leaders: dict[int, int] = {}
     for twins in loop.twins:
         origins: dict[tuple[Any, int], list[int]] = {}
         for at in (at for at in twins if tensors[at].requires_grad and tensors[at].is_contiguous()):

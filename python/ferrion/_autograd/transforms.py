@@ -194,11 +194,10 @@ class _Functional(torch.autograd.Function):
         tensors = frame.views(frame.private(memories, allocator))
 
         def find(kind: str, _buffer: int, at: int) -> torch.Tensor:
-            return (
-                tensors[at]
-                if kind == "primal"
-                else step.view(tangents[group := step.group_of(at)], group, at)
-            )
+            if kind == "primal":
+                primal: torch.Tensor = tensors[at]
+                return primal
+            return step.view(tangents[group := step.group_of(at)], group, at)
 
         with frame.launching() as launch:
             tangent_of(frame.loop, step.groups).run(find, frame.scalars, launch)

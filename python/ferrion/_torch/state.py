@@ -18,7 +18,7 @@ import keyword
 import os
 from collections.abc import Callable, Iterator, Sequence
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -84,7 +84,7 @@ class State:
         # A helper may name an attribute of an object that was met before it.
         while known < len(self._names):
             known = len(self._names)
-            self._probes: dict[FunctionType, _Probe] = {}
+            self._probes: dict[Callable[..., Any], _Probe] = {}
             self._slots: list[tuple[Any, str, object]] = []
             self._containers: dict[int, tuple[Any, Any]] = {}
             for function in (kernel.fn, *passed):
@@ -93,7 +93,7 @@ class State:
             variables = sorted(
                 each for each in self._names | self._texts if each.isupper() or each in os.environ
             )
-            probe = self._probes.setdefault(kernel.fn, _Probe(kernel.fn))
+            probe = self._probes.setdefault(kernel.fn, _Probe(cast("FunctionType", kernel.fn)))
             probe.watch(probe.constant(os.environ), lambda environ: list(map(environ.get, variables)))
 
     def probes(self) -> list[Callable[[], bool]]:

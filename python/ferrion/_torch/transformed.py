@@ -103,7 +103,7 @@ def _run(
     inner = functools.partial(_run, call, ints, transforms[1:])
     match transforms[:1]:
         case [("vmap", dims)]:
-            return torch.vmap(inner, tuple(dims))(*tensors)  # type: ignore[no-any-return]
+            return torch.vmap(inner, tuple(dims))(*tensors)
         case [(kind, count, inputs, results)]:
 
             def part(*varied: torch.Tensor) -> list[torch.Tensor]:

@@ -66,7 +66,8 @@ class Inputs:
 
     def arguments(self, case: Case) -> tuple[Any, ...]:
         """The same for the same case, and the user's random numbers are left alone."""
-        with torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())):
+        has_gpus = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        with torch.random.fork_rng(range(torch.cuda.device_count() * has_gpus)):
             torch.manual_seed(case.seed)
             return _as_tuple(self._make(**case.sizes))
 

@@ -165,7 +165,8 @@ class _Checker:
         except Exception as error:
             raise _Refused(f"the reference raises {error!r}") from error
         try:
-            with _debug.engine(case.target), _standalone.choosing(case.config and random.Random(case.seed)):
+            dice = None if case.config is None else random.Random(case.seed)
+            with _debug.engine(case.target), _standalone.choosing(dice):
                 got = self._run(self._copy(case.config), arguments, case.layout)
         except (exc.InvalidConfig, exc.LimitExceeded) as error:
             if case.config is None:

@@ -179,7 +179,7 @@ def _products(runner: Runner) -> float:
         runner[0]()
         with FlopCounterMode(display=False) as counter:
             runner[1]()
-    return counter.get_total_flops()
+    return float(counter.get_total_flops())
 
 
 def _medians(runners: Sequence[Runner], device: torch.device, rounds: int) -> list[float]:
