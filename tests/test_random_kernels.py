@@ -3,10 +3,10 @@
 from pathlib import Path
 
 import pytest
-from random_kernels import check, generate, reference
-from random_kernels.case import Case, Line
-from random_kernels.shrink import shrink
-from random_kernels.worker import failures, replay
+from ferrion._random_kernels import check, generate, reference
+from ferrion._random_kernels.case import Case, Line
+from ferrion._random_kernels.shrink import shrink
+from ferrion._random_kernels.worker import failures, replay
 
 
 @pytest.mark.parametrize("seed", range(24))

@@ -85,7 +85,7 @@ class Campaign:
 
 
 def main():
-    parser = argparse.ArgumentParser("python -m tests.random_kernels", description=__doc__)
+    parser = argparse.ArgumentParser("python -m ferrion._random_kernels", description=__doc__)
     parser.add_argument("files", nargs="*", type=Path, help="saved failures to run again")
     parser.add_argument("--seed", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=1000)

@@ -154,6 +154,10 @@ def run(case):
             outcomes.append(differentiate(call, function, "cpu"))
         except reference.OutOfRange:
             raise Uncompared("has an index out of range") from None
+        except RuntimeError as error:
+            if not re.match("derivative for .* is not implemented", str(error)):
+                raise
+            raise Uncompared("has no derivative in PyTorch") from None
     if not any(each.nan_to_num().any() for outcome in outcomes for each in outcome.gradients.values()):
         raise Uncompared("has no gradient")
     return outcomes
