@@ -119,6 +119,15 @@ def test_one_program_serves_changing_sizes(randn):
     check(layer, randn(700, 12), w, run=run)
 
 
+def test_images_of_changing_sizes(randn):
+    def layer(x, w):
+        return F.max_pool2d(F.conv2d(x, w, padding=1).relu(), 2).mean((2, 3))
+
+    run, w = compiled(layer, dynamic=True), randn(5, 16, 3, 3)
+    for size in (7, 10):
+        assert not check(layer, randn(2, 16, 6, size), w, run=run).left
+
+
 def test_sizes_that_the_data_decides(randn):
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         run = compiled(positive := lambda x: (x[x > 0] * 2).cumsum(0))
@@ -133,6 +142,19 @@ def test_inputs_are_changed_in_place(randn, device):
         return cache.sum(0) + total
 
     check(update, randn(11, 6), torch.tensor([7, -1], device=device), randn(2, 6), randn(6))
+
+
+def test_an_optimisers_step(randn):
+    ours = [randn(5, 3), randn(7)]
+    theirs = [x.clone() for x in ours]
+    optimisers = [torch.optim.AdamW(each, lr=0.1, foreach=True) for each in (ours, theirs)]
+    for x, y in zip(ours, theirs, strict=True):
+        x.grad = y.grad = torch.randn_like(x)
+    with ferrion.graphs.report() as report:
+        for step in [torch.compile(optimisers[0].step, backend="ferrion"), optimisers[1].step] * 2:
+            step()
+    assert_close(ours, theirs)
+    assert not report.left and len(report.launches) <= 4
 
 
 def test_results_and_inputs_alias_as_in_eager_mode(randn):
@@ -208,6 +230,9 @@ def test_the_modes_give_new_results_for_each_call(mode, randn, native, monkeypat
 def test_bad_input_is_named(randn, device):
     with pytest.raises(Exception, match="there is no mode 'fast'"):
         compiled(torch.sin, mode="fast")(randn(3))
+    wrong = ferrion.kernel(accumulate.fn, config={"block_sizes": [3, 8]})
+    with pytest.raises(exc.InvalidConfig, match=r"(?s)`accumulate`.* cannot be compiled.*wrong\(x, x \+ 1\)"):
+        compiled(lambda x: wrong(x, x + 1))(randn(4, 3))
     if device == "cpu":
         with pytest.raises(exc.Base) as raised:
             compiled(lambda x, at: x[at] + 1)(randn(4, 3), torch.tensor([1, 4]))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from sympy import Integer
+from sympy import Eq, Integer, sympify
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, statically_known_true
@@ -40,6 +40,7 @@ _FUNCTIONS = {
     **{"Equality": "eq", "Unequality": "ne", "StrictLessThan": "lt", "LessThan": "le"},
 }
 """The program's function for each of SymPy's classes."""
+_REVERSED = ("GreaterThan", "StrictGreaterThan")
 
 
 class DependsOnData(Exception):
@@ -56,6 +57,28 @@ class _Guards(list[Any]):
     def append(self, guard: Any) -> None:
         super().append(guard)
         self.locations.append(self._locate())
+
+
+class _Hasty(ShapeEnv):
+    """Notes a condition as it is met. SymPy would first try to prove it, in most of a graph's time."""
+
+    def __init__(self) -> None:
+        super().__init__(duck_shape=False)
+        self.unproven: dict[Any, None] = {}
+
+    def evaluate_expr(self, orig_expr: Any, hint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(hint, bool) and orig_expr.free_symbols and _is_plain(orig_expr):
+            holds = orig_expr if hint else ~orig_expr
+            # An equality with a simple side lets PyTorch replace a symbol, or divide it exactly.
+            if not isinstance(holds, Eq) or all(side.is_Add or side.is_Mul for side in holds.args):
+                self.unproven[holds] = None
+                return sympify(hint)
+        return super().evaluate_expr(orig_expr, hint, *args, **kwargs)
+
+
+def _is_plain(expr: Any) -> bool:
+    is_known = type(expr).__name__ in (*_FUNCTIONS, *_REVERSED)
+    return bool(expr.is_Atom or (is_known and all(map(_is_plain, expr.args))))
 
 
 class _BlockSize(BlockSize):
@@ -81,11 +104,12 @@ for _name in ("add", "sub", "mul", "floordiv", "truediv", "mod", "eq", "ne", "lt
 
 
 class SymbolicRecorder(Recorder):
-    def __init__(self, name: str, values: HostValues | None = None) -> None:
+    def __init__(self, name: str, values: HostValues | None = None, is_hasty: bool = False) -> None:
+        """If it `is_hasty`, its conditions include some that always hold, and most have no location."""
         super().__init__(name, (), values)
         self.variables: list[tuple[str, str]] = []
         self._symbols: dict[Any, tuple[int, torch.SymInt]] = {}
-        self._shapes: Any = ShapeEnv(duck_shape=False)
+        self._shapes: Any = _Hasty() if is_hasty else ShapeEnv(duck_shape=False)
         self._guards = self._shapes.guards = _Guards(self.location)
         self.fakes = FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True)
 
@@ -163,7 +187,8 @@ class SymbolicRecorder(Recorder):
     def conditions(self) -> list[tuple[Expr, exc.Location | None]]:
         """All that has been assumed so far, but that sizes are at least 2."""
         pairs = zip(self._guards, self._guards.locations, strict=True)
-        return [(self._translated(guard.expr), where) for guard, where in pairs]
+        found = [(self._translated(guard.expr), where) for guard, where in pairs]
+        return found + [(self._translated(each), None) for each in getattr(self._shapes, "unproven", ())]
 
     def pinned_at(self, symbol: torch.SymInt) -> tuple[bool, exc.Location | None]:
         """Whether only one value of a symbol meets the conditions, and the last line that asked about it."""
@@ -180,7 +205,7 @@ class SymbolicRecorder(Recorder):
         if not expr.free_symbols:
             return int(expr) if expr.is_Integer else float(expr) if expr.is_number else bool(expr)
         kind = type(expr).__name__
-        if kind in ("GreaterThan", "StrictGreaterThan"):
+        if kind in _REVERSED:
             return self._translated(expr.reversed)
         if kind == "ToFloat":
             return "mul", self._translated(expr.args[0]), 1.0

@@ -29,6 +29,7 @@ _BEYOND_CORE = """
     native_batch_norm native_dropout_backward native_group_norm permute_copy upsample_bicubic2d
     upsample_bilinear2d upsample_nearest2d_backward
 """
+_FOR_EACH = "abs add div lerp mul neg pow reciprocal sqrt sub"
 _MEAN = 1
 _own: dict[Any, Callable[..., Any]] = {}
 
@@ -48,7 +49,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     kept = {
         it: table[it] for it in table if it not in LOWERINGS and str(it).removeprefix("aten.") not in FORMULAS
     }
-    return kept | _own | _attention_calls.decompositions()
+    return kept | _own | _of_lists() | _attention_calls.decompositions()
 
 
 def _softmax(formula: Callable[..., Any], x: Tensor, dim: int, half_to_float: bool) -> Tensor:
@@ -180,6 +181,29 @@ def _index_put(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bo
         return NotImplemented
     chosen = torch.where(mask.reshape(*mask.shape, *[1] * (x.dim() - mask.dim())), values, x)
     return aten.copy(x, chosen)
+
+
+def _for_each(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> list[Tensor]:
+    count = len(next(each for each in args if isinstance(each, (list, tuple))))
+    lists = [each if isinstance(each, (list, tuple)) else [each] * count for each in args]
+    return [function(*operands, **kwargs) for operands in zip(*lists, strict=True)]
+
+
+def _with_value(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda x, a, b, value=1: function(x, a, b, value=value)
+
+
+def _of_lists() -> dict[Any, Callable[..., Any]]:
+    """The operators in which optimisers are written."""
+    functions = {name: getattr(torch, name) for name in _FOR_EACH.split()} | {"copy": aten.copy}
+    functions |= {name: _with_value(getattr(torch, name)) for name in ("addcmul", "addcdiv")}
+    found: dict[Any, Callable[..., Any]] = {}
+    for name, function in functions.items():
+        packet = getattr(aten, f"_foreach_{name}")
+        for overload in (getattr(packet, variant) for variant in packet.overloads()):
+            if not overload._schema.is_mutable and "Tensor scalars" not in str(overload._schema):
+                found[overload] = functools.partial(_for_each, function)
+    return found
 
 
 def _draws(x: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ _static_recipes: dict[Hashable, _Recipe] = {}
 
 class GraphRecorder(SymbolicRecorder):
     def __init__(self, decompositions: dict[Any, Callable[..., Any]], lower: Lower) -> None:
-        super().__init__("graph")
+        super().__init__("graph", is_hasty=True)
         self.lower, self._decompositions = lower, decompositions
 
     def trace(self, code: HostCode, root: int, inputs: tuple[Any, ...]) -> Trace:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 import operator
+import os
 import re
 from typing import Any
 
@@ -17,6 +18,7 @@ from ._statements import Origin
 
 aten = torch.ops.aten
 _UNMARKED_VIEWS = {aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default}
+_PACKAGES = tuple(f"{folder}{os.sep}" for folder in (torch.__path__[0], os.path.dirname(exc.__file__)))
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _PARTIAL_VIEW = re.compile(r"_written_\d+_(size|slice_dim)")
 
@@ -54,14 +56,14 @@ def is_kernel(target: Any) -> bool:
 
 
 def origin_of(node: fx.Node) -> Origin:
-    """The location is the last line of the call that is not PyTorch's own."""
+    """The location is the last line of the call that is neither PyTorch's nor Ferrion's."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    frames = [frame for frame in frames if not frame[0].startswith(torch.__path__[0])] or frames
+    frames = [frame for frame in frames if not frame[0].startswith(_PACKAGES)] or frames
     file, line = (frames[-1][0], int(frames[-1][1])) if frames else ("", 0)
     location = exc.Location(file, line, 0, linecache.getline(file, line).rstrip()) if frames else None
     if is_kernel(node.target):
         return Origin(recall(call_of(node.target, str(node.args[0])).kernel).name, location)
-    target = node.meta.get("original_aten", node.target)
+    target = node.meta.get("original_aten") or node.target
     name = getattr(target, "overloadpacket", None) or getattr(target, "__name__", target)
     return Origin(str(name).removeprefix("ferrion_graphs."), location)
 

@@ -143,7 +143,7 @@ def _windows(
         require(min(taps, step, gap) > 0 and 0 <= pad <= taps // 2, "a window at least twice the padding")
         reach = gap * (taps - 1) + 1
         count = (length + 2 * pad - reach + (step - 1 if ceil_mode else 0)) // step + 1
-        grid.append(count - (ceil_mode and (count - 1) * step >= length + pad))
+        grid.append(count - 1 if ceil_mode and (count - 1) * step >= length + pad else count)
         require(grid[-1] > 0 and (not pad or gap <= length), "windows that each hold a pixel")
         axes.append(_Axis(taps, step, pad, gap, -(-reach // step)))
     return axes, (*x.shape[:-2], *grid)
