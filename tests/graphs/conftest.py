@@ -4,8 +4,10 @@ from ferrion import _debug
 
 
 @pytest.fixture(autouse=True)
-def _fresh_compiler():
+def _fresh_compiler_and_exact_convolutions():
     torch.compiler.reset()
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        yield
 
 
 @pytest.fixture

@@ -98,13 +98,13 @@ def test_attentions_dropout_keeps_the_same_weights_in_both_passes(randn, device)
 
 
 def test_an_unknown_operator_is_left_and_reported(randn):
-    def solve(x):
-        return torch.linalg.inv(x.exp() + 9 * torch.eye(5, device=x.device)).sum(0)
+    def exponential(x):
+        return torch.linalg.matrix_exp(x.sin() / 9).sum(0)
 
-    report = check(solve, randn(5, 5))
+    report = check(exponential, randn(5, 5))
     (left,) = report.left
-    assert (left.operator, left.reason) == ("aten.linalg_inv_ex", "Ferrion has no kernel for it")
-    assert "linalg.inv" in left.location.text and len(report.launches) == 2
+    assert (left.operator, left.reason) == ("aten.linalg_matrix_exp", "Ferrion has no kernel for it")
+    assert "matrix_exp" in left.location.text and len(report.launches) == 2
     assert f"test_backend.py:{left.location.line}" in str(report)
 
 

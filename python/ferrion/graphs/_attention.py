@@ -38,31 +38,30 @@ def _allocate_gradients(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *options:
     return *(_like(x, x.size(3), False) for x in (q, k, v)), of_scores
 
 
-def _scoring(
-    q: Tensor, mask: Any, row_keys: Any, column_keys: Any, dropout: float, scale: float | None
-) -> Scoring:
+def _scoring(q: Tensor, v: Tensor, options: Any) -> Scoring:
+    mask, row_keys, column_keys, dropout, _, scale, _ = options
+    width, _ = int(q.size(3)), int(v.size(3))  # The heads' sizes are compiled in.
     threshold = min(round(dropout * 2**32), 2**32 - 1) - 2**31
     gain = 1 / (1 - dropout) if dropout < 1 else 0.0
     dropped = Dropout(row_keys, column_keys, threshold, gain) if dropout else None
-    return Scoring(int(q.size(3)) ** -0.5 if scale is None else scale, mask, dropped)
+    return Scoring(width**-0.5 if scale is None else scale, mask, dropped)
 
 
 def _attend(outs: Any, spans: Any, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> None:
-    *keys, dropout, is_causal, scale, _ = options
-    int(q.size(3)), int(v.size(3))  # The heads' sizes are compiled in.
-    library.attend(*outs, q, k, v, _scoring(q, *keys, dropout, scale), is_causal, spans and Spans(*spans[0]))
+    (out, lse), is_causal = outs, options[4]
+    library.attend(out, lse, q, k, v, _scoring(q, v, options), is_causal, spans and Spans(*spans[0]))
 
 
 def _attend_backward(
-    outs: Any, spans: Any, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *options: Any
+    outs: Any, spans: Any, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any
 ) -> None:
-    out, lse, *keys, dropout, is_causal, scale, for_mask = options
-    int(q.size(3)), int(v.size(3))
+    out, lse, *options = rest
+    is_causal, for_mask = options[4], options[6]
     # The kernel leaves out the tiles that are masked.
     of_scores = (outs[3].zero_() if spans or is_causal else outs[3]) if for_mask else None
     spans = spans and (Spans(*spans[0]), Spans(*spans[1]))
-    scoring = _scoring(q, *keys, dropout, scale)
-    library.attend_backward((*outs[:3], of_scores), grad, q, k, v, out, lse, scoring, is_causal, spans)
+    outs, scoring = (*outs[:3], of_scores), _scoring(q, v, options)
+    library.attend_backward(outs, grad, q, k, v, out, lse, scoring, is_causal, spans)
 
 
 def _define(name: str, schema: str, allocate: Callable[..., Any], fill: Callable[..., None]) -> Any:
@@ -99,15 +98,14 @@ def _spans(mask: Tensor, tile: int, ends_clear: bool) -> Tensor:
     at, tiles = torch.arange(columns, dtype=torch.int32, device=mask.device), (rows + tile - 1) // tile
     members = torch.arange(tiles * tile, device=mask.device).clamp(max=rows - 1)
 
+    def by_tile(of_rows: Tensor) -> Tensor:
+        return torch.unflatten(of_rows.index_select(2, members), 2, (tiles, tile))
+
     def first(flags: Tensor) -> Tensor:
-        each = torch.where(flags, at, columns).amin(3)
-        return each.index_select(2, members).unflatten(2, (tiles, tile)).amin(3)
+        return by_tile(torch.where(flags, at, columns).amin(3)).amin(3)
 
     def end(flags: Tensor) -> Tensor:
-        each = torch.where(flags, at + 1, 0).amax(3)
-        return (
-            each.index_select(2, members).unflatten(2, (tiles, tile)).amax(3) + (SPAN_UNIT - 1)
-        ) // SPAN_UNIT
+        return (by_tile(torch.where(flags, at + 1, 0).amax(3)).amax(3) + (SPAN_UNIT - 1)) // SPAN_UNIT
 
     counts, is_added = mask != -math.inf, mask != 0
     begin, stop = first(counts) // SPAN_UNIT, end(counts)

@@ -128,7 +128,8 @@ def _forward(names: list[str], given: dict[str, Any]) -> tuple[Any, ...]:
 
 
 def _backward(names: list[str], given: dict[str, Any]) -> tuple[Any, ...]:
-    grad, for_mask = given.get("grad_out", given.get("grad_out_")), given.get("grad_input_mask", [False])[-1]
+    grad = given["grad_out" if "grad_out" in given else "grad_out_"]
+    for_mask = given.get("grad_input_mask", [False])[-1]
     saved = (given[name] for name in ("query", "key", "value", "out", "logsumexp", "mask"))
     keys = [given.get(name) if given["dropout_p"] else None for name in ("philox_seed", "philox_offset")]
     options = given["dropout_p"], given["is_causal"], given["scale"]

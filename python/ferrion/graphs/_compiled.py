@@ -28,6 +28,7 @@ from ._report import Launch, Summary
 from ._statements import DTYPE_NAMES
 
 _FORMAT = 1
+_view_of = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 _lock = threading.RLock()
 
 
@@ -125,7 +126,7 @@ class Compiled:
             program, executables, plan = self._plan(backend, numbers)
             if is_kept:
                 _native.store_graph(key, f"a graph of {len(part.calls)} calls", json.dumps(plan))
-        allocators = {
+        allocators: dict[str, Callable[..., Tensor]] = {
             name: functools.partial(torch.empty_strided, dtype=dtype, device=part.device)
             for dtype, name in DTYPE_NAMES.items()
         }
@@ -134,7 +135,7 @@ class Compiled:
         tunes = [self._mode.tunes and not is_stated for is_stated in plan.stated]
         options = _Options(
             gpu_of(part.device), backend, executables, tunes, self._mode.captures, [*self._alignments, 16],
-            numbers, allocators, torch._C._dynamo.guards._reinterpret_tensor, draw if plan.seeds else None,
+            numbers, allocators, _view_of, draw if plan.seeds else None,
         )  # fmt: skip
         launches = tuple(Launch(name, tuple(operators)) for name, operators in plan.launches)
         computing = sum(

@@ -133,7 +133,8 @@ def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bo
     count = math.prod(x.size(each) for each in dims) if x.dim() else 1
     mean = wide.mean(dims, keepdim=True)
     centred, freedom = wide - mean, count - (1 if correction is None else correction)
-    variance = (centred * centred).sum(dims, keepdim=keepdim) / torch.sym_max(freedom, 0)
+    freedom = torch.sym_max(freedom, 0)  # type: ignore[no-untyped-call]
+    variance = (centred * centred).sum(dims, keepdim=keepdim) / freedom
     return variance.to(x.dtype), mean.reshape(variance.shape).to(x.dtype)
 
 

@@ -516,9 +516,8 @@ def _multiply(
     if not (any(map(is_one, (*out.sizes[-2:], inner))) or inner == 0):
         if rank == 2:
             a, b = _streamed(graph, a, out.sizes[1]), _streamed(graph, b, out.sizes[0])
-        return _host_code.run(
-            graph, products.multiply, out, a, b, addend and addend.expand(out.sizes), factors
-        )  # type: ignore[no-any-return]
+        _host_code.run(graph, products.multiply, out, a, b, addend and addend.expand(out.sizes), factors)
+        return
     # With a vector on one side nothing is used twice, so it is a sum like any other, and fuses like one.
     total = graph.new(wide, out.sizes) if addend or factors else out
     if inner == 0:

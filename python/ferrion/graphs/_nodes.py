@@ -78,8 +78,8 @@ def copy_back(base: Any, changed: fx.Node, by: fx.Node) -> fx.Node | None:
 
 
 def _is_returned(node: fx.Node) -> bool:
-    shows = lambda user: is_view(user) or user.target in (operator.getitem, aten.view.dtype)  # noqa: E731
-    return any(user.op == "output" or (shows(user) and _is_returned(user)) for user in node.users)
+    views = (it for it in node.users if is_view(it) or it.target in (operator.getitem, aten.view.dtype))
+    return any(user.op == "output" for user in node.users) or any(map(_is_returned, views))
 
 
 def write_in_place(graph: fx.Graph) -> None:
@@ -95,8 +95,8 @@ def _unwrap(graph: fx.Graph, node: fx.Node) -> None:
     """Its results are the operator's, or else `None`, and then the new values of the bases."""
     overload: Any = node.args[0]
     given: Any = node.kwargs
-    first, made = max(len(overload._schema.returns), 1), {user.args[1]: user for user in node.users}
-    targets = []
+    made: dict[Any, fx.Node] = {user.args[1]: user for user in node.users}
+    first, targets = max(len(overload._schema.returns), 1), []
     for at, base in enumerate(given["_all_bases"], first):
         is_spare = base.op == "call_function" and root_of(base) is base and len(base.users) == 1
         if at in made and (copy := copy_back(base, made[at], node)):

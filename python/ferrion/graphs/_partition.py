@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor, fx
 
@@ -117,7 +116,8 @@ class _Partition:
     def __init__(self, module: fx.GraphModule, mode: Mode) -> None:
         nodes = list(module.graph.nodes)
         devices = [tensor.device for node in nodes for tensor in tensors_in(value_of(node))]
-        self.glue, self.left = fx.Graph(), []
+        self.glue = fx.Graph()
+        self.left: list[Left] = []
         self._device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
         self._mode, self._open = mode, _OpenPart(self._device)
         self._outputs = {root_of(node) for node in nodes[-1].all_input_nodes}
@@ -193,7 +193,7 @@ class _Partition:
             shown += [(stride, ("stride", dim)) for dim, stride in enumerate(value.stride())]
             shown.append((value.storage_offset(), ("storage_offset",)))
         for number, how in shown:
-            if isinstance(number, torch.SymInt) and isinstance(number.node.expr, sympy.Symbol):
+            if isinstance(number, torch.SymInt) and number.node.expr.is_Symbol:
                 self._sources.setdefault(number.node.expr, (node, how))
                 self._hints.setdefault(number.node.expr, example(number))
 

@@ -145,7 +145,7 @@ def key_of(value: Any) -> Hashable:
         return tuple((name, key_of(item)) for name, item in value.items())
     if isinstance(value, SYMBOLIC):
         return value.node.expr  # type: ignore[no-any-return]
-    return repr(value) if isinstance(value, (bool, float)) else value  # type: ignore[no-any-return]
+    return repr(value) if isinstance(value, (bool, float)) else value
 
 
 class Origin(NamedTuple):

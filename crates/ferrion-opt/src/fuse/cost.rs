@@ -19,6 +19,8 @@ pub struct Machine {
     pub processors: u64,
     /// Whether products fetch operands by a path that no formula can stand in.
     pub streams_operands: bool,
+    /// How much longer an epilogue's loads and its operations take, with few warps to hide their latency.
+    pub epilogue_slowness: [f64; 2],
     /// The bytes above which a temporary is allocated by itself.
     pub largest_in_arena: i64,
 }
@@ -33,6 +35,7 @@ impl Machine {
             launch: 2.5e-6,
             processors: multiprocessors,
             streams_operands: true,
+            epilogue_slowness: [2.0, 1.5],
             largest_in_arena: 1 << 20,
         }
     }
@@ -46,6 +49,7 @@ impl Machine {
             launch: 2e-6,
             processors: threads,
             streams_operands: false,
+            epilogue_slowness: [1.0, 1.0],
             largest_in_arena: i64::MAX,
         }
     }
@@ -144,8 +148,11 @@ impl Context<'_> {
         if Context::is_too_large(body) {
             return f64::INFINITY;
         }
-        let bytes: f64 = body.accesses().map(|access| self.bytes(body, access) * self.slowness(access)).sum();
-        bytes * self.machine.byte + self.operations(body) * self.machine.operation
+        let bytes = |access| self.bytes(body, access) * self.slowness(access);
+        let (all, loaded): (f64, f64) = (body.accesses().map(bytes).sum(), body.loads().map(bytes).sum());
+        let [loads, operations] = self.machine.epilogue_slowness;
+        (all + loaded * (loads - 1.0)) * self.machine.byte
+            + self.operations(body) * operations * self.machine.operation
     }
 
     /// How many rows have their columns joined in one program. There are about two bands for each processor.

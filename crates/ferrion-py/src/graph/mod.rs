@@ -13,6 +13,9 @@ use ferrion_opt::fuse::{self, Fused, Machine};
 use ferrion_runtime::{Cache, Key, Kind, without_panic};
 use pyo3::prelude::*;
 
+/// A launch's kernel, and its statements.
+type Origin = (usize, Vec<usize>);
+
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<replay::GraphReplay>()?;
     module.add_function(wrap_pyfunction!(fuse_graph, module)?)?;
@@ -29,7 +32,7 @@ fn fuse_graph(
     description: describe::Description<'_>,
     is_gpu: bool,
     processors: u64,
-) -> PyResult<(Program, Vec<(usize, Vec<usize>)>)> {
+) -> PyResult<(Program, Vec<Origin>)> {
     let graph = description.graph()?;
     let machine = if is_gpu { Machine::gpu(processors) } else { Machine::cpu(processors) };
     let Fused { program, origins } =

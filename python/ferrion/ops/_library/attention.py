@@ -63,8 +63,12 @@ def _ranges(spans: Any, tiles: Any, begin: Any, end: Any, mask: Any) -> list[tup
     if spans is None:
         return [(begin, end, mask)]
     row = tiles[0].begin, tiles[1].begin, tiles[2].id
-    bounds = [spans[(*row, at)].clamp(min=0).to(torch.int32) * SPAN_UNIT for at in range(4)]
-    return [(bounds[0], min(bounds[1], end), None), (bounds[2], min(bounds[3], end), mask)]
+    bounds = [spans[(*row, at)].to(torch.int32) for at in range(4)]
+    # The limits also tell the cost model how long a range may be.
+    return [
+        (bounds[at].clamp(min=0) * SPAN_UNIT, min(bounds[at + 1] * SPAN_UNIT, end), needed)
+        for at, needed in ((0, None), (2, mask))
+    ]
 
 
 def _pair(of_rows: Block, of_columns: Block, is_flipped: bool) -> tuple[Block, Block]:
