@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch.distributed as dist
+import torch
 
 from .. import exc
 
@@ -39,9 +39,9 @@ class Board:
     def start_afresh(self) -> None:
         self.generation, self._name, self._round, self.failure = self.generation + 1, "", 0, None
 
-    def private_store(self) -> Any:
+    def private_store(self, purpose: str) -> Any:
         """A part of the store that only the ranks of this board know. They must have exchanged something."""
-        return dist.PrefixStore(f"ferrion/{self._name}/private", self._store)
+        return torch._C._distributed_c10d.PrefixStore(f"ferrion/{self._name}/{purpose}", self._store)
 
     def exchange(self, topic: str, message: Any, seconds: float) -> list[Any]:
         """Gives every rank's message, which is JSON. `topic` says what they are doing: "to ..."."""

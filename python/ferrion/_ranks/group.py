@@ -103,7 +103,7 @@ class Group(Members):
         if self._node is None:
             ranks = next(each for each in self.nodes if self.rank in each)
             rank, size = ranks.index(self.rank), len(ranks)
-            store = dist.PrefixStore(f"node of {ranks[0]}", self.board.private_store())
+            store = self.board.private_store(f"node of {ranks[0]}")
             self._node = Group(f"{self.name}/node", rank, size, Board(store, rank, size))
         self._node.set_timeout(self.timeout)
         return self._node

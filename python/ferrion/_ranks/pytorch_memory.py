@@ -8,14 +8,13 @@ import warnings
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from . import segments, topology
 from .members import Members
 
 _c10d: Any = getattr(torch._C, "_distributed_c10d", None)
 
-COUNTS_FOR_EACH_GROUP = torch.__version__ >= (2, 16)
+COUNTS_FOR_EACH_GROUP = torch.__version__ >= "2.16.dev0"
 """Earlier versions name the messages of a rendezvous by one count for the whole process. Ranks whose counts
 differ, because they have been in different sub-groups, would wait for ever.
 """
@@ -88,7 +87,7 @@ def stand_in(group: Members) -> str:
     """The name of a process group with the ranks of `group`, whose store ignores any count of the process."""
     name = f"ferrion-{group.serial}"
     if name not in _stand_ins:
-        store = group.board.private_store() if COUNTS_FOR_EACH_GROUP else _store_on_board(group)
+        store = group.board.private_store("pytorch") if COUNTS_FOR_EACH_GROUP else _store_on_board(group)
         process_group = _c10d.ProcessGroup(store, group.rank, group.size)
         _c10d._register_process_group(name, process_group)
         _c10d._SymmetricMemory.set_group_info(name, group.rank, group.size, store)
@@ -99,19 +98,19 @@ def stand_in(group: Members) -> str:
 
 
 def _store_on_board(group: Members) -> Any:
-    class Store(dist.Store):
+    class Store(_c10d.Store):  # type: ignore[misc]
         """In each round every rank sets one key, which ends in its rank, and then gets the other keys."""
 
-        def set(self, _key: str, value: Any) -> None:  # type: ignore[override]
+        def set(self, _key: str, value: Any) -> None:
             self.values = group.board.exchange("to map an allocation", value.hex(), group.timeout)
 
-        def add(self, _key: str, value: int) -> int:  # type: ignore[override]
+        def add(self, _key: str, value: int) -> int:
             """A store's barrier counts the ranks with this."""
             if value:
                 group.board.exchange("to finish mapping an allocation", None, group.timeout)
             return group.size
 
-        def wait(self, *_keys: object) -> None:  # type: ignore[override]
+        def wait(self, *_keys: object) -> None:
             pass
 
         def get(self, key: str) -> bytes:

@@ -7,6 +7,7 @@ import contextlib
 import weakref
 import zlib
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -40,7 +41,8 @@ def _whereabouts() -> tuple[int, list[tuple[int, int]]]:
     counts = dict(_own_meetings)
     for process_group, name in list(dist.distributed_c10d._world.pg_names.items()):
         with contextlib.suppress(RuntimeError):  # Only Gloo counts its collectives on the CPU.
-            counts[name] = process_group._get_backend(torch.device("cpu"))._get_sequence_number_for_group()
+            backend: Any = process_group._get_backend(torch.device("cpu"))
+            counts[name] = backend._get_sequence_number_for_group()
             counts.setdefault(f"{name} by its board", 0)
     return dist.get_rank(), [(zlib.crc32(name.encode()), count) for name, count in counts.items()]
 

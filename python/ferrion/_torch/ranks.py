@@ -215,7 +215,7 @@ def _positions(site: _Site, storages: set[object]) -> list[int]:
 def _new_site(token: str, form: Form, tensors: Tensors, numbers: Sequence[Any]) -> _Site:
     """Host code is rehearsed on the real symmetric memory, and on zeros of the other tensors' sizes."""
     kernel, inputs, autocast = recall(token), _symmetric_inputs(), current_autocast()
-    views, storages = [], {}
+    views, storages = [], dict[int, object]()
     for position, tensor in enumerate(tensors):
         view = View(0, tensor.dtype, 0, tuple(map(int, tensor.shape)), tuple(map(int, tensor.stride())))
         address = None
@@ -305,8 +305,8 @@ def _finish(site: _Site) -> None:
 def _read_instead(tensor: torch.Tensor, copy: torch.Tensor) -> None:
     """Makes the rest of the graph read `copy` for `tensor`. With `copy_`, it would also write that back."""
     if mode := proxy_tensor.get_proxy_mode():
-        slot = proxy_tensor.get_proxy_slot(from_fun(copy), mode.tracer)  # type: ignore[no-untyped-call]
-        mode.tracer.tensor_tracker[from_fun(tensor)] = slot  # type: ignore[no-untyped-call]
+        proxies: Any = mode.tracer.tensor_tracker
+        proxies[from_fun(tensor)] = proxies[from_fun(copy)]
 
 
 def record_call(number: int, token: str, form: Form, tensors: list[torch.Tensor], numbers: list[Any]) -> Any:

@@ -32,7 +32,7 @@ def _topic(action: str, is_causal: bool) -> str:
     return f"{action} {'with' if is_causal else 'without'} a causal mask"
 
 
-def _scores(queries: Any, keys: Any, rows: Any, columns: Any, scale: Any, is_causal: bool) -> Any:
+def _scores(queries: Any, keys: Any, rows: Any, columns: Any, scale: Any, is_causal: Any) -> Any:
     """In powers of two."""
     scores = hl.dot(queries, keys.T, out_dtype=wide(queries.dtype)) * (scale * _LOG2_E)
     return (
@@ -66,7 +66,7 @@ def attend(
 
 
 def _slopes(
-    asking: Any, keys: Any, values: Any, rows: Any, columns: Any, scale: Any, is_causal: bool
+    asking: Any, keys: Any, values: Any, rows: Any, columns: Any, scale: Any, is_causal: Any
 ) -> tuple[Any, Any]:
     """The weights of a block, and the gradient of its unscaled scores."""
     queries, gradient, lse, along = asking

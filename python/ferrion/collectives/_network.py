@@ -89,7 +89,7 @@ def to_owners(group: Group, x: torch.Tensor, share: int, workspace: torch.Tensor
     if padded is not x:
         padded[: len(x)] = x
         _bytes(padded)[x.nbytes :].zero_()
-    terms, ranks = padded.unflatten(0, (group.size, share)), list(range(group.size))
+    terms, ranks = torch.unflatten(padded, 0, (group.size, share)), list(range(group.size))
     if node := _node(group, x.device, workspace):
         columns = _columns(group)
         by_place = torch.stack([terms[rank] for column in columns for rank in column])

@@ -123,5 +123,6 @@ def _node(name: str, operator: Any, gradient: Function | None, save: Function) -
     def jvp(*_: Any) -> Any:
         raise exc.NoDerivative(f"`{name}` has no forward-mode derivative", "Use `backward`.")
 
-    methods = {each.__name__: staticmethod(each) for each in (forward, backward, jvp)}
+    functions: list[Function] = [forward, backward, jvp]
+    methods = {each.__name__: staticmethod(each) for each in functions}
     return type(name, (torch.autograd.Function,), methods)

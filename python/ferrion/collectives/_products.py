@@ -167,7 +167,7 @@ def _matmul_reduce_scatter(
     return summed(carving.buffers[0][ranks.rank], dtype, owned_of(ranks, rows))
 
 
-def _gather_gradients(backward: Backward, gradient: torch.Tensor | None, of_rows: torch.Tensor | None) -> Any:
+def _gather_gradients(backward: Backward, gradient: Any, of_rows: torch.Tensor | None) -> Any:
     """The other ranks' rows are fetched again, since keeping them would undo what sharding them saves."""
     group, workspace = backward.group, backward.workspace
 
@@ -177,7 +177,7 @@ def _gather_gradients(backward: Backward, gradient: torch.Tensor | None, of_rows
         )
         return of_a, all_gather(a, group, workspace=workspace).T @ gradient if needs_b else None
 
-    found = [None] if gradient is None else _gradients(backward, gradient, of_scaled)
+    found: list[Any] = [None] if gradient is None else _gradients(backward, gradient, of_scaled)
     if of_rows is not None and backward.needs[0]:
         own = reduce_scatter(of_rows, group, workspace=workspace)
         found[0] = own if found[0] is None else found[0] + own
@@ -214,7 +214,7 @@ def _all_gather_matmul(
         scaled_matmul(rows, b, None if scales is None else scales.view(-1), scale_b, out)
         return out, rows
     out, rows = _gathered_results(ranks, a, b, dtype)
-    by_rank, out_by_rank = (each.unflatten(0, (ranks.size, share)) for each in (rows, out))
+    by_rank, out_by_rank = (torch.unflatten(each, 0, (ranks.size, share)) for each in (rows, out))
     fetcher = Fetcher(ranks, a.device)
     with published(ranks, "to gather", [a], workspace) as (parts,):
         landed = _fetch_rows(fetcher, ranks.rank, parts, by_rank)

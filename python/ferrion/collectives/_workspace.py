@@ -57,7 +57,7 @@ def carve(
     device = x.device
     if workspace is not None:
         return _carve_callers(group, layout, workspace, device, (x, *others))
-    kept = group.kept.get((_Kept, device)) or group.kept.setdefault((_Kept, device), _Kept([], {}))
+    kept: _Kept = group.kept.get((_Kept, device)) or group.kept.setdefault((_Kept, device), _Kept([], {}))
     if (found := kept.carvings.get(layout)) is None:
         handle = _keep(group, kept, device, sum(_sizes(layout)))
         if len(kept.carvings) >= _MOST_LAYOUTS:
