@@ -34,7 +34,7 @@ const OPTIONS: [(&str, &[i64]); 12] = [
     (STORE_BUFFERS, &[0, 1, 2, 4]),
     (BLOCKS, &[1, 2, 3, 4, 6, 8]),
     (MULTIPLIER, &[1, 2, 4, 8, 16, 32, 64, 128]),
-    (EARLY_START, &[0, 1, 2]),
+    (EARLY_START, &[0, 1]),
     (BACKWARDS, &[0, 1]),
     (TRITON, &[0, 1]),
 ];
@@ -82,7 +82,6 @@ pub struct Choices {
     pub starts_early: bool,
     /// Whether all blocks run at once with room to spare, so that latency decides their time.
     pub is_small: bool,
-    pub prefetches: bool,
     /// Parameters that are above 0 whenever a program runs.
     pub positive: Vec<Scalar>,
 }
@@ -213,7 +212,7 @@ impl Choices {
             .grid
             .iter()
             .try_fold(1u64, |all, dim| Some((all * dim.static_count()?.min(1 << 20)).min(1 << 20)));
-        let starts_early = target.has(Feature::EarlyStart) && option(EARLY_START, 1) > 0;
+        let starts_early = target.has(Feature::EarlyStart) && option(EARLY_START, 1) == 1;
         Ok(Choices {
             roles,
             stages,
@@ -237,7 +236,6 @@ impl Choices {
             starts_early,
             is_small: programs
                 .is_some_and(|it| it * u64::from(warps * team) <= u64::from(target.multiprocessors * 32)),
-            prefetches: option(EARLY_START, 1) == 1,
             positive: positive.collect(),
         })
     }

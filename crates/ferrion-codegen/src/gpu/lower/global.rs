@@ -3,13 +3,10 @@
 use super::Lowering;
 use super::registers::packing;
 use crate::gpu::decide::Contiguity;
-use crate::gpu::layout::{BitMap, Layout, SECTOR_BYTES};
+use crate::gpu::layout::{BitMap, Layout};
 use crate::gpu::roles::SPARE_REGISTERS;
 use crate::gpu::thread::{Expr, Node, Space, Stmt};
 use ferrion_ir::{Access, DType, Inst, Op, Size, Value};
-
-/// For each thread and load.
-const MOST_PREFETCHES: u32 = 8;
 
 /// The addresses and the mask of one access in one layout.
 pub struct Places<'a> {
@@ -203,55 +200,6 @@ impl<'a> Lowering<'a> {
                 self.inst(inst);
             }
         }
-    }
-
-    /// Asks the L2 cache for what a small kernel's first loads will read. That cache is never stale, so this may
-    /// come before the earlier kernel's writes.
-    pub(super) fn prefetch_first_loads(&mut self) {
-        let (cx, body) = (self.cx, self.cx.kernel.body);
-        if !cx.choices.is_small
-            || !cx.choices.prefetches
-            || !self.decided.dots.is_empty()
-            || !cx.kernel.shared.is_empty()
-        {
-            return;
-        }
-        self.scoped(body, |this| {
-            for &inst in &cx.kernel.regions[body].insts {
-                let (op, is_ready) =
-                    (cx.op(inst), cx.op(inst).operands().into_iter().all(|x| this.is_ready(x)));
-                let is_scalar = || cx.kernel.ty(cx.result(inst)).elements() == 1;
-                match op {
-                    Op::Load(_) if is_ready => this.prefetch(inst),
-                    _ if is_ready
-                        && (op.is_elementwise() || matches!(op, Op::ProgramId(_)))
-                        && is_scalar() =>
-                    {
-                        this.inst(inst)
-                    }
-                    _ => {}
-                }
-            }
-        });
-    }
-
-    fn prefetch(&mut self, load: Inst) {
-        let run = self.cx.contiguity(load);
-        let in_sector = if run.dense {
-            run.bases.len().min((SECTOR_BYTES / run.element_bytes).ilog2() as usize)
-        } else {
-            0
-        };
-        let layout = Layout::deal(&run.order()[in_sector..], 0, self.cx.choices.thread_bits(), |_| 0);
-        if layout.register_count() > MOST_PREFETCHES {
-            return;
-        }
-        let places = self.places(load, &run, &layout);
-        self.unroll(layout.register_count(), |this, register| {
-            this.when(this.is_owner(&layout) & this.lane_mask(&places, &register), |this| {
-                this.code.push(Stmt::Prefetch(this.address(&places, &register)));
-            });
-        });
     }
 
     pub(super) fn is_loaded_early(&self, inst: Inst) -> bool {

@@ -18,7 +18,6 @@ impl Lowering<'_> {
             self.set_up_rings();
         }
         if self.cx.choices.starts_early {
-            self.prefetch_first_loads();
             self.code.push(Stmt::WaitForEarlierKernel);
         }
         // Any other kernel starts only when these blocks have left. Its own would otherwise crowd onto the first

@@ -203,8 +203,6 @@ DEVICE void mbarrier_wait(int at, int parity) {
 
 DEVICE void proxy_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-DEVICE void prefetch_line(u64 at) { asm volatile("prefetch.global.L2 [%0];" :: "l"(at)); }
-
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map)); }
 
 DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

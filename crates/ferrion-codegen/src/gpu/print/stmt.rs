@@ -247,7 +247,6 @@ impl Printer<'_> {
             Stmt::AliasFence => self.call("alias_fence", &[]),
             Stmt::WaitForEarlierKernel => self.call("wait_for_earlier_kernel", &[]),
             Stmt::StartNextKernel => self.call("start_next_kernel", &[]),
-            Stmt::Prefetch(address) => self.apply("prefetch_line", [address]),
             Stmt::PrefetchMap(map) => self.call("prefetch_map", &[format!("map{map}")]),
             Stmt::Barrier { id, threads } => self.apply("barrier", [id, &Expr::int(*threads)]),
             Stmt::BarrierArrive { id, threads } => self.apply("barrier_arrive", [id, &Expr::int(*threads)]),

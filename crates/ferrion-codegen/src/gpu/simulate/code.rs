@@ -476,11 +476,7 @@ impl<'a> Flattener<'a> {
         let zero = Expr::int(0);
         match stmt {
             Stmt::Line(loc) => self.loc = *loc,
-            Stmt::Comment(_)
-            | Stmt::Pin(_)
-            | Stmt::Prefetch(_)
-            | Stmt::PrefetchMap(_)
-            | Stmt::StartNextKernel => {}
+            Stmt::Comment(_) | Stmt::Pin(_) | Stmt::PrefetchMap(_) | Stmt::StartNextKernel => {}
             Stmt::WaitForEarlierKernel => {
                 let touches_global = |(op, _): &(Op<'_>, Loc)| match op {
                     Op::Load(load) => load.space != Space::Shared,

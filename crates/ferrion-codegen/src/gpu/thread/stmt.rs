@@ -220,8 +220,6 @@ pub enum Stmt {
     /// `fence.proxy.async.shared::cta`.
     ProxyFence,
 
-    /// `prefetch.global.L2`.
-    Prefetch(Expr),
     /// `prefetch.tensormap`.
     PrefetchMap(usize),
     /// `cp.async.bulk.tensor` of one box of the tensor map `map`, completing on `barrier`. The `I32`
@@ -282,7 +280,6 @@ impl Stmt {
             | Barrier { id: a, .. }
             | BarrierArrive { id: a, .. }
             | MbarrierInit { address: a, .. }
-            | Prefetch(a)
             | Fail(a) => vec![a],
             Assign { index, value, .. } => index.iter_mut().chain([value]).collect(),
             Load { address, predicate, first, .. } => [address, first].into_iter().chain(predicate).collect(),
