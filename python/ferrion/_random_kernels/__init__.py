@@ -1,6 +1,9 @@
 """Random kernels, checked against plain PyTorch on every engine. `docs/testing.md` says how to run them."""
 
+from __future__ import annotations
+
 import math
+from typing import Any
 
 from .case import Case
 from .generator import Generator
@@ -9,11 +12,11 @@ from .irregular import Irregular
 from .products import Products
 
 
-def generate(seed, gradients=False):
+def generate(seed: int, gradients: bool = False) -> Case:
     is_irregular = seed % 6 == 5 and not gradients
     generator = (Irregular if is_irregular else Products if seed % 3 == 2 else Generator)(seed)
     lines = generator.kernel()
-    settings = {"static_shapes": generator.chance(0.75)}
+    settings: dict[str, Any] = {"static_shapes": generator.chance(0.75)}
     if generator.chance(0.2):
         settings["dot_precision"] = generator.choice(["ieee", "tf32x3"])
     if generator.chance(0.1):
@@ -22,7 +25,7 @@ def generate(seed, gradients=False):
     return for_gradients(case) if gradients else case
 
 
-def is_small(seed):
+def is_small(seed: int) -> bool:
     """True of about half of the kernels, which take a quarter of the time."""
     case = generate(seed)
     return len(case.source()) <= 800 and sum(math.prod(spec.shape) for spec in case.used()[0]) <= 100_000

@@ -1,5 +1,7 @@
 """Checks many random kernels, and saves each kind of failure, shrunk, as a file that can be run again."""
 
+from __future__ import annotations
+
 import argparse
 import collections
 import faulthandler
@@ -9,6 +11,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
@@ -22,14 +25,16 @@ REPROS_PER_KIND = 3
 
 
 class Campaign:
-    def __init__(self, options):
+    def __init__(self, options: argparse.Namespace) -> None:
         self.options, self.lock = options, threading.Lock()
-        self.seeds = (seed for seed in itertools.count(options.seed) if not options.small or is_small(seed))
-        self.started, self.uncompared = 0, collections.Counter()
+        self.seeds: Iterator[int] = (
+            seed for seed in itertools.count(options.seed) if not options.small or is_small(seed)
+        )
+        self.started, self.uncompared = 0, collections.Counter[str]()
         self.deadline = time.monotonic() + options.seconds
-        self.checked, self.failures = 0, collections.Counter()
+        self.checked, self.failures = 0, collections.Counter[str]()
 
-    def next_seed(self):
+    def next_seed(self) -> int | None:
         with self.lock:
             if (
                 self.started - self.uncompared.total() >= self.options.count
@@ -39,7 +44,7 @@ class Campaign:
             self.started += 1
             return next(self.seeds)
 
-    def work(self):
+    def work(self) -> None:
         """Kernels run in a child process, so that a crash or a hang loses only the kernel that caused it."""
         while True:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
@@ -49,7 +54,7 @@ class Campaign:
                 else:
                     return
 
-    def check(self, child, seed):
+    def check(self, child: ProcessPoolExecutor, seed: int) -> bool:
         """Whether the child can go on."""
         options = self.options
         try:
@@ -77,14 +82,14 @@ class Campaign:
             return False
         return True
 
-    def record(self, seed, engine, kind):
+    def record(self, seed: int, engine: str, kind: str) -> int:
         with self.lock:
             self.failures[engine, kind] += 1
             print(f"{seed}-{engine}: {kind}", flush=True)
             return self.failures[engine, kind]
 
 
-def main():
+def main() -> bool:
     parser = argparse.ArgumentParser("python -m ferrion._random_kernels", description=__doc__)
     parser.add_argument("files", nargs="*", type=Path, help="saved failures to run again")
     parser.add_argument("--seed", type=int, default=0, help="the first seed")

@@ -3,13 +3,30 @@
 Whatever is written is indexed by every axis of the root loop, so programs never meet, except in atomics.
 """
 
+from __future__ import annotations
+
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import float32, float64, int32, int64
 
-from .scope import ARITHMETIC, EXACT, FP8, LIMIT, WIDE, Scope, Var, elements, require, subscript, union
+from .scope import (
+    ARITHMETIC,
+    EXACT,
+    FP8,
+    LIMIT,
+    WIDE,
+    Axes,
+    Axis,
+    Scope,
+    Var,
+    elements,
+    require,
+    subscript,
+    union,
+)
 
 
 @dataclass
@@ -17,25 +34,25 @@ class Scratch:
     """A tensor that is read and written. Each view is a name and the axes of its dimensions."""
 
     dtype: torch.dtype
-    views: list
-    accesses: list
+    views: list[tuple[str, Axes]]
+    accesses: list[tuple[bool, dict[Axis, str]]]
     """Those in the open tile loops: whether each writes, and its index for each axis."""
 
 
 SCRATCH_BOUND = 64
 
 
-def is_index(var):
+def is_index(var: Var) -> bool:
     return var.dtype in (int32, int64) and len(var.axes) <= 2
 
 
 class Accesses(Scope):
-    def __init__(self, seed):
+    def __init__(self, seed: int) -> None:
         super().__init__(seed)
-        self.scratches = []
+        self.scratches: list[Scratch] = []
         self.may_write = True
 
-    def index(self, axis, distinct):
+    def index(self, axis: Axis, distinct: bool) -> tuple[str, int]:
         """An index over `axis`, and the size that it needs. If `distinct`, no two lanes meet."""
         n, shift = axis.extent, self.choice([16, 32] if self.aligned else [1, 2, 5, 8])
         if axis.kind == "scalar":
@@ -62,7 +79,7 @@ class Accesses(Scope):
             forms += [(f"({axis.lanes} - {shift}).clamp(min=0)", n)]
         return self.choice(forms)
 
-    def indices(self, axes, distinct):
+    def indices(self, axes: Axes, distinct: bool) -> tuple[list[str], list[int]]:
         """Indices and sizes for an access with these axes. Two of them may share one flat dimension."""
         parts = [self.index(axis, distinct) for axis in axes]
         if len(axes) == 2 and all(axis.kind != "scalar" for axis in axes) and self.chance(0.08):
@@ -70,7 +87,7 @@ class Accesses(Scope):
             parts = [(f"{rows.lanes}[:, None] * {columns.extent} + {columns.lanes}[None, :]", elements(axes))]
         return [text for text, _ in parts], [size for _, size in parts]
 
-    def mask(self, axes):
+    def mask(self, axes: Axes) -> str:
         axis = self.pick(axes)
         if self.chance(0.5):
             holds = self.choice([f"< {axis.extent * 2 // 3}", f">= {self.scalar()}", "% 3 != 0"])
@@ -78,7 +95,7 @@ class Accesses(Scope):
         value = self.recent(lambda var: var.axes and set(var.axes) <= set(axes) and not var.error)
         return f"({value.along(axes)} > 0)"
 
-    def load(self, axes=None, dtype=None):
+    def load(self, axes: Axes | None = None, dtype: torch.dtype | None = None) -> Var:
         axes = self.some_axes() if axes is None else axes
         dtype = dtype or self.choice([*ARITHMETIC, torch.bool, *FP8])
         indices, shape = self.indices(axes, distinct=False)
@@ -92,12 +109,12 @@ class Accesses(Scope):
             text = f"hl.load({tensor}, {as_list(indices)}, extra_mask={self.mask(axes)})"
         return self.define(Var(text, tuple(axes), dtype, 1 if dtype == torch.bool else 4))
 
-    def load_anything(self):
+    def load_anything(self) -> None:
         value = self.load()
         if value.dtype in FP8:
             self.define(value.to(float32))
 
-    def gather(self):
+    def gather(self) -> None:
         index, rows, dtype = self.recent(is_index), self.extent(), self.choice(ARITHMETIC)
         others = [axis for axis in self.some_axes() if axis not in index.axes][:1]
         parts = [(f"{index.text} % {rows}", rows, index.axes)]
@@ -107,17 +124,19 @@ class Accesses(Scope):
             Var(subscript(self.tensor(dtype, shape, read_only=True).name, indices), union(*axes), dtype, 4)
         )
 
-    def value_over(self, axes, dtype=None, whole=False):
+    def value_over(self, axes: Axes, dtype: torch.dtype | None = None, whole: bool = False) -> Var:
         """A variable with some of `axes`, or with all of them if `whole`."""
 
-        def suits(var):
+        def suits(var: Var) -> bool:
             return not var.error and (set(var.axes) == set(axes) if whole else set(var.axes) <= set(axes))
 
         if any(map(suits, self.vars)) and self.chance(0.7):
             return self.recent(suits)
         return self.load(self.shuffled(axes) if self.chance(0.3) else axes, dtype or self.choice(ARITHMETIC))
 
-    def write(self, tensor, indices, value, axes, may_mask=True):
+    def write(
+        self, tensor: str, indices: Sequence[str], value: Var, axes: Axes, may_mask: bool = True
+    ) -> None:
         if may_mask and axes and self.chance(0.12) and not value.error:
             self.emit(
                 f"hl.store({tensor}, {as_list(indices)}, {value.along(axes)}, extra_mask={self.mask(axes)})"
@@ -125,7 +144,7 @@ class Accesses(Scope):
         else:
             self.emit(f"{subscript(tensor, indices)} = {value.along(axes)}")
 
-    def store(self, value=None, may_mask=True):
+    def store(self, value: Var | None = None, may_mask: bool = True) -> None:
         require(self.may_write)
         value = value or self.recent()
         extra = [axis for axis in self.slices if self.chance(0.08)]
@@ -143,12 +162,12 @@ class Accesses(Scope):
         indices, shape = self.indices([*scalars, *axes], distinct=True)
         self.write(self.tensor(dtype, shape, tolerance=value.error).name, indices, value, axes, may_mask)
 
-    def scratch(self):
+    def scratch(self) -> Scratch:
         if not self.scratches or self.chance(0.15):
             dims = self.shuffled([*self.roots, *self.sample(self.slices, self.choice([0, 1, 1, 1, 2]))])
             union(dims)
             spec = self.tensor(self.choice(ARITHMETIC[:-1]), [axis.extent for axis in dims])
-            views = [(spec.name, dims)]
+            views: list[tuple[str, Axes]] = [(spec.name, dims)]
             if self.chance(0.4):
                 order = self.shuffled(range(len(dims)))
                 shape, strides = [spec.shape[dim] for dim in order], [spec.strides[dim] for dim in order]
@@ -159,7 +178,7 @@ class Accesses(Scope):
             self.scratches.append(Scratch(getattr(torch, spec.dtype), views, []))
         return self.choice(self.scratches)
 
-    def scratch_index(self, dim, taken):
+    def scratch_index(self, dim: Axis, taken: Axes) -> tuple[str, list[Axis]]:
         """An index into a scratch tensor's dimension, and the axes that it gives."""
         if dim in self.roots:
             return dim.name, self.tiles([dim])
@@ -173,10 +192,11 @@ class Accesses(Scope):
             + [(f"{self.scalar()} % {dim.extent}", [])]
         )
 
-    def touch_scratch(self):
+    def touch_scratch(self) -> None:
         """Reads, writes or updates a tensor in place."""
         scratch, how = self.scratch(), self.choice(["read", "read", "write", "update"])
-        (name, dims), chosen, axes = self.choice(scratch.views), {}, ()
+        (name, dims), chosen = self.choice(scratch.views), {}
+        axes: tuple[Axis, ...] = ()
         for dim in dims:
             chosen[dim], more = self.scratch_index(dim, axes)
             axes += tuple(more)
@@ -195,10 +215,10 @@ class Accesses(Scope):
             value = old.but(f"({old.text} - {value.along(axes)}).clamp(-{SCRATCH_BOUND}, {SCRATCH_BOUND})")
         self.write(name, indices, value, axes)
 
-    def repeats(self):
+    def repeats(self) -> int:
         return math.prod(axis.extent for axis in self.roots + self.loops if axis.kind == "scalar")
 
-    def atomic(self):
+    def atomic(self) -> None:
         require(self.may_write)
         axes, dtype = self.some_axes(self.tiles()), self.choice(WIDE)
         value = self.value_over(axes, whole=True).within(16).to(dtype)
@@ -214,7 +234,7 @@ class Accesses(Scope):
         target = self.tensor(dtype, shape or [1]).name
         self.emit(f"hl.atomic_{how}({target}, {as_list(indices or ['0'])}, {value.text})")
 
-    def exchange(self):
+    def exchange(self) -> None:
         """An atomic whose lanes never meet, so that its old values are settled."""
         require(self.may_write and self.repeats() <= 16)
         axes = self.some_axes(self.tiles())
@@ -231,17 +251,17 @@ class Accesses(Scope):
         self.define(Var(text, axes, dtype, 256))
 
 
-def as_list(indices):
+def as_list(indices: Sequence[str]) -> str:
     """Indices as a list, where a slice has to be spelled out."""
 
-    def spell(index):
+    def spell(index: str) -> str:
         is_slice = ":" in index and "None" not in index
         return f"slice({', '.join(part or 'None' for part in index.split(':'))})" if is_slice else index
 
     return f"[{', '.join(map(spell, indices))}]"
 
 
-def reduced(value, axis, fold):
+def reduced(value: Var, axis: Axis, fold: str) -> Var:
     """`fold` is `sum`, `amax` or `amin`."""
     text, axes = f"{value.text}.{fold}({value.axes.index(axis)})", tuple(a for a in value.axes if a != axis)
     if fold != "sum":

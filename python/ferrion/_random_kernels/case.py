@@ -1,11 +1,15 @@
 """One random kernel with its arguments, and its form as a file."""
 
+from __future__ import annotations
+
 import json
 import linecache
 import math
 import re
 import types
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 import torch
 
@@ -20,8 +24,8 @@ REFERENCE_ONLY = re.compile("«(.*?)»")
 class TensorSpec:
     name: str
     dtype: str
-    shape: list
-    strides: list
+    shape: list[int]
+    strides: list[int]
     offset: int = GUARD
     low: int = -4
     high: int = 4
@@ -30,7 +34,7 @@ class TensorSpec:
     varies: bool = False
     """Whether only its length is read, and may differ from call to call."""
 
-    def storage(self, seed):
+    def storage(self, seed: int) -> torch.Tensor:
         span = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         generator = torch.Generator().manual_seed(seed + int(re.sub(r"\D", "", self.name)))
         numbers = torch.randint(
@@ -39,19 +43,19 @@ class TensorSpec:
         return numbers.to(getattr(torch, self.dtype))
 
 
-def contiguous_strides(shape):
+def contiguous_strides(shape: Sequence[int]) -> list[int]:
     return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
 
 
 @dataclass
 class Line:
     text: str
-    body: list = field(default_factory=list)
-    simpler: list = field(default_factory=list)
+    body: list[Line] = field(default_factory=list)
+    simpler: list[str] = field(default_factory=list)
     """Other texts that keep the kernel valid, for the shrinker."""
 
 
-def render(lines, depth=1):
+def render(lines: list[Line], depth: int = 1) -> str:
     text = "".join(
         "    " * depth + line.text + "\n" + (render(line.body, depth + 1) if line.text.endswith(":") else "")
         for line in lines
@@ -74,17 +78,23 @@ PLACES = {
 class World:
     """The Python state around a kernel: where its scalars live, and what its host code has done."""
 
-    def __init__(self):
-        self.options = type("Options", (), {})()
+    def __init__(self) -> None:
+        self.options: Any = type("Options", (), {})()
         self.options.inner = types.SimpleNamespace()
         self.effects, self.generator = (
             types.SimpleNamespace(count=0, log=[]),
             torch.Generator().manual_seed(1),
         )
-        self.globals = {"torch": torch, "F": torch.nn.functional, **COMBINERS, "table": {}, **vars(self)}
+        self.globals: dict[str, Any] = {
+            "torch": torch,
+            "F": torch.nn.functional,
+            **COMBINERS,
+            "table": {},
+            **vars(self),
+        }
         self.globals["Options"] = type(self.options)
 
-    def set(self, name, value):
+    def set(self, name: str, value: int) -> None:
         """Changes a scalar in place, as a program would between two calls."""
         match name.rstrip("0123456789"):
             case "glob":
@@ -100,31 +110,31 @@ class World:
             case "cell":
                 self.globals.setdefault(name, lambda: value).__closure__[0].cell_contents = value
 
-    def history(self):
+    def history(self) -> tuple[str, list[int]]:
         return repr(self.effects), self.generator.get_state().tolist()
 
 
 @dataclass
 class Case:
     seed: int
-    lines: list
-    tensors: list
-    scalars: dict
-    settings: dict
+    lines: list[Line]
+    tensors: list[TensorSpec]
+    scalars: dict[str, int]
+    settings: dict[str, Any]
     gradients: bool = False
     """Whether its gradients are compared, in place of its memory."""
 
-    def used(self):
+    def used(self) -> tuple[list[TensorSpec], dict[str, int]]:
         """The tensors and the scalars that the kernel names."""
         words = set(re.findall(r"\w+", render(self.lines)))
         return [spec for spec in self.tensors if spec.name in words], {
             name: value for name, value in self.scalars.items() if name in words
         }
 
-    def shifted(self):
+    def shifted(self) -> Case:
         """The same kernel with other scalars, and with tensors that are aligned otherwise or shorter."""
 
-        def changed(spec):
+        def changed(spec: TensorSpec) -> TensorSpec:
             if spec.varies and spec.shape[0] > 4:
                 return replace(spec, shape=[max(4, spec.shape[0] * 2 // 3)])
             return replace(spec, offset=spec.offset + self.seed % 2)
@@ -132,20 +142,20 @@ class Case:
         scalars = {name: (n + 1) % 5 for name, n in self.scalars.items()}
         return replace(self, tensors=list(map(changed, self.tensors)), scalars=scalars)
 
-    def calls(self):
+    def calls(self) -> list[Case]:
         """The calls of one kernel. The second must not take code that relies on facts of the first."""
         if self.seed % 7 and self.used()[1] == self.parameters():
             return [self]
         return [self, self.shifted()][:: 1 if self.seed % 4 < 2 else -1]
 
-    def parameters(self):
+    def parameters(self) -> dict[str, int]:
         return {name: value for name, value in self.used()[1].items() if re.fullmatch(r"s\d+", name)}
 
-    def source(self):
+    def source(self) -> str:
         names = [spec.name for spec in self.used()[0]] + list(self.parameters())
         return f"def kernel({', '.join(names)}):\n{render(self.lines)}"
 
-    def function(self, namespace, reference):
+    def function(self, namespace: dict[str, Any], reference: bool) -> tuple[Callable[..., Any], World]:
         """The kernel, and the world that it lives in."""
         text = REFERENCE_ONLY.sub(r"\1" if reference else "", self.source())
         file = f"<random kernel {self.seed}{' reference' * reference}>"
@@ -155,11 +165,11 @@ class Case:
         exec(compile(text, file, "exec"), world.globals)
         return world.globals["kernel"], world
 
-    def enter(self, world):
+    def enter(self, world: World) -> None:
         for name, value in self.scalars.items():
             world.set(name, value)
 
-    def arguments(self, device="cpu"):
+    def arguments(self, device: str = "cpu") -> tuple[list[Any], dict[str, torch.Tensor]]:
         """The kernel's arguments, and each storage by the name of its first tensor."""
         tensors = self.used()[0]
         specs = {spec.name: spec for spec in self.tensors}
@@ -171,7 +181,7 @@ class Case:
         ]
         return [*views, *self.parameters().values()], storages
 
-    def padding(self):
+    def padding(self) -> dict[str, torch.Tensor]:
         """For each storage, the elements that belong to no tensor."""
         views, storages = self.arguments()
         outside = {name: torch.ones(len(storage), dtype=torch.bool) for name, storage in storages.items()}
@@ -180,7 +190,7 @@ class Case:
             mask[positions.as_strided(view.shape, view.stride(), spec.offset)] = False
         return outside
 
-    def to_text(self, **header):
+    def to_text(self, **header: Any) -> str:
         tensors, scalars = self.used()
         owners = {spec.storage_of for spec in tensors}
         specs = [asdict(spec) for spec in self.tensors if spec in tensors or spec.name in owners]
@@ -189,10 +199,10 @@ class Case:
         return "".join(f"# {json.dumps(part)}\n" for part in [header, *specs]) + self.source()
 
     @staticmethod
-    def from_text(text):
+    def from_text(text: str) -> tuple[Case, dict[str, Any]]:
         """The case, and the rest of the header that `to_text` was given."""
         header, *specs = [json.loads(line[1:]) for line in text.splitlines() if line.startswith("#")]
-        bodies = [[]]
+        bodies: list[list[Line]] = [[]]
         for line in text.splitlines():
             if depth := (len(line) - len(line.lstrip(" "))) // 4:
                 bodies[depth - 1].append(Line(line.strip()))
@@ -202,21 +212,23 @@ class Case:
         return Case(header.pop("seed"), bodies[0], tensors, *rest), header
 
 
-def larger(a, b):
+def larger(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return torch.maximum(a, b)
 
 
-def first_largest(a, b):
+def first_largest(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """A tie has one winner, in whatever order a scan joins its lanes."""
     return torch.where(a >= b, a, b)
 
 
-def sum_plus_one(a, b):
+def sum_plus_one(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """It has no identity that a back end could guess."""
     return a + b + 1
 
 
-def segment_sum(left, left_starts, right, right_starts):
+def segment_sum(
+    left: torch.Tensor, left_starts: torch.Tensor, right: torch.Tensor, right_starts: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
     """It does not commute."""
     return torch.where(right_starts != 0, right, left + right), left_starts | right_starts
 

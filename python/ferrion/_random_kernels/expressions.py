@@ -1,13 +1,31 @@
 """Statements that compute a block from other blocks."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
+
 import torch
 from torch import bfloat16, float16, float32, float64, int8, int32, int64, uint8
 
 from .accesses import Accesses, reduced
-from .scope import ARITHMETIC, EXACT, FINITE, FP8, LIMIT, WIDE, Skip, Var, require, shape_text, union
+from .scope import (
+    ARITHMETIC,
+    EXACT,
+    FINITE,
+    FP8,
+    LIMIT,
+    WIDE,
+    Axes,
+    Axis,
+    Skip,
+    Var,
+    require,
+    shape_text,
+    union,
+)
 
 # Each template has a bound on its result, given bounds on `a` and `b`.
-CONTINUOUS = {
+CONTINUOUS: dict[str, Callable[[float, float], float]] = {
     "{a} + {b}": lambda a, b: a + b,
     "{a} - {b}": lambda a, b: a + b,
     "{a} * {b}": lambda a, b: a * b,
@@ -18,7 +36,7 @@ CONTINUOUS = {
     "{a}.abs()": max,
     "torch.relu({a})": max,
 }
-STEPPED = {
+STEPPED: dict[str, Callable[[float, float], float]] = {
     "{a} // ({b}.abs() % 5 + 1)": lambda a, b: a + 1,
     "{a} // -3": lambda a, b: a + 1,
     "{a} // 4": lambda a, b: a + 1,
@@ -67,25 +85,25 @@ ROUNDING = 1e-5
 DOT_DTYPES = [float16, float16, bfloat16, bfloat16, bfloat16, float32, float32, int8, *FP8]
 
 
-def sample(var):
+def sample(var: Var) -> torch.Tensor:
     return torch.ones([1] * len(var.axes), dtype=var.dtype)
 
 
-def result_dtype(template, a, b):
+def result_dtype(template: str, a: Var, b: Var) -> torch.dtype:
     try:
-        return eval(
+        return eval(  # type: ignore[no-any-return]
             template.format(a="a", b="b", s=1), {"torch": torch, "a": sample(a), "b": sample(b)}
         ).dtype
     except (RuntimeError, TypeError):
         raise Skip from None
 
 
-def sum_dtype(dtype):
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return int32 if dtype == int8 else float32
 
 
 class Expressions(Accesses):
-    def elementwise(self):
+    def elementwise(self) -> None:
         a = self.recent()
         template, bound_of = self.choice([*CONTINUOUS.items()] * 3 + [*STEPPED.items()] * (not a.error))
         b = a if "{b}" not in template else self.recent() if self.chance(0.6) else self.value_over(a.axes)
@@ -105,7 +123,7 @@ class Expressions(Accesses):
             bound *= 1.02 if bound > EXACT[dtype] else 1
         elif bound > EXACT.get(dtype, LIMIT) or dtype == uint8:
             bound = EXACT[dtype] + (dtype.is_signed) if dtype in EXACT else bound
-        error = 0
+        error = 0.0
         if a.error or b.error:
             require(template in CONTINUOUS and dtype in (float32, float64))
             growth = bound_of(a.bound + a.error, b.bound + b.error) - bound_of(a.bound, b.bound)
@@ -114,32 +132,33 @@ class Expressions(Accesses):
             Var(template.format(a=a.along(axes), b=b.along(axes), s=self.scalar()), axes, dtype, bound, error)
         )
 
-    def floats(self, wanted=lambda var: True):
+    def floats(self, wanted: Callable[[Var], object] = lambda var: True) -> Var:
         """A wide float from -16 to 16."""
         value = self.recent(lambda var: wanted(var) and (not var.error or var.bound <= 16))
         return (value if value.error else value.within(16)).to(
             self.choice([float32, float32, float32, float64])
         )
 
-    def smooth(self):
+    def smooth(self) -> None:
         a, (template, (slope, bound)) = self.floats(), self.choice(list(SMOOTH.items()))
         self.define(a.but(template.format(a=a.text), bound=bound, error=slope * a.error + ROUNDING * bound))
 
-    def cast(self):
+    def cast(self) -> None:
         value = self.recent()
         if not value.error and value.bound <= 256 and self.chance(0.15):
-            return self.define(
+            self.define(
                 value.to(float32).but(f"{value.to(float32).text}.view(torch.int32).view(torch.float32)")
             )
+            return
         self.define(value.to(self.choice([*ARITHMETIC, torch.bool])))
 
-    def coordinates(self):
+    def coordinates(self) -> None:
         axis = self.pick(self.tiles() + self.slices)
         template = self.choice(["{}", "{} + {s}", "{} * 3 - {s}", "{} // 4", "{} % 4", "{s} - {}"])
         text = template.format(f"{axis.lanes}.to(torch.int32)", s=self.scalar())
         self.define(Var(text, (axis,), int32, 3 * axis.extent + 8))
 
-    def masked(self):
+    def masked(self) -> None:
         """A select on coordinates, as causal and windowed kernels have."""
         value = self.recent(lambda var: len(var.axes) >= 2 and var.dtype in (*WIDE, float16, bfloat16))
         a, b = (Var(axis.lanes, (axis,), int32, 0).along(value.axes) for axis in self.sample(value.axes, 2))
@@ -149,24 +168,25 @@ class Expressions(Accesses):
         )
         self.define(value.but(f"torch.where({holds}, {value.text}, -1)", bound=max(value.bound, 1)))
 
-    def fill(self):
+    def fill(self) -> None:
         axes, dtype = self.some_axes(), self.choice(ARITHMETIC)
         self.define(Var(f"hl.full({shape_text(axes)}, {self.scalar()}, dtype={dtype})", axes, dtype, 8))
 
-    def row(self, value=None):
+    def row(self, value: Var | None = None) -> tuple[Var, Axis, int]:
         """A variable, one of its slice axes, and where that is."""
         value = value or self.recent(has_slice)
         axis = self.pick(axis for axis in value.axes if axis.kind == "slice")
         return value, axis, value.axes.index(axis)
 
-    def reduction(self):
+    def reduction(self) -> None:
         value, axis, dim = self.row()
         rest = tuple(other for other in value.axes if other != axis)
         how = self.choice(
             ["sum", "sum", "sum", "amax", "amax", "amin", "argmax", "argmin", "any", "prod", "combiner"]
         )
         if how in ("sum", "amax", "amin"):
-            return self.define(reduced(value if self.chance(0.5) else value.to(float32), axis, how))
+            self.define(reduced(value if self.chance(0.5) else value.to(float32), axis, how))
+            return
         value = value.within(100).to(self.choice(WIDE))
         if how == "combiner":
             combiner, other = self.choice([("larger", -1000), ("sum_plus_one", -1)])
@@ -179,7 +199,7 @@ class Expressions(Accesses):
         else:
             self.define(Var(f"{value.text}.{how}({dim})", rest, int64, axis.extent))
 
-    def normalise(self):
+    def normalise(self) -> None:
         value, axis, dim = self.row(self.floats(has_slice))
         error, rest = value.error + 16 * ROUNDING, tuple(other for other in value.axes if other != axis)
         self.define(self.choice([
@@ -189,7 +209,7 @@ class Expressions(Accesses):
             value.but(f"{value.text}.var({dim}, correction=0)", axes=rest, bound=256, error=64 * error),
         ]))  # fmt: skip
 
-    def non_finite(self):
+    def non_finite(self) -> None:
         """Puts NaNs or infinities through one operation, and then turns them back into numbers."""
         value = self.recent().within(4).to(self.choice([float32, float32, float64, float16, bfloat16]))
         odd = self.choice(["nan", "nan", "inf", "-inf"])
@@ -208,12 +228,13 @@ class Expressions(Accesses):
             fold = self.choice(["amax", "amin", "sum"])
             result = reduced(value.but(a), axis, fold)
             if fold != "sum" and self.chance(0.3):
-                return self.define(result.but(f"{a}.arg{fold[1:]}({dim})", dtype=int64, bound=axis.extent))
+                self.define(result.but(f"{a}.arg{fold[1:]}({dim})", dtype=int64, bound=axis.extent))
+                return
         self.define(
             result.but(f"torch.nan_to_num({result.text}, 9.0, 10.0, 11.0)", bound=max(result.bound, 11))
         )
 
-    def scan(self):
+    def scan(self) -> None:
         value, axis, dim = self.row(self.recent(has_slice).within(64).to(self.choice(WIDE)))
         place, starts = f"dim={dim}, reverse={self.chance(0.4)}", f"({value.text} > 2).to(torch.int32)"
         text = self.choice([
@@ -224,11 +245,12 @@ class Expressions(Accesses):
         ])  # fmt: skip
         self.define(value.but(text, bound=(value.bound + 1) * axis.extent))
 
-    def reshape(self):
+    def reshape(self) -> None:
         value = self.recent(lambda var: var.axes)
         axes, sizes = list(value.axes), [f"{value.text}.size({dim})" for dim in range(len(value.axes))]
         if self.chance(0.2):
-            return self.define(value.but(f"{value.text}.reshape(-1).reshape([{', '.join(sizes)}])"))
+            self.define(value.but(f"{value.text}.reshape(-1).reshape([{', '.join(sizes)}])"))
+            return
         _, axis, dim = self.row(value)
         if dim + 1 < len(axes) and axes[dim + 1].kind == "slice":
             taken, parts = 2, [axis.extent * axes[dim + 1].extent]
@@ -238,7 +260,7 @@ class Expressions(Accesses):
         axes[dim : dim + taken], sizes[dim : dim + taken] = map(self.new_slice, parts), map(str, parts)
         self.define(value.but(f"{value.text}.reshape([{', '.join(sizes)}])", axes=tuple(axes)))
 
-    def stack(self):
+    def stack(self) -> None:
         a = self.recent(lambda var: not var.error)
         b = self.value_over(a.axes, whole=True).to(a.dtype)
         texts, bound = [a.text, b.along(a.axes), a.text][: self.choice([2, 2, 3])], max(a.bound, b.bound)
@@ -248,7 +270,7 @@ class Expressions(Accesses):
             text = f"hl.join({', '.join(texts)})"
         self.define(a.but(text, axes=(*a.axes[:dim], self.new_slice(len(texts)), *a.axes[dim:]), bound=bound))
 
-    def rearrange(self):
+    def rearrange(self) -> None:
         """Moves lanes along a slice axis."""
         value, axis, dim = self.row()
         n, text, before = axis.extent, value.text, ":, " * dim
@@ -269,7 +291,7 @@ class Expressions(Accesses):
         text, axes = self.choice(forms)
         self.define(value.but(text, axes=(*value.axes[:dim], *axes, *value.axes[dim + 1 :])))
 
-    def certain_sample(self):
+    def certain_sample(self) -> None:
         """Only one category of each row has any weight."""
         axis, index = self.pick(self.slices), self.recent(lambda var: len(var.axes) == 1 and not var.error)
         # Each program draws its own numbers, so they must have the axes of its tiles.
@@ -280,12 +302,14 @@ class Expressions(Accesses):
         )
         self.define(Var(f"torch.multinomial({weights}, 1)[:, 0]", index.axes, int64, axis.extent))
 
-    def operand(self, axes, dtype):
+    def operand(self, axes: Axes, dtype: torch.dtype) -> tuple[str, float]:
         """An operand of a dot, small enough that even fp8 tensor cores sum it exactly."""
         value = self.value_over(axes, dtype, whole=True).within(4 if dtype in FP8 else 8).to(dtype)
         return value.along(axes), value.bound
 
-    def product(self, axes, inner, dtype, acc=None):
+    def product(
+        self, axes: Axes, inner: Axis, dtype: torch.dtype, acc: str | None = None
+    ) -> tuple[str, float]:
         """The text and the bound of a dot with these result axes, over `inner`."""
         *batch, rows, columns = axes
         (lhs, left), (rhs, right) = (
@@ -303,7 +327,7 @@ class Expressions(Accesses):
             forms.append(f"{lhs} @ {rhs}")
         return self.choice(forms), left * right * inner.extent
 
-    def dot(self):
+    def dot(self) -> None:
         inner, dtype = self.pick(self.slices), self.choice(DOT_DTYPES)
         others = self.shuffled([axis for axis in self.tiles() + self.slices if axis != inner])
         axes = union(sorted(others, key=lambda axis: axis.kind != "tile")[: self.choice([2, 2, 2, 3])])
@@ -312,5 +336,5 @@ class Expressions(Accesses):
         self.define(Var(text, axes, sum_dtype(dtype), bound))
 
 
-def has_slice(var):
+def has_slice(var: Var) -> bool:
     return any(axis.kind == "slice" for axis in var.axes)

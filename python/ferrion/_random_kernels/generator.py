@@ -4,10 +4,15 @@ A value that is carried through a tile loop is hidden until the loop ends, since
 the block size.
 """
 
+from __future__ import annotations
+
 import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
+import torch
 from torch import bfloat16, float16, float32, int32
 
 from .accesses import reduced
@@ -16,7 +21,7 @@ from .expressions import DOT_DTYPES, Expressions, sum_dtype
 from .host import HostCode
 from .jumps import Jumps
 from .recurrences import Recurrences
-from .scope import LIMIT, MAX_ELEMENTS, WIDE, Axis, Skip, Var, elements, require, shape_text, union
+from .scope import LIMIT, MAX_ELEMENTS, WIDE, Axis, Skip, State, Var, elements, require, shape_text, union
 from .strays import Strays
 
 STATE_BOUND = 64
@@ -34,7 +39,7 @@ class Accumulator:
 
 
 class Generator(Expressions, Strays, Jumps, Recurrences, HostCode):
-    def __init__(self, seed):
+    def __init__(self, seed: int) -> None:
         super().__init__(seed)
         self.accumulators, self.states, self.depth = [], [], 0
         weights = {
@@ -79,7 +84,7 @@ class Generator(Expressions, Strays, Jumps, Recurrences, HostCode):
         # Each kernel leaves out some kinds of statement, so that the others meet more often.
         self.weights = {make: weight for make, weight in weights.items() if self.chance(0.7)} or weights
 
-    def attempt(self, make):
+    def attempt(self, make: Callable[[], object]) -> bool:
         """Whether `make` managed a statement. If not, it leaves nothing behind."""
         lines, variables = len(self.lines), len(self.vars)
         try:
@@ -89,21 +94,21 @@ class Generator(Expressions, Strays, Jumps, Recurrences, HostCode):
             return False
         return True
 
-    def statements(self, count):
+    def statements(self, count: int) -> None:
         for _ in range(4 * count):
             count -= self.attempt(self.choices(list(self.weights), list(self.weights.values()))[0])
             if count <= 0:
                 break
 
-    def store_unused(self, variables):
+    def store_unused(self, variables: list[Var]) -> None:
         """Keeps them from being dead code."""
         code = render(self.lines)
         for var in variables:
             if not re.search(rf"^(?! *{var.text} =).*\b{var.text}\b", code, re.MULTILINE):
-                self.attempt(lambda var=var: self.store(var))
+                self.attempt(partial(self.store, var))
 
     @contextmanager
-    def block(self, header, *axes):
+    def block(self, header: str, *axes: Axis) -> Iterator[None]:
         require(self.depth < MAX_DEPTH)
         outer = self.accumulators, self.states, self.may_write
         self.depth += 1
@@ -120,11 +125,11 @@ class Generator(Expressions, Strays, Jumps, Recurrences, HostCode):
                 for scratch in self.scratches:
                     scratch.accesses.clear()
 
-    def new_tile(self, extent):
+    def new_tile(self, extent: int) -> Axis:
         name = self.name("t")
         return Axis(name, "tile", extent, name)
 
-    def block_size(self, extent):
+    def block_size(self, extent: int) -> str:
         """The text of a `block_size` argument, or nothing."""
         if self.chance(0.8):
             return ""
@@ -134,11 +139,11 @@ class Generator(Expressions, Strays, Jumps, Recurrences, HostCode):
         self.host_lines.append(Line(f"{name} = hl.register_block_size({max(extent, 16)})"))
         return f", block_size={name}"
 
-    def loaded_count(self, most, indices=(), shape=()):
+    def loaded_count(self, most: int, indices: Sequence[str] = (), shape: Sequence[int] = ()) -> str:
         count = self.tensor(int32, [*shape] or [1], read_only=True, low=0, high=most)
         return f"{count.name}[{', '.join(indices) or 0}]"
 
-    def new_accumulator(self, causal):
+    def new_accumulator(self, causal: Axis | None) -> Accumulator:
         axes = self.some_axes([causal] if causal else self.tiles()[:2] if self.chance(0.7) else [])
         fold = self.choice(["sum", "amax", "amin"] + ["dot"] * 4 * (len(axes) >= 2 and not causal))
         dtype = self.choice([float32] * 8 + [int32] if fold == "dot" else WIDE)
@@ -152,7 +157,7 @@ class Generator(Expressions, Strays, Jumps, Recurrences, HostCode):
             self.define(Var(text, axes, dtype, 3), visible=False), fold, len(self.loops), causal
         )
 
-    def tile_loop(self):
+    def tile_loop(self) -> None:
         require(len(self.tiles(self.loops)) < 2 and self.may_write)
         most = max(4, min(320, 4_000_000 // elements(self.roots + self.loops) // 8))
         extent = self.choice(self.slices).extent if self.chance(0.3) else self.extent(most)
@@ -171,14 +176,14 @@ class Generator(Expressions, Strays, Jumps, Recurrences, HostCode):
             self.may_write = not causal
             self.statements(self.choice([0, 0, 1, 2, 4]))
             for accumulator in accumulators:
-                self.attempt(lambda accumulator=accumulator: self.accumulate(accumulator))
+                self.attempt(partial(self.accumulate, accumulator))
             if not accumulators:
                 self.load(self.some_axes([axis]), float32)
                 self.statements(2)
                 self.store()
         self.vars += [accumulator.var for accumulator in accumulators]
 
-    def accumulate(self, accumulator=None, dtype=None):
+    def accumulate(self, accumulator: Accumulator | None = None, dtype: torch.dtype | None = None) -> None:
         accumulator = accumulator or self.pick(self.accumulators)
         var, fold, loops = accumulator.var, accumulator.fold, self.loops[accumulator.depth :]
         inner, repeats = self.tiles(loops), elements(loops) // elements(self.tiles(loops))
@@ -206,7 +211,7 @@ class Generator(Expressions, Strays, Jumps, Recurrences, HostCode):
         require(accumulator.var.bound <= LIMIT)
         self.emit(f"{var.text} = {text}")
 
-    def new_states(self):
+    def new_states(self) -> list[State]:
         """Variables that the next loop or branch may assign."""
         states = []
         for _ in range(self.choice([0, 1, 1, 2])):
@@ -219,25 +224,25 @@ class Generator(Expressions, Strays, Jumps, Recurrences, HostCode):
             states.append((self.define(start.but(start.text, bound=STATE_BOUND)), self.tiles()))
         return states
 
-    def update_state(self, state=None):
+    def update_state(self, state: State | None = None) -> None:
         var, tiles = state or self.pick(self.states)
         require(tiles == self.tiles())
         term = self.value_over(var.axes).within(STATE_BOUND).to(var.dtype).along(var.axes)
         template = self.choice(["{1} - {0}", "{0} + {1}", "{0} * 2 + {1}", "torch.maximum({0}, {1}) - 1"])
         self.emit(f"{var.text} = ({template.format(var.text, term)}).clamp(-{STATE_BOUND}, {STATE_BOUND})")
 
-    def stateful_body(self, states):
+    def stateful_body(self, states: list[State]) -> None:
         self.states += states
         self.statements(self.randint(1, 3))
         if self.chance(0.3):
             self.attempt(self.jump)
         for state in states:
             if self.chance(0.85):
-                self.attempt(lambda state=state: self.update_state(state))
+                self.attempt(partial(self.update_state, state))
         if not states:
             self.attempt(self.store)
 
-    def scalar_loop(self):
+    def scalar_loop(self) -> None:
         require(self.repeats() <= 9)
         states, name, trips = self.new_states(), self.name("i"), self.randint(1, 4)
         axis = Axis(name, "scalar", trips + 1, "")
@@ -265,13 +270,13 @@ class Generator(Expressions, Strays, Jumps, Recurrences, HostCode):
         with self.block(f"for {name} in {self.choice(ranges)}:", axis):
             self.stateful_body(states)
 
-    def branch(self):
+    def branch(self) -> None:
         states = self.new_states()
         for header in [f"if {self.condition()}:", "else:"][: self.choice([1, 2])]:
             with self.block(header):
                 self.stateful_body(states)
 
-    def jagged(self):
+    def jagged(self) -> None:
         row, axis = self.pick(self.tiles(self.roots)), self.new_tile(self.extent(70))
         axes, (fold, neutral) = union([row, axis]), self.choice([("sum", 0), ("amax", -100)])
         lengths = self.define(
@@ -292,7 +297,7 @@ class Generator(Expressions, Strays, Jumps, Recurrences, HostCode):
             )
         self.vars.append(total)
 
-    def lane_by_lane(self):
+    def lane_by_lane(self) -> None:
         """A carried block that has the loop's own axis."""
         require(len(self.tiles(self.loops)) < 2)
         axis, size, carried = self.new_tile(self.extent(70)), self.name("b"), self.name("a")
@@ -306,7 +311,7 @@ class Generator(Expressions, Strays, Jumps, Recurrences, HostCode):
             self.emit(f"{carried} = {step.format(carried, self.load(axes, float32).text)}")
         self.define(Var(f"{carried}.{fold}(-1)", axes[:-1], float32, 13 * axis.extent))
 
-    def attention(self):
+    def attention(self) -> None:
         """Two dots with an online softmax between them."""
         rows, (depth, width) = self.pick(self.tiles(self.roots)), self.sample(self.slices, 2)
         causal, dtype = self.chance(0.4), self.choice([float16, bfloat16, bfloat16, float32])
@@ -334,17 +339,17 @@ class Generator(Expressions, Strays, Jumps, Recurrences, HostCode):
         error = 0.04 if dtype == bfloat16 else 0.01
         self.define(Var(f"{acc} / {total}[:, None]", (rows, width), float32, 4.1, error))
 
-    def root_kind(self):
+    def root_kind(self) -> tuple[str, int]:
         """The kinds of the outermost loops, and how many dimensions a plain tile loop has."""
         return self.choice(["tile"] * 7 + ["grid", "grid, tile", "tile, tile"]), self.choice(
             [1, 1, 1, 2, 2, 2, 3]
         )
 
-    def root_extent(self):
+    def root_extent(self) -> int:
         room = MAX_ELEMENTS // elements(self.roots) // 8
         return self.extent(min(max(room, 2), self.choice([70, 160, 2048])))
 
-    def root_headers(self):
+    def root_headers(self) -> list[str]:
         """Chooses the root's axes, and gives the headers of the loops over them."""
         kind, rank = self.root_kind()
         if kind.startswith("grid"):
@@ -369,17 +374,17 @@ class Generator(Expressions, Strays, Jumps, Recurrences, HostCode):
         )
         return [header] if kind == "tile" else [*headers, header]
 
-    def add_slices(self, extents):
+    def add_slices(self, extents: Iterable[int]) -> None:
         self.slices += [Axis(self.name("slice"), "slice", extent, self.size(extent)) for extent in extents]
 
-    def body(self):
+    def body(self) -> None:
         longest = 2048 if elements(self.roots) <= 16 else 130
         self.add_slices([max(2, self.extent(most)) for most in (longest, 130, 16)])
         while not self.attempt(lambda: self.load(self.some_axes(self.tiles()[:2]), self.choice(WIDE))):
             pass
         self.statements(self.choice([1, 2, 3, 4, 6, 9]))
 
-    def kernel(self):
+    def kernel(self) -> list[Line]:
         top = self.lines
         for header in self.root_headers():
             self.emit(header)
@@ -392,5 +397,5 @@ class Generator(Expressions, Strays, Jumps, Recurrences, HostCode):
         return before + self.host_lines + top + after
 
 
-def listed(texts):
+def listed(texts: list[str]) -> str:
     return texts[0] if len(texts) == 1 else f"[{', '.join(texts)}]"

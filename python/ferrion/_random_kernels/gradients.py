@@ -1,16 +1,22 @@
 """Compares a random kernel's gradients, and for some its tangents, with those of PyTorch's autograd."""
 
+from __future__ import annotations
+
 import copy
+import math
 import random
 import re
 import types
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
-from ferrion import _standalone, exc
 from torch.autograd import forward_ad
 
+from .. import _standalone, exc
 from . import reference
+from .case import Case, Line, World
 
 REWRITES = {
     # A bit cast has no derivative.
@@ -30,13 +36,13 @@ class Uncompared(Exception):
     """The case has no gradient to compare, or one that the language refuses."""
 
 
-def rewritten(case, rewrites):
-    def change(text):
+def rewritten(case: Case, rewrites: dict[str, str]) -> Case:
+    def change(text: str) -> str:
         for pattern, replacement in rewrites.items():
             text = re.sub(pattern, replacement, text)
         return text
 
-    def visit(lines):
+    def visit(lines: list[Line]) -> None:
         for line in lines:
             line.text, line.simpler = change(line.text), list(map(change, line.simpler))
             visit(line.body)
@@ -47,7 +53,7 @@ def rewritten(case, rewrites):
     )
 
 
-def for_gradients(case):
+def for_gradients(case: Case) -> Case:
     """Half of the kernels keep their 16-bit floats, and are compared less closely."""
     case = rewritten(case, REWRITES | (WIDENING if case.seed // 3 % 2 else {}))
     last = max(at for at, line in enumerate(case.lines) if line.text.startswith("for "))
@@ -56,14 +62,14 @@ def for_gradients(case):
     return replace(case, lines=case.lines[: last + 1] + after, gradients=True)
 
 
-def atomic_add(host, indices, value):
+def atomic_add(host: reference.Host, indices: Any, value: torch.Tensor) -> torch.Tensor:
     old = host[indices]
     host.tensor.index_put_(host.locate(indices), value.to(old.dtype).expand(old.shape), accumulate=True)
     return old
 
 
-def atomic_fold(how):
-    def fold(host, indices, value):
+def atomic_fold(how: str) -> Callable[..., torch.Tensor]:
+    def fold(host: reference.Host, indices: Any, value: torch.Tensor) -> torch.Tensor:
         copy = reference.Host(host.tensor.clone())
         old, positions = copy[indices], torch.arange(copy.tensor.numel()).view(copy.tensor.shape)
         lanes = positions[copy.locate(indices)].flatten(), value.to(old.dtype).expand(old.shape).flatten()
@@ -78,20 +84,25 @@ ATOMICS = {"atomic_add": atomic_add, "atomic_max": atomic_fold("amax"), "atomic_
 
 @dataclass
 class Outcome:
-    values: dict
+    values: dict[str, torch.Tensor]
     """Each float storage after the call, and the result."""
-    gradients: dict
-    ends: list
+    gradients: dict[str, torch.Tensor]
+    ends: list[str]
     """The values that the loss is made of."""
     raises: bool = False
 
 
-def weights(name, like, seed):
+def weights(name: str, like: torch.Tensor, seed: int) -> torch.Tensor:
     generator = torch.Generator().manual_seed(random.Random(f"{seed} {name}").getrandbits(32))
     return torch.randint(-2, 3, like.shape, generator=generator).to(like)
 
 
-def run_once(call, function, device, prepare):
+def run_once(
+    call: Case,
+    function: Callable[..., Any],
+    device: str,
+    prepare: Callable[[str, torch.Tensor], torch.Tensor],
+) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
     """Gives the storages that `prepare` has made sources of, and the values. Half of the time, a tensor that
     fills its storage gets one of its own, as the results of most kernels have.
     """
@@ -116,15 +127,18 @@ def run_once(call, function, device, prepare):
     return sources, {name: each for name, each in values.items() if each.is_floating_point()}
 
 
-def differentiate(call, function, device, ends=None):
+def differentiate(
+    call: Case, function: Callable[..., Any], device: str, ends: list[str] | None = None
+) -> Outcome:
     sources, values = run_once(call, function, device, lambda _, storage: storage.requires_grad_())
     if ends is None:
         ends = [name for name in values if random.Random(f"{call.seed} end {name}").random() < 0.9]
-    ends, found = [name for name in ends if name in values], [None] * len(sources)
+    ends = [name for name in ends if name in values]
+    found: Sequence[torch.Tensor | None] = [None] * len(sources)
     if reached := [name for name in ends if values[name].requires_grad]:
         given = [weights(name, values[name], call.seed) for name in reached]
         found = torch.autograd.grad(
-            [*map(values.get, reached)], [*sources.values()], given, allow_unused=True
+            [values[name] for name in reached], [*sources.values()], given, allow_unused=True
         )
     gradients = {
         name: torch.zeros(source.shape) if gradient is None else gradient.cpu().float()
@@ -133,7 +147,7 @@ def differentiate(call, function, device, ends=None):
     return Outcome({name: each.detach().cpu().float() for name, each in values.items()}, gradients, ends)
 
 
-def run(case):
+def run(case: Case) -> list[Outcome]:
     """PyTorch's outcome for each call, in float32: it would round each sum of 16-bit gradients."""
     hl = types.SimpleNamespace(**vars(reference.hl) | ATOMICS)
     namespace = {
@@ -145,7 +159,7 @@ def run(case):
     wide, outcomes = rewritten(case, WIDENING), []
     kernel, world = wide.function(namespace, reference=True)
 
-    def function(*arguments):
+    def function(*arguments: Any) -> Any:
         return kernel(*(reference.Host(it) if isinstance(it, torch.Tensor) else it for it in arguments))
 
     for call in wide.calls():
@@ -163,7 +177,7 @@ def run(case):
     return outcomes
 
 
-def mismatch(call, kernel, world, expected, device):
+def mismatch(call: Case, kernel: Callable[..., Any], world: World, expected: Any, device: str) -> str | None:
     call.enter(world)
     is_narrow = "float16" in call.source() or any("float16" in spec.dtype for spec in call.used()[0])
     tolerance = 3e-2 if is_narrow else 2e-4
@@ -188,31 +202,37 @@ def mismatch(call, kernel, world, expected, device):
     return tangent
 
 
-def difference(name, found, wanted, tolerance):
+def difference(name: str, found: torch.Tensor, wanted: torch.Tensor, tolerance: float) -> str | None:
     """Where PyTorch has multiplied an infinity by 0, any value will do."""
     found, wanted = found.flatten(), wanted.flatten()
-    allowed = tolerance * max(1, wanted.nan_to_num(0, 0, 0).abs().max())
+    allowed = tolerance * max(1, float(wanted.nan_to_num(0, 0, 0).abs().max()))
     if len(wrong := (wanted.isfinite() & ~((found - wanted).abs() <= allowed)).nonzero()):
         at = int(wrong[0])
         return f"{len(wrong)} of {len(wanted)} in {name}: [{at}] is {found[at]}, not {wanted[at]}"
     return None
 
 
-def along_a_tangent(call, kernel, expected, device):
+def along_a_tangent(call: Case, kernel: Callable[..., Any], expected: Any, device: str) -> str | None:
     """The loss changes along a direction by the product of that with the gradient."""
     terms = [weights(name, each, -call.seed) * each.double() for name, each in expected.gradients.items()]
-    with forward_ad.dual_level():
+    duals: Any = forward_ad
+    with duals.dual_level():
         _, values = run_once(
-            call, kernel, device, lambda name, it: forward_ad.make_dual(it, weights(name, it, -call.seed))
+            call, kernel, device, lambda name, it: duals.make_dual(it, weights(name, it, -call.seed))
         )
-        tangents = {
-            name: forward_ad.unpack_dual(values[name]).tangent for name in expected.ends if name in values
-        }
+        tangents = {name: duals.unpack_dual(values[name]).tangent for name in expected.ends if name in values}
         parts = [
             weights(name, it, call.seed) * it.double() for name, it in tangents.items() if it is not None
         ]
         found = sum(each.sum().item() for each in parts)
-    wanted, scale = sum(each.sum() for each in terms), sum(each.norm().item() for each in terms + parts)
-    if wanted.isfinite() and "float('" not in call.source() and not abs(found - wanted) <= 2e-4 * (1 + scale):
+    wanted, scale = (
+        sum(each.sum().item() for each in terms),
+        sum(each.norm().item() for each in terms + parts),
+    )
+    if (
+        math.isfinite(wanted)
+        and "float('" not in call.source()
+        and not abs(found - wanted) <= 2e-4 * (1 + scale)
+    ):
         return f"wrong tangent\nthe loss changes by {found}, not {wanted}"
     return None

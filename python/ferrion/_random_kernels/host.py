@@ -1,5 +1,7 @@
 """Host code around the root loop. Most of it shows if it runs twice, or not at all."""
 
+from __future__ import annotations
+
 import re
 
 from .case import Line, render
@@ -31,7 +33,7 @@ UPDATES = ["{0}.copy_({0}.roll(1, 0))", "{0}[:1].zero_()", "{0}[-1:] = 1", "{0}.
 
 
 class HostCode(Scope):
-    def host_code(self, loops):
+    def host_code(self, loops: list[Line]) -> tuple[list[Line], list[Line]]:
         """The lines before the root loop, and those after it."""
         if self.chance(0.6):
             return [], []

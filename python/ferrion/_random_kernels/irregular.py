@@ -1,14 +1,17 @@
 """Kernels with loaded bounds, windows, packed weights, contended atomics and sparse rows."""
 
+from __future__ import annotations
+
+import torch
 from torch import bfloat16, float16, float32, int8, int32, int64, uint8
 
 from .accesses import as_list
 from .products import Products
-from .scope import WIDE, Axis, Var, require, shape_text, subscript, union
+from .scope import WIDE, Axes, Axis, Var, require, shape_text, subscript, union
 
 
 class Irregular(Products):
-    def root_headers(self):
+    def root_headers(self) -> list[str]:
         """Half of the kernels are groups, each with rows of its own."""
         if self.chance(0.5):
             return super().root_headers()
@@ -23,18 +26,18 @@ class Irregular(Products):
         guard = [f"if {self.loaded_count(3, [group.name], [4])} > 0:"] * self.chance(0.3)
         return [f"for {group.name} in hl.grid({self.size(group.extent)}):", *guard, *self.shuffled(headers)]
 
-    def result_axes(self):
+    def result_axes(self) -> tuple[Axis, ...]:
         rows = self.pick(self.tiles(self.roots))
         return union(
             [rows, self.pick([axis for axis in self.tiles(self.roots) if axis != rows] or self.slices)]
         )
 
-    def zeros(self, axes, bound, dtype=float32):
+    def zeros(self, axes: Axes, bound: float, dtype: torch.dtype = float32) -> Var:
         return self.define(
-            Var(f"hl.zeros({shape_text(axes)}, dtype={dtype})", axes, dtype, bound), visible=False
+            Var(f"hl.zeros({shape_text(axes)}, dtype={dtype})", tuple(axes), dtype, bound), visible=False
         )
 
-    def window_product(self):
+    def window_product(self) -> None:
         """A convolution: each tap shifts the rows, and masks some of them."""
         (rows, columns), taps, dtype = (
             self.result_axes(),
@@ -56,7 +59,7 @@ class Irregular(Products):
             self.emit(f"{acc.text} = hl.dot({patch}, {weights}, acc={acc.text})")
         self.vars.append(acc)
 
-    def packed_product(self):
+    def packed_product(self) -> None:
         """One operand is made of a few bits of integers, and perhaps scaled."""
         axes, dtype, inner = (
             self.result_axes(),
@@ -83,11 +86,11 @@ class Irregular(Products):
                 self.load(self.shuffled([axes[side == axes[0]], inner]), dtype),
             ]
             lhs, rhs = operands[:: 1 if side == axes[0] else -1]
-            lhs, rhs = lhs.along((axes[0], inner)), rhs.along((inner, axes[1]))
-            self.emit(f"{acc.text} = hl.dot({lhs}, {rhs}, acc={acc.text})")
+            left, right = lhs.along((axes[0], inner)), rhs.along((inner, axes[1]))
+            self.emit(f"{acc.text} = hl.dot({left}, {right}, acc={acc.text})")
         self.vars.append(acc)
 
-    def added_product(self):
+    def added_product(self) -> None:
         """Each turn adds a dot to memory, as attention's backward does."""
         require(self.may_write)
         inner, columns = self.pick(self.tiles(self.roots)), self.choice(self.slices)
@@ -100,14 +103,14 @@ class Irregular(Products):
             target = f"{self.tensor(float32, shape).name}, {as_list(indices)}"
             self.emit(f"hl.atomic_add({target}, hl.dot({lhs}, {held}))")
 
-    def histogram(self):
+    def histogram(self) -> None:
         axes, bins = union(self.tiles()), self.choice([1, 2, 5, 16, 100])
         dtype, how = self.choice(WIDE), self.choice(["add", "add", "add", "max", "min"])
         index = self.load(axes, self.choice([int32, int64])).text
         value = self.choice([self.load(axes, dtype).text, f"hl.full({shape_text(axes)}, 3, dtype={dtype})"])
         self.emit(f"hl.atomic_{how}({self.tensor(dtype, [bins]).name}, [({index} * 7) % {bins}], {value})")
 
-    def sparse_row(self):
+    def sparse_row(self) -> None:
         count, rows, axes = (
             self.choice([3, 40, 70]),
             self.extent(50),
@@ -127,7 +130,7 @@ class Irregular(Products):
             )
         self.vars.append(total)
 
-    def body(self):
+    def body(self) -> None:
         self.add_slices(self.choices([16, 32, 64, 64, 64, 128], k=2))
         products = [self.product_loop, self.window_product, self.packed_product, self.added_product]
         while not self.attempt(self.choice([*products, *products, self.histogram, self.sparse_row])):

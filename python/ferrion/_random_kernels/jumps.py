@@ -4,23 +4,38 @@ No condition here depends on a tile. Only `continue` stands in a tile loop, sinc
 the work of its first tile alone.
 """
 
+from __future__ import annotations
+
 import re
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from typing import Any
 
 from .accesses import Accesses
 from .case import Line, render
-from .scope import WIDE, Skip, Var, require
+from .scope import WIDE, Skip, State, Var, require
 
 RESULT_BOUND = 64
 
 
 class Jumps(Accesses):
-    def __init__(self, seed):
+    # The generator has these.
+    states: list[State]
+    accumulators: list[Any]
+    attempt: Callable[..., bool]
+    block: Callable[..., AbstractContextManager[None]]
+    loaded_count: Callable[..., str]
+    scalar_loop: Callable[..., None]
+    tile_loop: Callable[..., None]
+    branch: Callable[..., None]
+
+    def __init__(self, seed: int) -> None:
         super().__init__(seed)
-        self.result, self.outer_loops = None, 0
+        self.result: Var | None = None
+        self.outer_loops = 0
         """What the helper that is being written returns, and how many loops were open when it began."""
 
-    def condition(self):
+    def condition(self) -> str:
         scalar = self.scalar()
         conditions = [
             f"{scalar} % 2 == 0",
@@ -31,12 +46,14 @@ class Jumps(Accesses):
             conditions += [f"{self.recent(lambda var: not var.axes and not var.error).text} > 0"] * 3
         return self.choice(conditions)
 
-    def returned(self):
+    def returned(self) -> str:
+        assert self.result
         axes, dtype = self.result.axes, self.result.dtype
         return f"return {self.value_over(axes, whole=True).within(RESULT_BOUND).to(dtype).along(axes)}"
 
-    def jump(self):
-        loops, jumps = self.loops[self.outer_loops :], []
+    def jump(self) -> None:
+        loops = self.loops[self.outer_loops :]
+        jumps: list[Callable[[], str]] = []
         if loops or not self.result:
             jumps.append(lambda: "continue")
         if loops and loops[-1].kind == "scalar":
@@ -48,7 +65,7 @@ class Jumps(Accesses):
         with self.nested(f"if {self.condition()}:"):
             self.emit(jump())
 
-    def helper(self):
+    def helper(self) -> None:
         """One that captures what it needs in device code, or one from host code that is given it."""
         require(not self.result)
         name, axes = self.name("h"), self.some_axes()
@@ -75,7 +92,7 @@ class Jumps(Accesses):
             self.host_lines.append(self.lines.pop())
         self.define(result)
 
-    def assertion(self):
+    def assertion(self) -> None:
         """It holds in the valid lanes, and often not in the others."""
         value = self.recent()
         holds = f"{value.text}.double().abs() <= {value.bound + value.error + 1}"

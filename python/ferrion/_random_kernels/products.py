@@ -1,33 +1,35 @@
 """Kernels that are built around dots large enough for the pipelined paths: wgmma, TMA, clusters, skewing."""
 
+from __future__ import annotations
+
 from torch import bfloat16, float16
 
 from .expressions import DOT_DTYPES, sum_dtype
 from .generator import Accumulator, Generator
-from .scope import MAX_ELEMENTS, Var, elements, shape_text, union
+from .scope import MAX_ELEMENTS, Axes, Axis, Var, elements, shape_text, union
 
 
 class Products(Generator):
-    def __init__(self, seed):
+    def __init__(self, seed: int) -> None:
         super().__init__(seed)
         self.aligned, self.pitched = self.chance(0.65), self.chance(0.7)
         self.weights |= {self.product_loop: 6, self.elementwise: 30, self.masked: 5, self.touch_scratch: 1}
 
-    def length(self, most):
+    def length(self, most: int) -> int:
         lengths = [16, 40, 64, 64, 96, 128, 128, 144, 192, 200, 256, 272, 384, 520]
         length = self.choice([length for length in lengths if length <= most] or [most])
         return max(1, length - (0 if self.aligned else self.randrange(4)))
 
-    def root_kind(self):
+    def root_kind(self) -> tuple[str, int]:
         return self.choice(["tile"] * 4 + ["grid, tile"]), self.choice([1, 2, 2])
 
-    def root_extent(self):
+    def root_extent(self) -> int:
         return self.length(min(300, MAX_ELEMENTS // elements(self.tiles())))
 
-    def some_axes(self, including=()):
+    def some_axes(self, including: Axes = ()) -> tuple[Axis, ...]:
         return union(including, super().some_axes())[: max(2, len(including))]
 
-    def product_loop(self):
+    def product_loop(self) -> None:
         """One or two accumulators. With one tile for the result, a first dot may make their left operand."""
         rows = self.pick(self.tiles(self.roots))
         columns = self.pick([axis for axis in self.tiles(self.roots) if axis != rows] or self.slices)
@@ -51,7 +53,7 @@ class Products(Generator):
                 self.accumulate(accumulator, dtype)
         self.vars += [accumulator.var for accumulator in accumulators]
 
-    def body(self):
+    def body(self) -> None:
         self.add_slices(self.choices([16, 32, 64, 64, 64, 80, 128, 128], k=2))
         while not self.attempt(self.choice([self.product_loop] * 3 + [self.attention, self.dot])):
             pass

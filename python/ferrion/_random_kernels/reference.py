@@ -3,12 +3,18 @@
 The generator only writes kernels whose results do not depend on the block sizes, so this gives them too.
 """
 
+from __future__ import annotations
+
 import functools
 import itertools
 import types
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+
+from .case import Case
 
 
 class OutOfRange(Exception):
@@ -19,29 +25,29 @@ class OutOfRange(Exception):
 class Outcome:
     """What one call leaves behind."""
 
-    storages: dict
-    history: tuple
+    storages: dict[str, torch.Tensor]
+    history: tuple[str, list[int]]
     result: torch.Tensor | None = None
     raises: bool = False
 
 
 class Tile:
-    def __init__(self, begin, end):
+    def __init__(self, begin: Any, end: Any) -> None:
         self.begin, self.end = int(begin), int(end)
         self.index = torch.arange(self.begin, max(self.begin, self.end), dtype=torch.int32)
 
-    def __add__(self, offset):
+    def __add__(self, offset: Any) -> Any:
         return self.index + offset
 
 
 class Host:
     """A host tensor. Each index adds its own axes, in place."""
 
-    def __init__(self, tensor):
+    def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor = tensor
         self.size = tensor.size
 
-    def locate(self, indices):
+    def locate(self, indices: Any) -> tuple[torch.Tensor, ...]:
         indices = indices if isinstance(indices, (tuple, list)) else [indices]
         parts = []
         for index, size in zip(indices, self.tensor.shape, strict=True):
@@ -51,16 +57,16 @@ class Host:
                 raise OutOfRange
         ranks = [part.dim() for part in parts]
         placed = [part.reshape([*part.shape] + [1] * sum(ranks[at + 1 :])) for at, part in enumerate(parts)]
-        return torch.broadcast_tensors(*placed) if placed else ()
+        return torch.broadcast_tensors(*placed) if placed else ()  # type: ignore[no-untyped-call]
 
-    def __getitem__(self, indices):
+    def __getitem__(self, indices: Any) -> torch.Tensor:
         return self.tensor[self.locate(indices)].clone()
 
-    def __setitem__(self, indices, value):
+    def __setitem__(self, indices: Any, value: Any) -> None:
         self.tensor[self.locate(indices)] = torch.as_tensor(value).to(self.tensor.dtype)
 
 
-def tile(*bounds, block_size=None):
+def tile(*bounds: Any, block_size: object = None) -> list[Any]:
     if isinstance(bounds[0], list):
         begins = bounds[0] if len(bounds) == 2 else [0] * len(bounds[0])
         return [tuple(map(Tile, begins, bounds[-1]))]
@@ -68,33 +74,33 @@ def tile(*bounds, block_size=None):
     return [whole] if len(whole.index) else []
 
 
-def grid(*bounds):
+def grid(*bounds: Any) -> Iterable[Any]:
     return (
         itertools.product(*map(range, bounds[0])) if isinstance(bounds[0], list) else range(*map(int, bounds))
     )
 
 
-def full(shape, value, dtype=torch.float32):
+def full(shape: Sequence[Any], value: float, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     return torch.full(
         [len(axis.index) if isinstance(axis, Tile) else axis for axis in shape], value, dtype=dtype
     )
 
 
-def load(host, indices, extra_mask=None):
+def load(host: Host, indices: Any, extra_mask: torch.Tensor | None = None) -> torch.Tensor:
     value = host[indices]
     return value if extra_mask is None else torch.where(extra_mask, value, torch.zeros_like(value))
 
 
-def store(host, indices, value, extra_mask):
+def store(host: Host, indices: Any, value: Any, extra_mask: torch.Tensor) -> None:
     host[indices] = torch.where(extra_mask, value.double(), host[indices].double())
 
 
-def dot(a, b, acc=None):
+def dot(a: torch.Tensor, b: torch.Tensor, acc: torch.Tensor | None = None) -> torch.Tensor:
     product = (a.double() @ b.double()).to(torch.int32 if a.dtype == torch.int8 else torch.float32)
     return product if acc is None else acc + product
 
 
-def associative_scan(combine, parts, dim, reverse=False):
+def associative_scan(combine: Callable[..., Any], parts: Any, dim: int, reverse: bool = False) -> Any:
     if isinstance(parts, torch.Tensor):
         return associative_scan(lambda a, b: (combine(a, b),), (parts,), dim, reverse)[0]
     way = slice(None, None, -1 if reverse else 1)
@@ -103,7 +109,7 @@ def associative_scan(combine, parts, dim, reverse=False):
     return tuple(torch.stack(part, dim) for part in zip(*scanned, strict=True))
 
 
-def cumsum(value, dim, reverse):
+def cumsum(value: torch.Tensor, dim: int, reverse: bool) -> torch.Tensor:
     return (
         value.flip(dim).cumsum(dim, dtype=value.dtype).flip(dim)
         if reverse
@@ -111,7 +117,7 @@ def cumsum(value, dim, reverse):
     )
 
 
-def atomic_fold(how, host, indices, value):
+def atomic_fold(how: str, host: Host, indices: Any, value: Any) -> torch.Tensor:
     """An atomic whose lanes may meet."""
     old, tensor = host[indices], host.tensor
     positions = torch.arange(tensor.numel()).reshape(tensor.shape)[host.locate(indices)]
@@ -120,13 +126,15 @@ def atomic_fold(how, host, indices, value):
     return old
 
 
-def atomic_update(change, host, indices, *values):
+def atomic_update(
+    change: Callable[..., torch.Tensor], host: Host, indices: Any, *values: torch.Tensor
+) -> torch.Tensor:
     old = host[indices]
     host[indices] = change(old, *values)
     return old
 
 
-def from_the_end(index, size):
+def from_the_end(index: torch.Tensor, size: int) -> torch.Tensor:
     return torch.where(index < 0, index + size, index)
 
 
@@ -161,7 +169,7 @@ hl = types.SimpleNamespace(
 )
 
 
-def run(case):
+def run(case: Case) -> list[Outcome]:
     """The outcome of each of its calls."""
     namespace = {"hl": hl, "range": grid, "Host": Host, "from_the_end": from_the_end}
     (kernel, world), outcomes = case.function(namespace, reference=True), []

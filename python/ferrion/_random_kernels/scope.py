@@ -5,11 +5,15 @@ results compare exactly, in any order of summation. A variable that has been rou
 error instead, and only goes through continuous functions.
 """
 
+from __future__ import annotations
+
 import itertools
 import math
 import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import torch
 from torch import (
@@ -51,7 +55,7 @@ class Skip(Exception):
     """The statement that was being made does not suit the variables at hand."""
 
 
-def require(condition):
+def require(condition: object) -> None:
     if not condition:
         raise Skip
 
@@ -66,22 +70,22 @@ class Axis:
     size: str
 
     @property
-    def lanes(self):
+    def lanes(self) -> str:
         return f"{self.name}.index" if self.kind == "tile" else f"hl.arange({self.size})"
 
 
 @dataclass(frozen=True)
 class Var:
     text: str
-    axes: tuple
+    axes: tuple[Axis, ...]
     dtype: torch.dtype
     bound: float
     error: float = 0.0
 
-    def but(self, text, **changes):
-        return Var(**(vars(self) | {"text": text} | changes))
+    def but(self, text: str, **changes: Any) -> Var:
+        return replace(self, text=text, **changes)
 
-    def along(self, axes):
+    def along(self, axes: Axes) -> str:
         """Its text, permuted and unsqueezed to broadcast over `axes`."""
         order = [self.axes.index(axis) for axis in axes if axis in self.axes]
         text = self.text
@@ -91,14 +95,14 @@ class Var:
             text += f"[{', '.join(':' if axis in self.axes else 'None' for axis in axes)}]"
         return text
 
-    def within(self, bound):
+    def within(self, bound: float) -> Var:
         """Clamped, if it must be."""
         require(not self.error)
         if self.bound <= bound:
             return self
         return self.but(f"{self.text}.clamp({0 if self.dtype == uint8 else -bound}, {bound})", bound=bound)
 
-    def to(self, dtype):
+    def to(self, dtype: torch.dtype) -> Var:
         """Cast, after whatever keeps the result defined."""
         if dtype == self.dtype:
             return self
@@ -115,53 +119,64 @@ class Var:
         return value.but(f"{value.text}.to({dtype})", dtype=dtype, bound=bound * 1.25 if rounds else bound)
 
 
-def elements(axes):
+Axes = Sequence[Axis]
+State = tuple[Var, list[Axis]]
+"""A variable that a loop or a branch may assign, and the tiles that ran when it was made."""
+T = TypeVar("T")
+
+
+def elements(axes: Axes) -> int:
     return math.prod(axis.extent for axis in axes)
 
 
-def shape_text(axes):
+def shape_text(axes: Axes) -> str:
     return f"[{', '.join(axis.size for axis in axes)}]"
 
 
-def union(*groups):
+def union(*groups: Iterable[Axis]) -> tuple[Axis, ...]:
     axes = tuple(dict.fromkeys(axis for group in groups for axis in group))
     require(len(axes) <= 4 and elements(axes) <= MAX_ELEMENTS)
     return axes
 
 
 class Scope(random.Random):
-    def __init__(self, seed):
+    def __init__(self, seed: int) -> None:
         super().__init__(seed)
         self.numbers = itertools.count()
         self.aligned = self.chance(0.4)
         """Whether sizes and layouts suit the fast paths."""
         self.pitched = self.chance(0.4)
         """Whether rows start at multiples of 16 elements, however long they are."""
-        self.host_lines, self.lines = [], []
-        self.tensors, self.scalars = [], {}
-        self.roots, self.loops, self.slices = [], [], []
-        """The axes of the root loop, those of the open inner loops, and the slice axes."""
-        self.vars = []
+        self.host_lines: list[Line] = []
+        self.lines: list[Line] = []
+        self.tensors: list[TensorSpec] = []
+        self.scalars: dict[str, int] = {}
+        self.roots: list[Axis] = []
+        self.loops: list[Axis] = []
+        """The axes of the open inner loops."""
+        self.slices: list[Axis] = []
+        self.vars: list[Var] = []
 
-    def chance(self, probability):
+    def chance(self, probability: float) -> bool:
         return self.random() < probability
 
-    def pick(self, items):
+    def pick(self, items: Iterable[T]) -> T:
         items = list(items)
         require(items)
         return self.choice(items)
 
-    def shuffled(self, items):
-        return tuple(self.sample(list(items), len(items)))
+    def shuffled(self, items: Iterable[T]) -> tuple[T, ...]:
+        items = list(items)
+        return tuple(self.sample(items, len(items)))
 
-    def name(self, prefix):
+    def name(self, prefix: str) -> str:
         return f"{prefix}{next(self.numbers)}"
 
-    def emit(self, text, simpler=()):
+    def emit(self, text: str, simpler: Iterable[str] = ()) -> None:
         self.lines.append(Line(text, simpler=list(simpler)))
 
     @contextmanager
-    def nested(self, header, *axes):
+    def nested(self, header: str, *axes: Axis) -> Iterator[None]:
         """The body of a loop or a branch."""
         self.emit(header)
         outer = self.lines, self.vars, self.loops
@@ -171,14 +186,14 @@ class Scope(random.Random):
         finally:
             self.lines, self.vars, self.loops = outer
 
-    def extent(self, most=130):
+    def extent(self, most: int = 130) -> int:
         if self.aligned:
             sizes = [8, 16, 16, 24, 32, 32, 48, 64, 64, 64, 72, 96, 128, 128, 160, 256, 320, 2048]
         else:
             sizes = [1, 2, 3, 4, 5, 7, 8, 12, 13, 16, 17, 20, 31, 32, 33, 37, 50, 64, 65, 100, 130, 257, 1100]
         return self.choice([size for size in sizes if size <= most] or [most])
 
-    def size(self, extent, varies=False):
+    def size(self, extent: int, varies: bool = False) -> str:
         """Text for a length: a literal, or a tensor's size, which `static_shapes=False` leaves open."""
         if self.chance(0.4):
             return str(extent)
@@ -191,13 +206,13 @@ class Scope(random.Random):
         )
         return name
 
-    def new_slice(self, extent):
+    def new_slice(self, extent: int) -> Axis:
         return Axis(self.name("slice"), "slice", extent, str(extent))
 
-    def tiles(self, axes=None):
+    def tiles(self, axes: Axes | None = None) -> list[Axis]:
         return [axis for axis in (self.roots + self.loops if axes is None else axes) if axis.kind == "tile"]
 
-    def some_axes(self, including=()):
+    def some_axes(self, including: Axes = ()) -> tuple[Axis, ...]:
         axes = list(including)
         for axis in self.shuffled(self.tiles() + self.slices):
             fits = axis not in axes and len(axes) < 3 and elements([*axes, axis]) <= MAX_ELEMENTS
@@ -205,8 +220,8 @@ class Scope(random.Random):
                 axes.append(axis)
         return self.shuffled(union(axes))
 
-    def strides(self, shape, read_only):
-        order = self.shuffled(range(len(shape))) if self.chance(0.3) else range(len(shape))
+    def strides(self, shape: Sequence[int], read_only: bool) -> list[int]:
+        order: Sequence[int] = self.shuffled(range(len(shape))) if self.chance(0.3) else range(len(shape))
         strides = [0] * len(shape)
         stride = self.choice([2, 3]) if not (self.aligned or self.pitched) and self.chance(0.15) else 1
         for dim in reversed(order):
@@ -216,7 +231,9 @@ class Scope(random.Random):
                 stride += -stride % 16 * self.pitched
         return strides
 
-    def tensor(self, dtype, shape, read_only=False, **facts):
+    def tensor(
+        self, dtype: torch.dtype, shape: Sequence[int], read_only: bool = False, **facts: Any
+    ) -> TensorSpec:
         facts = (
             {"low": 0, "high": 1 if dtype == torch.bool else 4} if dtype in (torch.bool, uint8) else {}
         ) | facts
@@ -229,7 +246,7 @@ class Scope(random.Random):
         )
         return self.tensors[-1]
 
-    def scalar(self):
+    def scalar(self) -> str:
         """A whole number from 0 to 8: a literal, a loop's index, an argument or a part of Python's state."""
         indices = [axis.name for axis in self.roots + self.loops if axis.kind == "scalar"]
         if indices and self.chance(0.5):
@@ -240,7 +257,7 @@ class Scope(random.Random):
         self.scalars[name := self.name(place)] = self.randrange(5)
         return PLACES[place].format(name)
 
-    def define(self, value, *, visible=True):
+    def define(self, value: Var, *, visible: bool = True) -> Var:
         """Gives a value a name. The shrinker may cut off its history with a plain load."""
         require(value.bound <= LIMIT and value.error < 0.25 and len(set(value.axes)) == len(value.axes))
         union(value.axes)
@@ -257,12 +274,12 @@ class Scope(random.Random):
             self.vars.append(value.but(name))
         return value.but(name)
 
-    def recent(self, wanted=lambda var: True):
+    def recent(self, wanted: Callable[[Var], object] = lambda var: True) -> Var:
         """A variable in scope, most likely a late one, so that chains grow long."""
         candidates = [var for var in self.vars if wanted(var)]
         require(candidates)
         return candidates[-1 - min(int(self.expovariate(0.6)), len(candidates) - 1)]
 
 
-def subscript(tensor, indices):
+def subscript(tensor: str, indices: Sequence[str]) -> str:
     return f"{tensor}[{', '.join(indices)}]" if indices else f"hl.load({tensor}, [])"

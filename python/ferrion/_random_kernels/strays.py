@@ -1,36 +1,38 @@
 """Indices that leave their tensors: some count from the end, some are discarded, and some must raise."""
 
+from __future__ import annotations
+
 import torch
 from torch import float32, int32, int64
 
 from .accesses import Accesses, as_list, reduced
-from .scope import WIDE, Var, elements, require, subscript, union
+from .scope import WIDE, Axes, Axis, Var, elements, require, subscript, union
 
 
-def whole(axis):
+def whole(axis: Axis) -> str:
     return axis.name if axis.kind == "tile" else ":"
 
 
 class Strays(Accesses):
-    def loaded_index(self, axes, low, high):
+    def loaded_index(self, axes: Axes, low: int, high: int) -> Var:
         spec = self.tensor(self.choice([int32, int64]), [axis.extent for axis in axes], low=low, high=high)
         text = subscript(spec.name, list(map(whole, axes)))
-        return self.define(Var(text, axes, getattr(torch, spec.dtype), max(high, -low)), visible=False)
+        return self.define(Var(text, tuple(axes), getattr(torch, spec.dtype), max(high, -low)), visible=False)
 
-    def rows(self, count, index, axes):
+    def rows(self, count: int, index: str, axes: Axes) -> tuple[str, tuple[str, ...], tuple[Axis, ...]]:
         """A tensor of `count` rows, its indices with `index` among them, and the axes of what they name."""
         others = [axis for axis in self.some_axes() if axis not in axes][:1]
         parts = [(index, count, axes), *((whole(axis), axis.extent, (axis,)) for axis in others)]
         indices, shape, axes = zip(*self.shuffled(parts), strict=True)
         return self.tensor(float32, shape, read_only=True).name, indices, union(*axes)
 
-    def from_the_end(self):
+    def from_the_end(self) -> None:
         count = self.extent() + 1
         index = self.loaded_index(self.some_axes()[:2], -count, count - 1)
         tensor, indices, axes = self.rows(count, f"«from_the_end(»{index.text}«, {count})»", index.axes)
         self.define(Var(subscript(tensor, indices), axes, float32, 4))
 
-    def wandering_index(self):
+    def wandering_index(self) -> tuple[Var, int, int]:
         """An index that is often out of range, the size that it is for, and the least that is in range."""
         if self.chance(0.5):
             count = self.extent() + 1
@@ -39,7 +41,7 @@ class Strays(Accesses):
         shift = self.choice(["- 1", "+ 1", "* 2", f"+ {self.scalar()}", f"- {self.scalar()}"])
         return Var(f"({axis.lanes} {shift})", (axis,), int32, 0), max(2, axis.extent), 0
 
-    def discarded(self):
+    def discarded(self) -> None:
         index, count, least = self.wandering_index()
         inside = index.but(f"(({index.text} >= {least}) & ({index.text} < {count}))")
         tensor, indices, axes = self.rows(count, f"{index.text}« % {count}»", index.axes)
@@ -61,7 +63,7 @@ class Strays(Accesses):
         forms = ["torch.where({1}, {0}, 1.0)", "{0}.masked_fill(~{1}, 2.0)", "({0} * {1})"]
         self.define(value.but(self.choice(forms).format(value.text, inside.along(value.axes))))
 
-    def stray(self):
+    def stray(self) -> None:
         """An access whose lanes all count, so the call must raise if one is out of range."""
         require(self.may_write)
         index, count, least = self.wandering_index()
@@ -72,7 +74,7 @@ class Strays(Accesses):
         else:
             self.emit(f"hl.atomic_max({self.tensor(int32, [count]).name}, [{text}], torch.full([], 9))")
 
-    def paired(self):
+    def paired(self) -> None:
         """One element, or one stretch, of each row of a tile."""
         row, count, dtype = self.pick(self.tiles()), self.extent(), self.choice(WIDE)
         label = self.loaded_index((row,), 0, count - 1)

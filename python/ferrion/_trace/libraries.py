@@ -23,8 +23,8 @@ from types import (
 import torch
 
 _PACKAGES = sys.stdlib_module_names | {"ferrion", "helion", "numpy", "torch", "triton"}
-_OWN_KERNELS = "ferrion.ops._library."
-"""The built-in operators are traced as a user's kernels are."""
+_OWN_KERNELS = ("ferrion.ops._library.", "ferrion._random_kernels.")
+"""The built-in operators and the random kernels are traced as a user's kernels are."""
 
 _PURE_PACKAGES = frozenset(
     """abc bisect builtins cmath collections contextlib copy dataclasses enum ferrion fractions functools
