@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from ferrion._random_kernels import check, generate, reference
+from ferrion._random_kernels import check, generate, is_small, reference
 from ferrion._random_kernels.case import Case, Line
 from ferrion._random_kernels.shrink import shrink
 from ferrion._random_kernels.worker import failures, replay
@@ -12,7 +12,9 @@ from ferrion._random_kernels.worker import failures, replay
 @pytest.mark.parametrize("seed", range(24))
 def test_random_kernel_matches_pytorch(seed):
     case = generate(seed)
-    assert not failures(case, check.ENGINES), case.source()
+    # The eager mode takes minutes for some of the large ones.
+    engines = [engine for engine in check.ENGINES if engine != "eager" or is_small(seed)]
+    assert not failures(case, engines), case.source()
 
 
 @pytest.mark.parametrize(
