@@ -32,7 +32,7 @@ class Campaign:
         )
         self.started, self.uncompared = 0, collections.Counter[str]()
         self.deadline = time.monotonic() + options.seconds
-        self.checked, self.failures = 0, collections.Counter[str]()
+        self.checked, self.failures = 0, collections.Counter[tuple[str, str]]()
 
     def next_seed(self) -> int | None:
         with self.lock:
