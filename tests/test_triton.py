@@ -12,8 +12,8 @@ import pytest
 import torch
 from ferrion import _debug, exc
 from ferrion._cli import demo_kernels, main
-from random_kernels import generate
-from random_kernels.worker import failures
+from ferrion._random_kernels import generate
+from ferrion._random_kernels.worker import failures
 from torch.testing import assert_close
 
 triton = pytest.importorskip("triton")

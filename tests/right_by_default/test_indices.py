@@ -468,3 +468,17 @@ def test_packed_groups():
     for stray in 4, -5, 1 << 28, 1 << 32:
         with pytest.raises(exc.IndexOutOfRange):
             firsts(x, integers(0, stray))
+
+
+def test_a_mask_made_of_checked_indices_discards_lanes():
+    @untuned
+    def padded_take(x, index, ends):
+        out = x.new_zeros(x.size(0), index.size(0))
+        for g in hl.grid(1):
+            for t in hl.tile(ends[g]):
+                columns = index[t]
+                for rows in hl.tile(x.size(0)):
+                    out[rows, t] = (x[rows, columns] + 1) * (columns < x.size(1))[None, :]
+        return out
+
+    check(padded_take(counting(2, 3), integers(2, 9, 0), integers(3)), [[4, 0, 2], [7, 0, 5]])

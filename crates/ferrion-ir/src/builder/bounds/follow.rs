@@ -147,15 +147,20 @@ impl Checker<'_> {
         let (op, rank) = (&kernel.insts[inst].op, kernel.ty(value).rank());
         let guards = match *op {
             Op::Select { condition, .. } if at > 0 => self.guards(condition, at == 1),
-            // Two spoiled operands must not discard each other.
-            Op::Binary(op, a, b) if at == 1 || !self.suspect[b] => {
-                let other = if at == 1 { a } else { b };
-                match op {
+            Op::Binary(op, a, b) => {
+                let guards_of = |other| match op {
                     BinaryOp::And | BinaryOp::Or if kernel.dtype(a) == DType::Bool => {
                         self.guards(other, op == BinaryOp::And)
                     }
                     BinaryOp::Mul => self.nonzero(other),
                     _ => Vec::new(),
+                };
+                // Two spoiled operands must not discard each other.
+                let is_mutual =
+                    || self.suspect[b] && guards_of(a).iter().any(|it| self.suspect[it.mask.value]);
+                match at {
+                    0 if is_mutual() => Vec::new(),
+                    _ => guards_of([b, a][at]),
                 }
             }
             Op::Dot { lhs, rhs, .. } if at == 1 || at == 0 && !self.suspect[rhs] => {
