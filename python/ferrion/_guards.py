@@ -6,7 +6,6 @@ alignment, offset width, multiples, capacities, alias sets, one device), so guar
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -104,7 +103,3 @@ class Trace:
     """Is called with the inputs before each launch, to put new seeds where one of `tensors` leads."""
     lessons: Any = None
     """The tracer's `Lessons`, which the eager mode follows."""
-
-    @functools.cached_property
-    def gradient_flows(self) -> list[tuple[int, list[int], bool]]:
-        return _native.gradient_flows(self.kernel)

@@ -8,7 +8,7 @@ import enum
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ _PRECISIONS = {
 }
 _FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 _INDEX_DTYPES = {"int32": torch.int32, "int64": torch.int64, "auto": None}
-_CHOICES: dict[str, Iterable[str]] = {
+_CHOICES: dict[str, Collection[str]] = {
     "autotune_effort": EFFORTS,
     "codegen": CODEGENS,
     "dot_precision": _PRECISIONS,

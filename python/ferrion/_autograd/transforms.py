@@ -195,9 +195,10 @@ class _Functional(torch.autograd.Function):
 
         def find(kind: str, _buffer: int, at: int) -> torch.Tensor:
             if kind == "primal":
-                primal: torch.Tensor = tensors[at]
-                return primal
-            return step.view(tangents[group := step.group_of(at)], group, at)
+                found: torch.Tensor = tensors[at]
+            else:
+                found = step.view(tangents[group := step.group_of(at)], group, at)
+            return found
 
         with frame.launching() as launch:
             tangent_of(frame.loop, step.groups).run(find, frame.scalars, launch)

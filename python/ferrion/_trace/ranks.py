@@ -225,7 +225,7 @@ class Ranks:
         return self._tensor(f"{tensor.name}_{part}", (*self._in_views(key), ("item", part)))
 
     def multicast(self, tensor: Any) -> HostTensor | None:
-        """The symmetric `tensor` at its multicast address, if `multimem` instructions are to be used on it."""
+        """The symmetric `tensor` at its multicast address, if `multimem` instructions may be used on it."""
         owner = self.region(tensor).handle
         with torch._C.DisableTorchFunction():
             if tensor.dtype not in _MULTIMEM_DTYPES or not owner.has_multimem():

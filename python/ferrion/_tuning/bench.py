@@ -96,7 +96,8 @@ class Bench:
         if measure := self._settings.autotune_benchmark_fn:
             milliseconds = measure([each.run for each in candidates], repeat=rounds)
             return [[each * 1e-3] for each in milliseconds]
-        return self._native.time([(each.reset, each.run) for each in candidates], rounds)
+        seconds: list[list[float]] = self._native.time([(it.reset, it.run) for it in candidates], rounds)
+        return seconds
 
     def _run_baseline(self) -> Any:
         assert self._baseline

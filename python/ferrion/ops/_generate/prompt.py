@@ -42,8 +42,8 @@ Now make this module faster than `torch.compile` does.
 {source}
 ```
 Reply with one complete file in a single ```python block. It must define `ModelNew`, which takes the same
-arguments and makes the same layers and parameters in the same order. Its `forward` hands their weights to your
-kernels, and never calls the layers. Weights and inputs will be {dtype}. Dropout is off.
+arguments and makes the same layers and parameters in the same order. Its `forward` hands their weights to
+your kernels, and never calls the layers. Weights and inputs will be {dtype}. Dropout is off.
 """
 
 
@@ -84,8 +84,9 @@ def _advice(result: OperatorResult, roofline_ms: Callable[[], float]) -> str:
     peer = "torch.compile" if is_problem(result.name) else "PyTorch"
     missed = ["\nThe compiler missed these fast paths:", *timed.missed_paths[:_MISSES_SHOWN], ""]
     return (
-        f" It runs at {result.speedup:.2f} times {peer}'s speed, and takes {timed.kernel_ms / roofline_ms():.1f} "
-        f"times the roofline: the least time that the device's memory and products allow."
+        f" It runs at {result.speedup:.2f} times {peer}'s speed, and takes "
+        f"{timed.kernel_ms / roofline_ms():.1f} times the roofline: "
+        "the least time that the device's memory and products allow."
     ) + "\n".join(missed) * bool(timed.missed_paths)
 
 

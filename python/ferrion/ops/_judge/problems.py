@@ -1,7 +1,7 @@
 """KernelBench's problems: whole modules, which the judge treats as it does an overload.
 
-A problem's file defines `Model`, `get_init_inputs` and `get_inputs`. A candidate defines `ModelNew`. Both classes
-are built from one seed, so they have equal weights if they make them in the same order.
+A problem's file defines `Model`, `get_init_inputs` and `get_inputs`. A candidate defines `ModelNew`. Both
+classes are built from one seed, so they have equal weights if they make them in the same order.
 """
 
 from __future__ import annotations
