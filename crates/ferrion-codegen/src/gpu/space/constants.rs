@@ -27,149 +27,151 @@ constants! {
     // Memory.
 
     /// The share of the target's memory rate that loads reach. The target's is that of a copy.
-    read_rate: 1.0 => 1.109,
+    read_rate: 1.0 => 1.117,
     /// The same for stores, some of which are still in the L2 cache when the kernel ends.
-    write_rate: 1.0 => 1.394,
+    write_rate: 1.0 => 1.35,
     /// The share of the target's L2 rate that one multiprocessor reaches.
-    cache_rate: 1.0 => 1.982,
+    cache_rate: 1.0 => 2.043,
     /// The same when all ask at once. A guess.
-    crowded_cache_rate: 1.2 => 1.896,
+    crowded_cache_rate: 1.2 => 2.123,
     /// Megabytes between two readings at which half of the second still hits. One of the L2's halves has 25.
-    cache_megabytes: 25.0 => 21.66,
+    cache_megabytes: 25.0 => 21.35,
     /// One block alone draws this many times a multiprocessor's share of the memory bus. A guess.
-    burst: 3.0 => 4.701,
+    burst: 3.0 => 4.923,
     /// By which share memory is slower in lines that are used only in part. A guess.
-    scattered: 0.25 => 0.2785,
+    scattered: 0.25 => 0.2781,
     /// What such bytes weigh at the L2 cache, beside their sectors. A guess.
-    scattered_sectors: 1.0 => 0.692,
+    scattered_sectors: 1.0 => 0.6894,
     /// What an atomic's bytes weigh there. A guess.
-    atomic_weight: 8.0 => 12.32,
+    atomic_weight: 8.0 => 10.7,
     /// The share of one block's run for which the last blocks leave the bus idle. A guess.
-    tail: 0.15 => 0.1359,
+    tail: 0.15 => 0.1307,
     /// By which share blocks in lockstep use the bus worse than blocks that come and go. A guess.
-    lockstep: 0.04 => 0.03531,
+    lockstep: 0.04 => 0.03544,
 
     // Delays, in cycles.
 
     /// Of a kernel that does nothing. A guess of 2 us.
-    launch: 3400.0 => 4230.0,
+    launch: 3400.0 => 4175.0,
     /// Of each further launch of a plan, up to its first loads. A guess.
-    further_launch: 5000.0 => 4236.0,
+    further_launch: 5000.0 => 3906.0,
     /// Of a load that misses the caches, under load. A guess.
-    memory_latency: 1100.0 => 339.1,
+    memory_latency: 1100.0 => 420.3,
     /// Of a reduction within a block, and more each time that the warps double. Guesses.
-    reduction_latency: 110.0 => 63.46,
-    crossing_latency: 20.0 => 15.39,
+    reduction_latency: 110.0 => 63.25,
+    crossing_latency: 20.0 => 15.23,
     /// Of one across a cluster. A guess.
-    team_latency: 1100.0 => 1430.0,
+    team_latency: 1100.0 => 1356.0,
     /// Of starting a block, a cluster, and a producer with its barriers. Guesses.
-    block_start: 500.0 => 440.9,
-    cluster_start: 500.0 => 554.3,
-    producer_start: 500.0 => 556.2,
+    block_start: 500.0 => 421.2,
+    cluster_start: 500.0 => 546.4,
+    producer_start: 500.0 => 530.1,
     /// That a multiprocessor needs to take in a block, and more for each of its warps. Guesses.
-    block_issue: 60.0 => 116.4,
-    warp_issue: 4.0 => 4.148,
+    block_issue: 60.0 => 96.1,
+    warp_issue: 4.0 => 4.083,
     /// Of adding up a cluster's sums, beside their transfer. A guess.
-    split_latency: 5000.0 => 4056.0,
+    split_latency: 5000.0 => 3939.0,
     /// Of a turn's bookkeeping. A guess.
-    turn_overhead: 60.0 => 50.22,
+    turn_overhead: 60.0 => 51.87,
     /// For each warp and turn of a loop in which one dot waits for another. A guess.
-    chain_stall: 45.0 => 40.17,
+    chain_stall: 45.0 => 36.12,
     /// Of such a turn, whatever the warps. A guess.
-    chain_latency: 200.0 => 122.3,
+    chain_latency: 200.0 => 119.7,
     /// Of one step of a dot that waits for the step before, on the tensor cores and off them. Guesses.
-    product_latency: 32.0 => 27.45,
-    scalar_product_latency: 4.0 => 4.096,
+    product_latency: 32.0 => 27.48,
+    scalar_product_latency: 4.0 => 4.041,
     /// Of a load too small or too unaligned to be fetched ahead, in a loop whose other loads are. A guess.
-    stall_latency: 600.0 => 466.9,
+    stall_latency: 600.0 => 494.8,
     /// Of the waits and barriers of a turn that fetches ahead. A guess.
-    fetch_overhead: 40.0 => 50.48,
+    fetch_overhead: 40.0 => 49.65,
     /// Of fetching an instruction for the first time. A guess.
-    cold_instruction: 2.0 => 1.404,
+    cold_instruction: 2.0 => 1.419,
     /// A turn that fetches nothing ahead waits as if this share of a turn were on its way. A guess.
-    least_lead: 0.7 => 1.17,
+    least_lead: 0.7 => 0.9545,
 
     // Rates.
 
     /// The share of the target's rate of plain operations that is reached.
-    lane_rate: 1.0 => 1.086,
+    lane_rate: 1.0 => 1.436,
     /// Special functions, from the CUDA programming guide's table of throughputs.
-    special_operations: 16.0 => 17.28,
+    special_operations: 16.0 => 16.35,
     /// Bytes of shared memory: 32 banks of 4.
-    shared_bytes: 128.0 => 269.8,
+    shared_bytes: 128.0 => 272.1,
     /// Bytes to another block of the cluster. A guess.
-    peer_bytes: 32.0 => 31.71,
+    peer_bytes: 32.0 => 31.35,
     /// Bytes that a block stores after its loop. A guess.
-    store_bytes: 32.0 => 30.46,
+    store_bytes: 32.0 => 31.58,
     /// Bytes of partial results that a merge reads. A guess.
-    merge_bytes: 16.0 => 12.87,
+    merge_bytes: 16.0 => 11.26,
     /// Multiply-adds of 16-bit operands on `wgmma`: half of the data sheet's 4,096 operations.
-    wgmma_products: 2048.0 => 2739.0,
+    wgmma_products: 2048.0 => 2762.0,
     /// The share of the target's rate on `mma.sync` that is reached.
-    mma_rate: 1.0 => 0.8795,
+    mma_rate: 1.0 => 0.8792,
     /// Warps' multiply-adds off the tensor cores: one for each of the four schedulers.
-    scalar_products: 4.0 => 3.318,
+    scalar_products: 4.0 => 4.575,
     /// A warp issues an instruction every few cycles at best, so it takes this many to keep them busy. A guess.
-    busy_warps: 8.0 => 5.347,
+    busy_warps: 8.0 => 5.553,
 
     // Instructions of each thread. All are guesses.
 
-    program_instructions: 30.0 => 25.87,
+    program_instructions: 30.0 => 26.04,
     /// For each operation of the tile IR, whatever its lanes.
-    scalar_instructions: 1.0 => 1.516,
+    scalar_instructions: 1.0 => 2.113,
     /// For a reduction, and more each time that the warps double.
-    reduction_instructions: 10.0 => 8.777,
-    crossing_instructions: 4.0 => 4.054,
+    reduction_instructions: 10.0 => 8.958,
+    crossing_instructions: 4.0 => 4.28,
     /// For each lane of a special function, and of a scan.
-    special_instructions: 3.0 => 2.138,
-    scan_instructions: 8.0 => 7.962,
+    special_instructions: 3.0 => 2.285,
+    scan_instructions: 8.0 => 8.039,
     /// For each access of up to 16 bytes.
-    access_instructions: 3.0 => 3.32,
+    access_instructions: 3.0 => 3.583,
     /// The same where it passes through shared memory, since it is fetched ahead.
-    fetch_instructions: 2.0 => 1.986,
+    fetch_instructions: 2.0 => 1.995,
     /// To bring a row's and a column's element from shared memory for ordinary multiply-adds.
-    operand_instructions: 4.0 => 5.328,
+    operand_instructions: 4.0 => 4.05,
 
     // Shares by which something takes longer. All are guesses.
 
     /// Operands in rows of under a cache line.
-    short_rows: 0.03 => 0.02999,
+    short_rows: 0.03 => 0.02987,
     /// With warps side by side along a row, one dot's result reaches the next through shared memory.
-    chain_through_shared: 1.0 => 0.5742,
+    chain_through_shared: 1.0 => 0.5674,
     /// Dots that wait for loads which nothing has fetched ahead.
-    unfetched: 0.4 => 0.3325,
+    unfetched: 0.4 => 0.3165,
     /// Plain dots with one, two and three stages, in a block that has its multiprocessor to itself.
-    one_stage: 0.9 => 0.8804,
-    two_stages: 0.4 => 0.2399,
-    three_stages: 0.12 => 0.1206,
+    one_stage: 0.9 => 0.8646,
+    two_stages: 0.4 => 0.2471,
+    three_stages: 0.12 => 0.1329,
     /// Multiply-adds with more than 64 sums in a thread.
-    wide_sums: 0.3 => 0.3858,
+    wide_sums: 0.3 => 0.33,
+    /// The same, each time that their unrolled code doubles beyond the instruction cache.
+    long_code: 0.2 => 0.1893,
     /// Persistent blocks, where data decides how long each program is.
-    ragged_deal: 0.2 => 0.2016,
+    ragged_deal: 0.2 => 0.2052,
     /// Dots on more than two warpgroups.
-    crowded: 0.15 => 0.1322,
+    crowded: 0.15 => 0.1352,
     /// The share of a loop's other work that holds its dots up, with one warpgroup and with more.
-    unhidden_alone: 1.0 => 0.645,
-    unhidden: 0.1 => 0.1036,
+    unhidden_alone: 1.0 => 0.6393,
+    unhidden: 0.1 => 0.1044,
     /// The share of the work after a loop of dots that holds the next up, in a block that is alone and in others.
-    epilogue_alone: 0.7 => 0.5705,
-    epilogue: 0.2 => 0.3453,
+    epilogue_alone: 0.7 => 0.5463,
+    epilogue: 0.2 => 0.3572,
     /// Without dots, a thread does a little worse for each register over 96, and for each instruction in its code.
-    per_register: 0.0003 => 0.0002991,
-    per_instruction: 0.00001 => 0.00001023,
+    per_register: 0.0003 => 0.0003089,
+    per_instruction: 0.00001 => 0.00001045,
     /// For each warp that a block has fewer than there are schedulers.
-    per_missing_warp: 0.01 => 0.01876,
+    per_missing_warp: 0.01 => 0.01284,
     /// For each share by which the registers that it wants pass those that it has.
-    spill: 3.0 => 1.905,
+    spill: 3.0 => 1.969,
 
     // Others. All are guesses.
 
     /// Where programs differ in length: the longest over the mean, and the programs by which the last ends late.
-    longest_program: 1.8 => 1.587,
-    uneven_tail: 0.5 => 0.4523,
+    longest_program: 1.8 => 1.589,
+    uneven_tail: 0.5 => 0.4604,
     /// Costs that overlap are joined as a norm of this order: those of a multiprocessor's units, those of its
     /// blocks, and the bounds of the whole kernel.
-    unit_overlap: 4.0 => 3.291,
-    block_overlap: 3.0 => 1.471,
-    bound_overlap: 4.0 => 2.371,
+    unit_overlap: 4.0 => 3.129,
+    block_overlap: 3.0 => 1.16,
+    bound_overlap: 4.0 => 2.256,
 }

@@ -15,6 +15,12 @@ use crate::gpu::{Feature, Target};
 const SCHEDULERS: f64 = 4.0;
 /// A cluster lies within one group of multiprocessors, and most of an H100's have this many.
 const GROUP: u32 = 16;
+/// The share of them that clusters of 3 are sure to fill. On an H100, 36 ran in one wave and 40 in two.
+const ODD_CLUSTERS: f64 = 0.82;
+/// The unrolled multiply-adds of one turn that fit an instruction cache of 16 KiB.
+const CACHED_INSTRUCTIONS: f64 = 1024.0;
+/// For each block that adds to a bin. On an H100, 32,768 blocks with 256 bins each took 260 us more than 264 did.
+const BIN_CYCLES: f64 = 0.05;
 
 // Registers of each thread, as ptxas reports them for the benchmarks' kernels.
 const ADDRESS_REGISTERS: f64 = 24.0;
@@ -115,9 +121,11 @@ impl<'a> Run<'a> {
             .min(f64::from(generation.resident_threads) / threads)
             .min(generation.resident_blocks.into())
             .min(f64::from(target.shared_bytes) / shared);
-        let places = target.multiprocessors * (GROUP - GROUP % profile.team) / GROUP;
-        let each =
-            profile.blocks() / f64::from(target.multiprocessors_in_clusters(profile.team).min(places.max(1)));
+        let places = f64::from(target.multiprocessors)
+            * if profile.team.is_power_of_two() { 1.0 } else { ODD_CLUSTERS };
+        let places =
+            places.min((target.multiprocessors * (GROUP - GROUP % profile.team) / GROUP).max(1).into());
+        let each = profile.blocks() / places.min(target.multiprocessors_in_clusters(profile.team).into());
         let resident = when(!way.persists, fitting.floor()).max(way.blocks.into()).min(each.ceil());
         let excess = (registers / limit).max((shared / room).powi(4)).max(1.0);
         Run { profile, target, way, roles, registers, excess, each, resident }
@@ -133,7 +141,8 @@ impl<'a> Run<'a> {
         let step_bytes = dot.depth * dot.element_bytes;
         if !dot.on_tensor_cores {
             let own = (dot.rows * dot.columns / (f64::from(WARP) * warps)).max(1.0);
-            let own = own * (1.0 + when(own > 64.0, k.wide_sums));
+            let doublings = (own * dot.depth / CACHED_INSTRUCTIONS).log2().max(0.0);
+            let own = own * (1.0 + when(own > 64.0, k.wide_sums)) * (1.0 + k.long_code * doublings);
             return dot.count * dot.depth * warps * (own + k.operand_instructions * own.sqrt())
                 / k.scalar_products;
         }
@@ -294,6 +303,8 @@ impl<'a> Run<'a> {
             * (each.powf(k.block_overlap) - rounds.powf(k.block_overlap))
                 .max(0.0)
                 .powf(k.block_overlap.recip());
+        let launched = if is_persistent { resident * multiprocessors } else { profile.blocks() };
+        let crowded = crowded + launched * profile.bins * BIN_CYCLES;
         let bounds = [memory, crowded, blend(k.block_overlap, &[others, rounds * alone])];
         let tail = when(!is_persistent && each > resident, k.tail * memory / rounds);
 

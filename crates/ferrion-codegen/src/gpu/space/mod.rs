@@ -171,6 +171,9 @@ pub fn neighbours(kernel: &Kernel, target: &Target, schedule: &Schedule) -> Vec<
             vary(&toggle(SKEW, [1, 0]));
         }
     }
+    if ways::has_tiny_programs(profile, case.way) {
+        vary(&ways::persist_in_crowds);
+    }
     if profile.dot_dims.len() == 2 {
         let grouping = schedule.l2_grouping.unwrap_or(1);
         [grouping * 2, grouping / 2]

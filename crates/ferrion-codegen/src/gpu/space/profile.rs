@@ -23,6 +23,8 @@ const UNKNOWN_EXTENT: f64 = 512.0;
 /// Assumed of a tensor's size that the trace has not noted.
 const UNKNOWN_SIZE: f64 = 1e4;
 
+/// 32 KiB of words.
+const MOST_BINS: f64 = 8192.0;
 /// Without dots, the lowering fetches no smaller load ahead.
 pub const LEAST_FETCHED_BYTES: f64 = 1024.0;
 
@@ -66,6 +68,8 @@ pub struct Profile {
     pub cache_bytes: f64,
     pub scattered_bytes: f64,
     pub atomic_bytes: f64,
+    /// The elements of small tensors whose scattered atomics a block gathers in shared memory, and adds at its end.
+    pub bins: f64,
     /// Loads and stores of up to 16 bytes that pass through registers.
     pub accesses: f64,
     pub lane_operations: f64,
@@ -138,6 +142,8 @@ pub struct Profiler {
     walks: BTreeMap<Inst, Walk>,
     /// Blocks that take no registers: views, indices, masks, and what goes straight to a dot.
     is_free: SecondaryMap<Value, bool>,
+    /// Those of them that come from no loaded block.
+    is_formula: SecondaryMap<Value, bool>,
     /// The dimensions of each block along which it varies, and whether a dot went into it.
     varies: SecondaryMap<Value, u32>,
     from_dot: SecondaryMap<Value, bool>,
@@ -214,6 +220,7 @@ impl Profiler {
             kernel,
             uses,
             is_free,
+            is_formula,
             varies,
             from_dot,
         }
@@ -393,6 +400,8 @@ impl Count<'_> {
             let tiled =
                 if let Some(&Op::Length(axis)) = self.of.kernel.op(bounds[2]) { Some(axis) } else { None };
             let known = last.zip(first).map(|(last, first)| (last - first) * sign);
+            // A loop from a loaded start to a known end is taken to run over half of it.
+            let known = known.or(last.map(|last| last.abs() / 2.0));
             let guess = || match self.of.walks.get(&around) {
                 Some(Walk { size, sharing }) if !sharing.is_empty() => {
                     size / sharing.iter().map(|&dim| self.profile.grid[dim]).product::<f64>() * (0.5 + share)
@@ -531,7 +540,14 @@ impl Count<'_> {
                 }
                 let bytes = self.access(access, block, repeats, is_load);
                 if matches!(data.op, Op::Atomic { .. }) {
-                    self.profile.atomic_bytes += repeats * lanes * f64::from(kernel.dtype(block).bytes());
+                    let bins = self.reach(&kernel.tensors[access.tensor]);
+                    let is_loaded =
+                        |&index: &Value| kernel.ty(index).rank() > 0 && !self.of.is_formula[index];
+                    if bins <= MOST_BINS && access.indices.iter().any(is_loaded) {
+                        self.profile.bins += bins;
+                    } else {
+                        self.profile.atomic_bytes += repeats * lanes * f64::from(kernel.dtype(block).bytes());
+                    }
                 }
                 // The parts of a split loop store what they carry, and leave the rest to a merge.
                 if !is_load && !in_innermost_loop && self.profile.handed_bytes == 0.0 {

@@ -4,7 +4,7 @@ use super::constants::Constants;
 use super::estimate::Way;
 use super::model::{Model, Work};
 use super::profile::{LEAST_FETCHED_BYTES, Profile};
-use crate::gpu::choices::{BLOCKS, CLUSTER_SIZES, MOST_SPLIT_SUMS, TEAM, most_stages};
+use crate::gpu::choices::{BACKWARDS, BLOCKS, CLUSTER_SIZES, MOST_SPLIT_SUMS, MULTIPLIER, TEAM, most_stages};
 use crate::gpu::compile::RESIDENT_LANES;
 use crate::gpu::thread::WARP;
 use crate::gpu::{Feature, Target};
@@ -23,6 +23,11 @@ const LEAST_SPLIT_CYCLES: f64 = 8000.0;
 /// A workspace larger than this would cost more memory than a user expects of a call.
 const MOST_WORKSPACE_BYTES: f64 = (64 << 20) as f64;
 
+/// Half of an H100's L2 cache, and the factor by which a reduction at least reads more than it writes.
+const CACHE_BYTES: f64 = 25e6;
+const REDUCED: f64 = 16.0;
+/// About a hundred for each multiprocessor.
+const MANY_PROGRAMS: f64 = 16384.0;
 /// About six waves.
 const FEW_PROGRAMS: f64 = 800.0;
 
@@ -136,6 +141,10 @@ fn ways(profile: &Profile, target: &Target, fills_registers: bool) -> Vec<Way> {
         if profile.team > 1 {
             continue;
         }
+        if profile.bins > 0.0 && profile.blocks() > f64::from(2 * target.multiprocessors) {
+            let stages = stages_in(2, profile.loaded_bytes.max(profile.streamed_bytes), MOST_PLAIN_STAGES);
+            ways.push(Way { warps, stages, blocks: 2, persists: true });
+        }
         if profile.turns >= LEAST_FETCHED_TURNS && profile.streamed_bytes >= LEAST_FETCHED_BYTES {
             ways.push(Way { stages: stages_in(1, profile.streamed_bytes, MOST_PLAIN_STAGES), ..plain });
         } else if profile.turns == 0.0 && fills_registers && !profile.is_rolled {
@@ -145,6 +154,17 @@ fn ways(profile: &Profile, target: &Target, fills_registers: bool) -> Vec<Way> {
     }
     ways.dedup();
     ways
+}
+
+/// Whether starting its blocks may take longer than running them.
+pub fn has_tiny_programs(profile: &Profile, way: Way) -> bool {
+    way.warps == 1 && profile.dots.is_empty() && profile.team == 1 && profile.blocks() > MANY_PROGRAMS
+}
+
+/// As many persistent blocks as a multiprocessor holds.
+pub fn persist_in_crowds(schedule: &mut Schedule) {
+    schedule.persistent = Some(true);
+    schedule.options.insert(MULTIPLIER.into(), 32);
 }
 
 /// Gives `schedule` the splitting of `work`.
@@ -165,6 +185,15 @@ fn schedule(work: &Work, sizes: &BlockSizes, way: Way) -> Schedule {
     split_as(&mut schedule, work);
     schedule.persistent = way.persists.then_some(true);
     schedule.options.extend((way.blocks > 1).then(|| (BLOCKS.into(), way.blocks.into())));
+    if work.profile.largest <= 1.0 && has_tiny_programs(&work.profile, way) {
+        persist_in_crowds(&mut schedule);
+    }
+    // A reduction then starts on what the kernel before has left in the L2 cache, and leaves the start of its
+    // tensor there for the next.
+    let Profile { read_bytes, written_bytes, parts, .. } = work.profile;
+    if work.profile.dots.is_empty() && parts == 1 && read_bytes > CACHE_BYTES.max(REDUCED * written_bytes) {
+        schedule.options.insert(BACKWARDS.into(), 1);
+    }
     // Programs along a dot's rows and columns share its operands, so they run together, in near-square bands.
     let profile = &work.profile;
     if !profile.dot_dims.is_empty() && profile.grid.len() > 1 {
