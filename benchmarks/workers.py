@@ -61,13 +61,18 @@ class Workers:
         for process in self._processes:
             process.end()
 
+    def _ask(self, process: _Process, method: str, name: str) -> Any:
+        """Asks a second time if the process is lost."""
+        answer = process.ask(method, name, self._patience)
+        return process.ask(method, name, self._patience) if answer is None else answer
+
     def prepare(self, names: Sequence[str], seconds: float = float("inf")) -> None:
         """Takes up no further name after `seconds`."""
         pending, deadline = iter(names), time.monotonic() + seconds
 
         def work(process: _Process) -> None:
             while time.monotonic() < deadline and (name := next(pending, None)):
-                if process.ask("prepare", name, self._patience):
+                if self._ask(process, "prepare", name):
                     self._homes[name] = process
 
         with ThreadPoolExecutor(len(self._processes)) as threads:
@@ -76,5 +81,5 @@ class Workers:
     def measure(self, names: Sequence[str]) -> Iterator[Any]:
         """The results for those of `names` that were prepared."""
         for name in names:
-            if name in self._homes and (result := self._homes[name].ask("measure", name, self._patience)):
+            if name in self._homes and (result := self._ask(self._homes[name], "measure", name)):
                 yield result
