@@ -6,8 +6,8 @@ from pathlib import Path
 import ferrion
 
 PACKAGE = Path(ferrion.__file__).parent
-FOREIGN = {"_base", "_make", "_attributes"}
-"""Members of tensors, named tuples and syntax nodes, whose names happen to be ours too."""
+FOREIGN = {"_base", "_make", "_attributes", "_schema"}
+"""Members of tensors, named tuples, syntax nodes and overloads, whose names happen to be ours too."""
 
 
 def is_private(name):

@@ -183,7 +183,7 @@ impl Builder {
     fn merge(&mut self, state: [Value; 2], dim: usize, bits: u32, by_position: bool) -> [Value; 2] {
         let (axes, run) = (self.axes_of(state[0]), 1i64 << bits);
         let (own, length) = (self.positions(DType::I32, &axes, dim), self.true_length(axes[dim]));
-        let left = self.formula([own], |[own]| own & -2 * run);
+        let left = self.formula([own], |[own]| own & (-2 * run));
         let [right, end] =
             [run, 2 * run].map(|by| self.formula([left, length], |[left, length]| (left + by).min(length)));
         // If the left run's next lane is `at`, the right one's is `both - at`.
