@@ -9,7 +9,7 @@ import ferrion.language as hl
 import pytest
 import torch
 import torch.nn.functional as F
-from ferrion import _debug
+from ferrion import _debug, exc
 from ferrion._autograd import loop
 from torch.autograd import forward_ad
 
@@ -177,22 +177,18 @@ def attention_with_sink(q, k, v, sink):
     return out
 
 
-@case(
-    lambda x: (
-        (x.round().detach() + (x - x.detach()))
-        .sub(x.round().detach().add(x - x.detach()).amax(1, True))
-        .exp()
-        .sum(1)
-    ),
-    (9, 70),
-)
+def tied(x):
+    return x.round().detach() + (x - x.detach())
+
+
+@case(lambda x: (tied(x) - tied(x).amax(1, True)).exp().sum(1), (9, 70))
 def raw_total_with_ties(x):
     out = torch.empty([x.size(0)], dtype=x.dtype, device=x.device)
     for r in hl.tile(x.size(0)):
         peak = hl.full([r], float("-inf"), dtype=x.dtype)
         total = hl.zeros([r], dtype=x.dtype)
         for c in hl.tile(x.size(1)):
-            z = x[r, c].round().detach() + (x[r, c] - x[r, c].detach())
+            z = tied(x[r, c])
             higher = torch.maximum(peak, z.amax(1))
             total = total * torch.exp(peak - higher) + torch.exp(z - higher[:, None]).sum(1)
             peak = higher
@@ -329,7 +325,7 @@ def branches(x, w):
     out = torch.empty_like(x)
     for r in hl.grid(x.size(0)):
         row = x[r, :]
-        if row.sum() > 0:
+        if row.sum() > 0:  # noqa: SIM108
             row = row * w[:]
         else:
             row = row.exp()
@@ -362,6 +358,15 @@ def lanes_that_move(x):
     out = torch.empty_like(x)
     for r in hl.tile(x.size(0)):
         out[r, :] = moved(x[r, :])
+    return out
+
+
+@case(lambda x: x.prod(1) + x.cummax(1)[0][:, -1], (5, 11))
+def reductions_by_functions(x):
+    out = x.new_empty(x.size(0))
+    for r in hl.tile(x.size(0)):
+        greatest = hl.reduce(lambda a, b: torch.where(a > b, a, b), x[r, :], 1, other=float("-inf"))
+        out[r] = x[r, :].prod(1) + greatest
     return out
 
 
@@ -439,3 +444,66 @@ def test_deterministic_gradients_add_no_floats_by_atomics(name, dtype, device, i
     expected = gradients(CASES[name][1], [it.double() if it.requires_grad else it for it in args])
     torch.testing.assert_close(found, [each.to(dtype) for each in expected])
     assert derived and not any(re.search(r": f\d+\S.* = atomic", text) for text in derived)
+
+
+@pytest.mark.parametrize("name", ["linear_gelu", "layer_norm", "causal_attention", "recurrent", "embedding"])
+def test_gradients_on_each_engine(name, device, engine):
+    args = arguments(name, device, torch.float32)
+    expected = gradients(CASES[name][1], [it.double() if it.requires_grad else it for it in args])
+    found = gradients(kernel_of(name, dot_precision="ieee"), args)
+    torch.testing.assert_close(found, [each.float() for each in expected], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["linear_gelu", "layer_norm", "causal_attention", "recurrent", "embedding"])
+def test_second_derivatives_are_pytorchs(name, device, interpreter):
+    def second(function):
+        def first(*args):
+            wanted = [each for each in args if each.requires_grad]
+            return torch.autograd.grad(function(*args).sin().sum(), wanted, create_graph=True)
+
+        return gradients(first, args)
+
+    args = arguments(name, device)
+    torch.testing.assert_close(second(kernel_of(name)), second(CASES[name][1]))
+
+
+def count(operation, text):
+    return len(re.findall(rf"\b{operation}\b", text))
+
+
+def test_a_product_gives_two_products_that_own_their_results(device, interpreter, derived):
+    gradients(kernel_of("batched_product"), arguments("batched_product", device, torch.float32))
+    assert [(count("dot", text), count("atomic", text)) for text in derived] == [(1, 0), (1, 0)]
+
+
+def test_a_norm_reads_its_seed_in_one_kernel(device, interpreter, derived):
+    gradients(kernel_of("layer_norm"), arguments("layer_norm", device, torch.float32))
+    assert sum("out_seed" in text for text in derived) == 1
+
+
+def test_attention_saves_only_statistics_of_rows(device, interpreter):
+    saved, args = [], arguments("causal_attention", device, torch.float32)
+    with torch.autograd.graph.saved_tensors_hooks(lambda it: saved.append(it) or it, lambda it: it):
+        out = kernel_of("causal_attention")(*args)
+    given = {each.data_ptr() for each in (*args, out)}
+    elements = sum(each.numel() for each in saved if each.data_ptr() not in given)
+    assert 0 < elements < 3 * out[..., 0].numel()
+
+
+def through_bits(x, out):
+    for t in hl.tile(x.size(0)):
+        out[t] = (x[t].view(torch.int32) >> 1).view(torch.float32)
+
+
+def greatest_by_atomic(x, out):
+    for t in hl.tile(x.size(0)):
+        hl.atomic_max(out, [t], x[t])
+
+
+@pytest.mark.parametrize("function", [through_bits, greatest_by_atomic])
+def test_what_has_no_derivative_is_refused_at_its_line(function, device, interpreter):
+    x, out = torch.randn(9, device=device, requires_grad=True), torch.zeros(9, device=device)
+    ferrion.kernel(function, autotune_effort="none")(x, out)
+    with pytest.raises(exc.NoDerivative, match="detach") as error:
+        out.sum().backward()
+    assert error.value.location.line == function.__code__.co_firstlineno + 2

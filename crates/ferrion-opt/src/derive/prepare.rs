@@ -81,11 +81,12 @@ fn edit_in(composite: &str, op: &Op) -> Option<Edit> {
 
 type Slope = for<'e> fn(Block<'e>, Block<'e>) -> Block<'e>;
 
-/// From a function's argument and its result. These formulas take `abs` of an argument at which they are smooth.
+/// From a function's argument and its result. These formulas take `abs` where they are smooth, or meet `0 * inf`.
 fn slope_of(composite: &str) -> Option<Slope> {
     Some(match composite {
         "erfinv" => |_, y| (y * y).unary(UnaryOp::Exp) / FRAC_2_SQRT_PI,
         "ndtri" => |_, y| (y * y * 0.5).unary(UnaryOp::Exp) * (2.0 * PI).sqrt(),
+        "logit" => |x, y| (1.0 / (x * (1.0 - x))).or_else(y.equals(y), y),
         "entr" => |x, _| -1.0 - x.unary(UnaryOp::Log),
         "i1" => |x, y| (library(Function::I0, x) - y / x).or_else(x.differs(0.0), 0.5),
         "i1e" => |x, y| {
@@ -249,24 +250,21 @@ fn respelled<'e>(e: &'e Emitter, inst: Inst, edit: &Edit) -> Vec<Block<'e>> {
             product.or_else(!(is_zero & product.differs(product)), zero)
         }
         (Edit::Scan, Op::Reduce { dim, combine, .. }, inputs) => {
-            let last = e.length(inputs[0].axes()[dim], DType::I32) - 1.0;
-            return scan(e, inputs, dim, false, combine).into_iter().map(|all| all.lane(dim, last)).collect();
+            // The last lane may lie past the end, where no gradient counts. So this runs backwards, to the first.
+            let region = with_swapped_sides(e, combiner(e, inputs, combine));
+            let first = e.constant(DType::I32, 0.0);
+            return scan(e, inputs, dim, true, region).into_iter().map(|all| all.lane(dim, first)).collect();
         }
         (Edit::Scan, Op::Scan { dim, reverse, combine, .. }, inputs) => {
-            return scan(e, inputs, dim, reverse, combine);
+            return scan(e, inputs, dim, reverse, combiner(e, inputs, combine));
         }
         _ => y.detached(),
     }]
 }
 
-fn scan<'e>(
-    e: &'e Emitter,
-    inputs: &[Block<'e>],
-    dim: usize,
-    reverse: bool,
-    combine: Combine,
-) -> Vec<Block<'e>> {
-    let region = match combine {
+/// A new region that does what `combine` does.
+fn combiner<'e>(e: &'e Emitter, inputs: &[Block<'e>], combine: Combine) -> Region {
+    match combine {
         Combine::Binary(op) => e.build(vec![Type::scalar(inputs[0].dtype()); 2], |parts| {
             let (earlier, own) = (parts[0], parts[1]);
             // As in `cummax`, the last of equal lanes wins.
@@ -277,9 +275,29 @@ fn scan<'e>(
             }]
         }),
         Combine::Region(region) => e.duplicate(region),
-    };
+    }
+}
+
+fn with_swapped_sides(e: &Emitter, combiner: Region) -> Region {
+    let mut kernel = e.kernel_mut();
+    let mut params = kernel.regions[combiner].params.clone();
+    params.rotate_left(kernel.regions[combiner].yields.len());
+    for (at, &param) in params.iter().enumerate() {
+        kernel.values[param].definition = Definition::Param(combiner, at);
+    }
+    kernel.regions[combiner].params = params;
+    combiner
+}
+
+fn scan<'e>(
+    e: &'e Emitter,
+    inputs: &[Block<'e>],
+    dim: usize,
+    reverse: bool,
+    combiner: Region,
+) -> Vec<Block<'e>> {
     e.append(
-        Op::Scan { inputs: values(inputs), dim, reverse, combine: Combine::Region(region) },
+        Op::Scan { inputs: values(inputs), dim, reverse, combine: Combine::Region(combiner) },
         types(inputs),
     )
 }
