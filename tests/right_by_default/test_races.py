@@ -266,6 +266,9 @@ def neighbours(x, out):
 
 @pytest.mark.parametrize("function", [atomically, under_a_lock, scatter, tickets, any_positive, neighbours])
 def test_order_that_would_reach_the_result(function):
+    if function is scatter and DEVICE != "cpu":
+        pytest.skip("a failed device assertion ends the context")
+
     kernel, arguments = untuned(function), (numbers(9, N), ones(9))
     kernel(*arguments)
     try:

@@ -182,11 +182,12 @@ impl Request {
 
 /// `whole`, with what legality has found for its expansion.
 pub fn as_judged(whole: &Kernel, judged: &Kernel) -> Kernel {
-    let Kernel { symbols, tile_rules, conditions, .. } = judged;
+    let Kernel { symbols, tile_rules, conditions, checked_sets, .. } = judged;
     Kernel {
         symbols: symbols.clone(),
         tile_rules: tile_rules.clone(),
         conditions: conditions.clone(),
+        checked_sets: checked_sets.clone(),
         ..whole.clone()
     }
 }

@@ -4,10 +4,17 @@ use super::meetings::Meetings;
 use super::touch::{Touch, Visit};
 use ferrion_ir::{AtomicOp, Error, ErrorKind, Op};
 
+pub struct Doubt {
+    pub error: Error,
+    /// The alias set, if it is only loaded indices that may meet there.
+    pub scattered: Option<u32>,
+}
+
 impl Meetings<'_> {
-    pub fn nondeterminism(&self) -> Option<Error> {
-        let kernel = self.setting.of.kernel;
-        self.pairs().find_map(|(write, other, is_first)| {
+    /// It ends with the first that no check at run time could settle.
+    pub fn doubts(&self) -> Vec<Doubt> {
+        let (kernel, mut doubts) = (self.setting.of.kernel, Vec::<Doubt>::new());
+        let all = self.pairs().filter_map(|(write, other, is_first)| {
             let name = &kernel.tensors[write.access.tensor].name;
             let (cause, remedy) = match (write.op, other.op) {
                 (Op::Atomic { .. }, Op::Atomic { .. }) => {
@@ -27,8 +34,22 @@ impl Meetings<'_> {
                 "results must repeat exactly under `torch.use_deterministic_algorithms`, but {cause}"
             );
             let error = Error::new(ErrorKind::NotDeterministic, cause).remedy(remedy);
-            Some(error.at(kernel.location(write.inst)))
-        })
+            let set = kernel.tensors[write.access.tensor].alias_set;
+            Some(Doubt {
+                error: error.at(kernel.location(write.inst)),
+                scattered: (scatters(write) || scatters(other)).then_some(set),
+            })
+        });
+        for doubt in all {
+            let is_last = doubt.scattered.is_none();
+            if doubts.iter().all(|known| known.scattered != doubt.scattered) {
+                doubts.push(doubt);
+            }
+            if is_last {
+                break;
+            }
+        }
+        doubts
     }
 
     /// For two accesses of which one is no atomic.

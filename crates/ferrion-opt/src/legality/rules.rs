@@ -1,8 +1,10 @@
 //! From what the checks find to the block sizes that are legal, and the errors for the others.
 
+use super::collisions::can_check;
 use super::extent::Extent;
 use super::meetings::{Across, Meetings};
 use super::probe::Setting;
+use super::repeats::Doubt;
 use super::tiles::marks::*;
 use super::{Subject, tiles, tuned_symbols};
 use ferrion_ir::{
@@ -36,6 +38,7 @@ struct Rule {
 pub struct Rules {
     rules: Vec<Rule>,
     conditions: Vec<Condition>,
+    checked_sets: BTreeSet<u32>,
 }
 
 struct Judge<'a> {
@@ -91,6 +94,7 @@ impl Rules {
             }
             (*min, *max) = range.unwrap_or(declared);
         }
+        kernel.checked_sets = self.checked_sets;
         for condition in self.conditions {
             if !kernel.conditions.contains(&condition) {
                 kernel.conditions.push(condition);
@@ -228,13 +232,14 @@ impl<'a> Judge<'a> {
                 match meetings.race(&|_| true) {
                     // A race that crosses a tuned tile too may end with that tile's size.
                     Some(race) => Err(meetings.race(&|across| of.tile_of(across).is_some()).unwrap_or(race)),
-                    None => Ok((meetings.conditions(), meetings.nondeterminism())),
+                    None => Ok((meetings.conditions(), meetings.doubts())),
                 }
             })?;
             let race = match found {
-                Ok((conditions, nondeterminism)) => {
+                Ok((conditions, mut doubts)) => {
                     self.found.conditions.extend(conditions);
-                    return Ok(nondeterminism.or(self.when_longer()?));
+                    doubts.extend(self.when_longer()?);
+                    return Ok(self.nondeterminism(doubts));
                 }
                 Err(race) => race,
             };
@@ -267,8 +272,8 @@ impl<'a> Judge<'a> {
 
     /// A dimension of the grid with one program hides its races. If a later launch may have more, and they
     /// would race, it must be traced and judged anew.
-    fn when_longer(&mut self) -> Result<Option<Error>> {
-        let (of, mut nondeterminism) = (self.of, None);
+    fn when_longer(&mut self) -> Result<Vec<Doubt>> {
+        let (of, mut doubts) = (self.of, Vec::new());
         let lengths = of.kernel.symbol_lengths(&|site| self.sizes.get(&site).copied())?;
         let setting = Setting { of, scalars: &of.example.scalars, lengths };
         for (at, dim) in of.kernel.grid.iter().enumerate() {
@@ -281,15 +286,27 @@ impl<'a> Judge<'a> {
                 false => bits,
             };
             let scalars = Vec::from_iter(of.kernel.scalars.keys().zip(setting.scalars).map(longer));
-            let (races, reason) = self.with_meetings(&scalars, |meetings| {
-                (meetings.race(&|across| across == Across::Programs(at)).is_some(), meetings.nondeterminism())
+            let (races, found) = self.with_meetings(&scalars, |meetings| {
+                (meetings.race(&|across| across == Across::Programs(at)).is_some(), meetings.doubts())
             })?;
             if races && step > 0 {
                 self.found.conditions.push(Extent::of_grid(dim).at_most(step as u64));
             }
-            nondeterminism = nondeterminism.or(reason.filter(|_| !races));
+            doubts.extend(found.into_iter().filter(|_| !races));
         }
-        Ok(nondeterminism)
+        Ok(doubts)
+    }
+
+    /// Where results must repeat and only loaded indices stand in the way, has each launch check those.
+    fn nondeterminism(&mut self, doubts: Vec<Doubt>) -> Option<Error> {
+        let kernel = self.of.kernel;
+        let is_checked =
+            |doubt: &Doubt| kernel.deterministic && doubt.scattered.is_some_and(|set| can_check(kernel, set));
+        let unchecked = doubts.iter().find(|doubt| !is_checked(doubt));
+        self.found
+            .checked_sets
+            .extend(doubts.iter().filter(|_| unchecked.is_none()).filter_map(|doubt| doubt.scattered));
+        unchecked.or(doubts.first()).map(|doubt| doubt.error.clone())
     }
 
     fn dependence(&mut self, write: Inst, tile: Symbol, on: Dependence) {
@@ -319,7 +336,7 @@ impl<'a> Judge<'a> {
         }
         let [covering, mut chosen] = self.covering(tile);
         // Which elements such a kernel means is anyone's guess, unless it has room for the parts of any size.
-        if on.has(PLACE) && (is_bounds || !self.has_room(write, tile)) {
+        if on.has(UNMASKED) || on.has(PLACE) && (is_bounds || !self.has_room(write, tile)) {
             chosen.clear();
         }
         self.add(tile, [any.unwrap_or([within, covering].concat()), chosen], error);
@@ -371,6 +388,16 @@ impl<'a> Judge<'a> {
 /// The cause and the remedy.
 fn words(on: Dependence) -> (&'static str, &'static str) {
     match on {
+        _ if on.has(UNMASKED) => (
+            "this loop runs up to a bound of a tile for all the tile's lanes alike",
+            "Mask each lane's own turns, as with `torch.where(i.index[:, None] >= j.index[None, :], ...)`, or fix the \
+             size with `block_size=`.",
+        ),
+        _ if on.has(HALVED) => (
+            "this cuts each tile into parts, and treats them differently",
+            "Take the whole dimension with `:`, load each part with a tile of its own, or fix the size with \
+             `block_size=`.",
+        ),
         _ if on.has(MIXED) => (
             "this scans, sorts or shifts each tile by itself",
             "Take the whole dimension with `:`, carry a value from tile to tile in an inner loop, or fix the \

@@ -6,7 +6,7 @@
 
 use ferrion_ir::{BinaryOp, CompareOp, Loc};
 
-pub type Marks = u16;
+pub type Marks = u32;
 
 /// It varies with the position in the tiled range. That is harmless.
 pub const WALKS: Marks = 1;
@@ -41,6 +41,11 @@ pub const UNEVEN: Marks = 1 << 14;
 /// The kernel merges the tiles by means that cannot be checked, and has the benefit of the doubt.
 pub const TRUSTED: Marks = 1 << 15;
 
+/// A loop ran up to the tile's bound for all its lanes alike.
+pub const UNMASKED: Marks = 1 << 16;
+/// Lanes were treated by which part of the tile they are in.
+pub const HALVED: Marks = 1 << 17;
+
 pub const HARMLESS: Marks = WALKS | RECALLED;
 
 /// Whether the values of all tiles merge into something that no block size reaches.
@@ -51,6 +56,8 @@ pub enum Part {
     Perhaps,
     /// Its lanes have only changed places, which no reduction minds.
     Moved,
+    /// The position of a tile's extremum, which merges only by comparing the extrema.
+    Payload,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,6 +75,11 @@ pub const NONE: Dependence = Dependence { marks: 0, part: Part::No, grain: 1, or
 impl Part {
     pub fn merges_by(self, op: BinaryOp) -> bool {
         self == Part::By(op) || self == Part::Perhaps
+    }
+
+    /// Once the data has had a say in whether it counts.
+    pub fn decided(self) -> Part {
+        if self == Part::Payload { Part::Perhaps } else { self }
     }
 
     pub fn negated(self) -> Part {
@@ -166,7 +178,13 @@ fn of_bounds(op: BinaryOp, a: Operand, b: Operand, is_int: bool) -> Option<Depen
     let is_index = a.is_only(HARMLESS) && a.has(WALKS);
     Some(match op {
         Add | Sub if pair(POSITION, BOUND) && both.has(REDUCED) => {
-            both.without(POSITION | BOUND | ID | SIZE).merging(Part::Perhaps)
+            let is_payload =
+                [a, b].iter().any(|it| it.has(POSITION) && it.has(REDUCED) && it.part == Part::No);
+            both.without(POSITION | BOUND | ID | SIZE).merging(if is_payload {
+                Part::Payload
+            } else {
+                Part::Perhaps
+            })
         }
         Add | Sub if pair(POSITION, BOUND) && both.has(PLACE) => both.without(POSITION | SIZE).with(WALKS),
         Add | Sub if pair(POSITION, BOUND) => both.without(POSITION | BOUND | ID | SIZE).with(WALKS),
@@ -203,6 +221,8 @@ fn part_after(op: BinaryOp, a: Operand, b: Operand) -> Part {
         return match (a.part, b.part) {
             _ if a.part.merges_by(op) && b.part.merges_by(op) => Part::By(op),
             _ if a.has(STATE) || b.has(STATE) => Part::No,
+            // A position may be packed with its value.
+            (Part::Payload, _) | (_, Part::Payload) => Part::Perhaps,
             (Part::No, _) | (_, Part::No) if reweighs => Part::Perhaps,
             (Part::No, Part::No) if op == Mul && !a.and(b).has(WALKS) => Part::Perhaps,
             (Part::Perhaps, _) | (_, Part::Perhaps) => Part::Perhaps,
@@ -277,6 +297,7 @@ pub fn select(condition: Dependence, a: Operand, b: Operand) -> Dependence {
         || !condition.is_joint() && (fills || chosen.has(STATE) || !condition.has(WALKS))
         || condition.is_joint() && condition.part != Part::No && !chosen.has(WALKS);
     let part = if chosen.is_joint() { chosen.part } else { condition.part };
+    let part = if condition.is_joint() { part.decided() } else { part };
     // What a carried block gains in its valid lanes alone, it gains once for each position.
     let counted = if condition.has(WALKS) && a.on.has(STATE) && b.on.has(STATE) { COUNT } else { 0 };
     chosen.without(counted).and(condition).merging(if keeps_part { part } else { Part::No })

@@ -3,13 +3,15 @@
 //! One walk serves all sizes: a value has a short list of the tiles that it depends on. See [`marks`].
 
 mod control;
+mod halves;
 pub mod marks;
+mod skips;
 mod values;
 mod writes;
 
 use super::{Subject, tuned_symbols};
 use ferrion_ir::{Axis, Definition, Inst, Number, Op, Region, SecondaryMap, Step, Symbol, Value};
-use marks::{Dependence, NONE, Operand};
+use marks::*;
 use std::collections::{BTreeMap, BTreeSet};
 
 #[derive(Default)]
@@ -28,6 +30,10 @@ struct Walk<'a> {
     steering: Vec<Symbol>,
     /// The conditions around this place that test a tile's data against a threshold.
     verdicts: Vec<Value>,
+    /// The conditions around this place that pick some tiles.
+    pickings: Vec<(Symbol, Dependence)>,
+    /// The alias sets that are loaded at a tile's bounds.
+    continued: BTreeSet<(u32, Symbol)>,
     findings: Findings,
 }
 
@@ -43,10 +49,26 @@ pub fn find(of: &Subject<'_>) -> Findings {
         running,
         steering: Vec::new(),
         verdicts: Vec::new(),
+        pickings: Vec::new(),
+        continued: BTreeSet::new(),
         findings,
     };
     walk.region(of.kernel.body);
-    walk.findings
+    // A scan may go on from the last result of the tile before, however its stores are spelled.
+    let Walk { mut findings, mut continued, running, .. } = walk;
+    let key = |&(write, tile): &(Inst, Symbol)| {
+        (
+            of.kernel.insts[write].op.access().map_or(0, |access| of.kernel.tensors[access.tensor].alias_set),
+            tile,
+        )
+    };
+    continued.retain(|own| {
+        !running.contains(&own.1) && findings.writes.iter().any(|(it, on)| key(it) == *own && on.has(MIXED))
+    });
+    findings
+        .writes
+        .retain(|it, on| !continued.contains(&key(it)) || on.has(!(HARMLESS | MIXED | PLACE | BOUND | EDGE)));
+    findings
 }
 
 impl Walk<'_> {
@@ -99,9 +121,38 @@ impl Walk<'_> {
         for &inst in &kernel.regions[region].insts {
             let (op, results) = (&kernel.insts[inst].op, &kernel.insts[inst].results);
             match *op {
-                Op::For { .. } => self.counted_loop(inst),
+                Op::For { begin, end, .. } => {
+                    self.counted_loop(inst);
+                    for tile in self.tiles_in([begin, end]) {
+                        let own = Vec::from_iter(
+                            results.iter().copied().filter(|&result| self.has_axis(result, tile)),
+                        );
+                        if !own.is_empty() && self.lacks_mask(inst, tile) {
+                            let unmasked = Dependence {
+                                origin: Some(kernel.insts[inst].loc),
+                                ..Dependence::of(UNMASKED | WALKS)
+                            };
+                            own.into_iter().for_each(|result| self.set(result, tile, unmasked));
+                        }
+                    }
+                }
                 Op::While { ref inits, condition, body } => self.open_loop(results, inits, [condition, body]),
-                Op::If { condition, then, otherwise } => self.branch(results, condition, [then, otherwise]),
+                Op::If { condition, then, otherwise } => {
+                    let (outer, origin) = (self.pickings.len(), Some(kernel.insts[inst].loc));
+                    let picking =
+                        |tile| Some((tile, Dependence { origin, ..self.picking(condition, tile)? }));
+                    self.pickings
+                        .extend(Vec::from_iter(self.tiles_in([condition]).into_iter().filter_map(picking)));
+                    self.branch(results, condition, [then, otherwise]);
+                    for (tile, picking) in self.pickings.split_off(outer) {
+                        for (slot, &result) in results.iter().enumerate() {
+                            let yields = [then, otherwise].map(|arm| kernel.regions[arm].yields[slot]);
+                            self.picked(yields, tile, picking)
+                                .into_iter()
+                                .for_each(|on| self.set(result, tile, on));
+                        }
+                    }
+                }
                 _ => {
                     let mut tiles = self.tiles_in(op.operands());
                     match *op {

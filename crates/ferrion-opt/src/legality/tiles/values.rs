@@ -29,6 +29,10 @@ impl Walk<'_> {
             },
             Op::Length(_) => Dependence::of(SIZE),
             Op::Iota => Dependence::of(POSITION),
+            Op::Reshape(source) if self.tells_parts_apart(result, tile) => {
+                let source = get(source);
+                Dependence { origin: source.origin.or(Some(data.loc)), ..source.with(HALVED) }
+            }
             Op::View { source, .. } | Op::Reshape(source) | Op::Bitcast(source) => get(source),
             Op::Cast(source) if kernel.dtype(source) == DType::Bool => uncertain(get(source)),
             Op::Cast(source) if kernel.dtype(result) == DType::Bool => uncertain(get(source)),
@@ -90,7 +94,9 @@ impl Walk<'_> {
                 let place = self.place(access, tile);
                 let is_written = self.of.written.contains(&kernel.tensors[access.tensor].alias_set);
                 let recalled = if is_written && !place.has(WALKS) { RECALLED } else { 0 };
-                place.with(recalled | if place.has(STATE) { TRUSTED } else { 0 })
+                place
+                    .merging(place.part.decided())
+                    .with(recalled | if place.has(STATE) { TRUSTED } else { 0 })
             }
             Op::Atomic { .. } | Op::Slot(_) | Op::Snippet(_) => Dependence::of(TRUSTED),
             ref op => self.all(op.operands(), tile),

@@ -12,11 +12,15 @@ impl Walk<'_> {
         if place.has(PLACE) {
             self.findings.by_bounds.insert(tile);
         }
+        let set = kernel.tensors[access.tensor].alias_set;
+        if place.has(PLACE) && matches!(data.op, Op::Load(_)) {
+            self.continued.insert((set, tile));
+        }
         let is_steered = self.steering.contains(&tile)
             || access.mask.is_some_and(|mask| self.get(mask, tile).has(EDGE | REDUCED));
         let update = |op: BinaryOp, value: Value| {
             let Operand { on, constant } = self.operand(value, tile);
-            let on = if is_steered { on.with(EDGE) } else { on };
+            let on = if is_steered { on.with(EDGE).merging(on.part.decided()) } else { on };
             let repeats =
                 matches!(op, BinaryOp::Add | BinaryOp::Mul | BinaryOp::Xor) && constant != Some(0.0);
             match on.or(place) {
@@ -49,6 +53,12 @@ impl Walk<'_> {
             }
             _ => return,
         };
+        // Under a branch that picks tiles, only those write their lanes, or add their parts.
+        let written = data.op.operands().last().map_or(NONE, |&value| self.get(value, tile));
+        let is_lanes = place.has(WALKS) && !written.has(!HARMLESS);
+        let is_part = matches!(data.op, Op::Atomic { .. }) && written.is_only(REDUCED);
+        let picks = self.pickings.iter().filter(|(own, _)| *own == tile && (is_lanes || is_part));
+        let found = picks.fold(found, |found, &(_, picking)| found.or(picking));
         // An earlier round over a loop may have known less.
         self.findings.writes.remove(&(inst, tile));
         if found.has(!HARMLESS) {
@@ -80,7 +90,7 @@ fn folding(op: AtomicOp) -> Option<BinaryOp> {
 
 /// What is left of `value` when `op` joins its values over all tiles.
 pub(super) fn unmerged(value: Dependence, op: BinaryOp) -> Dependence {
-    let mut kept = POSITION | BOUND | ID | PLACE | COUNT | UNEVEN | LANES;
+    let mut kept = POSITION | BOUND | ID | PLACE | COUNT | UNEVEN | LANES | UNMASKED | HALVED;
     if !value.part.merges_by(op) || value.has(MIXED) && !value.has(REDUCED) {
         kept |= REDUCED | MIXED;
     }
