@@ -16,7 +16,40 @@ pub struct Call<'a> {
     borrow: std::marker::PhantomData<&'a mut [u8]>,
 }
 
+/// The gradients of a call's tensors.
+pub struct Given<'a> {
+    pub(crate) call: Call<'a>,
+    /// For each tensor, where `call` has its gradient.
+    pub(crate) places: Vec<Option<usize>>,
+}
+
 impl<'a> Call<'a> {
+    #[inline]
+    pub(crate) fn of<P>(arguments: impl Arguments<'a, P>) -> Result<Self> {
+        let mut call = Call::default();
+        arguments.add_to(&mut call)?;
+        Ok(call)
+    }
+
+    /// A call on the same stream, with tensors that may all be written.
+    pub(crate) fn with(
+        &self,
+        tensors: impl IntoIterator<Item = TensorArgument>,
+        numbers: impl IntoIterator<Item = Number>,
+    ) -> Self {
+        let mut call = Call {
+            tensors: tensors.into_iter().collect(),
+            numbers: numbers.into_iter().collect(),
+            ..Call::default()
+        };
+        call.are_mutable.resize(call.tensors.len(), true);
+        #[cfg(feature = "cudarc")]
+        {
+            call.queues.stream = self.queues.stream;
+        }
+        call
+    }
+
     #[inline]
     fn borrow(&mut self, view: &View<'a>, may_write: bool) -> Result<()> {
         if self.tensors.first().is_some_and(|first| first.device != view.tensor.device) {
@@ -75,6 +108,38 @@ pub trait Arguments<'a, P> {
     fn add_to(self, call: &mut Call<'a>) -> Result<()>;
 }
 
+/// What [`crate::Kernel::gradient`] takes for a parameter of type `P`: `()`, or a tensor for a [`Tensor`].
+pub trait Gradient<'a, P> {
+    #[doc(hidden)]
+    fn add_to(self, given: &mut Given<'a>) -> Result<()>;
+}
+
+/// A tuple with a [`Gradient`] for each parameter in `P`.
+pub trait Gradients<'a, P> {
+    #[doc(hidden)]
+    fn add_to(self, given: &mut Given<'a>) -> Result<()>;
+}
+
+impl<'a, A: Argument<'a, Tensor>> Gradient<'a, Tensor> for A {
+    fn add_to(self, given: &mut Given<'a>) -> Result<()> {
+        given.places.push(Some(given.call.tensors.len()));
+        Argument::add_to(self, &mut given.call)
+    }
+}
+
+impl<'a> Gradient<'a, Tensor> for () {
+    fn add_to(self, given: &mut Given<'a>) -> Result<()> {
+        given.places.push(None);
+        Ok(())
+    }
+}
+
+impl<'a> Gradient<'a, Block> for () {
+    fn add_to(self, _given: &mut Given<'a>) -> Result<()> {
+        Ok(())
+    }
+}
+
 macro_rules! tuples {
     () => {};
     ($($parameter:ident $argument:ident $value:ident),+) => {
@@ -89,6 +154,14 @@ macro_rules! tuples {
             fn add_to(self, call: &mut Call<'a>) -> Result<()> {
                 let ($($value,)+) = self;
                 $($value.add_to(call)?;)+
+                Ok(())
+            }
+        }
+
+        impl<'a, $($parameter, $argument: Gradient<'a, $parameter>),+> Gradients<'a, ($($parameter,)+)> for ($($argument,)+) {
+            fn add_to(self, given: &mut Given<'a>) -> Result<()> {
+                let ($($value,)+) = self;
+                $($value.add_to(given)?;)+
                 Ok(())
             }
         }
@@ -127,14 +200,14 @@ macro_rules! sequences {
     ($($type:ty $(where $length:ident)?),*) => {$(
         impl<'a, T: Element $(, const $length: usize)?> Argument<'a, Tensor> for &'a $type {
             fn add_to(self, call: &mut Call<'a>) -> Result<()> {
-                View::new(self, [self.len()])?.add_to(call)
+                Argument::add_to(View::new(self, [self.len()])?, call)
             }
         }
 
         impl<'a, T: Element $(, const $length: usize)?> Argument<'a, Tensor> for &'a mut $type {
             fn add_to(self, call: &mut Call<'a>) -> Result<()> {
                 let length = self.len();
-                View::new_mut(self, [length])?.add_to(call)
+                Argument::add_to(View::new_mut(self, [length])?, call)
             }
         }
     )*};
@@ -149,7 +222,7 @@ mod arrays {
 
     impl<'a, T: Element, S: Data<Elem = T>, D: Dimension> Argument<'a, Tensor> for &'a ArrayBase<S, D, T> {
         fn add_to(self, call: &mut Call<'a>) -> Result<()> {
-            View::strided(self.as_ptr(), self.shape(), self.strides(), false)?.add_to(call)
+            Argument::add_to(View::strided(self.as_ptr(), self.shape(), self.strides(), false)?, call)
         }
     }
 
@@ -157,7 +230,7 @@ mod arrays {
         fn add_to(self, call: &mut Call<'a>) -> Result<()> {
             // This unshares the array, which may change its strides.
             let first = self.as_mut_ptr();
-            View::strided(first, self.shape(), self.strides(), true)?.add_to(call)
+            Argument::add_to(View::strided(first, self.shape(), self.strides(), true)?, call)
         }
     }
 }

@@ -1,5 +1,7 @@
 //! A kernel's function with its compiled variants, and the path of a call.
 
+mod gradient;
+
 use crate::arguments::{Call, Counts};
 use crate::language::trace::{self, Root};
 use crate::workspace::Lent;
@@ -9,7 +11,7 @@ use ferrion_ir::{Error, ErrorKind, Host, Precision, Result};
 use ferrion_runtime::config::Config;
 use ferrion_runtime::cuda::Stream;
 use ferrion_runtime::tuning::{Built, Policy};
-use ferrion_runtime::{Device, Launch, Mode, environment};
+use ferrion_runtime::{Device, Executable, Launch, Mode, environment};
 use ferrion_tune::Effort;
 use smallvec::SmallVec;
 use std::collections::BTreeMap;
@@ -22,9 +24,14 @@ static COMPILING: Mutex<()> = Mutex::new(());
 /// Everything about a call's arguments that its code depends on.
 type Key = SmallVec<[i64; 64]>;
 
+/// A launch's addresses, or its numbers.
+type Words = SmallVec<[u64; 8]>;
+
 struct Variant {
     roots: Vec<Root>,
     built: Built,
+    /// By which arguments have a gradient.
+    reverses: Mutex<BTreeMap<Key, Arc<[gradient::Reverse]>>>,
 }
 
 /// A function in the kernel language. The first call with new dtypes, sizes or strides compiles and tunes it.
@@ -92,12 +99,8 @@ impl<P> Kernel<P> {
     ///
     /// Tuning runs it many times, on copies of what it writes. An index outside its tensor is an error.
     pub fn run<'a>(&self, arguments: impl Arguments<'a, P>) -> Result<()> {
-        let mut call = Call::default();
-        arguments.add_to(&mut call)?;
-        if call.device() != Device::Cpu {
-            return Err(Error::new(ErrorKind::DeviceMismatch, "`run` was given tensors on a GPU")
-                .remedy("Use `launch`."));
-        }
+        let call = Call::of(arguments)?;
+        call.require_cpu("run", "launch")?;
         // SAFETY: code for the CPU checks every access that it cannot prove to be in range.
         unsafe { self.call(&call) }
     }
@@ -107,10 +110,8 @@ impl<P> Kernel<P> {
     /// # Safety
     /// A GPU's buffers must not be used from outside `cudarc` until the stream has passed the kernel.
     pub unsafe fn launch<'a>(&self, arguments: impl Arguments<'a, P>) -> Result<()> {
-        let mut call = Call::default();
-        arguments.add_to(&mut call)?;
         // SAFETY: the caller vouches for the buffers.
-        unsafe { self.call(&call) }
+        unsafe { self.call(&Call::of(arguments)?) }
     }
 
     fn afresh(self) -> Self {
@@ -121,12 +122,21 @@ impl<P> Kernel<P> {
     /// As for [`Kernel::launch`].
     #[inline]
     unsafe fn call(&self, call: &Call) -> Result<()> {
-        let key = call.key();
         // SAFETY: the key holds every fact that the variant was traced with.
         unsafe {
-            let variant = self.find(&key).map_or_else(|| self.add_variant(key, call), Ok)?;
-            call.launch(&variant.roots, &variant.built, self.threads)
+            let variant = self.variant(call)?;
+            let mut loops = variant.roots.iter().zip(&variant.built.executables);
+            loops.try_for_each(|(root, executable)| call.launch(root, executable, self.threads))
         }
+    }
+
+    /// # Safety
+    /// As for [`Kernel::launch`].
+    #[inline]
+    unsafe fn variant(&self, call: &Call) -> Result<Arc<Variant>> {
+        let key = call.key();
+        // SAFETY: the caller vouches for the buffers.
+        self.find(&key).map_or_else(|| unsafe { self.add_variant(key, call) }, Ok)
     }
 
     fn find(&self, key: &Key) -> Option<Arc<Variant>> {
@@ -146,7 +156,7 @@ impl<P> Kernel<P> {
         // SAFETY: the roots were traced from this call.
         let built = unsafe { tuning::choose(&roots, call, backend, &self.policy(call)?, self.threads) }?;
         built.executables.iter().for_each(|executable| executable.keep_loaded());
-        let variant = Arc::new(Variant { roots, built });
+        let variant = Arc::new(Variant { roots, built, reverses: Mutex::default() });
         self.variants.write().unwrap_or_else(PoisonError::into_inner).insert(key, variant.clone());
         Ok(variant)
     }
@@ -213,27 +223,47 @@ impl Call<'_> {
         key
     }
 
-    /// # Safety
-    /// `roots` must have been traced from a call with this one's key, and be safe to run on its device.
-    #[inline]
-    pub(crate) unsafe fn launch(&self, roots: &[Root], built: &Built, threads: usize) -> Result<()> {
-        for (root, executable) in roots.iter().zip(&built.executables) {
-            let tensors: SmallVec<[u64; 8]> =
-                root.tensors.iter().map(|&at| self.tensors[at].address).collect();
-            let scalars: SmallVec<[u64; 8]> =
-                root.numbers.iter().map(|&at| self.numbers[at].bits()).collect();
-            let launch = Launch {
-                device: self.device(),
-                stream: self.stream(),
-                threads,
-                tensors: &tensors,
-                scalars: &scalars,
-            };
-            let workspace = Lent::new(self, executable.workspace().bytes(&scalars))?;
-            // SAFETY: the signature states only what the key does. Borrowing keeps written tensors apart from
-            // the others and alive, and cudarc frees a buffer in the order of its streams.
-            unsafe { executable.launch(&launch, workspace.address, &mut StandardOutput) }?;
+    fn require_cpu(&self, method: &str, other: &str) -> Result<()> {
+        if self.device() == Device::Cpu {
+            return Ok(());
         }
-        Ok(())
+        Err(Error::new(ErrorKind::DeviceMismatch, format!("`{method}` was given tensors on a GPU"))
+            .remedy(format!("Use `{other}`.")))
+    }
+
+    /// # Safety
+    /// `root` must have been traced from a call with this one's key, and be safe to run on its device.
+    #[inline]
+    unsafe fn launch(&self, root: &Root, executable: &Executable, threads: usize) -> Result<()> {
+        let tensors = root.tensors.iter().map(|&at| self.tensors[at].address).collect();
+        let scalars = root.numbers.iter().map(|&at| self.numbers[at].bits()).collect();
+        // SAFETY: the caller vouches for the root.
+        unsafe { self.launch_with(&tensors, &scalars, executable, threads) }
+    }
+
+    /// # Safety
+    /// As for [`Call::launch`], where the kernel takes all arguments in their order.
+    unsafe fn launch_all(&self, executable: &Executable, threads: usize) -> Result<()> {
+        let tensors = self.tensors.iter().map(|tensor| tensor.address).collect();
+        let scalars = self.numbers.iter().map(|number| number.bits()).collect();
+        // SAFETY: the caller vouches for the kernel.
+        unsafe { self.launch_with(&tensors, &scalars, executable, threads) }
+    }
+
+    /// # Safety
+    /// As for [`Call::launch`].
+    #[inline]
+    unsafe fn launch_with(
+        &self,
+        tensors: &Words,
+        scalars: &Words,
+        executable: &Executable,
+        threads: usize,
+    ) -> Result<()> {
+        let launch = Launch { device: self.device(), stream: self.stream(), threads, tensors, scalars };
+        let workspace = Lent::new(self, executable.workspace().bytes(scalars))?;
+        // SAFETY: the signature states only what the key does. Borrowing keeps written tensors apart from
+        // the others and alive, and cudarc frees a buffer in the order of its streams.
+        unsafe { executable.launch(&launch, workspace.address, &mut StandardOutput) }
     }
 }

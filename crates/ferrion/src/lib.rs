@@ -47,7 +47,7 @@ mod tuning;
 mod view;
 mod workspace;
 
-pub use arguments::{Argument, Arguments, Parameter, Signature};
+pub use arguments::{Argument, Arguments, Gradient, Gradients, Parameter, Signature};
 #[cfg(feature = "cudarc")]
 pub use cudarc;
 pub use ferrion_ir::{DType, Error, ErrorKind, Precision, Result};

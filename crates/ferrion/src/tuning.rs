@@ -2,10 +2,10 @@
 
 use crate::arguments::Call;
 use crate::language::trace::Root;
-use crate::workspace::Lent;
+use crate::workspace::{Lent, span};
 use ferrion_ir::program::{Buffer, BufferData, Expr, Program, Step, View, Work};
 use ferrion_ir::{EntityRef, Error, ErrorKind, Location, Result};
-use ferrion_runtime::cuda::{Gpu, nvrtc};
+use ferrion_runtime::cuda::nvrtc;
 use ferrion_runtime::tuning::{
     Bench, Buffers, Built, FLUSH_BYTES, HostValues, Outline, Policy, Queue, Replay, Severity, Subject,
     Tolerance, Tuner,
@@ -16,9 +16,6 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
-
-/// A copy keeps its tensor's address modulo this, and so its alignment.
-const ALIGNMENT: u64 = 256;
 
 /// # Safety
 /// As for [`Call::launch`].
@@ -67,79 +64,37 @@ fn program(roots: &[Root], call: &Call) -> Program {
     }
 }
 
-fn span(tensor: &TensorArgument) -> u64 {
-    tensor.bytes().end - tensor.address
-}
-
 struct Private<'a, 'call> {
     call: &'a Call<'call>,
-    /// The address of each written tensor's copy.
-    copies: BTreeMap<Buffer, (u64, Lent)>,
+    /// Each written tensor's copy.
+    copies: BTreeMap<Buffer, Lent>,
     workspace: RefCell<Lent>,
 }
 
 impl Private<'_, '_> {
     fn add(&mut self, buffer: Buffer) -> Result<()> {
         let tensor = &self.call.tensors[buffer.index()];
-        let (lent, bytes) = (Lent::new(self.call, span(tensor) + ALIGNMENT)?, span(tensor));
-        let start = lent.address + tensor.address.wrapping_sub(lent.address) % ALIGNMENT;
+        let copy = Lent::like(self.call, tensor)?;
         // SAFETY: the bytes have just been lent. Its gaps are compared too, so they need a value.
-        unsafe {
-            match tensor.device {
-                Device::Cpu => (start as *mut u8).write_bytes(0, bytes as usize),
-                Device::Cuda(ordinal) => Gpu::get(ordinal)?.zero(start, bytes, self.call.stream())?,
-            }
-        }
-        self.copies.insert(buffer, (start, lent));
+        unsafe { self.call.zero(copy.address, span(tensor)) }?;
+        self.copies.insert(buffer, copy);
         Ok(())
     }
 
     fn reset(&self, buffer: Buffer) -> Result<()> {
-        let tensor = &self.call.tensors[buffer.index()];
-        // On the CPU, the gaps between a tensor's runs may belong to another borrow.
-        let (offsets, length) =
-            if tensor.device == Device::Cpu { runs(tensor) } else { (vec![0], span(tensor)) };
-        for offset in offsets {
-            let (to, from) = (self.copies[&buffer].0 + offset, tensor.address + offset);
-            // SAFETY: the call has borrowed the tensor, and its copy is laid out alike.
-            unsafe {
-                match tensor.device {
-                    Device::Cpu => (to as *mut u8).copy_from(from as *const u8, length as usize),
-                    Device::Cuda(ordinal) => Gpu::get(ordinal)?.copy(to, from, length, self.call.stream())?,
-                }
-            }
-        }
-        Ok(())
+        // SAFETY: the call has borrowed the tensor, and its copy is laid out alike.
+        unsafe { self.call.copy_elements(self.copies[&buffer].address, &self.call.tensors[buffer.index()]) }
     }
 
     /// Each copy as one row.
     fn results(&self) -> Vec<TensorArgument> {
-        let row = |(buffer, &(address, _)): (&Buffer, &(u64, Lent))| {
+        let row = |(buffer, &Lent { address, .. }): (&Buffer, &Lent)| {
             let tensor = &self.call.tensors[buffer.index()];
             let elements = (span(tensor) / u64::from(tensor.dtype.bytes())) as i64;
             TensorArgument { address, sizes: vec![elements].into(), strides: vec![1].into(), ..*tensor }
         };
         self.copies.iter().map(row).collect()
     }
-}
-
-/// A tensor's memory as runs of equal length: their offsets and that length, in bytes.
-fn runs(tensor: &TensorArgument) -> (Vec<u64>, u64) {
-    let mut dims: Vec<_> =
-        tensor.strides.iter().zip(&tensor.sizes).map(|(&a, &b)| (a as u64, b as u64)).collect();
-    dims.sort_unstable();
-    let element = u64::from(tensor.dtype.bytes());
-    let (mut starts, mut length) = (vec![0], 1);
-    for (stride, size) in dims {
-        if stride == length {
-            length *= size;
-        } else {
-            starts = (0..size)
-                .flat_map(|at| starts.iter().map(move |start| start + at * stride * element))
-                .collect();
-        }
-    }
-    (starts, length * element)
 }
 
 // SAFETY: the call has borrowed its tensors, each written one has a copy, and a workspace is freed in the order of
@@ -149,8 +104,9 @@ unsafe impl Buffers for Private<'_, '_> {
 
     fn place(&self, buffers: &[Buffer], workspace_bytes: u64) -> Result<Vec<u64>> {
         self.workspace.replace(Lent::new(self.call, workspace_bytes)?);
-        let start =
-            |it: &Buffer| self.copies.get(it).map_or(self.call.tensors[it.index()].address, |copy| copy.0);
+        let start = |it: &Buffer| {
+            self.copies.get(it).map_or(self.call.tensors[it.index()].address, |copy| copy.address)
+        };
         Ok(buffers.iter().map(start).chain([self.workspace.borrow().address]).collect())
     }
 

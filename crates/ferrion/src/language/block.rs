@@ -153,6 +153,12 @@ impl Block {
         build(&[self], |builder, operands| Ok(builder.to(operands[0], dtype)))
     }
 
+    /// The same numbers, through which no gradient passes.
+    #[track_caller]
+    pub fn detach(self) -> Block {
+        self.map(|builder, block| Ok(builder.detach(block)))
+    }
+
     /// `on_true` where this block of booleans holds, and `on_false` elsewhere.
     #[track_caller]
     pub fn select(self, on_true: impl Into<Block>, on_false: impl Into<Block>) -> Block {

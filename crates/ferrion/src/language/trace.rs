@@ -4,6 +4,7 @@
 use crate::arguments::Call;
 use ferrion_ir::builder::{Builder, Operand, Options};
 use ferrion_ir::{self as ir, DType, Error, ErrorKind, Location, Number, Result, Site, Size, TensorParam};
+use ferrion_opt::derive::as_judged;
 use ferrion_opt::legality::{Example, judge};
 use ferrion_runtime::TensorArgument;
 use std::cell::RefCell;
@@ -13,6 +14,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 /// One root loop, with the argument that each of its parameters takes.
 pub struct Root {
     pub kernel: Arc<ir::Kernel>,
+    /// The same with its composites, from which derivatives are made.
+    pub whole: Arc<ir::Kernel>,
     pub tensors: Vec<usize>,
     pub numbers: Vec<usize>,
 }
@@ -149,7 +152,8 @@ impl Trace {
     pub fn close_root(&mut self) -> Result<()> {
         let OpenRoot { builder, tensors, numbers, .. } =
             self.open.take().ok_or_else(|| Error::internal("no loop is open"))?;
-        let kernel = Arc::new(judge(builder.finish()?, &Example::new(&builder, Vec::new()))?.kernel);
+        let whole = builder.finish_whole()?;
+        let kernel = Arc::new(judge(whole.clone().expanded(), &Example::new(&builder, Vec::new()))?.kernel);
         if builder.pinned().next().is_some() || !builder.equated().is_empty() {
             return Err(Error::new(
                 ErrorKind::Unsupported,
@@ -159,6 +163,7 @@ impl Trace {
         }
         let tensors = tensors.into_iter().map(|(argument, _)| argument).collect();
         self.roots.push(Root {
+            whole: Arc::new(as_judged(&whole, &kernel)),
             kernel,
             tensors,
             numbers: numbers.into_iter().map(|(argument, _)| argument).collect(),
