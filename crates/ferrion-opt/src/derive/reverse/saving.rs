@@ -64,8 +64,8 @@ impl<'a> Saver<'a> {
             (self.is_open && value.index() < self.of.plain.values.len() && shape.elements(&pool) <= most)
                 .then_some(())
                 .ok_or(None)?;
-            let around = nest.rungs(nest.home(value)).iter().map(|rung| &nest.levels[rung.level]);
-            let turning = around.filter(|level| level.kind == Kind::For).next_back();
+            let mut around = nest.rungs(nest.home(value)).iter().map(|rung| &nest.levels[rung.level]);
+            let turning = around.rfind(|level| level.kind == Kind::For);
             let stash = Stash::new(nest, &mut pool, value, shape, None);
             turning
                 .into_iter()
