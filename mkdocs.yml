@@ -47,5 +47,6 @@ nav:
       - CHANGELOG.md
   - Working on Ferrion:
       - docs/architecture.md
+      - docs/derivatives.md
       - docs/testing.md
       - CONTRIBUTING.md
