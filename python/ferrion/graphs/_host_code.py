@@ -162,6 +162,7 @@ def _recorded(graph: Statements, call: Callable[..., Any], layouts: Any) -> _Rec
                 "to touch only its own tensors, and no Triton code",
             )
             require(step.trace.device in (None, graph.device), "one device")
+            require(not step.trace.kernel.checks_collisions, "no check of its scatter's indices")
     return _Recipe(recording, config)
 
 
