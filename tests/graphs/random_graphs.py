@@ -84,7 +84,8 @@ class Writer:
             lambda: f"{x}.select({dim}, {start})",
             lambda: f"{x}.chunk({factor}, {dim})[-1]",
             lambda: f"{x}.unsqueeze({dim}).expand({[*shape[:dim], 3, *shape[dim:]]})",
-            lambda: f"{x}.unfold({dim}, {start + 1}, 2)",
+            # PyTorch's own tracing gets a write through `unfold` wrong.
+            lambda: f"{x}.unfold({dim}, {start + 1}, 2)" + ".clone()" * self.mutates,
             lambda: f"{x}.flip({dims})",
             lambda: f"{x}.roll({start}, {dim})",
             lambda: f"{x}.repeat({[dice.randint(1, 2) for _ in shape]})",
@@ -106,7 +107,7 @@ class Writer:
             lambda: f"{x}[{at}{self.input([dice.choice(SIZES)], size)} - {dice.choice([0, size])}]",
             lambda: f"{x}.gather({dim}, {self.input([*shape[:dim], 3, *shape[dim + 1 :]], size)})",
             lambda: f"{x}.scatter_add({dim}, {self.input(shape, size)}, {x}.sin())",
-            lambda: f"{x}.slice_scatter({x}[{at}{start}:].cos(), {dim}, {start})",
+            lambda: f"{x}.clone().slice_scatter({x}[{at}{start}:].cos(), {dim}, {start})",
             lambda: f"{x} * torch.arange({shape[-1]}, device={x}.device).remainder(3)",
             lambda: f"({x} @ {self.input([shape[-1], dice.choice(SIZES)])}) * {shape[-1] ** -0.5:.2f}",
             lambda: (

@@ -119,6 +119,13 @@ def test_one_program_serves_changing_sizes(randn):
     check(layer, randn(700, 12), w, run=run)
 
 
+def test_a_computed_size_of_one_broadcasts(randn):
+    def scaled(x):
+        return x * x[3::2].cos(), x[3::2].sin()
+
+    check(scaled, randn(4), run=compiled(scaled, dynamic=True))
+
+
 def test_images_of_changing_sizes(randn):
     def layer(x, w):
         return F.max_pool2d(F.conv2d(x, w, padding=1).relu(), 2).mean((2, 3))

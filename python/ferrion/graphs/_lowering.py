@@ -156,6 +156,7 @@ def _promoted(a: Any, b: Any) -> Any:
 
 
 @_lowers(aten.clone, aten._to_copy, prims.convert_element_type, aten.lift_fresh_copy, prims.clone)
+@_lowers(prims.copy_strided)
 def _copy(graph: Statements, out: View, x: View | Number, *_: Any, **_options: Any) -> None:
     # A cast that the user wrote rounds. One that only ends a decomposition need not.
     graph.write(out, convert(x, out.dtype) if graph.origin.operator == "aten._to_copy" else x)

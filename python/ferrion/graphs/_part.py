@@ -10,6 +10,7 @@ import torch
 from torch.fx.node import map_aggregate
 
 from .. import exc
+from .._integers import example
 from .._record.recording import Expr
 from ..ops._declined import Declined, require
 from ._decompositions import decompositions
@@ -104,7 +105,7 @@ def write(
     writer, remaining = _Writer(graph, own), iter(alignments)
     for each in part.inputs:
         if isinstance(each, Layout):
-            sizes, strides = writer.resolve((each.sizes, each.strides))
+            sizes, strides, _ = writer.placed(each)
             writer.values.append(graph.given(each.dtype, sizes, strides, next(remaining)))
         else:
             writer.values.append(Number(recorder.variable("number", _NUMBER_DTYPES[each]), each))
@@ -165,6 +166,11 @@ class _Writer:
             return self._adopted[value.expr]
         return value
 
+    def placed(self, layout: Layout) -> tuple[Any, Any, Any]:
+        """Its sizes, strides and offset. A size that is 1 for now may broadcast, so it is compiled in."""
+        _, sizes, strides, offset = self.resolve(layout)
+        return tuple(int(size) if example(size) == 1 else size for size in sizes), strides, offset
+
     def result_of(self, call: Call) -> Any:
         graph, args = self._graph, self.resolve(call.args)
         if call.target is operator.getitem:
@@ -186,7 +192,7 @@ class _Writer:
         )
 
     def _new(self, layout: Layout) -> View:
-        _, sizes, strides, _ = self.resolve(layout)
+        sizes, strides, _ = self.placed(layout)
         repeats = any(
             isinstance(stride, int) and not stride and not is_one(size)
             for size, stride in zip(sizes, strides, strict=True)
@@ -197,7 +203,7 @@ class _Writer:
 
     def _view(self, source: View, call: Call, layout: Layout) -> View:
         assert call.base
-        _, sizes, strides, offset = self.resolve(layout)
+        sizes, strides, offset = self.placed(layout)
         start = offset - self.resolve(call.base.offset)
         if call.target is torch.ops.aten.as_strided.default:
             is_inside = start >= 0 and start + span(sizes, strides) <= span(source.sizes, source.strides)
