@@ -235,6 +235,11 @@ def test_what_a_graph_would_get_wrong_is_refused(device):
         for tile in hl.tile(x.size(0)):
             x[tile] = table[tile]
 
+    with pytest.raises(RuntimeError, match="captures the tensor `table`"):
+        whole(lambda x: look_up(x))(torch.ones(37, device=device))
+
+
+def test_a_gradient_through_host_code_alone(device):
     @kernel
     def plus_on_host(x):
         out = torch.empty_like(x)
@@ -242,11 +247,9 @@ def test_what_a_graph_would_get_wrong_is_refused(device):
             out[tile] = 1
         return out + x
 
-    x = torch.ones(37, device=device)
-    with pytest.raises(RuntimeError, match="captures the tensor `table`"):
-        whole(lambda x: look_up(x))(x)
-    with pytest.raises(RuntimeError, match="requires a gradient"):
-        whole(lambda x: plus_on_host(x))(x.requires_grad_())
+    x, given = torch.ones(37, device=device, requires_grad=True), torch.randn(37, device=device)
+    result = whole(lambda x: plus_on_host(x))(x)
+    assert_close((result, *torch.autograd.grad(result, x, given)), (x + 1, given))
 
 
 class Model(torch.nn.Module):

@@ -6,7 +6,7 @@ from pathlib import Path
 import ferrion
 
 PACKAGE = Path(ferrion.__file__).parent
-FOREIGN = {"_base", "_make", "_attributes", "_schema"}
+FOREIGN = {"_base", "_version", "_make", "_attributes", "_schema"}
 """Members of tensors, named tuples, syntax nodes and overloads, whose names happen to be ours too."""
 
 
