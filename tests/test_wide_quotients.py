@@ -29,3 +29,20 @@ def test_helions_decorator_has_it_on_even_through_a_settings_object(device):
     for settings in [{}, helion.Settings().to_dict()]:
         got = helion.kernel(**settings | {"autotune_effort": "none"})(scales)(x)
         torch.testing.assert_close(got[0], x.float() / 448)
+
+
+def test_a_quotient_keeps_its_digits_through_a_branch(device):
+    @ferrion.kernel(autotune_effort="none", wide_quotients=True)
+    def group_scales(x, limit, as_powers):
+        out = torch.empty(x.size(0), device=x.device)
+        for t in hl.tile(x.size(0)):
+            scale = x[t, :].abs().amax(-1).clamp(min=1e-10) / limit
+            if as_powers:
+                scale = torch.exp2(torch.ceil(torch.log2(scale)))
+            out[t] = scale
+        return out
+
+    x = torch.randn(37, 5, device=device).bfloat16()
+    expected = x.float().abs().amax(-1) / 448
+    torch.testing.assert_close(group_scales(x, 448.0, False), expected)
+    torch.testing.assert_close(group_scales(x, 448.0, True), expected.log2().ceil().exp2())

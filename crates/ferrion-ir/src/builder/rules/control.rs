@@ -363,6 +363,12 @@ impl Builder {
         let types: Vec<Type> =
             differing.iter().map(|&at| self.merged_type(then[at], otherwise[at])).collect();
 
+        // A wide quotient keeps its digits through the branch, as one more value.
+        let is_wide = |operand: Operand| operand.value().is_some_and(|it| self.unrounded.contains_key(&it));
+        let wide: Vec<usize> = (0..differing.len())
+            .filter(|&n| is_wide(then[differing[n]]) || is_wide(otherwise[differing[n]]))
+            .collect();
+
         let regions = [then_region, scope.region];
         let mut arms = [Vec::new(), Vec::new()];
         for ((region, operands), blocks) in regions.into_iter().zip([then, otherwise]).zip(&mut arms) {
@@ -374,11 +380,19 @@ impl Builder {
                     block.ok_or_else(|| self.arms_differ(then[at], otherwise[at], &label(names, at)))?;
                 blocks.push((block.value, self.conjunction(&self.padding(block), &ty.axes)));
             }
+            for &n in &wide {
+                let digits = self.cast(blocks[n].0, DType::F32);
+                blocks.push((digits, None));
+            }
             self.close(Vec::new())?;
         }
 
         let mut results = then.to_vec();
-        for (&at, block) in differing.iter().zip(self.join_arms(condition, regions, &arms)?) {
+        let joined = self.join_arms(condition, regions, &arms)?;
+        for (&n, digits) in wide.iter().zip(&joined[differing.len()..]) {
+            self.unrounded.insert(joined[n].value, digits.value);
+        }
+        for (&at, block) in differing.iter().zip(joined) {
             let weak = then[at].block().or(otherwise[at].block()).is_none();
             results[at] = if weak { Operand::Scalar(block.value) } else { block.into() };
         }
