@@ -26,7 +26,7 @@ def test_it_says_which_fast_paths_a_line_took_and_why_it_missed_others():
     assert re.search(r"\d+ threads and \d+ bytes of shared memory", aligned)
     assert re.search(r"[1-9]\d* registers", aligned)
     assert re.search("took .*TMA", remarks_under("total = hl.dot", aligned))
-    assert re.search("missed .*not fetched ahead", remarks_under("total = hl.dot", ragged))
+    assert re.search("missed .*fetched ahead through registers", remarks_under("total = hl.dot", ragged))
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,9 @@ def test_it_runs_nothing_and_finds_an_earlier_tuning(device, empty_cache, native
     assert "untuned" in explained()
     tuned = explained(tune=True)
     assert "tuned now" in tuned
-    assert explained() == tuned.replace("tuned now", "tuned earlier")
+    report, measured, _ = tuned.partition("\n\nMeasured: ")
+    assert measured
+    assert explained() == report.replace("tuned now", "tuned earlier")
 
 
 def test_the_command_shows_the_ir_the_source_and_the_configs(device, tmp_path, capsys):
