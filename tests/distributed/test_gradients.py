@@ -115,6 +115,14 @@ def test_against_one_process(r, name):
     check(r, name, order=1 if "attention" in name else 2)
 
 
+@on_ranks(2)
+def test_later_ranks_keys_keep_their_precision_in_float16(r):
+    """All weights are equal, and the ranks' values cancel."""
+    k = torch.zeros(1, 1, 3000, 8, dtype=torch.float16, device=DEVICE)
+    out = collectives.ring_attention(k[:, :, :5], k, k + 1000 * (-1) ** r.rank, r.group)
+    assert out.abs().max() < 1e-2
+
+
 @on_ranks(3)
 def test_overlapped_products(r):
     with overlapping_products():

@@ -51,8 +51,9 @@ def attend(
     hl.specialize((q.size(3), v.size(3)))
     for batches, heads, rows in hl.tile(lse.size(), block_size=[1, 1, None]):
         batch, head = batches.begin, heads.begin
-        queries, mixed, peak = q[batch, head, rows, :], out[batch, head, rows, :], lse[batch, head, rows]
-        total = torch.ones_like(peak)
+        # Afresh: beside a long sequence's divisor, the weights would be too small for float16.
+        queries, mixed = q[batch, head, rows, :], torch.zeros_like(out[batch, head, rows, :])
+        peak, total = hl.full([rows], -math.inf, lse.dtype), hl.zeros([rows], lse.dtype)
         for columns in hl.tile(rows.end if is_causal else k.size(2)):
             scores = _scores(queries, k[batch, head // sharing, columns, :], rows, columns, scale, is_causal)
             higher = torch.maximum(peak, scores.amax(1))
@@ -61,8 +62,11 @@ def attend(
                 weights.to(v.dtype), v[batch, head // sharing, columns, :], acc=mixed * decay[:, None]
             )
             peak, total = higher, total * decay + weights.sum(1)
-        out[batch, head, rows, :] = mixed / total[:, None]
-        lse[batch, head, rows] = peak + torch.log2(total)
+        before = lse[batch, head, rows]
+        after = torch.logaddexp2(before, peak + torch.log2(total))
+        kept = out[batch, head, rows, :] * torch.exp2(before - after)[:, None]
+        out[batch, head, rows, :] = kept + mixed * torch.exp2(peak - after)[:, None]
+        lse[batch, head, rows] = after
 
 
 def _slopes(
