@@ -141,6 +141,16 @@ def started_by_first_tile(x):
     return out
 
 
+def within_its_batch(x):
+    out = x.new_empty(x.size(0))
+    for i in hl.tile(x.size(0)):
+        total, start = hl.zeros([i]), i.begin // 32 * 32
+        for j in hl.tile(start, start + 32):
+            total = total + x[i, j].sum(1)
+        out[i] = total
+    return out
+
+
 def summed_in_halves(x):
     out = x.new_zeros(x.size(0))
     for i in hl.grid(x.size(0)):
@@ -174,6 +184,7 @@ RIGHT = {
     causal: lambda x: x.tril().sum(1),
     causal_by_skipping: lambda x: x.tril().sum(1),
     started_by_first_tile: lambda x: x.sum(1),
+    within_its_batch: lambda x: torch.cat([x[:32, :32].sum(1), x[32:, 32:].sum(1)]),
     summed_in_halves: lambda x: x.sum(1),
     scan_by_branches: lambda x: x.cumsum(1),
     scan_then_offset: lambda x: x.cumsum(1),

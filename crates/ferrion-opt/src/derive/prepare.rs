@@ -142,7 +142,9 @@ pub fn prepare(whole: &Kernel) -> Prepared {
             |inner: &Inst| whole.insts[*inner].results.iter().all(|&it| whole.dtype(it).is_float());
         let formula = whole.walk(*body).into_iter().filter(is_float);
         edits.extend(formula.filter_map(|inner| Some((inner, edit_in(name, &whole.insts[inner].op)?))));
-        if let [(_, Argument::One(Input::Operand { value, .. }))] = arguments[..] {
+        if let [(_, Argument::One(Input::Operand { value, .. }))]
+        | [(_, Argument::One(Input::Operand { value, .. })), (_, Argument::None)] = arguments[..]
+        {
             slopes
                 .extend(slope_of(name).filter(|_| whole.dtype(value).is_float()).map(|slope| (inst, slope)));
         }

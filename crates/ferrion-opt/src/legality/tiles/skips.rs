@@ -104,6 +104,8 @@ impl Walk<'_> {
                 (on.has(BOUND)
                     && on.is_only(BOUND | ID | SIZE)
                     && !is_own
+                    && !self.is_rounded(begin, tile)
+                    && !self.is_rounded(end, tile)
                     && (!slides || self.of.length_of(step).is_some()))
                 .then_some(body)
             }
@@ -160,6 +162,16 @@ impl Walk<'_> {
             }
         };
         !kernel.dtype(value).is_float() || self.of.order.iter().any(by)
+    }
+
+    /// Whether a number follows the tile's bounds through a division, as the start of the tile's batch does. All
+    /// the lanes of a tile may then agree on it.
+    fn is_rounded(&self, value: Value, tile: Symbol) -> bool {
+        use BinaryOp::{Div, FloorDiv, Mod, Rem, Shr};
+        match self.of.kernel.op(value).filter(|_| self.get(value, tile).has(BOUND)) {
+            Some(Op::Binary(Div | FloorDiv | Mod | Rem | Shr, ..)) => true,
+            op => op.is_some_and(|op| op.operands().into_iter().any(|it| self.is_rounded(it, tile))),
+        }
     }
 
     fn is_inside(&self, region: Region, body: Region) -> bool {
