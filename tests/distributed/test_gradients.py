@@ -95,7 +95,10 @@ CASES = {
 def check(r, name, transform=lambda call: call, order=1):
     """The loss is the sum of all ranks' losses."""
     shapes, call, reference = CASES[name]
-    everyones = [r.each(*shape, seed=seed).requires_grad_() for seed, shape in enumerate(shapes)]
+    everyones = [r.each(*shape, seed=seed) for seed, shape in enumerate(shapes)]
+    for vector in everyones[1:] if name == "all_reduce_bias_rmsnorm" else ():
+        vector[1:] = vector[0]
+    everyones = [each.requires_grad_() for each in everyones]
     own = [each[r.rank].detach().clone().requires_grad_() for each in everyones]
     got, want = [transform(call)(r, *own)], [reference(r.size, *everyones)]
     for left in reversed(range(order + 1)):

@@ -331,7 +331,9 @@ def test_emitted_orderings(r):
     buffer = r.share(torch.zeros(10, 50))
     pads = symm_mem.rendezvous(buffer, r.group).signal_pad_ptrs_dev
     arguments = (torch.ones_like(buffer), buffer, pads, r.rank, r.size, r.name)
-    (cuda,) = _debug.code(normalised_sum, arguments, target="sm_90")
+    # A kernel that starts early takes no memory as read-only.
+    config = {"block_sizes": [4], "reduction_loops": [16], "gpu_early_start": 0}
+    (cuda,) = _debug.code(normalised_sum, arguments, config, target="sm_90")
     body = cuda.source[cuda.source.index("__global__") :]
     calls = [line.split("atomic_")[1].split("(")[0] for line in body.splitlines() if "= atomic_" in line]
     assert [call for call in calls if "i32" in call] == [
@@ -341,7 +343,7 @@ def test_emitted_orderings(r):
     assert "atom.release.sys.global.cas" in cuda.source and "atom.acquire.sys.global.exch" in cuda.source
     assert ".gpu" not in cuda.source and cuda.cubin
     read_only = [line for line in body.splitlines() if "load_nc" in line or "load_global_nc" in line]
-    assert read_only and not any("buffer" in line for line in read_only)
+    assert read_only and not any("buffer" in line for line in read_only), read_only
     if DEVICE == "cpu":
         (c,) = _debug.code(normalised_sum, arguments)
         assert [c.source.count(order) for order in ("__ATOMIC_RELEASE", "__ATOMIC_ACQUIRE")] == [2, 1]

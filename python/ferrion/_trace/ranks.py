@@ -246,8 +246,9 @@ class Ranks:
 
     def epochs(self) -> tuple[HostTensor, Any]:
         """The group's own pad as 64-bit words, and its address."""
-        if not can_exchange(self.link.control.handle.device, self.link.group):
-            raise self.link.group.out_of_reach(self.link.control.handle.device)
+        device = self.link.control.handle.device
+        if device.type == "cuda" and not can_exchange(device, self.link.group):
+            raise self.link.group.out_of_reach(device)
         words = self._tensor("epochs", self._linked("control", "epochs"))
         return words, self._scalar("epochs_address", self._linked("handles", 0, "signal_pad_ptrs", self.rank))
 

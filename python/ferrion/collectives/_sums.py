@@ -253,7 +253,9 @@ def all_reduce_bias_rmsnorm(
     algorithm: str = "auto",
     workspace: Workspace = None,
 ) -> torch.Tensor:
-    """`rms_norm(all_reduce(x) + bias) * weight` over the last dimension. The workspace is as large as `x`."""
+    """`rms_norm(all_reduce(x) + bias) * weight` over the last dimension. All ranks have the same `bias` and
+    `weight`, since one may normalise a row for all. The workspace is as large as `x`.
+    """
     check_algorithm(algorithm, SUMS)
     if not x.is_floating_point():
         raise exc.InvalidAPIUsage(f"the norm takes floats, not {x.dtype}")
