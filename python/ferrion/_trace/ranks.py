@@ -353,7 +353,8 @@ class Ranks:
         waited = now - since
         tries_again = is_late & (waited < self._timeout)
         with when(~tries_again & ((code != 0) | (fault != 0))):
-            self._give_up(code)
+            # A wait that a fault has ended is not late, and must not overtake that fault's news.
+            self._give_up(torch.where(fault == 0, code, 0))
         builder().end_loop([unwrap(each) for each in (tries_again, turn + 1, since, waited, *state)], [])
 
 
