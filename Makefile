@@ -33,7 +33,7 @@ lint: setup
 	$(BIN)/lint-imports --no-cache
 
 test-rust: $(VENV)/.tools
-	cargo test --locked --profile quick --workspace --exclude ferrion-py
+	cargo test --locked --workspace --exclude ferrion-py
 
 test-python: setup
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup
