@@ -19,7 +19,7 @@ demo: setup
 # The manual as a site, in target/site.
 manual: $(VENV)/.tools
 	rm -rf target/manual && mkdir -p target/manual
-	cp -r README.md CHANGELOG.md CONTRIBUTING.md LICENSE docs examples target/manual
+	cp -r README.md CHANGELOG.md CONTRIBUTING.md LICENSE benchmarks docs examples target/manual
 	$(BIN)/mkdocs build
 
 test: lint manual test-rust test-python test-engines
