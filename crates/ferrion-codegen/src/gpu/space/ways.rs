@@ -177,9 +177,10 @@ fn ways(profile: &Profile, target: &Target, fills_registers: bool) -> Vec<Way> {
             };
             for blocks in [1, 2].into_iter().filter(|_| warps <= 16) {
                 let stages = stages_in(blocks, profile.streamed_bytes, most.min(profile.turns.max(2.0)));
-                // Two blocks of two stages each wait for their loads at once, and took a quarter longer than one.
+                // Under TMA, two blocks of two stages each wait for their loads at once, and take a quarter longer.
                 if blocks > 1
                     && stages < 3
+                    && target.has(Feature::Tma)
                     && profile.has_dots()
                     && !profile.chains_dots
                     && profile.turns > 4.0
