@@ -328,6 +328,11 @@ impl<'a> Judge<'a> {
         if !on.has(!(HARMLESS | UNEVEN)) {
             return;
         }
+        if on.has(OVERRUN) {
+            // Only in tiles of one lane does each lane meet the limit itself.
+            let single = self.sizes(tile, |size| size == 1);
+            return self.add(tile, [any.unwrap_or(single.clone()), single], error);
+        }
         // Bounds alone are right where a tile lies within what they name, such as one row or one page.
         let is_bounds = !on.has(!(HARMLESS | UNEVEN | BOUND | ID | PLACE)) && on.has(BOUND);
         let within = self.sizes(tile, |size| is_bounds && size <= on.grain);
@@ -392,6 +397,15 @@ fn words(on: Dependence) -> (&'static str, &'static str) {
             "this loop runs up to a bound of a tile for all the tile's lanes alike",
             "Mask each lane's own turns, as with `torch.where(i.index[:, None] >= j.index[None, :], ...)`, or fix the \
              size with `block_size=`.",
+        ),
+        _ if on.has(OVERRUN) => (
+            "this takes whole tiles up to a limit that may lie inside one",
+            "Mask the lanes past it, as with `t.index < limit`, loop over `hl.tile(limit)`, or fix the size with \
+             `block_size=`.",
+        ),
+        _ if on.has(SWAYED) => (
+            "this tests a whole tile's data, and that decides what becomes of each lane",
+            "Choose for each lane with `torch.where` or a mask, or fix the size with `block_size=`.",
         ),
         _ if on.has(HALVED) => (
             "this cuts each tile into parts, and treats them differently",

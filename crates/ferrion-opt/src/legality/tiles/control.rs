@@ -5,7 +5,7 @@ use super::marks::*;
 use super::writes::unmerged;
 use crate::analysis::{Merge, Merges};
 use crate::legality::extent::is_one_tile;
-use ferrion_ir::{BinaryOp, Inst, Loc, Op, Region, Symbol, UnaryOp, Value};
+use ferrion_ir::{BinaryOp, Inst, Loc, Op, Region, Symbol, Value};
 use std::collections::BTreeMap;
 
 /// What a `for` loop is to a tile.
@@ -28,28 +28,6 @@ impl Walk<'_> {
         self.steering.extend(&tiles);
         regions.iter().for_each(|&region| self.region(region));
         self.steering.truncate(outer);
-    }
-
-    /// Whether `condition` compares floats with a threshold. Tests against 0 or an infinity are ways to skip a tile
-    /// that cannot matter.
-    fn is_threshold(&self, condition: Value) -> bool {
-        let (a, b) = match self.of.kernel.op(condition) {
-            Some(&Op::Compare(_, a, b)) => (a, b),
-            Some(&Op::Unary(UnaryOp::Not, test)) => return self.is_threshold(test),
-            Some(&Op::Binary(BinaryOp::Xor, test, flip)) => {
-                return self.constant(flip).is_some() && self.is_threshold(test);
-            }
-            _ => return false,
-        };
-        let skips =
-            [a, b].into_iter().filter_map(|side| self.constant(side)).any(|it| it == 0.0 || it.is_infinite());
-        self.of.kernel.dtype(a).is_float() && !skips
-    }
-
-    /// Whether it does so with what a tile has reduced. A test against what earlier tiles have left skips tiles too.
-    fn is_verdict(&self, condition: Value) -> bool {
-        self.is_threshold(condition)
-            && self.values[condition].iter().all(|(_, on)| on.is_only(REDUCED | WALKS))
     }
 
     pub(super) fn branch(&mut self, results: &[Value], condition: Value, arms: [Region; 2]) {
@@ -168,8 +146,7 @@ impl Walk<'_> {
                 let (start, last) = (self.operand(inits[slot], tile), self.get(region.yields[slot], tile));
                 let after = match role {
                     Role::Tiles
-                        if !last.has(MIXED | TRUSTED) && self.lacks_rescaling(body, &merges, slot)
-                            || self.is_cut_short(body, slot, tile) =>
+                        if !last.has(MIXED | TRUSTED) && self.lacks_rescaling(body, &merges, slot) =>
                     {
                         Dependence { origin: Some(line), ..Dependence::of(REDUCED) }
                     }
@@ -188,28 +165,25 @@ impl Walk<'_> {
                 self.set(result, tile, after);
             }
         }
+        for (&tile, _) in roles.iter().filter(|(_, role)| **role == Role::Tiles) {
+            self.end_early(body, results, tile);
+        }
     }
 
-    /// Whether `slot` adds up whole tiles until a `break` that tests their data against a threshold. Where that sum
-    /// stops depends on where tiles end. A `break` is a branch around the body, on a flag that the loop carries.
-    fn is_cut_short(&self, body: Region, slot: usize, tile: Symbol) -> bool {
-        let (kernel, region) = (self.of.kernel, &self.of.kernel.regions[body]);
-        let has_data = |value: Value| self.get(value, tile).has(REDUCED);
-        let stops = |&flag: &Value| has_data(flag) && self.is_threshold(flag);
-        let is_whole = |term: Value| has_data(term) && self.get(term, tile).part == Part::By(BinaryOp::Add);
-        let adds = |&inst: &Inst| match kernel.insts[inst].op {
-            Op::Binary(BinaryOp::Add, a, b) => {
-                [(a, b), (b, a)].iter().any(|&(sum, term)| sum == region.params[slot + 1] && is_whole(term))
+    /// Has what the turns before a `break` write, or add up, depend on where that ends the loop.
+    fn end_early(&mut self, body: Region, results: &[Value], tile: Symbol) {
+        let kernel = self.of.kernel;
+        let Some((work, on, has_lanes)) = self.cut_short(body, tile) else { return };
+        for (&result, &sum) in results.iter().zip(&kernel.regions[body].params[1..]) {
+            if self.adds_tiles(work, sum, tile) {
+                self.set(result, tile, on);
             }
-            Op::Dot { acc, .. } => acc == region.params[slot + 1],
-            _ => false,
-        };
-        region.insts.iter().any(|&inst| match kernel.insts[inst].op {
-            Op::If { condition, then, .. } if region.params.contains(&condition) => {
-                kernel.regions[then].yields.iter().any(stops) && kernel.walk(then).iter().any(adds)
+        }
+        for write in kernel.walk(work) {
+            if has_lanes && self.writes_its_share(write, tile) {
+                self.findings.writes.insert((write, tile), on);
             }
-            _ => false,
-        })
+        }
     }
 
     /// Whether `slot` only adds up terms that read a running extremum, and never amends the earlier ones.
@@ -241,6 +215,8 @@ impl Walk<'_> {
     ) -> Dependence {
         let is_int = self.of.kernel.dtype(result).is_int();
         let left = match *merge {
+            _ if last.has(SWAYED) => last.without(!SWAYED),
+            _ if last.has(OVERRUN) => last.without(!(OVERRUN | BOUND)),
             _ if last.has(TRUSTED) => return NONE,
             Merge::Fold(op) if self.has_axis(result, tile) => {
                 unmerged(last, op).with(LANES).merging(Part::By(op))

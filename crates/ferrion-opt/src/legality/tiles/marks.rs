@@ -45,6 +45,10 @@ pub const TRUSTED: Marks = 1 << 15;
 pub const UNMASKED: Marks = 1 << 16;
 /// Lanes were treated by which part of the tile they are in.
 pub const HALVED: Marks = 1 << 17;
+/// A test of the whole tile's data decided what became of each lane.
+pub const SWAYED: Marks = 1 << 18;
+/// Whole tiles were taken up to a limit that may lie inside one.
+pub const OVERRUN: Marks = 1 << 19;
 
 pub const HARMLESS: Marks = WALKS | RECALLED;
 

@@ -7,6 +7,7 @@ mod halves;
 pub mod marks;
 mod skips;
 mod values;
+mod verdicts;
 mod writes;
 
 use super::{Subject, tuned_symbols};
@@ -139,14 +140,16 @@ impl Walk<'_> {
                 Op::While { ref inits, condition, body } => self.open_loop(results, inits, [condition, body]),
                 Op::If { condition, then, otherwise } => {
                     let (outer, origin) = (self.pickings.len(), Some(kernel.insts[inst].loc));
-                    let picking =
-                        |tile| Some((tile, Dependence { origin, ..self.picking(condition, tile)? }));
+                    let arms = [then, otherwise];
+                    let swaying = |tile| self.sways(condition, &arms, tile).then(|| Dependence::of(SWAYED));
+                    let picking = |tile| self.picking(condition, &arms, tile).or_else(|| swaying(tile));
+                    let picking = |tile| Some((tile, Dependence { origin, ..picking(tile)? }));
                     self.pickings
                         .extend(Vec::from_iter(self.tiles_in([condition]).into_iter().filter_map(picking)));
-                    self.branch(results, condition, [then, otherwise]);
+                    self.branch(results, condition, arms);
                     for (tile, picking) in self.pickings.split_off(outer) {
                         for (slot, &result) in results.iter().enumerate() {
-                            let yields = [then, otherwise].map(|arm| kernel.regions[arm].yields[slot]);
+                            let yields = arms.map(|arm| kernel.regions[arm].yields[slot]);
                             self.picked(yields, tile, picking)
                                 .into_iter()
                                 .for_each(|on| self.set(result, tile, on));

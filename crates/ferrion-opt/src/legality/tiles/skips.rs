@@ -3,7 +3,9 @@
 
 use super::Walk;
 use super::marks::*;
-use ferrion_ir::{BinaryOp, CompareOp, DType, Definition, Inst, Op, Region, Symbol, UnaryOp, Value};
+use ferrion_ir::{
+    BinaryOp, CompareOp, DType, Definition, Inst, InstData, Op, Region, Symbol, UnaryOp, Value,
+};
 use std::collections::{BTreeSet, HashSet};
 
 impl Walk<'_> {
@@ -47,12 +49,12 @@ impl Walk<'_> {
     }
 
     /// How `condition` picks tiles by their number or their place, if no mask can do the same to their lanes.
-    pub(super) fn picking(&self, condition: Value, tile: Symbol) -> Option<Dependence> {
+    pub(super) fn picking(&self, condition: Value, arms: &[Region], tile: Symbol) -> Option<Dependence> {
         let (bound, other) = match *self.of.kernel.op(condition)? {
             Op::Binary(BinaryOp::And | BinaryOp::Or | BinaryOp::Xor, a, b) => {
-                return self.picking(a, tile).or_else(|| self.picking(b, tile));
+                return self.picking(a, arms, tile).or_else(|| self.picking(b, arms, tile));
             }
-            Op::Unary(UnaryOp::Not, a) => return self.picking(a, tile),
+            Op::Unary(UnaryOp::Not, a) => return self.picking(a, arms, tile),
             Op::Cast(a) => (a, Some(0.0)),
             Op::Compare(_, a, b) if self.get(a, tile).has(BOUND) => (a, self.operand(b, tile).constant),
             Op::Compare(_, a, b) => (b, self.operand(a, tile).constant),
@@ -64,6 +66,9 @@ impl Walk<'_> {
             && self.get(size, tile).has(SIZE)
         {
             return None;
+        }
+        if other.is_none() && self.overruns(condition, arms, tile) {
+            return Some(Dependence::of(BOUND | OVERRUN));
         }
         // Any one of these signs alone is common in right kernels.
         let signs = [on.has(ID), other.is_some(), !self.tests_lanes(tile)];
@@ -83,14 +88,37 @@ impl Walk<'_> {
             .then_some(Dependence { grain: on.grain.max(cut), ..on })
     }
 
+    /// Whether `condition` holds a tile's bound against a limit that run time gives, and no lane is held against any.
+    fn overruns(&self, condition: Value, arms: &[Region], tile: Symbol) -> bool {
+        let kernel = self.of.kernel;
+        let Some(&Op::Compare(op, a, b)) = kernel.op(condition) else { return false };
+        let is_bound = |side: Value| self.get(side, tile).is_only(BOUND) && !self.is_rounded(side, tile);
+        let loads_mask = |inst: Inst| match kernel.insts[inst] {
+            InstData { op: Op::Load(_), ref results, .. } => {
+                self.has_axis(results[0], tile) && self.may_mask(results[0])
+            }
+            _ => false,
+        };
+        !matches!(op, CompareOp::Eq | CompareOp::Ne)
+            && [(a, b), (b, a)]
+                .iter()
+                .any(|&(bound, limit)| is_bound(bound) && !self.get(limit, tile).has(!RECALLED))
+            && !self.tests_lanes(tile)
+            && !arms.iter().flat_map(|&arm| kernel.walk(arm)).any(loads_mask)
+    }
+
     /// What a branch that picks tiles makes of the two values that its arms yield.
     pub(super) fn picked(&self, yields: [Value; 2], tile: Symbol, picking: Dependence) -> Option<Dependence> {
         let [a, b] = yields.map(|value| self.get(value, tile));
         let is_lanes = a.or(b).has(WALKS) && a.or(b).is_only(HARMLESS);
         let has_data = |on: Dependence| on.has(REDUCED) && !on.has(LENGTH | EDGE | PLACE | TRUSTED);
         let leaves_out = |a: Dependence, b: Dependence| has_data(a) && !b.has(REDUCED | TRUSTED);
-        (yields[0] != yields[1] && (is_lanes || leaves_out(a, b) || leaves_out(b, a)))
-            .then(|| a.or(b).or(picking))
+        // An extremum or a position may well be sought only in the tiles that can have it.
+        let counts = match picking.has(SWAYED) {
+            true => yields.iter().any(|&it| self.is_sum(it, tile)),
+            false => leaves_out(a, b) || leaves_out(b, a),
+        };
+        (yields[0] != yields[1] && (is_lanes || counts)).then(|| a.or(b).or(picking))
     }
 
     /// Whether the loop `inst` runs up to a bound of the tile, and nothing tells each lane where its own turns end.

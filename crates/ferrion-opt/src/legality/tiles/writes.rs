@@ -53,11 +53,8 @@ impl Walk<'_> {
             }
             _ => return,
         };
-        // Under a branch that picks tiles, only those write their lanes, or add their parts.
-        let written = data.op.operands().last().map_or(NONE, |&value| self.get(value, tile));
-        let is_lanes = place.has(WALKS) && !written.has(!HARMLESS);
-        let is_part = matches!(data.op, Op::Atomic { .. }) && written.is_only(REDUCED);
-        let picks = self.pickings.iter().filter(|(own, _)| *own == tile && (is_lanes || is_part));
+        // Under a branch that picks tiles, only those write their shares.
+        let picks = self.pickings.iter().filter(|(own, _)| *own == tile && self.writes_its_share(inst, tile));
         let found = picks.fold(found, |found, &(_, picking)| found.or(picking));
         // An earlier round over a loop may have known less.
         self.findings.writes.remove(&(inst, tile));
@@ -65,6 +62,17 @@ impl Walk<'_> {
             let origin = found.origin.or(Some(data.loc));
             self.findings.writes.insert((inst, tile), Dependence { origin, ..found });
         }
+    }
+
+    /// Whether `inst` writes the tile's lanes, or adds the tile's part to a total.
+    pub(super) fn writes_its_share(&self, inst: Inst, tile: Symbol) -> bool {
+        let (access, value, adds) = match self.of.kernel.insts[inst].op {
+            Op::Store(ref access, value) => (access, value, false),
+            Op::Atomic { ref access, value, op, .. } => (access, value, op == AtomicOp::Add),
+            _ => return false,
+        };
+        let written = self.get(value, tile);
+        self.place(access, tile).has(WALKS) && !written.has(!HARMLESS) || adds && written.is_only(REDUCED)
     }
 
     /// The operation and the term of `x[i] += term`.
@@ -90,7 +98,8 @@ fn folding(op: AtomicOp) -> Option<BinaryOp> {
 
 /// What is left of `value` when `op` joins its values over all tiles.
 pub(super) fn unmerged(value: Dependence, op: BinaryOp) -> Dependence {
-    let mut kept = POSITION | BOUND | ID | PLACE | COUNT | UNEVEN | LANES | UNMASKED | HALVED;
+    let mut kept =
+        POSITION | BOUND | ID | PLACE | COUNT | UNEVEN | LANES | UNMASKED | HALVED | SWAYED | OVERRUN;
     if !value.part.merges_by(op) || value.has(MIXED) && !value.has(REDUCED) {
         kept |= REDUCED | MIXED;
     }

@@ -1,0 +1,155 @@
+"""A branch or a `break` on a whole tile may save work, but the tile's size must not reach the result through it."""
+
+import ferrion
+import ferrion.language as hl
+import pytest
+import torch
+from ferrion import _debug, exc
+from support import DEVICE, check
+
+LENGTH, LIMIT = 70, 21
+
+
+@pytest.fixture(autouse=True)
+def interpreter():
+    with _debug.engine("interpreter" if DEVICE == "cpu" else "native"):
+        yield
+
+
+def mapped(x, keep, skips, function):
+    out = torch.zeros_like(x)
+    for t in hl.tile(x.size(0)):
+        if skips(x[t], keep[t]):
+            continue
+        out[t] = function(x[t], keep[t])
+    return out
+
+
+def summed(x, keep, skips, function):
+    out = x.new_empty([])
+    for _ in hl.grid(1):
+        total = hl.zeros([])
+        for t in hl.tile(x.size(0)):
+            if not skips(x[t], keep[t]):
+                total += function(x[t], keep[t]).sum()
+        out[()] = total
+    return out
+
+
+def added(x, keep, skips, function):
+    out = x.new_zeros(1)
+    for t in hl.tile(x.size(0)):
+        if not skips(x[t], keep[t]):
+            hl.atomic_add(out, [0], function(x[t], keep[t]).sum())
+    return out[0]
+
+
+def run(function, size, *args):
+    config = size and {"block_sizes": [size]}
+    return ferrion.kernel(function, config=config, autotune_effort="none")(*args)
+
+
+def operands():
+    x = torch.arange(LENGTH, device=DEVICE) // 20 * torch.randint(-3, 4, [LENGTH], device=DEVICE)
+    return x.float(), torch.arange(LENGTH, device=DEVICE) % 30 == 11
+
+
+SWAYED = {
+    "any": (lambda v, keep: (v > 4).any(), lambda v, keep: v),
+    "any_zero": (lambda v, keep: (v == 0).any(), lambda v, keep: v * v),
+    "not_any": (lambda v, keep: not (v > 4).any(), lambda v, keep: v * 2),
+    "all": (lambda v, keep: (v <= 0).all(), lambda v, keep: v + 1),
+    "count": (lambda v, keep: (v > 4).sum() == 0, lambda v, keep: v),
+    "greatest": (lambda v, keep: v.amax() < 4, lambda v, keep: v),
+    "unused_mask": (lambda v, keep: not keep.any(), lambda v, keep: v),
+    "gated_in_vain": (lambda v, keep: keep.any(), lambda v, keep: torch.where(keep, 0, v)),
+}
+SAVING = {
+    "where": (lambda v, keep: not keep.any(), lambda v, keep: torch.where(keep, v, 0)),
+    "product": (lambda v, keep: keep.sum() == 0, lambda v, keep: v * keep),
+    "threshold": (lambda v, keep: (v <= 4).all(), lambda v, keep: v.masked_fill(v <= 4, 0)),
+    "relu": (lambda v, keep: not (v > 0).any(), lambda v, keep: v.relu()),
+    "zeros": (lambda v, keep: (v == 0).all(), lambda v, keep: v * 3),
+    "magnitude": (lambda v, keep: v.abs().amax() == 0, lambda v, keep: v),
+}
+
+
+@pytest.mark.parametrize("loop", [mapped, summed, added])
+@pytest.mark.parametrize("name", [*SWAYED, *SAVING])
+def test_a_branch_on_a_tiles_data(loop, name):
+    skips, function = (SWAYED | SAVING)[name]
+    whole = function(*(given := operands())) * (not skips(*given))
+    check(run(loop, name in SAVING and 8 or None, *given, skips, function), whole if loop is mapped else whole.sum())
+    if name in SWAYED:
+        with pytest.raises(exc.TileDependence, match="block_size="):
+            run(loop, 8, *given, skips, function)
+
+
+def test_lanes_may_be_chosen_after_the_branch():
+    def squared_if_large(x):
+        out = torch.empty_like(x)
+        for t in hl.tile(x.size(0)):
+            square = x[t]
+            if (x[t] > 4).any():
+                square = x[t] * x[t]
+            out[t] = torch.where(x[t] > 4, square, x[t])
+        return out
+
+    x = operands()[0]
+    check(run(squared_if_large, 8, x), torch.where(x > 4, x * x, x))
+
+
+def until(x, limit, stops_before, stops_after, function):
+    total, out = x.new_empty([]), torch.zeros_like(x)
+    for _ in hl.grid(1):
+        running = hl.zeros([])
+        for t in hl.tile(x.size(0)):
+            if stops_before(t, x[t], limit[0]):
+                break
+            running += function(t, x[t], limit[0]).sum()
+            out[t] = function(t, x[t], limit[0])
+            if stops_after(t, x[t], limit[0]):
+                break
+        total[()] = running
+    return total, out
+
+
+def never(t, v, limit):
+    return False
+
+
+@pytest.mark.parametrize(
+    "stops", [(lambda t, v, n: t.begin >= n, never), (never, lambda t, v, n: t.end >= n)], ids=["before", "after"]
+)
+def test_a_break_at_a_loaded_limit(stops):
+    x, limit = operands()[0] + 1, torch.tensor([LIMIT], device=DEVICE)
+    kept = torch.cat([x[:LIMIT], x[LIMIT:] * 0])
+    masked, plain = lambda t, v, n: torch.where(t.index < n, v, 0), lambda t, v, n: v
+    for size, function in (8, masked), (None, plain), (1, plain):
+        total, out = run(until, size, x, limit, *stops, function)
+        check(total, kept.sum())
+        check(out, kept)
+    with pytest.raises(exc.TileDependence, match="limit"):
+        run(until, 8, x, limit, *stops, plain)
+
+
+def test_a_break_on_a_tiles_data():
+    given = operands()[0], torch.tensor([4], device=DEVICE), never, lambda t, v, n: (v > n).any()
+    check(run(until, None, *given, lambda t, v, n: v)[1], given[0])
+    with pytest.raises(exc.TileDependence, match="whole tile"):
+        run(until, 8, *given, lambda t, v, n: v)
+
+
+def test_a_search_may_skip_tiles():
+    def greatest(x):
+        out, flag = x.new_empty([]), x.new_zeros([])
+        for _ in hl.grid(1):
+            best = hl.zeros([])
+            for t in hl.tile(x.size(0)):
+                if (x[t] > 0).any():
+                    best, flag[()] = torch.maximum(best, x[t].amax()), 1
+            out[()] = best
+        return out + flag
+
+    x = operands()[0]
+    check(run(greatest, 8, x), x.amax() + 1)
