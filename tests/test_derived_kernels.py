@@ -209,6 +209,39 @@ def extrema_with_ties(x):
     return out
 
 
+def best_of_tiles(x, step, size: hl.constexpr):
+    out = x.new_empty(x.size(0))
+    for r in hl.tile(x.size(0)):
+        best = tied(x[r, 0]) * 2
+        for c in hl.tile(x.size(1), block_size=size):
+            best = step(best, tied(x[r, c]))
+        out[r] = best
+    return out
+
+
+EXTREMA = {
+    "where": lambda best, v: torch.where((top := v.amax(1)) > best, top, best),
+    "where_or_equal": lambda best, v: torch.where(best < (low := v.amin(1)), best, low),
+    "first": lambda best, v: torch.maximum(best, v.max(1).values),
+    "first_by_where": lambda best, v: torch.where((top := v.max(1).values) >= best, top, best),
+    "stack": lambda best, v: torch.stack([best, v.amax(1)]).amax(0),
+}
+
+
+@pytest.mark.parametrize("name", EXTREMA)
+@pytest.mark.parametrize("size", [4, 16])
+def test_no_block_size_decides_the_shares_of_a_tie(name, size, device, interpreter):
+    x, along = torch.randn(2, 9, 37, dtype=torch.float64, device=device)
+    step, is_tuned = EXTREMA[name], name == "stack"
+    kernel = ferrion.kernel(best_of_tiles, config={"block_sizes": [4, size][: 1 + is_tuned]})
+    kernel = functools.partial(kernel, step=step, size=None if is_tuned else size)
+    found = [
+        (gradients(function, [x.clone().requires_grad_()]), torch.func.jvp(function, (x,), (along,)))
+        for function in (kernel, lambda x: step(tied(x[:, 0]) * 2, tied(x)))
+    ]
+    torch.testing.assert_close(*found)
+
+
 def decay_until_large(row):
     total = row[0] * 0
     for at in range(row.size(0)):

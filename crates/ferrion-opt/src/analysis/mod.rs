@@ -8,5 +8,5 @@ mod uses;
 
 pub use affine::Affine;
 pub use indices::{ANY_MULTIPLE, DimFacts, Facts, Indices, lesser_of, size_multiple};
-pub use merges::{Merge, Merges, Rescaling};
+pub use merges::{Merge, Merges, Rescaling, extremum_of, replacement};
 pub use uses::{Uses, written_alias_sets};

@@ -16,7 +16,7 @@ use std::collections::HashMap;
 pub struct Folding {
     pub sums: Vec<usize>,
     pub rescaled: Vec<(usize, Rescaling)>,
-    /// `None` if it is written in some other way than `op(carried, term)`.
+    /// `None` if it is written in some other way than [`Running`] knows.
     pub extrema: Vec<(usize, Option<Running>)>,
 }
 

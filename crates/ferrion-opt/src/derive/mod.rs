@@ -280,8 +280,10 @@ impl Derivative {
         let Prepared { plain, source, grid, statistics } = prepare(whole);
         let mut activity = request.activity(&source);
         let foldings = foldings::find(&source, &plain.clone().expanded(), &mut activity);
-        let nest = Nest::of(with_fixed_sizes(source, &grid, &request.block_sizes)?, &grid, &HashMap::new());
         let (varied, checkpointed) = (activity.varied(), BTreeSet::new());
+        let mut source = with_fixed_sizes(source, &grid, &request.block_sizes)?;
+        ties::settle_tiles(&mut source, &varied, &|_, inst| foldings.contains_key(&inst));
+        let nest = Nest::of(source, &grid, &HashMap::new());
         let mut subject =
             Subject { request, plain, nest, activity, varied, foldings, statistics, checkpointed };
         let seeded = vec![true; subject.request.groups.len()];

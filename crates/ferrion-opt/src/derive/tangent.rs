@@ -6,7 +6,7 @@ use super::emit::{Block, Emitter, types, values, widened};
 use super::partials;
 use super::pool::{Pool, Role};
 use super::prepare::prepare;
-use super::ties::{Running, Ties, shares, tile_of};
+use super::ties::{Running, Ties, settle_tiles, tile_of};
 use super::{Request, Slot, Step, no_derivative, refusal, require_own_writes, with_fixed_sizes};
 use crate::analysis::Uses;
 use ferrion_ir::{Access, AtomicOp, BinaryOp, Combine, DType, Inst, Kernel, Op, Region, Result, Type, Value};
@@ -42,9 +42,13 @@ struct Forward<'e> {
 pub fn tangent(whole: &Kernel, request: &Request) -> Result<Step> {
     require_own_writes(whole)?;
     let prepared = prepare(whole);
-    let old = with_fixed_sizes(prepared.source, &prepared.grid, &request.block_sizes)?;
-    let (uses, e) = (Uses::of(&old), Emitter::new(&old));
+    let mut old = with_fixed_sizes(prepared.source, &prepared.grid, &request.block_sizes)?;
     let activity = request.activity(&old);
+    settle_tiles(&mut old, &activity.varied(), &|kernel, inst| {
+        let Op::For { ref inits, body, .. } = kernel.insts[inst].op else { return false };
+        (0..inits.len()).any(|slot| Running::of(kernel, &activity, body, slot).is_some())
+    });
+    let (uses, e) = (Uses::of(&old), Emitter::new(&old));
     let active = activity.active(&old, &|tensor| request.group_of(tensor).is_some());
     let mut copier = Copier::new(&old, &uses, &e, &Verbatim);
     copier.keeps_rules = true;
@@ -203,11 +207,11 @@ impl<'e> Forward<'e> {
     /// The tangent of `join`, if that joins a tile to an extremum.
     fn joined(&mut self, join: Value) -> Option<Block<'e>> {
         let (running, [start, before, after]) = *self.running.get(&join)?;
-        let joined = running.joined(&self.copier, self.copier.get(before));
+        let joined = running.joined(&self.copier, self.copier.get(before), self.part(before, Part::Count));
         let count = joined.tally(self.part(before, Part::Count), joined.best.like(1.0));
         let sum = joined.tally(self.part(before, Part::Sum), self.of(running.term));
         self.parts.extend([((after, Part::Count), count), ((after, Part::Sum), sum)]);
-        let [of_start, each] = shares(self.copier.get(start), joined.best, count);
+        let [of_start, each] = running.shares(self.copier.get(start), joined.best, count);
         Some((of_start * self.of(start)).masked([of_start.gt(0.0)]) + each * sum)
     }
 

@@ -2,14 +2,19 @@
 //!
 //! A loop over tiles must give what it would with one tile, `maximum(start, row.amax())`: the lanes of the whole
 //! row share evenly, and leave half to a start that ties with them. So each turn counts the lanes that it brings.
+//! After `row.max(1)`, the first of them gets all. A loop that is written in some other way gets tiles of a fixed
+//! size, so that no config decides the shares.
 
-use super::activity::Activity;
+use super::activity::{Activity, Marked};
 use super::copy::Copier;
 use super::emit::{Block, lanes};
-use ferrion_ir::{Axis, BinaryOp, Combine, Inst, Kernel, Op, Region, Value};
+use crate::analysis::{extremum_of, replacement};
+use ferrion_ir::{Axis, BinaryOp, Combine, CompareOp, Inst, Kernel, Op, Region, SymbolDef, Value};
 
 /// How many instructions may stand between a tile's extremum and the running one.
 const DEPTH: u32 = 4;
+/// The fixed tile of a loop with dots, which must fit wherever the forward does, and that of any other.
+const SETTLED_SIZES: [u64; 2] = [16, 128];
 
 /// The lanes that a reduction takes its result from.
 pub struct Ties<'e> {
@@ -23,13 +28,18 @@ pub struct Ties<'e> {
     pub count: Block<'e>,
 }
 
-/// An extremum that a loop carries. Each turn gives `join = op(carried, term)`, in the lanes of `mask`.
+/// An extremum that a loop carries. Each turn gives `join = op(carried, term)` or a `where` to that effect, in the
+/// lanes of `mask`.
 #[derive(Clone, Copy)]
 pub struct Running {
     op: BinaryOp,
     pub term: Value,
     pub join: Value,
     mask: Option<Value>,
+    /// The share of a start that ties with some lanes.
+    of_start: f64,
+    /// Whether the first lane that ties gets all.
+    pub is_first: bool,
 }
 
 /// What one turn does to a running extremum.
@@ -37,7 +47,7 @@ pub struct Joined<'e> {
     pub best: Block<'e>,
     /// Where the earlier turns' lanes still tie, and where this turn's do.
     keeps: Block<'e>,
-    hits: Block<'e>,
+    pub hits: Block<'e>,
     count: Block<'e>,
 }
 
@@ -58,10 +68,43 @@ pub fn reaches<'e>(value: Block<'e>, extremum: Block<'e>) -> Block<'e> {
     value.equals(extremum) | value.differs(value)
 }
 
-/// The share of a loop's start, and that of each of the `count` lanes of its turns that tie for `best`.
-pub fn shares<'e>(start: Block<'e>, best: Block<'e>, count: Block<'e>) -> [Block<'e>; 2] {
-    let of_start = count.like(0.5).or_else(count.gt(0.0), 1.0).masked([reaches(start, best)]);
-    [of_start, (1.0 - of_start) / count.max(1.0)]
+/// Fixes the tuned size of each loop that carries something made from an extremum of its tiles, unless it `is_shared`
+/// by the rules here.
+pub fn settle_tiles(kernel: &mut Kernel, varied: &Marked, is_shared: &dyn Fn(&Kernel, Inst) -> bool) {
+    for inst in kernel.walk(kernel.body) {
+        let (Some(tile @ Axis::Symbol(symbol)), &Op::For { body, .. }) =
+            (tile_of(kernel, inst), &kernel.insts[inst].op)
+        else {
+            continue;
+        };
+        let SymbolDef::Tuned { min, max, .. } = kernel.symbols[symbol] else { continue };
+        let ops = Vec::from_iter(kernel.walk(body).into_iter().map(|inner| &kernel.insts[inner].op));
+        let is_extremum = |op: &&Op| match **op {
+            Op::Reduce { ref inputs, dim, combine: Combine::Binary(BinaryOp::Max | BinaryOp::Min) } => {
+                varied[inputs[0]] && kernel.ty(inputs[0]).axes[dim] == tile
+            }
+            _ => false,
+        };
+        let carries = kernel.regions[body].params.iter().any(|&param| varied[param]);
+        if carries && ops.iter().any(is_extremum) && !is_shared(kernel, inst) {
+            let size = SETTLED_SIZES[usize::from(!ops.iter().any(|op| matches!(op, Op::Dot { .. })))];
+            kernel.symbols[symbol] = SymbolDef::Given(size.clamp(min, max));
+        }
+    }
+}
+
+/// Whether `value` is made from the first extremum of a row, as `prepare` respells that: a sum of one lane and -0s.
+fn takes_first(kernel: &Kernel, value: Value, depth: u32) -> bool {
+    match kernel.op(value).filter(|_| depth > 0) {
+        Some(Op::Reduce { inputs, combine: Combine::Binary(BinaryOp::Add), .. }) => {
+            let Some(&Op::Select { on_false, .. }) = kernel.op(inputs[0]) else { return false };
+            kernel.constant(on_false).is_some_and(|fill| fill.as_float().to_bits() == (-0f64).to_bits())
+        }
+        Some(op) if op.is_elementwise() || matches!(op, Op::View { .. }) => {
+            op.operands().into_iter().any(|operand| takes_first(kernel, operand, depth - 1))
+        }
+        _ => false,
+    }
 }
 
 impl<'e> Ties<'e> {
@@ -120,25 +163,41 @@ impl Running {
     /// For what the `for` with this `body` carries at `slot`.
     pub fn of(kernel: &Kernel, activity: &Activity, body: Region, slot: usize) -> Option<Running> {
         let (carried, next) = (kernel.regions[body].params[slot + 1], kernel.regions[body].yields[slot]);
+        let parts = |join: Value| match *kernel.op(join)? {
+            Op::Binary(op @ (BinaryOp::Max | BinaryOp::Min), a, b) => {
+                Some((op, if a == carried { b } else { (b == carried).then_some(a)? }, 0.5))
+            }
+            _ => {
+                let (term, _, wins) =
+                    replacement(kernel, join, carried, carried).filter(|it| it.0 == it.1)?;
+                let is_strict = matches!(wins, CompareOp::Gt | CompareOp::Lt);
+                Some((extremum_of(wins), term, f64::from(u8::from(is_strict))))
+            }
+        };
         let (join, mask) = match *kernel.op(next)? {
-            Op::Select { condition, on_true, on_false } if on_false == carried => (on_true, Some(condition)),
+            Op::Select { condition, on_true, on_false } if on_false == carried && parts(next).is_none() => {
+                (on_true, Some(condition))
+            }
             _ => (next, None),
         };
-        let &Op::Binary(op @ (BinaryOp::Max | BinaryOp::Min), a, b) = kernel.op(join)? else { return None };
-        let term = if a == carried { b } else { (b == carried).then_some(a)? };
-        (!activity.after(vec![carried])[term]).then_some(Running { op, term, join, mask })
+        let (op, term, of_start) = parts(join)?;
+        let is_first = takes_first(kernel, term, DEPTH);
+        (!activity.after(vec![carried])[term]).then_some(Running { op, term, join, mask, of_start, is_first })
     }
 
-    /// `carried` is the extremum before the turn that `copier` is in.
-    pub fn joined<'e>(&self, copier: &Copier<'e>, carried: Block<'e>) -> Joined<'e> {
+    /// The share of the loop's start, and that of each of the `count` lanes of its turns that tie for `best`.
+    pub fn shares<'e>(&self, start: Block<'e>, best: Block<'e>, count: Block<'e>) -> [Block<'e>; 2] {
+        let of_start = count.like(self.of_start).or_else(count.gt(0.0), 1.0).masked([reaches(start, best)]);
+        [of_start, (1.0 - of_start) / count.max(1.0)]
+    }
+
+    /// `carried` is the extremum before the turn that `copier` is in, and `earlier` lanes tie for it.
+    pub fn joined<'e>(&self, copier: &Copier<'e>, carried: Block<'e>, earlier: Block<'e>) -> Joined<'e> {
         let best = carried.binary(self.op, copier.get(self.term));
         let best = self.mask.map_or(best, |mask| best.or_else(copier.get(mask), carried));
-        Joined {
-            best,
-            keeps: reaches(carried, best),
-            hits: self.hits(copier, best),
-            count: self.count(copier),
-        }
+        let (keeps, hits) = (reaches(carried, best), self.hits(copier, best));
+        let hits = if self.is_first { hits & !(keeps & earlier.gt(0.0)) } else { hits };
+        Joined { best, keeps, hits, count: self.count(copier) }
     }
 
     /// Where this turn's term ties for `best`.

@@ -129,17 +129,9 @@ impl<'a> State<'a> {
         State { kernel, uses, body, params, yields, reads, is_watched }
     }
 
-    /// For `where(term > carried, taken, kept)` in any spelling: the term, what is taken, and the comparison
-    /// of the term with `carried` under which it is.
+    /// A [`replacement`] by terms.
     fn replacement(&self, value: Value, carried: Value, kept: Value) -> Option<(Value, Value, CompareOp)> {
-        use CompareOp::{Ge, Gt, Le, Lt};
-        let &Op::Select { condition, on_true, on_false } = self.kernel.op(value)? else { return None };
-        let &Op::Compare(op, a, b) = self.kernel.op(condition)? else { return None };
-        let at = [Lt, Le, Gt, Ge].iter().position(|&own| own == op)?;
-        let (term, at) = if b == carried { (a, at) } else { (a == carried).then_some((b, at ^ 2))? };
-        let (taken, at) =
-            if on_false == kept { (on_true, at) } else { (on_true == kept).then_some((on_false, at ^ 3))? };
-        (!self.reads[term] && !self.reads[taken]).then_some((term, taken, [Lt, Le, Gt, Ge][at]))
+        replacement(self.kernel, value, carried, kept).filter(|it| !self.reads[it.0] && !self.reads[it.1])
     }
 
     fn payload(&self, slot: usize, extremum: usize) -> Option<Merge> {
@@ -164,6 +156,24 @@ fn slot_values(kernel: &Kernel, inst: Inst, slot: usize) -> Vec<Value> {
     }
 }
 
-fn extremum_of(wins: CompareOp) -> BinaryOp {
+/// For `where(term > carried, taken, kept)` in any spelling: the term, what is taken, and the comparison of the
+/// term with `carried` under which it is.
+pub fn replacement(
+    kernel: &Kernel,
+    value: Value,
+    carried: Value,
+    kept: Value,
+) -> Option<(Value, Value, CompareOp)> {
+    use CompareOp::{Ge, Gt, Le, Lt};
+    let &Op::Select { condition, on_true, on_false } = kernel.op(value)? else { return None };
+    let &Op::Compare(op, a, b) = kernel.op(condition)? else { return None };
+    let at = [Lt, Le, Gt, Ge].iter().position(|&own| own == op)?;
+    let (term, at) = if b == carried { (a, at) } else { (a == carried).then_some((b, at ^ 2))? };
+    let (taken, at) =
+        if on_false == kept { (on_true, at) } else { (on_true == kept).then_some((on_false, at ^ 3))? };
+    Some((term, taken, [Lt, Le, Gt, Ge][at]))
+}
+
+pub fn extremum_of(wins: CompareOp) -> BinaryOp {
     if matches!(wins, CompareOp::Gt | CompareOp::Ge) { BinaryOp::Max } else { BinaryOp::Min }
 }

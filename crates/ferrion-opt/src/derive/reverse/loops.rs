@@ -5,7 +5,7 @@ use crate::analysis::Rescaling;
 use crate::derive::emit::{Block, lanes, types, values};
 use crate::derive::foldings::Folding;
 use crate::derive::nest::Cursor;
-use crate::derive::ties::{self, Running, reaches};
+use crate::derive::ties::{Running, reaches};
 use ferrion_ir::{BinaryOp, DType, Inst, Op, Region, UnaryOp, Value};
 use std::collections::BTreeSet;
 
@@ -21,12 +21,21 @@ pub(super) struct Loop<'e> {
     pub results: &'e [Value],
 }
 
+/// A running extremum, found again so that it equals one of its lanes.
+#[derive(Clone, Copy)]
+struct Tally<'e> {
+    extremum: Block<'e>,
+    /// The lanes that share its gradient, and the index of the last turn that has any.
+    count: Block<'e>,
+    last: Block<'e>,
+}
+
 /// What each turn of a folding gets.
 #[derive(Default)]
 struct Shares<'e> {
     cotangents: Vec<(Value, Cotangent<'e>)>,
-    /// With the final extremum, and the gradient for each lane that ties.
-    extrema: Vec<(Running, Block<'e>, Cotangent<'e>)>,
+    /// With the gradient for each lane that ties.
+    extrema: Vec<(Running, Tally<'e>, Cotangent<'e>)>,
     /// The final maximum, in the place of each running one.
     bindings: Vec<(Value, Block<'e>)>,
 }
@@ -157,7 +166,7 @@ impl<'e> Reverse<'e> {
             let state = tape.as_ref().map(|tape| self.restore(&own, tape, turn));
             self.turn(&own, index, || {
                 self.copier.bind_all(own.params, &state.unwrap_or_default());
-                self.share(&shares, &mut inner);
+                self.share(&shares, index, &mut inner);
                 self.region(own.body, &mut inner);
                 // A gradient that dots sum over the turns is added to memory in each, which leaves it free to move.
                 while let Some(value) = inner.keys().copied().rfind(|&it| self.leads_to_load(it))
@@ -209,34 +218,37 @@ impl<'e> Reverse<'e> {
         }
     }
 
-    fn share(&self, shares: &Shares<'e>, inner: &mut Cotangents<'e>) {
+    fn share(&self, shares: &Shares<'e>, index: Block<'e>, inner: &mut Cotangents<'e>) {
         shares.bindings.iter().for_each(|&(value, block)| self.copier.bind(value, block));
         shares
             .cotangents
             .iter()
             .for_each(|(value, cotangent)| self.pass(inner, *value, || cotangent.clone()));
-        for &(running, extremum, ref each) in &shares.extrema {
+        for &(running, Tally { extremum, last, .. }, ref each) in &shares.extrema {
             self.pass(inner, running.term, || {
-                each.clone().times(running.count(&self.copier)).within([running.hits(&self.copier, extremum)])
+                let hits =
+                    if running.is_first { last.equals(index) } else { running.hits(&self.copier, extremum) };
+                each.clone().times(running.count(&self.copier)).within([hits])
             });
         }
     }
 
-    /// A running extremum, found again so that it equals one of its lanes, and the count of those that it equals.
-    fn tallied(&self, own: &Loop<'e>, slot: usize, running: Running) -> [Block<'e>; 2] {
+    fn tallied(&self, own: &Loop<'e>, slot: usize, running: Running) -> Tally<'e> {
         let start = self.get(own.inits[slot]);
-        let found = self.e.repeat(own.bounds, &[start, self.e.zeros(&start.ty())], |index, state| {
-            let joined = self.turn(own, index, || running.joined(&self.copier, state[0]));
-            vec![joined.best, joined.tally(state[1], start.like(1.0))]
+        let inits = [start, self.e.zeros(&start.ty()), own.bounds[1].splat(&start.axes())];
+        let found = self.e.repeat(own.bounds, &inits, |index, state| {
+            let joined = self.turn(own, index, || running.joined(&self.copier, state[0], state[1]));
+            let last = index.splat(&start.axes()).or_else(joined.hits, state[2]);
+            vec![joined.best, joined.tally(state[1], start.like(1.0)), last]
         });
-        [found[0], found[1]]
+        Tally { extremum: found[0], count: found[1], last: found[2] }
     }
 
     /// How many lanes tie for `result`, if that is a running extremum.
     pub(super) fn counted(&self, result: Value) -> Option<Block<'e>> {
         let own = self.as_loop(self.old.producer(result)?)?;
         let slot = own.results.iter().position(|&it| it == result)?;
-        Some(self.tallied(&own, slot, self.of.foldings.get(&own.inst)?.running(slot)?)[1])
+        Some(self.tallied(&own, slot, self.of.foldings.get(&own.inst)?.running(slot)?).count)
     }
 
     /// Also passes on the gradients of the loop's initial values.
@@ -287,12 +299,12 @@ impl<'e> Reverse<'e> {
         }
         for &(slot, running) in &folding.extrema {
             let Some((cotangent, running)) = given[slot].take().zip(running) else { continue };
-            let (start, [extremum, count]) = (self.get(own.inits[slot]), self.tallied(own, slot, running));
-            let [of_start, each] = ties::shares(start, extremum, count);
+            let (start, tally) = (self.get(own.inits[slot]), self.tallied(own, slot, running));
+            let [of_start, each] = running.shares(start, tally.extremum, tally.count);
             self.pass(found, own.inits[slot], || {
-                cotangent.clone().times(of_start).within([reaches(start, extremum)])
+                cotangent.clone().times(of_start).within([reaches(start, tally.extremum)])
             });
-            shares.extrema.push((running, extremum, cotangent.times(each)));
+            shares.extrema.push((running, tally, cotangent.times(each)));
         }
         shares
     }
