@@ -452,6 +452,25 @@ def test_and_and_or_cut_short_what_could_act(kernel):
     assert (calls.item(), large.tolist()) == (2, [11, 0, 10, 0])
 
 
+def test_any_all_and_chained_comparisons_cut_short(kernel):
+    def count(x):
+        calls, found = torch.zeros(x.size(0), 3, dtype=torch.int32), torch.zeros_like(x)
+        for i in hl.grid(x.size(0)):
+
+            def seen(slot, value):
+                hl.atomic_add(calls, [i, slot], 1)  # noqa: B023
+                return value
+
+            found[i, 0] = any(seen(0, x[i, k]) > 2 for k in (0, 1, 2))
+            found[i, 1] = all(seen(1, x[i, k]) for k in (0, 1, 2))
+            found[i, 2] = x[i, 0] < x[i, 1] < seen(2, x[i, 2]) and any(1 // k for k in (1, 0))
+        return calls, found
+
+    calls, found = kernel(count)(torch.tensor([[3, 0, 1], [0, 1, 2], [1, 3, 2]], device=DEVICE))
+    assert calls.tolist() == [[1, 2, 0], [3, 1, 1], [2, 3, 1]]
+    assert found.tolist() == [[1, 0, 0], [0, 0, 1], [1, 1, 0]]
+
+
 def test_an_expression_that_branches_merges_what_its_arms_update(kernel):
     class Tally:
         def __init__(self):

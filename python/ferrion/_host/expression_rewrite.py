@@ -48,9 +48,12 @@ class ExpressionRewriter(Questions):
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
         method = "all_of" if isinstance(node.op, ast.And) else "any_of"
-        may_act = any(self._may_act(part) for each in node.values[1:] for part in walk(each))
+        may_act = self._any_may_act(node.values[1:])
         operands = (thunk(self.visit(each)) for each in node.values)
         return at(method_call(CONTROL, method, may_act, *operands), node)
+
+    def _any_may_act(self, nodes: list[ast.expr]) -> bool:
+        return any(self._may_act(part) for each in nodes for part in walk(each))
 
     def _may_act(self, node: ast.AST) -> bool:
         """Whether it is a call that may write memory or fail: of a helper, a store or an atomic."""
@@ -74,12 +77,13 @@ class ExpressionRewriter(Questions):
             is_membership = isinstance(node.ops[0], (ast.In, ast.NotIn))
             return self._contains(node) if is_membership else super().visit_Compare(node)
         links: list[ast.expr] = []
+        may_act = self._any_may_act(node.comparators[1:])
         for operator, operand in zip(node.ops, node.comparators, strict=True):
             left, right = PREFIX + "left", PREFIX + "right"
             compare = thunk(self.visit(at(ast.Compare(load(left), [operator], [load(right)]), node)))
             compare.args.args = [ast.arg(left), ast.arg(right)]
             links.append(ast.Tuple([compare, thunk(self.visit(operand))], ast.Load()))
-        return at(method_call(CONTROL, "chain", self.visit(node.left), *links), node)
+        return at(method_call(CONTROL, "chain", may_act, self.visit(node.left), *links), node)
 
     def _contains(self, node: ast.Compare) -> ast.expr:
         test = at(
@@ -88,6 +92,8 @@ class ExpressionRewriter(Questions):
         return at(method_call(CONTROL, "negate", test), node) if isinstance(node.ops[0], ast.NotIn) else test
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
+        if folded := self._fold(node):
+            return folded
         function, is_print = node.func, self._source.calls(node, print)
         for keyword in node.keywords:
             if keyword.arg == "out":
@@ -105,6 +111,15 @@ class ExpressionRewriter(Questions):
             node.args = list(map(self._text, node.args))
         node.func = at(method_call(CONTROL, "callee", node.func), node)
         return node
+
+    def _fold(self, node: ast.Call) -> ast.expr | None:
+        """`any` or `all` of a generator expression whose items may act. Each is then computed only if needed."""
+        match node:
+            case ast.Call(args=[ast.GeneratorExp(item) as items], keywords=[]) if self._any_may_act([item]):
+                if (is_any := self._source.calls(node, any)) or self._source.calls(node, all):
+                    items.elt = at(thunk(item), item)
+                    return at(method_call(CONTROL, "fold", is_any, self.visit(items)), node)
+        return None
 
     def _text(self, node: ast.expr) -> ast.expr:
         if not isinstance(node, ast.JoinedStr):

@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import _native, exc
+from .aliases import check_containers
 from .expressions import Thunk, is_run_time, truth
 from .root import MISSING, CallPath, Join, Lessons, Retrace
 from .scopes import Going, Scope
-from .state import State, check_alike, leaves, rebuild
-from .values import Scalar, builder, unwrap, wrap
+from .state import State, check_alike, leaves, rebuild, stands_for
+from .values import Block, Scalar, builder, unwrap, wrap
 
 if TYPE_CHECKING:
     from .._native import Operand
@@ -37,10 +38,8 @@ class Region:
         self._nesting, self.path, self.can_settle = nesting, path, can_settle
         nesting.open.append(self)
 
-    def _state(self, scope: Scope, join: Join, names: Sequence[str]) -> State:
-        return State(
-            scope.variables, names, join.read, self._nesting.lessons.mutated.setdefault(self.path, set())
-        )
+    def _state(self, scope: Scope, names: Sequence[str], read: Sequence[str]) -> State:
+        return State(scope.variables, names, read, self._nesting.lessons.mutated.setdefault(self.path, set()))
 
     def _check_innermost(self) -> None:
         if self._nesting.open[-1] is not self:
@@ -112,13 +111,17 @@ class Choice(Region):
         state.write(before)
         builder().begin_else()
         names = ["the result", *(cell.name for cell in state.cells)]
-        result, *updated = self._merge(list(zip(names, first, arm(otherwise), strict=True)))
+        second = arm(otherwise)
+        result, *updated = merged = self._merge(list(zip(names, first, second, strict=True)))
         state.write(updated)
+        for values in first, second:
+            stands_for(tuple(merged), values)
         return result
 
     def _merge(self, pairs: Sequence[tuple[str, Any, Any]]) -> list[Any]:
         """Ends the branch, and gives one value for each name with its value after each arm."""
         self._check_innermost()
+        check_containers()
         for pair in pairs:
             check_alike(*pair)
         names = [name for name, value, _ in pairs for _ in leaves(value)]
@@ -134,7 +137,7 @@ class Branch(Choice):
     def __init__(self, nesting: Nesting, path: CallPath, condition: Any, scope: Scope, join: Join) -> None:
         super().__init__(nesting, path, condition)
         self._scope, self._join = scope, join
-        self._variables = self._state(scope, join, join.bound)
+        self._variables = self._state(scope, join.bound, join.read)
         going = scope.going.after_jump() if condition is scope.going.turn else scope.going
         self._before = self._then = _Arm(self._variables.read(), going, scope.result)
         scope.going, scope.result = Going(), MISSING
@@ -177,6 +180,8 @@ class Branch(Choice):
         joined = dict(zip(flags, merged, strict=False))
         scope.going = Going(*(joined[id(one), id(other)] for one, other in pairs))
         self._variables.write(merged[len(flags) :])
+        for arm in arms:
+            stands_for((scope.result, *merged[len(flags) :]), (arm.result, *arm.values))
 
     def _flag(self, then: Any, otherwise: Any) -> tuple[Any, Any]:
         """Where the condition itself says whether an arm has jumped, what follows can rely on it."""
@@ -244,6 +249,8 @@ class Unrolled:
 class Loop(Region):
     """A real loop, with one opener for each dimension. `target` makes what it yields from what they give."""
 
+    may_make_no_turn = True
+
     def __init__(
         self,
         nesting: Nesting,
@@ -260,7 +267,9 @@ class Loop(Region):
         self._scope, self._join = scope, join
         self._flags = nesting.lessons.exits.get(path, 0)
         self._carried = [name for name in join.live if self._is_carried(name)]
-        self._variables = self._state(scope, join, self._carried)
+        # The body sees a new block under such a name, so it cannot update the old one through that.
+        replaced = {name for name in self._carried if isinstance(scope.variables[name], Block)}
+        self._variables = self._state(scope, self._carried, [name for name in join.read if name not in replaced])
         self._before = self._variables.read()
         operands, items = [*leaves(self._before), *[True] * self._flags], []
         self._running: list[Any] = []
@@ -269,7 +278,7 @@ class Loop(Region):
             item, operands = open_dimension(operands)
             items.append(item)
             self._running.append(self._going(operands).loop)
-        self._enter(operands)
+        self._enter(operands, self._before)
         self._turns = [target(items)]
 
     def _is_carried(self, name: str) -> bool:
@@ -284,9 +293,10 @@ class Loop(Region):
         loop, call, *_ = *map(wrap, operands[len(operands) - self._flags :]), True, True
         return Going(loop, loop, call)
 
-    def _enter(self, operands: Sequence[Operand]) -> None:
-        self._variables.write(rebuild(self._before, iter(operands)))
-        self._scope.going = self._going(operands)
+    def _enter(self, operands: Sequence[Operand], origins: Sequence[Any]) -> None:
+        self._variables.write(entered := rebuild(self._before, iter(operands)))
+        self._scope.going, self._entered = self._going(operands), tuple(entered)
+        stands_for(self._entered, origins)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._turns)
@@ -302,6 +312,7 @@ class Loop(Region):
 
     def end(self) -> None:
         self._check_innermost()
+        check_containers()
         scope, (_, *exits) = self._scope, self._scope.going
         if (flags := sum(flag is not True for flag in exits)) > self._flags:
             self._nesting.lessons.exits[self.path] = flags
@@ -309,6 +320,7 @@ class Loop(Region):
         self._variables.check_updates()
         after = self._variables.read()
         names, operands = self._variables.pair(self._before, after), leaves([after, exits[: self._flags]])
+        self._variables.check_shared(self._entered, after)
         outliving = [scope.result, self._outliving()]
         count, result = len(operands), leaves(outliving)
         made = [index for index, leaf in enumerate(result) if isinstance(leaf, _native.Value)]
@@ -317,10 +329,12 @@ class Loop(Region):
             operands = builder().end_loop([*operands[:count], *late], names)
             for index, leaf in zip(made, operands[count:], strict=True):
                 result[index] = leaf
-        self._enter(operands[:count])
+        self._enter(operands[:count], after)
+        stands_for(self._entered, self._before if self.may_make_no_turn else ())
         scope.going = Going(*[scope.going.call] * 3)
         scope.result, variables = rebuild(outliving, iter(result))
         scope.variables.update(variables)
+        stands_for((scope.result, *variables.values()), (outliving[0], *outliving[1].values()))
         for name in set(self._join.bound).difference(self._carried, variables):
             scope.variables.pop(name, None)
             self._nesting.unbound_by[name] = self
@@ -359,7 +373,7 @@ class While(Loop):
             Choice(nesting, path, scope.going.loop).between(holds, lambda: False) if self._flags else holds()
         )
         # The condition and the body are regions of their own, and each has its stand-ins for what is carried.
-        self._enter(builder().begin_while_body(unwrap(goes_on)))
+        self._enter(builder().begin_while_body(unwrap(goes_on)), self._before)
         scope.going, self._running = Going(), [True]
         self._turns = [] if self._test is False else [None]
 

@@ -44,6 +44,8 @@ class Context:
     location: exc.Location | None = None
     unread_updates: dict[int, tuple[object, exc.Location | None]] = field(default_factory=dict)
     """The loaded blocks that were updated in place and not read since, by identity."""
+    copies: list[Any] = field(default_factory=list)
+    """Each `aliases.Copy` that is still unchanged."""
     _place: tuple[CodeType, int] | None = None
     _libraries: dict[object, bool] = field(default_factory=dict)
     _positions: dict[int, tuple[CodeType, list[Position]]] = field(default_factory=dict)

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 from .. import exc
 from . import loops, openers
+from .aliases import check_containers
 from .constructs import Branch, Choice, Decided, Loop, Nesting, Unrolled, While, is_known_to_host
 from .context import current
 from .device_builtins import Text
@@ -117,6 +118,7 @@ class Control(Expressions):
 
     def leave(self, scope: Scope, result: Any) -> bool:
         """`return`. Says whether Python can make the jump itself."""
+        check_containers()
         scope.going, scope.result = Going(False, False, False), result
         return len(self._nesting.open) == scope.depth
 
@@ -233,7 +235,9 @@ class Control(Expressions):
             for name in set(join.targets).intersection(join.live).difference(scope.variables):
                 scope.variables[name] = 0
         dims = [openers.inner(dim.loaded(), size) for dim, size in openers.with_sizes(ranges, site)]
-        return self._inner(scope, join, dims, ranges.is_sequence)
+        loop = self._inner(scope, join, dims, ranges.is_sequence)
+        loop.may_make_no_turn = not all(_is_less(dim.begin, dim.end) for dim in ranges.dims)
+        return loop
 
     def _jagged(self, scope: Scope, join: Join, site: int, parent: Any) -> Any:
         return self._inner(scope, join, [openers.jagged(site, parent)], False)
@@ -269,6 +273,12 @@ class Control(Expressions):
 
         on_exit = None if is_settled else functools.partial(self._roll, path, False)
         return Unrolled(self._nesting, scope, iter(goes_on, False), on_exit)
+
+
+def _is_less(*bounds: Any) -> bool:
+    """In the call that is traced."""
+    begin, end = (builder().example(each.value) if isinstance(each, Scalar) else each for each in bounds)
+    return isinstance(begin, int) and isinstance(end, int) and begin < end
 
 
 def _only(items: list[Any]) -> Any:

@@ -31,13 +31,19 @@ def _extreme(plain: Callable[..., Any], pairwise: Callable[[Any, Any], Any]) -> 
     return extreme
 
 
-def _folded(plain: Callable[[Any], bool], function: str) -> Callable[[Any], Any]:
+def truth_of(item: object) -> Any:
+    """Python's `bool`."""
+    return values.wrap(builder().truth(unwrap(item))) if isinstance(item, (Block, Scalar)) else bool(item)
+
+
+def _folded(stop_at: bool, function: str) -> Callable[[Any], Any]:
     def fold(iterable: Any) -> Any:
-        items = list(iterable)
-        if not any(isinstance(item, (Block, Scalar)) for item in items):
-            return plain(items)
-        truths = (values.wrap(builder().truth(unwrap(item))) for item in items)
-        return functools.reduce(functools.partial(values.apply, function), truths)
+        found: Any = not stop_at
+        for item in map(truth_of, iterable):
+            if item is stop_at:
+                return item
+            found = item if isinstance(found, bool) else values.apply(function, found, item)
+        return found
 
     return fold
 
@@ -134,8 +140,8 @@ BUILTINS = {
     **vars(builtins),
     "min": _extreme(min, values.minimum),
     "max": _extreme(max, values.maximum),
-    "any": _folded(any, "bitwise_or"),
-    "all": _folded(all, "bitwise_and"),
+    "any": _folded(True, "bitwise_or"),
+    "all": _folded(False, "bitwise_and"),
     "print": device_print,
     "breakpoint": _breakpoint,
     "isinstance": _isinstance,

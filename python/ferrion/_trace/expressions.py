@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
-from .device_builtins import BUILTINS, Text, formatted
+from .device_builtins import BUILTINS, Text, formatted, truth_of
 from .dtypes import ir_dtype
 from .intrinsics import associative_scan
 from .values import Block, Memory, Scalar, apply, builder, unwrap, wrap
@@ -63,13 +63,22 @@ class Expressions:
     def negate(self, value: Any) -> Any:
         return truth(value) ^ True if is_run_time(value) else not value
 
-    def chain(self, left: Any, *links: tuple[Callable[[Any, Any], Any], Thunk]) -> Any:
+    def chain(self, may_act: bool, left: Any, *links: tuple[Callable[[Any, Any], Any], Thunk]) -> Any:
         def link(compare: Callable[[Any, Any], Any], operand: Thunk) -> Any:
             nonlocal left
             previous, left = left, operand()
             return compare(previous, left)
 
-        return self._logical([functools.partial(link, *each) for each in links], stop_at=False)
+        return self._logical([functools.partial(link, *each) for each in links], False, may_act)
+
+    def fold(self, stop_at: bool, items: Iterable[Thunk]) -> Any:
+        """`any` if `stop_at` is true, else `all`, of items that may act."""
+        found: Any = not stop_at
+        for item in items:
+            found = self._logical([functools.partial(truth_of, found), item], stop_at, may_act=True)
+            if (found := truth_of(found)) is stop_at:
+                break
+        return found
 
     def _convert(self, kind: type, *arguments: Any, **keywords: Any) -> Any:
         arguments = tuple(map(self.known, arguments))

@@ -7,19 +7,20 @@ hide behind aliases and helpers, so they are found by watching, and carried in t
 from __future__ import annotations
 
 import collections
-import copy
 import functools
 import itertools
 import operator
 from collections.abc import Iterator, MutableMapping, Sequence
-from enum import Enum
-from types import CodeType, FunctionType, GeneratorType, MethodType, SimpleNamespace
+from copy import copy as shallow_copy
+from types import CodeType, FunctionType, GeneratorType, MethodType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import exc
+from .aliases import REMEDY, note_copy
 from .libraries import is_library
 from .root import CONTROL, MISSING, SCOPE, Retrace
 from .scopes import Cells
+from .structure import children, pairs
 from .values import Block, Scalar, unwrap, wrap
 
 if TYPE_CHECKING:
@@ -31,43 +32,42 @@ _UNMERGED = (set, collections.deque, Iterator)
 _Route = tuple[object, ...]
 
 
-def _children(value: Any) -> dict[Any, Any] | None:
-    if isinstance(value, (tuple, list)):
-        return dict(enumerate(value))
-    if isinstance(value, dict):
-        return value
-    is_record = isinstance(value, SimpleNamespace) or not (isinstance(value, type) or is_library(type(value)))
-    attributes = getattr(value, "__dict__", None) if is_record else None
-    return attributes if isinstance(attributes, dict) and not isinstance(value, Enum) else None
-
-
 def leaves(value: Any) -> list[Operand]:
     if isinstance(value, _LEAVES):
         return [unwrap(value)]
-    return [leaf for child in (_children(value) or {}).values() for leaf in leaves(child)]
+    return [leaf for child in (children(value) or {}).values() for leaf in leaves(child)]
 
 
 def rebuild(like: Any, operands: Iterator[Operand]) -> Any:
     """A value with the structure of `like`, and the next `operands` for its leaves."""
     if isinstance(like, _LEAVES):
         return wrap(next(operands))
-    if (children := _children(like)) is None:
+    if (held := children(like)) is None:
         return like
-    rebuilt = {key: rebuild(child, operands) for key, child in children.items()}
+    rebuilt = {key: rebuild(child, operands) for key, child in held.items()}
     if isinstance(like, (tuple, list)):
         return getattr(like, "_make", list if isinstance(like, list) else tuple)(rebuilt.values())
     if isinstance(like, dict):
         return rebuilt
-    instance = copy.copy(like)
+    instance = shallow_copy(like)
     vars(instance).update(rebuilt)
     return instance
+
+
+def stands_for(merged: Any, origin: Any) -> None:
+    """Notes that on some path, what `rebuild` has made is `origin` itself."""
+    for copy, original in pairs(merged, origin):
+        if isinstance(copy, Block) and isinstance(original, Block):
+            copy.may_be(original)
+        elif copy is not original and not isinstance(copy, tuple) and children(copy) is not None:
+            note_copy(copy, original)
 
 
 def check_alike(name: str, one: Any, other: Any) -> None:
     """Only the leaves of a value may differ from path to path."""
     if one is other or (isinstance(one, _LEAVES) and isinstance(other, _LEAVES)):
         return
-    first, second = _children(one), _children(other)
+    first, second = children(one), children(other)
     if first is not None and second is not None and list(first) == list(second):
         for key in first:
             check_alike(name, first[key], second[key])
@@ -77,8 +77,8 @@ def check_alike(name: str, one: Any, other: Any) -> None:
 
 
 def _describe(value: Any) -> str:
-    if (children := _children(value)) is not None:
-        return f"a {type(value).__name__} of {len(children)}"
+    if (held := children(value)) is not None:
+        return f"a {type(value).__name__} of {len(held)}"
     return "unbound" if value is MISSING else "a block" if isinstance(value, Block) else repr(value)
 
 
@@ -160,11 +160,11 @@ class State:
             self._watch_function(route, value)
         elif issubclass(type(value), _UNMERGED) and is_library(type(value)):
             self._forms.append((name, value, _fingerprint(value)))
-        elif (children := _children(value)) is not None:
+        elif (held := children(value)) is not None:
             self._visited.add(id(value))
-            holder = value if isinstance(value, (list, tuple)) else children
+            holder = value if isinstance(value, (list, tuple)) else held
             self._forms.append((name, holder, _fingerprint(holder)))
-            for key, child in children.items():
+            for key, child in held.items():
                 if isinstance(value, tuple) or self._watch_cell((*route, key), Cell(name, holder, key)):
                     self._watch(name, (*route, key), child)
 
@@ -213,4 +213,22 @@ class State:
         """Checks that two readings can meet, and gives the variable's name for each leaf."""
         for cell, one, other in zip(self.cells, first, second, strict=True):
             check_alike(cell.name, one, other)
-        return [cell.name for cell, value in zip(self.cells, first, strict=True) for _ in leaves(value)]
+        return [cell.name for cell, value in zip(self.cells, second, strict=True) for _ in leaves(value)]
+
+    def check_shared(self, starts: Sequence[Any], ends: Sequence[Any]) -> None:
+        """Refuses a loop whose turn leaves two names on one block, if a turn also updates either in place."""
+        carried = [
+            (cell.name, end, start.is_updated)
+            for cell, *values in zip(self.cells, starts, ends, strict=True)
+            for start, end in pairs(*values)
+            if isinstance(start, Block) and isinstance(end, Block)
+        ]
+        outer = [(cell.holder, True) for cell in self.cells if isinstance(cell.holder, Block)]
+        if not outer and not any(is_updated for *_, is_updated in carried):
+            return
+        outer += [(cell.holder, False) for _, cell, _ in self._watched if isinstance(cell.holder, Block)]
+        for at, (name, end, is_updated) in enumerate(carried):
+            twins, others = {id(each) for each in [end, *end.twins()]}, [*outer, *(each[1:] for each in carried[:at])]
+            if any(id(other) in twins and (is_updated or also) for other, also in others):
+                cause = f"a turn leaves `{name}` and another name on one block, which the next updates in place"
+                raise exc.NotAllowedOnDevice(cause, REMEDY)
