@@ -1,7 +1,7 @@
 //! What a root loop compiles to: one or more launches, and a workspace through which they pass values.
 
 use crate::legality::collision_checks;
-use crate::passes::{Rewriter, Splittable, cut_grid, without_long_gathers};
+use crate::passes::{Repack, Rewriter, Splittable, cut_grid, without_long_gathers};
 use crate::{Schedule, Stages};
 use ferrion_ir::{
     Access, Axis, DType, GridDim, Kernel, Result, ScalarParam, Size, Tensor, TensorParam, Value,
@@ -33,6 +33,12 @@ impl Plan {
         let shortened = without_long_gathers(kernel, &schedule.block_sizes, &mut plan.workspace)?;
         let shortened = shortened.map(|kernel| stages.after("gathers", kernel)).transpose()?;
         let kernel = shortened.as_ref().unwrap_or(kernel);
+        if let Some(repack) = Repack::wanted(kernel, schedule).filter(|_| plan.workspace.is_empty()) {
+            let [copy, reader] = repack.launches(kernel, &mut plan.workspace);
+            let plain = Schedule { block_sizes: schedule.block_sizes.clone(), ..Schedule::default() };
+            plan.launches = vec![(copy, plain), (stages.after("repack", reader)?, schedule.clone())];
+            return Ok(plan);
+        }
         let parts = schedule.loop_parts.unwrap_or(1);
         let wanted = schedule.whole_programs.filter(|_| parts > 1 && plan.workspace.is_empty());
         let halves = wanted.and_then(|wanted| cut_grid(kernel, &schedule.block_sizes, wanted.into()));
@@ -65,7 +71,7 @@ impl Plan {
 /// so it needs no clearing and keeps nothing between runs: any stream or graph may bring its own.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Workspace {
-    /// The root loop's grid, with its block sizes fixed.
+    /// The root loop's grid, with its block sizes fixed. It has no dimension if all programs share the buffers.
     pub grid: Vec<GridDim>,
     /// Each buffer's bytes for one program of that grid, a multiple of 16. They lie one after another.
     pub buffers: Vec<u64>,

@@ -16,6 +16,9 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
+from .. import exc
+from .._backend import TARGETS
+from .._settings import require_known
 from . import is_small
 from .check import ENGINES
 from .worker import replay, run_seed, shrink_seed
@@ -91,6 +94,16 @@ class Campaign:
             return self.failures[engine, kind]
 
 
+def engines(text: str) -> list[str]:
+    """Such as `native,sm_90/4,triton:sm_100`."""
+    names, known = text.split(","), ["interpreter", "native", "eager", "simulator", "triton", "any", *TARGETS]
+    try:
+        require_known("engine", [name.removeprefix("triton:").partition("/")[0] for name in names], known)
+    except exc.InvalidAPIUsage as error:
+        raise argparse.ArgumentTypeError(f"{error.cause}. {error.remedy}") from None
+    return names
+
+
 def main() -> bool:
     parser = argparse.ArgumentParser("python -m ferrion._random_kernels", description=__doc__)
     parser.add_argument("files", nargs="*", type=Path, help="saved failures to run again")
@@ -99,7 +112,7 @@ def main() -> bool:
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no kernel after this long")
     parser.add_argument(
         "--engines",
-        type=lambda text: text.split(","),
+        type=engines,
         default=ENGINES,
         help="simulator is sm_80 or sm_90 by the seed, and any is one of all (default: %(default)s)",
     )

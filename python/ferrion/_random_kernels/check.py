@@ -74,8 +74,9 @@ def random_config(
     # With every size tiny at once, the simulator would take minutes.
     while math.prod(default.get("block_sizes", [])) > most_steps * math.prod(sizes):
         sizes[sizes.index(min(sizes))] *= 2
-    if has_dot and len(sizes) <= 3 and rng.random() < 0.7:
-        sizes = [rng.choice([16, 32, 64, 64, 64, 128, 128]) for _ in sizes]
+    if has_dot and len(sizes) <= 4 and rng.random() < 0.7:
+        matrices = [rng.choice([1, 2, 2])] * (len(sizes) == 4)
+        sizes = matrices + [rng.choice([16, 32, 64, 64, 64, 128, 128]) for _ in sizes[len(matrices) :]]
     choices: dict[str, list[Any]] = {
         "num_warps": [1, 2, 4, 4, 4, 8, 8, 16],
         "num_stages": [1, 2, 3, 4],
@@ -88,6 +89,7 @@ def random_config(
         "gpu_early_start": [0, 1, 1],
         "gpu_more_rows": [0, 0, 16, 32, 64],
         "gpu_more_columns": [0, 16, 32, 64],
+        "gpu_repack": [0, 1, 1],
         "gpu_cluster": [1, 2],
         "gpu_skew": [0, 1],
         "gpu_ping_pong": [0, 1],

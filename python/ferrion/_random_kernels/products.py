@@ -13,6 +13,8 @@ class Products(Generator):
     def __init__(self, seed: int) -> None:
         super().__init__(seed)
         self.aligned, self.pitched = self.chance(0.65), self.chance(0.7)
+        self.is_batched = self.chance(0.15)
+        """Whether a tile holds several matrices."""
         self.weights |= {self.product_loop: 6, self.elementwise: 30, self.masked: 5, self.touch_scratch: 1}
 
     def length(self, most: int) -> int:
@@ -23,9 +25,13 @@ class Products(Generator):
         return max(1, length - (0 if self.aligned else self.randrange(4)))
 
     def root_kind(self) -> tuple[str, int]:
+        if self.is_batched:
+            return "tile", 3
         return self.choice(["tile"] * 4 + ["grid, tile"]), self.choice([1, 2, 2])
 
     def root_extent(self) -> int:
+        if self.is_batched:
+            return self.length(128) if len(self.roots) == 1 else self.length(96) if self.roots else self.randint(2, 3)
         return self.length(min(300, MAX_ELEMENTS // elements(self.tiles())))
 
     def some_axes(self, including: Axes = ()) -> tuple[Axis, ...]:
@@ -33,10 +39,12 @@ class Products(Generator):
 
     def product_loop(self) -> None:
         """One or two accumulators. With one tile for the result, a first dot may make their left operand."""
-        rows = self.pick(self.tiles(self.roots))
-        columns = self.pick([axis for axis in self.tiles(self.roots) if axis != rows] or self.slices)
-        inner, dtype = self.new_tile(self.length(520)), self.choice([float16, bfloat16, *DOT_DTYPES])
-        axes, sums = union([rows, columns]), sum_dtype(dtype)
+        batch, tiles = self.roots[: self.is_batched], self.tiles(self.roots)[self.is_batched :]
+        rows = self.pick(tiles)
+        columns = self.pick([axis for axis in tiles if axis != rows] or self.slices)
+        inner = self.new_tile(self.length(96 if batch else 520))
+        dtype = self.choice([float16, bfloat16, *DOT_DTYPES])
+        axes, sums = union(batch, [rows, columns]), sum_dtype(dtype)
         start = Var(f"hl.zeros({shape_text(axes)}, dtype={sums})", axes, sums, 0)
         accumulators = [
             Accumulator(self.define(start, visible=False), "dot", len(self.loops), None)

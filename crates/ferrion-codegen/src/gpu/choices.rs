@@ -8,6 +8,7 @@ use super::{Feature, Target};
 use crate::Schedule;
 use ferrion_ir::{Error, ErrorKind, Kernel, Op, Result, Scalar, Size, Step};
 use ferrion_opt::analysis::Uses;
+use ferrion_opt::passes::REPACK;
 
 /// The names of this back end's options, and the values that each takes.
 pub const WGMMA: &str = "gpu_wgmma";
@@ -26,7 +27,7 @@ pub const MORE_COLUMNS: &str = "gpu_more_columns";
 /// This concerns the Triton back end alone.
 pub const TRITON: &str = "gpu_triton";
 pub const CLUSTER_SIZES: [i64; 6] = [1, 2, 3, 4, 6, 8];
-const OPTIONS: [(&str, &[i64]); 14] = [
+const OPTIONS: [(&str, &[i64]); 15] = [
     (TEAM, &CLUSTER_SIZES),
     (WGMMA, &[0, 1]),
     (TMA, &[0, 1]),
@@ -40,6 +41,7 @@ const OPTIONS: [(&str, &[i64]); 14] = [
     (BACKWARDS, &[0, 1]),
     (MORE_ROWS, &[0, 16, 32, 64]),
     (MORE_COLUMNS, &[0, 16, 32, 64]),
+    (REPACK, &[0, 1]),
     (TRITON, &[0, 1]),
 ];
 

@@ -14,7 +14,8 @@ use super::choices::{BLOCKS, CLUSTER, PING_PONG, SKEW, STORE_BUFFERS, TEAM, most
 use super::{Feature, Target, stretch};
 use crate::{BlockSizes, Schedule};
 use ferrion_ir::{Axis, Kernel, Op, Site, Step, Symbol, SymbolDef};
-use model::{Model, Work};
+use ferrion_opt::passes::{REPACK, Repack};
+use model::{Model, Work, reading_copy};
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use ways::{Rated, cluster_sizes, rate, rate_stretched, split_as, splits};
@@ -89,6 +90,22 @@ fn nearby(
 }
 
 pub fn candidates(kernel: &Kernel, target: &Target, pinned: &BlockSizes) -> Vec<Schedule> {
+    let plain = ranked(kernel, target, pinned);
+    let Some(repack) = Repack::of(kernel) else { return plain };
+    let mut dense = ranked(&reading_copy(kernel, &repack), target, pinned);
+    dense.retain(|schedule| schedule.loop_parts.is_none());
+    dense.iter_mut().for_each(|schedule| _ = schedule.options.insert(REPACK.into(), 1));
+    let seconds = |best: Option<&Schedule>| Some(expectation(kernel, target, best?)?.seconds);
+    let pays = seconds(dense.first()).zip(seconds(plain.first())).is_some_and(|(dense, plain)| dense < plain);
+    // The other kind has its best tried too.
+    let (mut all, others) = if pays { (dense, plain) } else { (plain, dense) };
+    let at = all.len().min(LATEST_WHOLE / 2);
+    let whole = others.into_iter().find(|schedule| schedule.loop_parts.is_none());
+    all.splice(at..at, whole);
+    all
+}
+
+fn ranked(kernel: &Kernel, target: &Target, pinned: &BlockSizes) -> Vec<Schedule> {
     let (ranges, model) = (ranges(kernel, pinned), Model::new(kernel, target));
     let groups = groups(kernel, &ranges);
     let all_near = |size: u64| {
@@ -133,7 +150,8 @@ pub fn candidates(kernel: &Kernel, target: &Target, pinned: &BlockSizes) -> Vec<
 
 /// Schedules one step from `schedule`, the likeliest gains first.
 pub fn neighbours(kernel: &Kernel, target: &Target, schedule: &Schedule) -> Vec<Schedule> {
-    let model = Model::new(kernel, target);
+    let dense = Repack::wanted(kernel, schedule).map(|repack| reading_copy(kernel, &repack));
+    let model = Model::new(dense.as_ref().unwrap_or(kernel), target);
     let Some(case) = model.case(schedule) else { return Vec::new() };
     let (profile, team) = (&case.work.profile, case.work.profile.team);
     let mut found = Vec::new();
@@ -154,7 +172,9 @@ pub fn neighbours(kernel: &Kernel, target: &Target, schedule: &Schedule) -> Vec<
         let mut others = splits(&model, &schedule.block_sizes, &alone);
         others.push(Work { whole: None, profile: alone });
         others.retain(|work| {
-            work.profile.parts != profile.parts && time(work) < SPLIT_DOUBT * time(&case.work)
+            dense.is_none()
+                && work.profile.parts != profile.parts
+                && time(work) < SPLIT_DOUBT * time(&case.work)
         });
         others.sort_by(|a, b| time(a).total_cmp(&time(b)));
         others.iter().take(2).for_each(|work| vary(&|s| split_as(s, work)));

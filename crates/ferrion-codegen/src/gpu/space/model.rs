@@ -8,7 +8,8 @@ use crate::gpu::choices::{BLOCKS, blocks_per_program, most_stages};
 use crate::gpu::{Feature, Target, stretch};
 use crate::{BlockSizes, Estimate, Schedule};
 use ferrion_ir::{Kernel, Site};
-use ferrion_opt::passes::{Slice, whole_rows};
+use ferrion_opt::Workspace;
+use ferrion_opt::passes::{Repack, Slice, whole_rows};
 use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
 
@@ -128,9 +129,18 @@ impl Case {
 const WGMMA_PRODUCTS: f64 = 2048.0;
 /// The same of float32 operands, off the tensor cores.
 const SCALAR_PRODUCTS: f64 = 128.0;
+/// A guess at how many times its bytes a scattered copy moves: it writes them once, and reads a sector for a few.
+const SCATTERED_COPY: f64 = 8.0;
+
+pub fn reading_copy(kernel: &Kernel, repack: &Repack) -> Kernel {
+    let [_, reader] = repack.launches(kernel, &mut Workspace::default());
+    reader
+}
 
 pub fn expectation(kernel: &Kernel, target: &Target, schedule: &Schedule) -> Option<Estimate> {
-    let model = Model::new(kernel, target);
+    let repack = Repack::wanted(kernel, schedule);
+    let dense = repack.as_ref().map(|repack| reading_copy(kernel, repack));
+    let model = Model::new(dense.as_ref().unwrap_or(kernel), target);
     let (case, profile) = (model.case(schedule)?, model.whole.profile(&schedule.block_sizes, 1, 1)?);
     let rates = &target.generation().rates;
     let cycles = rates.cycles_per_second * f64::from(target.multiprocessors);
@@ -144,8 +154,12 @@ pub fn expectation(kernel: &Kernel, target: &Target, schedule: &Schedule) -> Opt
             / if dot.on_tensor_cores { peak * 2.0 / dot.element_bytes } else { SCALAR_PRODUCTS };
     }
     let bytes = profile.read_bytes + profile.written_bytes;
+    let copying = repack.map_or(0.0, |repack| {
+        let launch = Constants::FITTED.further_launch / rates.cycles_per_second;
+        launch + SCATTERED_COPY * repack.bytes as f64 / target.memory_bytes_per_second()
+    });
     Some(Estimate {
-        seconds: case.seconds(&Constants::FITTED),
+        seconds: case.seconds(&Constants::FITTED) + copying,
         bytes,
         memory_seconds: bytes / target.memory_bytes_per_second(),
         flops,
