@@ -19,6 +19,8 @@ from .layout import broadcast_strides
 from .reductions import add_up
 
 _LOG2_E = math.log2(math.e)
+_FINE_NORMALISER = 256
+"""Up to this size, a float32 `lse` gives each weight to a part in 2 ** 16."""
 SPAN_UNIT = 128
 """Spans are counted in this many positions, so that no tile straddles the end of one."""
 
@@ -169,6 +171,25 @@ def _attend(
         lse[batch, head, rows] = torch.where(peak == -math.inf, 0, peak) + torch.log(total)
 
 
+@dynamic
+def _renormalise(
+    out: Tensor, grad: Tensor, q: Tensor, k: Tensor, lse: Tensor, scoring: Any, is_causal: Constant, is_exact: Constant
+) -> None:  # fmt: skip
+    """A mask that adds a huge number to a whole row leaves `lse` no digits for the logarithm of its sum. That
+    row's weights then add up to more than 1, so its gradient is divided by their sum.
+    """
+    sharing = q.size(1) // k.size(1)
+    for batches, heads, rows in hl.tile(lse.size(), block_size=[1, 1, 32]):
+        batch, head = batches.begin, heads.begin
+        base, total = lse[batch, head, rows], hl.zeros([rows], lse.dtype)
+        is_coarse = base.abs() > _FINE_NORMALISER
+        for columns in hl.tile(torch.where(is_coarse.any(), k.size(2), 0), block_size=32):
+            products = _product(q[batch, head, rows, :], k[batch, head // sharing, columns, :].T, is_exact)
+            at = batch, head, rows, columns
+            total += _weights(*_scores(products, at, scoring.mask, scoring.scale, is_causal), base[:, None]).sum(1)
+        out[batch, head, rows, :] = widen(grad[batch, head, rows, :]) / torch.where(is_coarse, total, 1)[:, None]
+
+
 def _slopes(
     products: Block, changes: Block, saved: Any, at: Any, mask: Any, is_causal: bool, is_flipped: bool
 ) -> tuple[Block, Block]:
@@ -250,6 +271,9 @@ def attend_backward(
     spans: tuple[Spans, Spans] | None = None, is_exact: bool = False,
 ) -> None:  # fmt: skip
     """`outs` are for `q`, `k`, `v` and the scores, and `spans` for tiles of queries and of keys."""
+    if scoring.mask is not None:
+        given, grad = grad, grad.new_empty(grad.shape)
+        _renormalise(grad, given, q, k, lse, scoring, is_causal, is_exact)
     along = q.new_empty(q.shape[:3], dtype=widened(q.dtype))
     add_up(lambda grad, out: widen(grad) * out, (along,), (grad, out), (3,))
     operands, options = (grad, q, k, v, (lse, along, scoring)), (is_causal, is_exact)
