@@ -6,6 +6,7 @@ import shutil
 import subprocess
 
 import ferrion
+import ferrion.language as hl
 import pytest
 import torch
 from ferrion import _debug
@@ -104,3 +105,21 @@ def test_line_info_maps_machine_code_to_python_lines(tmp_path, monkeypatch):
     source, first = inspect.getsourcelines(demo_kernels.attention)
     assert lines <= set(range(first, first + len(source)))
     assert lines >= {first + index for index, line in enumerate(source) if "exp2" in line}
+
+
+def test_keyword_only_parameters_are_given_in_order(device):
+    @ferrion.kernel(autotune_effort="none")
+    def scale(x, *, factor, shift=1):
+        out = torch.empty_like(x)
+        for t in hl.tile(x.size(0)):
+            out[t] = x[t] * factor + shift
+        return out
+
+    x = torch.ones(70, device=device)
+    bound = scale.bind((x, 2))
+    assert [each.size_hint for each in bound.config_spec.block_sizes] == [70]
+    assert "scale on" in ferrion.explain(scale, (x, 2, 5), show=["program"])
+    bound.set_config({"block_sizes": [16]})
+    assert bound(x, 2)[0] == scale(x, factor=2)[0] == bound.run_ref(x, 2)[0] == 3
+    assert bound.config["block_sizes"] == [16]
+    assert bound.compile_config(scale.autotune((x, 2, 5)))(x, 2, 5)[0] == 7

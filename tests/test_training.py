@@ -250,6 +250,21 @@ def test_writing_a_leaf_does_not_lose_other_gradients_silently():
     assert total.is_leaf
 
 
+def test_a_result_that_is_given_as_a_leaf_is_refused():
+    @kernel
+    def double_into(x, out):
+        for t in hl.tile(x.size(0)):
+            out[t] = x[t] * 2
+
+    x, out = leaves(9, 9)
+    before = out.detach().clone()
+    with pytest.raises(exc.NoDerivative, match=r"`out` is a leaf .* to `x`"):
+        double_into(x, out)
+    assert torch.is_grad_enabled() and torch.equal(out, before)
+    double_into(x, weight := torch.nn.Parameter(before))
+    assert weight.is_leaf and torch.equal(weight, x * 2)
+
+
 def test_meta_tensors_have_gradients():
     x = torch.empty(2, 9, 16, device="meta", requires_grad=True)
     assert torch.autograd.grad(attend(x).sum(), x)[0].shape == x.shape

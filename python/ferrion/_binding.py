@@ -180,7 +180,7 @@ class Binding(_native.Binding):
         """Chooses the config ahead of a call. Host code runs only if a search needs that."""
         kernel, is_timed = self.kernel, changes["effort"] != "none" or not self.configs
         with compiling(), contextlib.suppress(Unrehearsable):
-            session = session_kind(kernel)(kernel, Scene(kernel.host_code, args, {}), self.configs)
+            session = session_kind(kernel)(kernel, Scene.of(kernel.host_code, args), self.configs)
             if session.is_faithful or not is_timed:
                 self._adopt(session.choose(**changes), session.gpu)
                 return
@@ -190,7 +190,8 @@ class Binding(_native.Binding):
         self._changes = changes
         try:
             with unseen(kernel) as rehearsal, rehearsal:
-                kernel.host_code.host(_Ahead(self, args), *with_own_containers(args))
+                given, named = kernel.host_code.as_call(with_own_containers(args))
+                kernel.host_code.host(_Ahead(self, args), *given, **named)
                 raise NoLoopReached.of(kernel.host_code)
         finally:
             self._changes = {}
@@ -351,14 +352,14 @@ class _Ahead:
     """The `call` of host code that runs only until its binding has a config."""
 
     def __init__(self, binding: Binding, args: Args) -> None:
-        self._binding, self._args = binding, args
+        self._binding, self._call = binding, binding.kernel.host_code.as_call(args)
 
     def launch(self, root: int, inputs: Args) -> None:
-        self._binding.trace(self._args, {}, root, inputs)
+        self._binding.trace(*self._call, root, inputs)
         raise Finished
 
     def block_size(self, site_id: int, *bounds: Any) -> object:
-        return self._binding.choose_block_size(self._args, {}, None, (site_id, bounds)).answers.pop(None)
+        return self._binding.choose_block_size(*self._call, None, (site_id, bounds)).answers.pop(None)
 
     def tunable(self, name: str, fragment: ConfigSpecFragment) -> object:
-        return self._binding.choose_tunable(self._args, {}, name, fragment).answers[name]
+        return self._binding.choose_tunable(*self._call, name, fragment).answers[name]

@@ -54,7 +54,8 @@ class BoundKernel(Generic[_R]):
         self.kernel, self._args = kernel, args
 
     def __call__(self, *args: Any) -> _R:
-        result: _R = self.kernel(*args)
+        given, named = self.kernel.host_code.as_call(args)
+        result: _R = self.kernel(*given, **named)
         return result
 
     @property
@@ -68,7 +69,7 @@ class BoundKernel(Generic[_R]):
     @property
     def config(self) -> Config | None:
         """The config that calls use, once one has been chosen."""
-        return self.kernel.binding(self._args, {}).config_for(self._args)
+        return self.kernel.binding_of(self._args).config_for(self._args)
 
     @property
     def config_spec(self) -> ConfigSpec:
@@ -80,7 +81,7 @@ class BoundKernel(Generic[_R]):
         return ConfigSpec(block_sizes, dict(outline.tunables), self.default_config)
 
     def session(self, configs: Sequence[Config] = ()) -> Session:
-        return session_for(self.kernel, self._args, configs, self.kernel.binding(self._args, {}).outline)
+        return session_for(self.kernel, self._args, configs, self.kernel.binding_of(self._args).outline)
 
     def default_config(self) -> Config:
         """The cost model's choice."""
@@ -115,8 +116,9 @@ class BoundKernel(Generic[_R]):
         kernel, binding = self.kernel, self._binding(config)
 
         def run(*args: Any, _launcher: Callable[..., object] | None = None, **kwargs: Any) -> _R:
+            given, named = kernel.host_code.as_call(args)
             with _launching_by(_launcher) if _launcher else contextlib.nullcontext():
-                result: _R = binding.run(kernel.host_code.host, args, kwargs)
+                result: _R = binding.run(kernel.host_code.host, given, named | kwargs)
             return result
 
         return run
@@ -126,8 +128,8 @@ class BoundKernel(Generic[_R]):
         settings = Settings(
             **self.settings.to_dict() | {"ref_mode": RefMode.EAGER, "autotune_effort": "none"}
         )
-        result: _R = type(self.kernel)(self.kernel.fn, configs=self.configs[:1], settings=settings)(*args)
-        return result
+        eager = type(self.kernel)(self.kernel.fn, configs=self.configs[:1], settings=settings)
+        return BoundKernel[_R](eager, args)(*args)
 
     def format_kernel_decorator(self, config: ConfigLike, settings: Settings) -> str:
         """The line that fixes `config` in a kernel's source."""

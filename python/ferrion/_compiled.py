@@ -50,7 +50,7 @@ class Compiled(NamedTuple):
         if target is not None and target not in targets:
             remedy = f"{nearest(target, targets)} Choose one of {', '.join(targets)}.".lstrip()
             raise exc.InvalidAPIUsage(f"there is no {'native ' * native}target {target!r}", remedy)
-        session = session_for(kernel, args, configs, kernel.binding(args, {}).outline)
+        session = session_for(kernel, args, configs, kernel.binding_of(args).outline)
         backend = backend_for(
             torch.device("cpu") if target else session.device,
             target or "native",
@@ -84,7 +84,7 @@ def configs_for(kernel: Kernel[Any], args: tuple[Any, ...], config: ConfigLike |
         raise exc.InvalidAPIUsage(f"{kernel!r} is not a kernel", "Decorate it with `@ferrion.kernel`.")
     if config is not None:
         return [Config.from_dict(config)]
-    binding = kernel.binding(args, {})
+    binding = kernel.binding_of(args)
     in_use = binding.config_for(args)
     return [in_use] if in_use else binding.configs
 

@@ -53,6 +53,8 @@ class Definition:
         """Every parameter's value, in order."""
         if not kwargs and len(args) == len(self.signature.parameters):
             return args
+        if not kwargs:
+            args, kwargs = self.host_code.as_call(args)
         bound = self.signature.bind(*args, **kwargs)
         bound.apply_defaults()
         return (*bound.args, *bound.kwargs.values())

@@ -67,8 +67,12 @@ class Dispatcher(_native.Dispatcher, Definition):
         configs = () if self.settings.force_autotune else [listed] if listed else self.configs
         return self.bindings.setdefault(slot, Binding(self, [Config.from_dict(each) for each in configs]))
 
+    def binding_of(self, values: Sequence[Any]) -> Binding:
+        """For the parameters' values in order."""
+        return self.binding(*self.host_code.as_call(values))
+
     def rebind(self, args: tuple[Any, ...], binding: Binding) -> None:
-        self.bindings[self.slot(args, {})] = binding
+        self.bindings[self.slot(*self.host_code.as_call(args))] = binding
         self._uninstall()
 
     # The native dispatcher calls the rest.

@@ -82,7 +82,7 @@ class Kernel(Dispatcher, Generic[_R]):
         """Equal for the arguments that share a bound kernel."""
         marked = tuple(tuple(marked_sizes(each).items()) for each in args if isinstance(each, torch.Tensor))
         return (
-            self.slot(tuple(args), {}),
+            self.slot(*self.host_code.as_call(args)),
             specialized(self.host_code, tuple(args)),
             marked,
             size_class(tuple(args)),

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from .. import exc
 from . import transforms
 from .loop import Launch, Loop, loop_of, no_derivative, unlaunched_loop
 from .memory import base_of, is_transforming
@@ -63,6 +64,7 @@ class Call:
         is_wrapped = is_wrapped or is_transforming()
         leaves = [] if is_wrapped or not torch.is_grad_enabled() else _written_leaves(loop, tensors)
         if leaves and not self._has_other_gradients(loop, tensors, leaves):
+            _require_a_step(loop, tensors, leaves)
             self._tape, self._is_step = None, True
             torch.set_grad_enabled(False)
         if is_wrapped or _has_tangent(tensors):
@@ -126,6 +128,19 @@ def _has_tangent(tensors: Sequence[torch.Tensor]) -> bool:
     if forward_ad._current_level < 0:
         return False
     return any(forward_ad.unpack_dual(each).tangent is not None for each in tensors)  # type: ignore[no-untyped-call]
+
+
+def _require_a_step(loop: Loop, tensors: Sequence[torch.Tensor], leaves: list[int]) -> None:
+    """A leaf that is no parameter, and is computed from other tensors that need a gradient, is a result."""
+    bases = [base_of(tensors[at]) for at in leaves]
+    for at, base in zip(leaves, bases, strict=True):
+        sources = (each for each in loop.sources.get(at, ()) if tensors[each].requires_grad)
+        source = next((each for each in sources if all(base_of(tensors[each]) is not it for it in bases)), None)
+        if source is not None and not isinstance(base, torch.nn.Parameter):
+            name = loop.uses[at].name
+            cause = f"`{name}` is a leaf that needs a gradient, so it cannot pass one on to `{loop.uses[source].name}`"
+            remedy = f"Make `{name}` without `requires_grad`. For an optimiser's step, call under `torch.no_grad()`."
+            raise exc.NoDerivative(cause, remedy, loop.location)
 
 
 def _written_leaves(loop: Loop, tensors: Sequence[torch.Tensor]) -> list[int]:

@@ -34,7 +34,7 @@ def derived_kernels(
     """There are none unless a tensor needs a gradient. Each result is taken to get one."""
     rehearsal, tape = Rehearsal(kernel.name, PrivateMemory(), HostValues.of(built)), Tape(_never)
     with torch.enable_grad(), contextlib.suppress(exc.InvalidConfig):
-        Scene(kernel.host_code, args, {}).rehearse(rehearsal)
+        Scene.of(kernel.host_code, args).rehearse(rehearsal)
     for launch, executable in zip(rehearsal.launches, built.executables, strict=False):
         loop = Root(kernel, launch.trace, launch.root, backend, executable.block_sizes, {})
         loop.executable, tensors = executable, [follow(path, launch.inputs) for path in launch.trace.tensors]

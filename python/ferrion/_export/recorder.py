@@ -148,7 +148,7 @@ class ExportRecorder(SymbolicRecorder):
         return None
 
     def _launch(self, kernel: Any, *args: Any) -> None:
-        self.run(kernel.host_code, args, {})
+        self.run(kernel.host_code, *kernel.host_code.as_call(args))
 
     def _next_seed(self) -> tuple[Any, int]:
         self._draws += 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -75,6 +76,13 @@ class HostCode:
             self._options = self._options._replace(is_eager=True)
             self.host = eager_host(self.host, self._roots, self._options, eager)
         self._histories: list[dict[object, object]] = [{} for _ in self._roots]
+
+    def as_call(self, values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments of a call, from the parameters' values in order. Keyword-only ones get their names."""
+        count, names = self.body.co_argcount - 1, self.body.co_varnames[self.body.co_argcount :]
+        if self.body.co_flags & inspect.CO_VARARGS or len(values) > count + self.body.co_kwonlyargcount:
+            return tuple(values), {}
+        return tuple(values[:count]), dict(zip(names, values[count:], strict=False))
 
     @property
     def specialized_inputs(self) -> list[int]:

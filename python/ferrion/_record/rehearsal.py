@@ -163,6 +163,11 @@ class Scene:
         self._inputs: dict[int, tuple[Any, ...]] = {}
         self._compiled: dict[int, CodeType] = {}
 
+    @classmethod
+    def of(cls, code: HostCode, values: Sequence[Any]) -> Scene:
+        """For the parameters' values in order."""
+        return cls(code, *code.as_call(values))
+
     def catch_up(self, inputs: Mapping[int, tuple[Any, ...]]) -> Scene:
         """Moves to where the running call asks for a tuned number, or else launches with `inputs`. Nothing
         but launches stands between two root loops, so it then goes back to the first.

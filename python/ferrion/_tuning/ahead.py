@@ -25,12 +25,12 @@ def session_for(
     kernel: Definition, args: tuple[Any, ...], configs: Sequence[Config] = (), earlier: Outline | None = None
 ) -> Session:
     """Host code really runs only if it cannot be rehearsed, and no `earlier` call has left its outline."""
-    scene = Scene(kernel.host_code, args, {})
+    scene = Scene.of(kernel.host_code, args)
     with contextlib.suppress(Unrehearsable):
         return Session(kernel, scene, configs)
     if earlier is None:
         with unseen(kernel, HostValues({}, dict(configs[0] if configs else {}))) as rehearsal:
-            rehearsal.run(kernel.host_code, with_own_containers(args), {})
+            rehearsal.run(kernel.host_code, *kernel.host_code.as_call(with_own_containers(args)))
             raise NoLoopReached.of(kernel.host_code)
         earlier = Outline().continued_by(rehearsal)
     return Session(kernel, scene, configs, earlier._replace(given=HostValues({}, {})))
@@ -57,7 +57,7 @@ def specialized(code: HostCode, args: tuple[Any, ...]) -> tuple[str, ...]:
         return ()
     rehearsal = _UpToTheFirstLoop(code.body.co_name, PrivateMemory())
     with contextlib.suppress(exc.InvalidConfig):
-        Scene(code, args, {}).rehearse(rehearsal)
+        Scene.of(code, args).rehearse(rehearsal)
     return tuple(repr(rehearsal.inputs[position]) for position in code.specialized_inputs if rehearsal.inputs)
 
 
@@ -75,7 +75,7 @@ def program_text(kernel: Definition, args: tuple[Any, ...], values: HostValues) 
     rehearsal = _ToTheEnd(kernel.name, PrivateMemory(), values)
     rehearsal.draws_seeds = True
     with contextlib.suppress(exc.InvalidConfig):
-        Scene(kernel.host_code, args, {}).rehearse(rehearsal)
+        Scene.of(kernel.host_code, args).rehearse(rehearsal)
         if rehearsal.is_complete:
             named = zip(kernel.signature.parameters, args, strict=False)
             tensors = [(name, each) for name, each in named if isinstance(each, torch.Tensor)]
