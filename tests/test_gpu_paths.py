@@ -262,6 +262,15 @@ def test_convolution_with_channels_first(device, config):
     assert_equal(got, F.conv2d(x.double(), w.double(), padding=1))
 
 
+@pytest.mark.parametrize("config", [{}, AMPERE], ids=str)
+def test_scattered_weights_are_copied_first(device, config):
+    x, w = integers(1, 24, 5, 7, device=device), integers(40, 24, 3, 3, device=device)
+    kernel = ferrion.kernel(convolution_nchw, config={"block_sizes": [64, 64, 16], "gpu_repack": 1, **config})
+    assert "convolution_nchw_repack" in ferrion.explain(kernel, (x, w), show=["source"])
+    for _ in range(2):
+        assert_equal(kernel(x, w.neg_()), F.conv2d(x.double(), w.double(), padding=1))
+
+
 def nibble_linear(x, packed, scales, is_signed: hl.constexpr):
     out = torch.empty([x.size(0), packed.size(1)], device=x.device)
     for i, j in hl.tile(out.size()):

@@ -82,6 +82,17 @@ def test_attention_and_its_gradients(mask, randn, device):
     assert not check(attend, *inputs).left
 
 
+def test_a_row_of_attention_that_is_masked_by_a_huge_number(randn, device):
+    mask = torch.zeros(70, 70, device=device)
+    mask[3], mask[:, 50:] = 2 * [torch.finfo(mask.dtype).min]
+
+    def plain(q, k, v):
+        return (q @ k.mT / 8**0.5 + mask).softmax(-1) @ v
+
+    fused = compiled(lambda *operands: F.scaled_dot_product_attention(*operands, mask))
+    assert not check(plain, *randn(3, 1, 2, 70, 8, requires_grad=True), run=fused).left
+
+
 def test_attention_inside_another_function(randn, device):
     layer = torch.nn.MultiheadAttention(16, 2, device=device)
     report = check(lambda x: layer(x, x, x, need_weights=False)[0], randn(19, 3, 16, requires_grad=True))

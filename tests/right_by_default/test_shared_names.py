@@ -1,4 +1,4 @@
-"""Where run time decides whether two names are one object, an update in place gives Python's result or an error."""
+"""If two names may be one object at run time, an update in place gives Python's result or an error."""
 
 import ferrion
 import ferrion.language as hl

@@ -1,4 +1,4 @@
-"""A branch or a `break` on a whole tile may save work, but the tile's size must not reach the result through it."""
+"""A branch or a `break` on a whole tile may save work, but must not let the tile's size reach the result."""
 
 import ferrion
 import ferrion.language as hl
@@ -79,7 +79,10 @@ SAVING = {
 def test_a_branch_on_a_tiles_data(loop, name):
     skips, function = (SWAYED | SAVING)[name]
     whole = function(*(given := operands())) * (not skips(*given))
-    check(run(loop, name in SAVING and 8 or None, *given, skips, function), whole if loop is mapped else whole.sum())
+    check(
+        run(loop, (name in SAVING and 8) or None, *given, skips, function),
+        whole if loop is mapped else whole.sum(),
+    )
     if name in SWAYED:
         with pytest.raises(exc.TileDependence, match="block_size="):
             run(loop, 8, *given, skips, function)
@@ -119,7 +122,9 @@ def never(t, v, limit):
 
 
 @pytest.mark.parametrize(
-    "stops", [(lambda t, v, n: t.begin >= n, never), (never, lambda t, v, n: t.end >= n)], ids=["before", "after"]
+    "stops",
+    [(lambda t, v, n: t.begin >= n, never), (never, lambda t, v, n: t.end >= n)],
+    ids=["before", "after"],
 )
 def test_a_break_at_a_loaded_limit(stops):
     x, limit = operands()[0] + 1, torch.tensor([LIMIT], device=DEVICE)

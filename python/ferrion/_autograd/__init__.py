@@ -135,11 +135,13 @@ def _require_a_step(loop: Loop, tensors: Sequence[torch.Tensor], leaves: list[in
     bases = [base_of(tensors[at]) for at in leaves]
     for at, base in zip(leaves, bases, strict=True):
         sources = (each for each in loop.sources.get(at, ()) if tensors[each].requires_grad)
-        source = next((each for each in sources if all(base_of(tensors[each]) is not it for it in bases)), None)
+        source = next(
+            (each for each in sources if all(base_of(tensors[each]) is not it for it in bases)), None
+        )
         if source is not None and not isinstance(base, torch.nn.Parameter):
-            name = loop.uses[at].name
-            cause = f"`{name}` is a leaf that needs a gradient, so it cannot pass one on to `{loop.uses[source].name}`"
-            remedy = f"Make `{name}` without `requires_grad`. For an optimiser's step, call under `torch.no_grad()`."
+            name, other = loop.uses[at].name, loop.uses[source].name
+            cause = f"`{name}` is a leaf that needs a gradient, so it cannot pass one on to `{other}`"
+            remedy = f"Make `{name}` without `requires_grad`. Run an optimiser under `torch.no_grad()`."
             raise exc.NoDerivative(cause, remedy, loop.location)
 
 

@@ -78,7 +78,7 @@ class HostCode:
         self._histories: list[dict[object, object]] = [{} for _ in self._roots]
 
     def as_call(self, values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The arguments of a call, from the parameters' values in order. Keyword-only ones get their names."""
+        """A call's arguments, from the parameters' values in order. Keyword-only ones get their names."""
         count, names = self.body.co_argcount - 1, self.body.co_varnames[self.body.co_argcount :]
         if self.body.co_flags & inspect.CO_VARARGS or len(values) > count + self.body.co_kwonlyargcount:
             return tuple(values), {}

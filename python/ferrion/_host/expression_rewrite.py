@@ -113,7 +113,7 @@ class ExpressionRewriter(Questions):
         return node
 
     def _fold(self, node: ast.Call) -> ast.expr | None:
-        """`any` or `all` of a generator expression whose items may act. Each is then computed only if needed."""
+        """`any` or `all` of a generator expression whose items may act. Each is computed only if needed."""
         match node:
             case ast.Call(args=[ast.GeneratorExp(item) as items], keywords=[]) if self._any_may_act([item]):
                 if (is_any := self._source.calls(node, any)) or self._source.calls(node, all):

@@ -1,7 +1,7 @@
 """Names that may or may not be one object, as run time decides.
 
-After `best = a if c else b`, Python has `best` be `a` or `b` itself. The trace has a copy. That is the same until
-one of them is updated in place, and then the others can no longer be told.
+After `best = a if c else b`, Python has `best` be `a` or `b` itself. The trace has a copy. That is the same
+until one of them is updated in place, and then the others can no longer be told.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ REMEDY = "Assign a new value in place of the update, or give one of the names a 
 
 
 def named() -> set[int]:
-    """The identities of all that the variables of device code hold, in the running helper and in its callers."""
+    """The identities of all that device code's variables hold, in the running helper and its callers."""
     context, found = current(), set[int]()
     frame = context.user_frame(sys._getframe(1))
     while frame:

@@ -269,7 +269,9 @@ class Loop(Region):
         self._carried = [name for name in join.live if self._is_carried(name)]
         # The body sees a new block under such a name, so it cannot update the old one through that.
         replaced = {name for name in self._carried if isinstance(scope.variables[name], Block)}
-        self._variables = self._state(scope, self._carried, [name for name in join.read if name not in replaced])
+        self._variables = self._state(
+            scope, self._carried, [name for name in join.read if name not in replaced]
+        )
         self._before = self._variables.read()
         operands, items = [*leaves(self._before), *[True] * self._flags], []
         self._running: list[Any] = []

@@ -228,7 +228,12 @@ class State:
             return
         outer += [(cell.holder, False) for _, cell, _ in self._watched if isinstance(cell.holder, Block)]
         for at, (name, end, is_updated) in enumerate(carried):
-            twins, others = {id(each) for each in [end, *end.twins()]}, [*outer, *(each[1:] for each in carried[:at])]
+            twins, others = (
+                {id(each) for each in [end, *end.twins()]},
+                [*outer, *(each[1:] for each in carried[:at])],
+            )
             if any(id(other) in twins and (is_updated or also) for other, also in others):
-                cause = f"a turn leaves `{name}` and another name on one block, which the next updates in place"
+                cause = (
+                    f"a turn leaves `{name}` and another name on one block, which the next updates in place"
+                )
                 raise exc.NotAllowedOnDevice(cause, REMEDY)

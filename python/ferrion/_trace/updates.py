@@ -36,8 +36,12 @@ class Updatable:
         if self._is_unread:
             self._is_unread = self.is_loaded = False
             del current().unread_updates[id(self)]
-        if self._has_updated_twin or (self._base and any(base._has_updated_twin for base, _ in self._bases())):
-            cause = "run time decides whether this block is one that has been updated in place under another name"
+        if self._has_updated_twin or (
+            self._base and any(base._has_updated_twin for base, _ in self._bases())
+        ):
+            cause = (
+                "run time decides whether this block is one that has been updated in place under another name"
+            )
             raise exc.NotAllowedOnDevice(cause, REMEDY)
         if self._has_updated_view or any(base.held is not seen for base, seen in self._bases()):
             cause = "this block is a view of one that has been updated in place, or has such a view"

@@ -173,7 +173,8 @@ def _attend(
 
 @dynamic
 def _renormalise(
-    out: Tensor, grad: Tensor, q: Tensor, k: Tensor, lse: Tensor, scoring: Any, is_causal: Constant, is_exact: Constant
+    out: Tensor, grad: Tensor, q: Tensor, k: Tensor, lse: Tensor, scoring: Any, is_causal: Constant,
+    is_exact: Constant,
 ) -> None:  # fmt: skip
     """A mask that adds a huge number to a whole row leaves `lse` no digits for the logarithm of its sum. That
     row's weights then add up to more than 1, so its gradient is divided by their sum.
@@ -186,8 +187,12 @@ def _renormalise(
         for columns in hl.tile(torch.where(is_coarse.any(), k.size(2), 0), block_size=32):
             products = _product(q[batch, head, rows, :], k[batch, head // sharing, columns, :].T, is_exact)
             at = batch, head, rows, columns
-            total += _weights(*_scores(products, at, scoring.mask, scoring.scale, is_causal), base[:, None]).sum(1)
-        out[batch, head, rows, :] = widen(grad[batch, head, rows, :]) / torch.where(is_coarse, total, 1)[:, None]
+            total += _weights(
+                *_scores(products, at, scoring.mask, scoring.scale, is_causal), base[:, None]
+            ).sum(1)
+        out[batch, head, rows, :] = (
+            widen(grad[batch, head, rows, :]) / torch.where(is_coarse, total, 1)[:, None]
+        )
 
 
 def _slopes(
