@@ -187,9 +187,8 @@ def _renormalise(
         for columns in hl.tile(torch.where(is_coarse.any(), k.size(2), 0), block_size=32):
             products = _product(q[batch, head, rows, :], k[batch, head // sharing, columns, :].T, is_exact)
             at = batch, head, rows, columns
-            total += _weights(
-                *_scores(products, at, scoring.mask, scoring.scale, is_causal), base[:, None]
-            ).sum(1)
+            scores, factor = _scores(products, at, scoring.mask, scoring.scale, is_causal)
+            total += _weights(scores, factor, base[:, None]).sum(1)
         out[batch, head, rows, :] = (
             widen(grad[batch, head, rows, :]) / torch.where(is_coarse, total, 1)[:, None]
         )
