@@ -87,9 +87,9 @@ def test_a_row_of_attention_that_is_masked_by_a_huge_number(randn, device):
     mask[3], mask[:, 50:] = 2 * [torch.finfo(mask.dtype).min]
 
     def plain(q, k, v):
-        return (q @ k.mT / 8**0.5 + mask).softmax(-1) @ v
+        return ((q @ k.mT / 8**0.5 + mask).softmax(-1) @ v).flatten()
 
-    fused = compiled(lambda *operands: F.scaled_dot_product_attention(*operands, mask))
+    fused = compiled(lambda *operands: F.scaled_dot_product_attention(*operands, mask).flatten())
     assert not check(plain, *randn(3, 1, 2, 70, 8, requires_grad=True), run=fused).left
 
 

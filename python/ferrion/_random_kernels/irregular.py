@@ -17,7 +17,7 @@ class Irregular(Products):
             return super().root_headers()
         group = Axis(self.name("g"), "scalar", self.randint(1, 4), "")
         rows, columns = self.new_tile(self.length(200)), self.new_tile(self.length(48))
-        self.roots = [group, rows, columns]
+        self.roots, self.is_batched = [group, rows, columns], False
         first, last = (self.loaded_count(most, [group.name], [4]) for most in (rows.extent // 3, rows.extent))
         headers = [
             f"for {rows.name} in hl.tile({first}, {last}):",

@@ -31,13 +31,7 @@ class Products(Generator):
 
     def root_extent(self) -> int:
         if self.is_batched:
-            return (
-                self.length(128)
-                if len(self.roots) == 1
-                else self.length(96)
-                if self.roots
-                else self.randint(2, 3)
-            )
+            return self.length([128, 96][len(self.roots) - 1]) if self.roots else self.randint(2, 3)
         return self.length(min(300, MAX_ELEMENTS // elements(self.tiles())))
 
     def some_axes(self, including: Axes = ()) -> tuple[Axis, ...]:
