@@ -158,3 +158,154 @@ def test_a_search_may_skip_tiles():
 
     x = operands()[0]
     check(run(greatest, 8, x), x.amax() + 1)
+
+
+def repeated(x, counts, step):
+    out = torch.zeros_like(x)
+    for t in hl.tile(x.size(0)):
+        total = hl.zeros([t])
+        for turn in hl.grid(counts[t].amax()):
+            total += step(x[t], turn < counts[t])
+        out[t] = total
+    return out
+
+
+def stored(x, counts, step):
+    out = x.new_zeros([x.size(0), 5])
+    for t in hl.tile(x.size(0)):
+        for turn in hl.grid(counts[t].amax()):
+            out[t, turn] = step(x[t], turn < counts[t])
+    return out.sum(1)
+
+
+def tiled(x, counts, step):
+    out = torch.zeros_like(x)
+    for t in hl.tile(x.size(0)):
+        total = hl.zeros([t])
+        for turns in hl.tile(counts[t].amax(), block_size=2):
+            terms = hl.zeros([t, turns]) + x[t][:, None]
+            total += step(terms, turns.index[None, :] < counts[t][:, None]).sum(1)
+        out[t] = total
+    return out
+
+
+def counted_down(x, counts, step):
+    out = torch.zeros_like(x)
+    for t in hl.tile(x.size(0)):
+        total, left = hl.zeros([t]), counts[t]
+        while (left > 0).any():
+            total, left = total + step(x[t], left > 0), left - 1
+        out[t] = total
+    return out
+
+
+@pytest.mark.parametrize("loop", [repeated, stored, tiled, counted_down])
+def test_a_loop_that_runs_for_the_longest_lane(loop):
+    x, counts = operands()[0], torch.arange(LENGTH, device=DEVICE) % 5
+    for size, step in (8, lambda v, is_own: v * is_own), (None, plain := lambda v, is_own: v):
+        check(run(loop, size, x, counts, step), x * counts)
+    with pytest.raises(exc.TileDependence, match="any lane"):
+        run(loop, 8, x, counts, plain)
+
+
+def looped_as_the_first(x, counts, group):
+    out = torch.zeros_like(x)
+    for t in hl.tile(x.size(0)):
+        for _ in hl.grid(counts[group(t.begin)]):
+            out[t] += x[t]
+    return out
+
+
+def branched_as_the_first(x, counts, group):
+    out = torch.zeros_like(x)
+    for t in hl.tile(x.size(0)):
+        value = hl.zeros([t])
+        if counts[group(t.begin)] > 0:
+            value = x[t] * 1
+        out[t] = value
+    return out
+
+
+def loaded_as_the_first(x, counts, group):
+    out = torch.zeros_like(x)
+    for t in hl.tile(x.size(0)):
+        out[t] = hl.load(x, [t], extra_mask=counts[group(t.begin)] > 0)
+    return out
+
+
+def stored_as_the_first(x, counts, group):
+    out = torch.zeros_like(x)
+    for t in hl.tile(x.size(0)):
+        hl.store(out, [t], x[t], extra_mask=counts[group(t.begin)] > 0)
+    return out
+
+
+@pytest.mark.parametrize(
+    "loop", [looped_as_the_first, branched_as_the_first, loaded_as_the_first, stored_as_the_first]
+)
+@pytest.mark.parametrize(("group", "largest"), [(lambda at: at, 1), (lambda at: at // 8, 8)], ids=["1", "8"])
+def test_control_by_what_stands_at_a_tiles_bound(loop, group, largest):
+    x, at = operands()[0], torch.arange(LENGTH, device=DEVICE)
+    for size in None, largest:
+        check(run(loop, size, x, at % 2, group), x * (group(at) % 2))
+    with pytest.raises(exc.TileDependence, match="steers"):
+        run(loop, 2 * largest, x, at % 2, group)
+
+
+def test_a_tile_that_only_gives_its_first_row():
+    def row_sums(x, counts):
+        out = torch.zeros_like(x)
+        for t in hl.tile(x.size(0)):
+            total = hl.zeros([])
+            for _ in hl.grid(counts[t.begin]):
+                total += x[t.begin]
+            out[t.begin] = total
+        return out
+
+    x, counts = operands()[0], torch.arange(LENGTH, device=DEVICE) % 5
+    check(run(row_sums, None, x, counts), x * counts)
+    with pytest.raises(exc.TileDependence, match="begin"):
+        run(row_sums, 8, x, counts)
+
+
+def shifted(x, t):
+    x[t] = x[t] + x[t.index - 1]
+
+
+def over_the_pivot(x, t):
+    x[t] = x[t] / x[3]
+
+
+def over_the_sum(x, t):
+    x[t] = x[t] / x[:].sum()
+
+
+def from_the_parent(x, t):
+    x[t] = x[t] + x[t.index // 2]
+
+
+def into_bins(x, t):
+    x[t.index % 4] += 1
+
+
+def into_pairs(x, t):
+    x[(t.index - 1) // 2] += 1
+
+
+def stored_twice(x, t):
+    x[t.index - 1] = 1
+    x[t] = 2
+
+
+@pytest.mark.parametrize(
+    "update", [shifted, over_the_pivot, over_the_sum, from_the_parent, into_bins, into_pairs, stored_twice]
+)
+@pytest.mark.parametrize(("length", "size"), [(18, 8), (37, 32), (37, None)])
+def test_an_inner_loop_that_meets_its_own_stores(update, length, size):
+    def in_place(x):
+        for _ in hl.grid(1):
+            for t in hl.tile(1, x.size(0)):
+                update(x, t)
+
+    with pytest.raises(exc.TileDependence, match="another stores"):
+        run(in_place, size, torch.ones(length, device=DEVICE))

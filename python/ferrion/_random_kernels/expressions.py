@@ -283,9 +283,8 @@ class Expressions(Accesses):
         if value.dtype in WIDE and not value.error:
             index = self.value_over(value.axes, int32, whole=True).to(int64)
             forms += [(f"torch.gather({text}, {dim}, {index.along(value.axes)} % {n})", [axis])] * 2
-            forms += [(f"torch.sort({text}, dim={dim}, descending={self.chance(0.5)})[0]", [axis])] * (
-                n <= 40
-            )
+            order = f"descending={self.chance(0.5)}, stable=True"  # PyTorch's ties are otherwise unspecified.
+            forms += [(f"torch.sort({text}, dim={dim}, {order})[0]", [axis])] * (n <= 40)
         if n == 2 and dim == len(value.axes) - 1:
             forms += [(f"hl.split({text})[{self.randrange(2)}]", [])] * 5
         text, axes = self.choice(forms)

@@ -10,7 +10,7 @@ use super::transform::{
 };
 use super::{Compiled, Target, remarks, stretch};
 use crate::{Remark, Schedule};
-use ferrion_ir::{Axis, Error, ErrorKind, Kernel, Result};
+use ferrion_ir::{Axis, Error, ErrorKind, Kernel, Op, Result};
 use ferrion_opt::Stages;
 use ferrion_opt::passes::{
     cut, pad, prepare, remove_dead_code, roll, roll_all, rollable_axes, rollable_dot_axes, simplify,
@@ -23,6 +23,8 @@ const CHUNK_LANES: u64 = 1 << 13;
 pub const SHORT_DOT_AXIS: u64 = 256;
 const LONGEST_DOT_AXIS: u64 = 512;
 const DOT_CHUNK: u64 = 64;
+/// The shared memory that whole operands must leave for a tile of the other.
+const LEAST_TILE_BYTES: u32 = 8192;
 /// Far past the 255 registers that a thread has: such a kernel would be slow, and slow to compile.
 const MOST_LANES_PER_THREAD: u64 = 1024;
 
@@ -44,8 +46,8 @@ pub(crate) fn legal_tiles(
 ) -> Result<(Kernel, Vec<Option<u64>>)> {
     let schedule = &Schedule { block_sizes: stretch::tile_lengths(kernel, schedule), ..schedule.clone() };
     let chunks = chunks(kernel, schedule, team(kernel, schedule, target))?;
-    let mut tiles =
-        stages.after("roll", roll_large_dots(roll_long_dots(roll_all(kernel, &chunks)), schedule)?)?;
+    let rolled = roll_large_dots(roll_long_dots(roll_all(kernel, &chunks)), schedule, target)?;
+    let mut tiles = stages.after("roll", rolled)?;
     tiles = stages.after("prepare", prepare(&tiles, schedule)?)?;
     tiles = stages.after("skip_zero_adds", skip_zero_adds(tiles))?;
     let lengths = stretch::lengths_to_cut(&tiles, target);
@@ -138,15 +140,31 @@ pub fn roll_long_dots(kernel: Kernel) -> Kernel {
 }
 
 /// The same for shorter ones, where an operand would not fit.
-fn roll_large_dots(mut kernel: Kernel, schedule: &Schedule) -> Result<Kernel> {
+fn roll_large_dots(mut kernel: Kernel, schedule: &Schedule, target: &Target) -> Result<Kernel> {
     for axis in rollable_dot_axes(&kernel) {
         if largest_block(&kernel, schedule, axis)?.0 > RESIDENT_LANES
             && slice_length(&kernel, axis) > Some(SHORT_DOT_AXIS)
+            || whole_operand_bytes(&kernel, axis) >= u64::from(target.shared_bytes - LEAST_TILE_BYTES)
         {
             kernel = roll_dot(kernel, axis);
         }
     }
     Ok(kernel)
+}
+
+/// The most that a dot's operands with this `axis` take of shared memory, counting those that no block size shrinks.
+fn whole_operand_bytes(kernel: &Kernel, axis: Axis) -> u64 {
+    let bytes = |operand| {
+        let ty = kernel.ty(operand);
+        let lanes = ty.axes.iter().map(|&it| Some(slice_length(kernel, it)?.next_power_of_two()));
+        let lanes = lanes.product::<Option<u64>>().filter(|_| ty.axes.contains(&axis));
+        lanes.unwrap_or(0) * u64::from(ty.dtype.bytes())
+    };
+    let of_dots = kernel.walk(kernel.body).into_iter().map(|inst| match kernel.insts[inst].op {
+        Op::Dot { lhs, rhs, .. } => bytes(lhs) + bytes(rhs),
+        _ => 0,
+    });
+    of_dots.max().unwrap_or(0)
 }
 
 fn roll_dot(kernel: Kernel, axis: Axis) -> Kernel {

@@ -85,7 +85,7 @@ impl<'a> Meetings<'a> {
                 .iter()
                 .map(|size| size.at_launch(self.setting.scalars));
             for distance in sizes.chain([1]).filter(|_| own.element == twin.element) {
-                let dims = (0..kernel.grid.len()).filter(|&dim| distance < twin.counts[dim]);
+                let dims = (0..to.first_lane()).filter(|&dim| distance < twin.counts[dim]);
                 dims.for_each(|dim| add(own, to.moved(&twin.point, dim, distance)));
             }
         }
@@ -142,24 +142,32 @@ impl<'a> Meetings<'a> {
         }
     }
 
-    /// The tuned inner loop in which a store and a load change their order with the block size.
+    /// The tuned inner loop in which a store and another access change their order with the block size.
     fn shifts(
         &self,
         write: &Touch,
-        load: &Touch,
+        other: &Touch,
         is_first: bool,
         [own, theirs]: &[Visit; 2],
     ) -> Option<Across> {
         let of = self.setting.of;
-        let shared = write.loops.iter().zip(&load.loops).take_while(|(a, b)| a == b);
+        let shared = write.loops.iter().zip(&other.loops).take_while(|(a, b)| a == b);
         let (at, (&around, _)) =
             (of.kernel.grid.len()..).zip(shared).find(|&(at, _)| own.point[at] != theirs.point[at])?;
-        let is_shift = matches!((write.op, load.op), (Op::Store(..), Op::Load(_)))
-            && self.has_lanes(load, Across::Tiles(around))
-            && write.slope(at) != 0
-            && load.slope(at) != 0
-            && is_first != (own.point[at] < theirs.point[at]);
-        (is_shift && write.changes(own) && load.is_used(theirs)).then_some(Across::Tiles(around))
+        let across = Across::Tiles(around);
+        // What stays in one place, or stands at a tile's bounds, may carry a value from tile to tile.
+        let is_shift = is_first != (own.point[at] < theirs.point[at])
+            && self.has_lanes(write, across)
+            && write.moves(own, at)
+            && (self.has_lanes(other, across) || !other.moves(theirs, at));
+        let matters = || match (write.op, other.op) {
+            (Op::Store(..), Op::Load(_)) => write.changes(own) && other.is_used(theirs),
+            (Op::Store(..), Op::Store(..)) => {
+                write.inst != other.inst && write.written(own) != other.written(theirs)
+            }
+            _ => false,
+        };
+        (is_shift && matters()).then_some(across)
     }
 
     /// The first certain race across something that `counts`.
@@ -191,8 +199,9 @@ impl<'a> Meetings<'a> {
         let [name, alias] = [write, other].map(|touch| &kernel.tensors[touch.access.tensor].name);
         let through = if name == alias { String::new() } else { format!(", which overlaps `{alias}`") };
         let Across::Programs(dim) = across else {
+            let does = if matches!(other.op, Op::Load(_)) { "loads" } else { "overwrites" };
             let cause = format!(
-                "a tile loads what another stores to `{name}`{through}, so its size reaches the result"
+                "a tile {does} what another stores to `{name}`{through}, so its size reaches the result"
             );
             let remedy = "Store to another tensor, or walk the elements in order with `range`.";
             let error =

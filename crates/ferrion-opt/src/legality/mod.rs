@@ -115,6 +115,13 @@ impl<'a> Subject<'a> {
         }
     }
 
+    /// Whether any block spans the lanes of `tile`.
+    fn has_lanes(&self, tile: Symbol) -> bool {
+        let results = self.order.iter().flat_map(|&inst| &self.kernel.insts[inst].results);
+        let mut axes = results.flat_map(|&result| &self.kernel.ty(result).axes);
+        axes.any(|&axis| tuned_symbols(self.kernel, axis).contains(&tile))
+    }
+
     /// The tuned block size of a dimension of the grid, or of a loop.
     fn tile_of(&self, across: Across) -> Option<Symbol> {
         tuned_symbols(self.kernel, self.axis_of(across)?).first().copied()

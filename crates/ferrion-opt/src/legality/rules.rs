@@ -6,7 +6,7 @@ use super::meetings::{Across, Meetings};
 use super::probe::Setting;
 use super::repeats::Doubt;
 use super::tiles::marks::*;
-use super::{Subject, tiles, tuned_symbols};
+use super::{Subject, tiles};
 use ferrion_ir::{
     Axis, Condition, Definition, Error, ErrorKind, Inst, Kernel, Op, Result, Site, Size, Symbol, SymbolDef,
     TileRule,
@@ -247,12 +247,13 @@ impl<'a> Judge<'a> {
                 |tile: &Symbol| race.is_curable && !self.managed.contains(tile) && !cured.contains(tile);
             let tile = of.tile_of(race.across).filter(is_free).ok_or_else(|| race.error.clone())?;
             let (site, sizes) = (self.tiles[&tile].site, self.tiles[&tile].sizes.clone());
-            let mut least = None;
+            // An inner loop may be meant to read what its earlier tiles wrote, and then one tile is no better.
+            let (mut least, is_meant) = (None, matches!(race.across, Across::Tiles(_)));
             for &size in sizes.iter().rev() {
                 self.sizes.insert(site, size);
                 let races =
                     |meetings: &Meetings| meetings.race(&|across| of.tile_of(across) == Some(tile)).is_some();
-                if !self.covers(tile, size) && self.with_meetings(&of.example.scalars, races)? {
+                if !self.covers(tile, size) && (is_meant || self.with_meetings(&of.example.scalars, races)?) {
                     break;
                 }
                 least = Some(size);
@@ -261,9 +262,6 @@ impl<'a> Judge<'a> {
             let legal = self.sizes(tile, |size| size >= least);
             let [stated, chosen] =
                 if self.covers(tile, least) { self.covering(tile) } else { [legal.clone(), legal] };
-            // An inner loop may be meant to read what its earlier tiles wrote, and then one tile is no
-            // better.
-            let is_meant = matches!(race.across, Across::Tiles(_));
             self.add(tile, [stated, if is_meant { Vec::new() } else { chosen }], race.error);
             self.sizes.insert(site, least);
             cured.push(tile);
@@ -328,15 +326,15 @@ impl<'a> Judge<'a> {
         if !on.has(!(HARMLESS | UNEVEN)) {
             return;
         }
-        if on.has(OVERRUN) {
-            // Only in tiles of one lane does each lane meet the limit itself.
-            let single = self.sizes(tile, |size| size == 1);
-            return self.add(tile, [any.unwrap_or(single.clone()), single], error);
+        if on.has(OVERRUN | UNSTOPPED) {
+            // Only the lanes that share a limit may share a tile.
+            let alike = self.sizes(tile, |size| size == 1 || on.has(PLACE) && size <= on.grain);
+            return self.add(tile, [any.unwrap_or(alike.clone()), alike], error);
         }
         // Bounds alone are right where a tile lies within what they name, such as one row or one page.
         let is_bounds = !on.has(!(HARMLESS | UNEVEN | BOUND | ID | PLACE)) && on.has(BOUND);
         let within = self.sizes(tile, |size| is_bounds && size <= on.grain);
-        if !within.is_empty() && (on.grain > 1 || !self.has_lanes(tile)) {
+        if !within.is_empty() && (on.grain > 1 || !self.of.has_lanes(tile)) {
             return self.add(tile, [any.unwrap_or(within.clone()), within], error);
         }
         let [covering, mut chosen] = self.covering(tile);
@@ -372,14 +370,6 @@ impl<'a> Judge<'a> {
         !(on.has(POSITION) || on.has(COUNT) && matches!(op, Op::Atomic { .. }))
     }
 
-    fn has_lanes(&self, tile: Symbol) -> bool {
-        let kernel = self.of.kernel;
-        let results = self.of.order.iter().flat_map(|&inst| &kernel.insts[inst].results);
-        results
-            .flat_map(|&result| &kernel.ty(result).axes)
-            .any(|&axis| tuned_symbols(kernel, axis).contains(&tile))
-    }
-
     /// Whether the written tensor has a dimension as long as the tile's range.
     fn has_room(&self, write: Inst, tile: Symbol) -> bool {
         let Subject { kernel, example, .. } = self.of;
@@ -402,6 +392,15 @@ fn words(on: Dependence) -> (&'static str, &'static str) {
             "this takes whole tiles up to a limit that may lie inside one",
             "Mask the lanes past it, as with `t.index < limit`, loop over `hl.tile(limit)`, or fix the size with \
              `block_size=`.",
+        ),
+        _ if on.has(UNSTOPPED) && on.has(PLACE) => (
+            "what is loaded at a tile's `begin` or `end` steers this for all the tile's lanes",
+            "Load it for each lane and mask them, or fix the size with `block_size=`, such as 1.",
+        ),
+        _ if on.has(UNSTOPPED) => (
+            "this loop runs as long as any lane of a tile needs it, and nothing stops the others",
+            "Mask each lane's turns, as with `torch.where(j < lengths[t], ...)`, loop over `hl.jagged_tile`, or fix the \
+             size with `block_size=`.",
         ),
         _ if on.has(SWAYED) => (
             "this tests a whole tile's data, and that decides what becomes of each lane",

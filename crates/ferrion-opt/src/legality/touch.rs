@@ -36,6 +36,7 @@ pub struct Touch<'a> {
     /// A point in the middle, and its neighbour along each coordinate that has one.
     pub middle: Visit,
     pub steps: Vec<Option<Visit>>,
+    slopes: Vec<i128>,
 }
 
 impl<'a> Touch<'a> {
@@ -60,6 +61,7 @@ impl<'a> Touch<'a> {
             samples: Vec::new(),
             middle,
             steps: Vec::new(),
+            slopes: Vec::new(),
         };
 
         touch.middle = touch.visit(&|_, count| (count - 1) / 2);
@@ -67,6 +69,15 @@ impl<'a> Touch<'a> {
         let varying = Vec::from_iter((0..point.len()).filter(|&at| counts[at] > 1));
         touch.steps =
             (0..point.len()).map(|at| varying.contains(&at).then(|| touch.moved(&point, at, 1))).collect();
+        let slope = |at: usize| {
+            let between = |from: &Visit, to: &Visit| Some(to.element?.address - from.element?.address);
+            // In a short last tile, the middle lane's neighbour may lie past the end.
+            between(&touch.middle, touch.steps[at].as_ref()?).or_else(|| {
+                let first = |turn| touch.visit(&|own, _| if own == at { turn } else { 0 });
+                between(&first(0), &first(1))
+            })
+        };
+        touch.slopes = (0..point.len()).map(|at| slope(at).unwrap_or(0)).collect();
         let programs = kernel.grid.len();
         let mut samples = vec![touch.visit(&|_, _| 0), touch.visit(&|_, _| 1), touch.middle.clone()];
         samples.push(touch.visit(&|_, count| count - 1));
@@ -150,9 +161,13 @@ impl<'a> Touch<'a> {
 
     /// By how many bytes the address grows along a coordinate.
     pub fn slope(&self, along: usize) -> i128 {
-        let address = |visit: &Visit| Some(visit.element?.address);
-        let step = self.steps[along].as_ref().and_then(address).zip(address(&self.middle));
-        step.map_or(0, |(next, middle)| next - middle)
+        self.slopes[along]
+    }
+
+    /// Whether it names another element than `visit` does, at some other value of one coordinate.
+    pub fn moves(&self, visit: &Visit, along: usize) -> bool {
+        let elsewhere = |to| self.visit(&|at, _| if at == along { to } else { visit.point[at] }).element;
+        [0, 1, visit.counts[along] / 2, i64::MAX].into_iter().any(|to| elsewhere(to) != visit.element)
     }
 
     /// A visit of `element` that keeps the coordinates that `fixed` gives, if the guess finds one.

@@ -181,6 +181,7 @@ fn ways(profile: &Profile, target: &Target, fills_registers: bool) -> Vec<Way> {
                 if blocks > 1
                     && stages < 3
                     && target.has(Feature::Tma)
+                    && profile.relayed_words == 0.0
                     && profile.has_dots()
                     && !profile.chains_dots
                     && profile.turns > 4.0

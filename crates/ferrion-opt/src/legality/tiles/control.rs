@@ -216,7 +216,7 @@ impl Walk<'_> {
         let is_int = self.of.kernel.dtype(result).is_int();
         let left = match *merge {
             _ if last.has(SWAYED) => last.without(!SWAYED),
-            _ if last.has(OVERRUN) => last.without(!(OVERRUN | BOUND)),
+            _ if last.has(OVERRUN | UNSTOPPED) => last.without(!(OVERRUN | UNSTOPPED | BOUND | PLACE)),
             _ if last.has(TRUSTED) => return NONE,
             Merge::Fold(op) if self.has_axis(result, tile) => {
                 unmerged(last, op).with(LANES).merging(Part::By(op))

@@ -49,6 +49,8 @@ pub const HALVED: Marks = 1 << 17;
 pub const SWAYED: Marks = 1 << 18;
 /// Whole tiles were taken up to a limit that may lie inside one.
 pub const OVERRUN: Marks = 1 << 19;
+/// All lanes went through a loop or a branch as the longest lane of their tile asked, or the first.
+pub const UNSTOPPED: Marks = 1 << 20;
 
 pub const HARMLESS: Marks = WALKS | RECALLED;
 

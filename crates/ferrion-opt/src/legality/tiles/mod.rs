@@ -6,6 +6,7 @@ mod control;
 mod halves;
 pub mod marks;
 mod skips;
+mod turns;
 mod values;
 mod verdicts;
 mod writes;
@@ -122,8 +123,12 @@ impl Walk<'_> {
         for &inst in &kernel.regions[region].insts {
             let (op, results) = (&kernel.insts[inst].op, &kernel.insts[inst].results);
             match *op {
-                Op::For { begin, end, .. } => {
+                Op::For { begin, end, body, .. } => {
                     self.counted_loop(inst);
+                    self.check_turns(inst, &[begin, end], &[body]);
+                    for (_, flag) in self.breaks(body) {
+                        self.check_turns(inst, &[flag], &[body]);
+                    }
                     for tile in self.tiles_in([begin, end]) {
                         let own = Vec::from_iter(
                             results.iter().copied().filter(|&result| self.has_axis(result, tile)),
@@ -137,7 +142,10 @@ impl Walk<'_> {
                         }
                     }
                 }
-                Op::While { ref inits, condition, body } => self.open_loop(results, inits, [condition, body]),
+                Op::While { ref inits, condition, body } => {
+                    self.open_loop(results, inits, [condition, body]);
+                    self.check_turns(inst, &kernel.regions[condition].yields, &[body]);
+                }
                 Op::If { condition, then, otherwise } => {
                     let (outer, origin) = (self.pickings.len(), Some(kernel.insts[inst].loc));
                     let arms = [then, otherwise];
@@ -155,6 +163,7 @@ impl Walk<'_> {
                                 .for_each(|on| self.set(result, tile, on));
                         }
                     }
+                    self.check_turns(inst, &[condition], &arms);
                 }
                 _ => {
                     let mut tiles = self.tiles_in(op.operands());
@@ -166,9 +175,12 @@ impl Walk<'_> {
                         _ => {}
                     }
                     for tile in tiles {
-                        let dependence = self.result(inst, tile);
+                        let mask = op.access().and_then(|access| access.mask);
+                        let blind = mask.filter(|&it| self.get(it, tile).has(PLACE));
+                        let blind = blind.and_then(|mask| self.masked_as_the_first(inst, mask, tile));
+                        let dependence = blind.into_iter().fold(self.result(inst, tile), Dependence::or);
                         results.iter().for_each(|&result| self.set(result, tile, dependence));
-                        self.judge(inst, tile);
+                        self.judge(inst, tile, blind);
                     }
                 }
             }

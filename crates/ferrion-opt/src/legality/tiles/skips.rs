@@ -32,7 +32,7 @@ impl Walk<'_> {
     }
 
     /// Whether the kernel compares the tile's positions with anything but the ends of their range or of a tensor.
-    fn tests_lanes(&self, tile: Symbol) -> bool {
+    pub(super) fn tests_lanes(&self, tile: Symbol) -> bool {
         let (kernel, uses) = (self.of.kernel, &self.of.uses);
         let mut tests =
             self.of.order.iter().map(|&inst| &kernel.insts[inst]).filter_map(|data| match data.op {
@@ -173,7 +173,7 @@ impl Walk<'_> {
     }
 
     /// Whether a loaded block could be the mask: it is no float, or it weighs or shifts other data.
-    fn may_mask(&self, value: Value) -> bool {
+    pub(super) fn may_mask(&self, value: Value) -> bool {
         let kernel = self.of.kernel;
         let by = |inst: &Inst| match kernel.insts[*inst].op {
             ref op if !op.operands().contains(&value) => false,
@@ -194,7 +194,7 @@ impl Walk<'_> {
 
     /// Whether a number follows the tile's bounds through a division, as the start of the tile's batch does. All
     /// the lanes of a tile may then agree on it.
-    fn is_rounded(&self, value: Value, tile: Symbol) -> bool {
+    pub(super) fn is_rounded(&self, value: Value, tile: Symbol) -> bool {
         use BinaryOp::{Div, FloorDiv, Mod, Rem, Shr};
         match self.of.kernel.op(value).filter(|_| self.get(value, tile).has(BOUND)) {
             Some(Op::Binary(Div | FloorDiv | Mod | Rem | Shr, ..)) => true,

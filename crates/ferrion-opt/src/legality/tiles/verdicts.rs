@@ -175,27 +175,32 @@ impl Walk<'_> {
         on.has(REDUCED) && on.part == Part::By(BinaryOp::Add)
     }
 
-    /// Where a `break` ends the loop with this `body` at a place that the tiles decide: its turn's work, what that
-    /// work then depends on, and whether its lanes do too, or only its sums. A `break` is a branch around the body,
-    /// on a flag that the loop carries.
-    pub(super) fn cut_short(&self, body: Region, tile: Symbol) -> Option<(Region, Dependence, bool)> {
+    /// The work of a turn of the loop with this `body`, with each flag that may end the loop. A `break` is a branch
+    /// around the body, on a flag that the loop carries.
+    pub(super) fn breaks(&self, body: Region) -> Vec<(Region, Value)> {
         let (kernel, region) = (self.of.kernel, &self.of.kernel.regions[body]);
-        region.insts.iter().find_map(|&inst| {
-            let Op::If { condition, then, .. } = kernel.insts[inst].op else { return None };
-            region.params.contains(&condition).then_some(())?;
-            let flags = kernel.regions[then].yields.iter().filter(|&&it| kernel.dtype(it) == DType::Bool);
-            flags.into_iter().find_map(|&flag| {
-                let origin = kernel.producer(flag).map(|it| kernel.insts[it].loc);
-                let found = |marks, has_lanes| {
-                    Some((then, Dependence { origin, ..Dependence::of(marks) }, has_lanes))
-                };
-                match self.picking(flag, &[then], tile) {
-                    Some(on) if on.has(OVERRUN) => found(on.marks, true),
-                    _ if self.sways(flag, &[then], tile) => found(SWAYED, true),
-                    _ if self.get(flag, tile).has(REDUCED) && self.is_threshold(flag) => found(SWAYED, false),
-                    _ => None,
-                }
-            })
+        let works = region.insts.iter().filter_map(|&inst| match kernel.insts[inst].op {
+            Op::If { condition, then, .. } if region.params.contains(&condition) => Some(then),
+            _ => None,
+        });
+        let yields = works.flat_map(|work| kernel.regions[work].yields.iter().map(move |&it| (work, it)));
+        yields.filter(|&(_, it)| kernel.dtype(it) == DType::Bool && kernel.ty(it).rank() == 0).collect()
+    }
+
+    /// Where a `break` ends the loop with this `body` at a place that the tiles decide: its turn's work, what that
+    /// work then depends on, and whether its lanes do too, or only its sums.
+    pub(super) fn cut_short(&self, body: Region, tile: Symbol) -> Option<(Region, Dependence, bool)> {
+        let kernel = self.of.kernel;
+        self.breaks(body).into_iter().find_map(|(work, flag)| {
+            let origin = kernel.producer(flag).map(|it| kernel.insts[it].loc);
+            let found =
+                |marks, has_lanes| Some((work, Dependence { origin, ..Dependence::of(marks) }, has_lanes));
+            match self.picking(flag, &[work], tile) {
+                Some(on) if on.has(OVERRUN) => found(on.marks, true),
+                _ if self.sways(flag, &[work], tile) => found(SWAYED, true),
+                _ if self.get(flag, tile).has(REDUCED) && self.is_threshold(flag) => found(SWAYED, false),
+                _ => None,
+            }
         })
     }
 

@@ -5,7 +5,8 @@ use super::marks::*;
 use ferrion_ir::{Access, AtomicOp, Axis, BinaryOp, Inst, MemoryOrder, Number, Op, Symbol, Value};
 
 impl Walk<'_> {
-    pub(super) fn judge(&mut self, inst: Inst, tile: Symbol) {
+    /// `of_mask` is what the mask of `inst` depends on, beyond its place.
+    pub(super) fn judge(&mut self, inst: Inst, tile: Symbol, of_mask: Option<Dependence>) {
         let (kernel, data) = (self.of.kernel, &self.of.kernel.insts[inst]);
         let Some(access) = data.op.access() else { return };
         let place = self.place(access, tile);
@@ -53,6 +54,11 @@ impl Walk<'_> {
             }
             _ => return,
         };
+        // One element is written for each tile, whatever loops have made it.
+        let is_sparse = place.is_only(BOUND | PLACE)
+            && !self.of.has_lanes(tile)
+            && !self.all(data.op.operands(), tile).has(STATE | RECALLED);
+        let found = of_mask.into_iter().chain(is_sparse.then_some(place)).fold(found, Dependence::or);
         // Under a branch that picks tiles, only those write their shares.
         let picks = self.pickings.iter().filter(|(own, _)| *own == tile && self.writes_its_share(inst, tile));
         let found = picks.fold(found, |found, &(_, picking)| found.or(picking));

@@ -10,7 +10,7 @@ use crate::passes::{Pass, Rewriter, remove_dead_code, slice_length};
 use crate::plan::buffer_access;
 use crate::{BlockSizes, Workspace};
 use ferrion_ir::{
-    Access, Axis, BinaryOp, CompareOp, Inst, Kernel, Op, Result, SecondaryMap, Tensor, Type, Value,
+    Access, Axis, BinaryOp, CompareOp, Inst, Kernel, Op, Result, SecondaryMap, SymbolDef, Tensor, Type, Value,
 };
 use std::collections::{BTreeMap, HashMap};
 
@@ -18,6 +18,22 @@ use std::collections::{BTreeMap, HashMap};
 const LONG: u64 = 1 << 12;
 /// The longest row of 64-bit numbers that shared memory holds.
 const TOO_LONG: u64 = 1 << 14;
+/// The shared memory of the smallest GPU.
+const TOO_MANY_BYTES: u64 = 64 << 10;
+
+/// Whether `block` is that large whatever the tuned block sizes are.
+fn is_too_large(kernel: &Kernel, block: Value) -> bool {
+    let lanes = kernel.ty(block).axes.iter().map(|&axis| match axis {
+        Axis::Symbol(symbol) => match kernel.symbols[symbol] {
+            SymbolDef::Given(length) | SymbolDef::Covering { capacity: length, .. } => length,
+            _ => 1,
+        },
+        Axis::Fixed(length) => length,
+    });
+    let bytes =
+        lanes.map(u64::next_power_of_two).fold(kernel.dtype(block).bytes().into(), u64::saturating_mul);
+    bytes > TOO_MANY_BYTES
+}
 
 /// `None` if `kernel` has no such gather.
 pub fn without_long_gathers(
@@ -27,7 +43,9 @@ pub fn without_long_gathers(
 ) -> Result<Option<Kernel>> {
     let length = |value: Value, dim: usize| slice_length(kernel, kernel.ty(value).axes[dim]).unwrap_or(0);
     let gathers = kernel.walk(kernel.body).into_iter().filter_map(|inst| match kernel.insts[inst].op {
-        Op::Gather { source, dim, index } if length(source, dim) > LONG => Some((inst, source, dim, index)),
+        Op::Gather { source, dim, index } if length(source, dim) > LONG || is_too_large(kernel, source) => {
+            Some((inst, source, dim, index))
+        }
         _ => None,
     });
     let gathers = Vec::from_iter(gathers);
