@@ -6,6 +6,7 @@ _WRONG_RESULTS = {
     "test_register_block_size_codegen_size_hint": "it indexes a tensor one block wide by the whole range",
     "test_1d_slice_from_indexed_value": "its programs store their own values to the same elements",
     "test_arange_tile_block_size": "it counts positions from the start of each tuned tile",
+    "test_if_arg_tensor_sum": "it chooses each lane's formula by a sum over its tuned tile",
     "test_keepdim_scalar_reduction_broadcast": "it subtracts the mean of each tuned tile",
     "test_min_max_over_derived_tile_edge_keeps": "it sums each row as far as its own tuned tile ends",
     "test_rand_like_nested_tiles_issue_1208": "it multiplies over two tiles that only its config makes equal",

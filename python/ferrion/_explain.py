@@ -123,7 +123,8 @@ def _config_space(compiled: Compiled, in_full: bool) -> Iterator[str]:
 
 def _remarks(executable: _native.Executable, kernel: _native.IrKernel) -> Iterator[str]:
     texts = dict(reversed(kernel.lines()))
-    remarks = sorted(dict.fromkeys(executable.remarks), key=lambda remark: remark[0])
+    limits = [(line, False, f"a block size is not free: {cause}") for line, cause in kernel.size_limits()]
+    remarks = sorted(dict.fromkeys([*limits, *executable.remarks]), key=lambda remark: remark[0])
     for line, group in itertools.groupby(remarks, key=lambda remark: remark[0]):
         yield f"  {line}: {texts.get(line, '').strip()}" if line else "  In all:"
         yield from (f"      {'took  ' if taken else 'missed'}  {text}" for _, taken, text in group)

@@ -309,3 +309,55 @@ def test_an_inner_loop_that_meets_its_own_stores(update, length, size):
 
     with pytest.raises(exc.TileDependence, match="another stores"):
         run(in_place, size, torch.ones(length, device=DEVICE))
+
+
+def test_two_loops_may_meet_at_any_lanes_length():
+    def prefix_sums(x, counts):
+        out = torch.empty_like(counts, dtype=x.dtype)
+        for t in hl.tile(x.size(0)):
+            total, least = hl.zeros([t]), counts[t].amin()
+            for turn in hl.grid(least):
+                total += x[t, turn]
+            for turn in hl.grid(least, counts[t].amax()):
+                total += torch.where(turn < counts[t], x[t, turn], 0)
+            out[t] = total
+        return out
+
+    x, counts = torch.randn(20, 9, device=DEVICE), torch.arange(20, device=DEVICE) // 3
+    check(run(prefix_sums, 8, x, counts), (x * (torch.arange(9, device=DEVICE) < counts[:, None])).sum(1))
+
+
+def test_a_row_that_its_update_leaves_alone_may_be_read():
+    def eliminate(a):
+        for _ in hl.grid(1):
+            for rows in hl.tile(a.size(0)):
+                factors = torch.where(rows.index == 3, 0, a[rows, 0] / a[3, 0])
+                a[rows, :] -= factors[:, None] * a[3, :][None, :]
+        return a
+
+    a = torch.rand(20, 5, device=DEVICE) + 1
+    wanted = a - a[:, :1] / a[3, 0] * a[3]
+    wanted[3] = a[3]
+    check(run(eliminate, 8, a), wanted)
+
+
+def test_an_index_check_before_a_loop_leaves_the_sizes_free():
+    def bags(x, starts):
+        out = x.new_empty([starts.size(0), x.size(1)])
+        for t, columns in hl.tile(out.size()):
+            total = hl.zeros([t, columns])
+            for turn in hl.grid(3):
+                total += x[starts[t] + turn, columns]
+            out[t, columns] = total
+        return out
+
+    x, starts = torch.randn(20, 9, device=DEVICE), torch.arange(13, device=DEVICE)
+    found = ferrion.kernel(bags, config={"block_sizes": [8, 8]})(x, starts)
+    check(found, sum(x[starts + turn] for turn in range(3)))
+
+
+def test_explain_says_why_a_size_is_limited():
+    given = operands()[0], torch.arange(LENGTH, device=DEVICE), lambda v, is_own: v
+    assert "not free: this loop runs as long" in ferrion.explain(
+        ferrion.kernel(repeated), given, target="sm_90"
+    )

@@ -68,6 +68,12 @@ impl IrKernel {
         self.0.locations.values().map(|at| (at.line, at.text.as_str())).collect()
     }
 
+    /// The line and the cause of each rule that limits a tuned block size.
+    fn size_limits(&self) -> Vec<(u32, &str)> {
+        let errors = self.0.tile_rules.iter().map(|rule| &rule.error);
+        errors.map(|error| (error.location.as_ref().map_or(0, |at| at.line), error.cause.as_str())).collect()
+    }
+
     /// The positions of the tensors that it writes.
     fn written(&self) -> Vec<usize> {
         ferrion_runtime::Signature::of(&self.0).written().to_vec()

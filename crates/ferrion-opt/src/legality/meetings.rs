@@ -203,7 +203,7 @@ impl<'a> Meetings<'a> {
             let cause = format!(
                 "a tile {does} what another stores to `{name}`{through}, so its size reaches the result"
             );
-            let remedy = "Store to another tensor, or walk the elements in order with `range`.";
+            let remedy = "Load it before the loop, store to another tensor, or walk the elements in order with `range`.";
             let error =
                 Error::new(ErrorKind::TileDependence, cause).remedy(remedy).at(kernel.location(write.inst));
             return Race { across, is_curable: true, error };

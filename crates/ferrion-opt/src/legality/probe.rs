@@ -258,8 +258,14 @@ impl<'a> Probe<'a> {
         let operands = op.operands();
         let terms = Vec::from_iter(operands.iter().map(|&operand| self.lane(operand, lane)));
         let known = |value| terms[operands.iter().position(|&operand| operand == value)?].number();
+        let is_zero = |value| known(value).is_some_and(|number: Number| number.as_float() == 0.0);
         match (evaluate(op, dtype, &known), op) {
             (Some(number), _) => Term::Known(number),
+            // A factor of 0 masks an update, as in `row - factor * pivot_row`.
+            (_, &Op::Binary(BinaryOp::Mul, a, b)) if is_zero(a) || is_zero(b) => {
+                Term::Known(Number::zero(dtype))
+            }
+            (_, &Op::Binary(BinaryOp::Add | BinaryOp::Sub, _, b)) if is_zero(b) => terms[0],
             (_, &Op::Cast(source)) if dtype.is_float() && self.setting.of.kernel.dtype(source).is_float() => {
                 terms[0]
             }

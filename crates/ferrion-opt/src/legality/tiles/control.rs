@@ -5,7 +5,7 @@ use super::marks::*;
 use super::writes::unmerged;
 use crate::analysis::{Merge, Merges};
 use crate::legality::extent::is_one_tile;
-use ferrion_ir::{BinaryOp, Inst, Loc, Op, Region, Symbol, Value};
+use ferrion_ir::{BinaryOp, Inst, Loc, Number, Op, Region, Symbol, Value};
 use std::collections::BTreeMap;
 
 /// What a `for` loop is to a tile.
@@ -100,10 +100,23 @@ impl Walk<'_> {
         self.tiles_in([begin, end, step]).into_iter().filter_map(role).collect()
     }
 
+    /// A loop's `end` as the kernel wrote it. An index check before the loop cuts it to no turn if it fails.
+    pub(super) fn unclamped(&self, end: Value) -> Value {
+        let kernel = self.of.kernel;
+        if let Some(&Op::Binary(BinaryOp::Min, own, limit)) = kernel.op(end)
+            && let Some(&Op::Select { on_true, .. }) = kernel.op(limit)
+            && kernel.constant(on_true).map(Number::as_int) == kernel.dtype(end).int_range().map(|it| it.1)
+        {
+            return own;
+        }
+        end
+    }
+
     pub(super) fn counted_loop(&mut self, inst: Inst) {
         let kernel = self.of.kernel;
         let Op::For { begin, end, step, ref inits, body } = kernel.insts[inst].op else { return };
-        let (region, results) = (&kernel.regions[body], &kernel.insts[inst].results);
+        let (end, region, results) =
+            (self.unclamped(end), &kernel.regions[body], &kernel.insts[inst].results);
         let (index, params) = (region.params[0], &region.params[1..]);
         let roles = self.roles([begin, end, step], inits);
         let merges =

@@ -125,7 +125,7 @@ impl Walk<'_> {
             match *op {
                 Op::For { begin, end, body, .. } => {
                     self.counted_loop(inst);
-                    self.check_turns(inst, &[begin, end], &[body]);
+                    self.check_turns(inst, &[begin, self.unclamped(end)], &[body]);
                     for (_, flag) in self.breaks(body) {
                         self.check_turns(inst, &[flag], &[body]);
                     }

@@ -67,6 +67,7 @@ impl Walk<'_> {
                 false
             }
             Op::If { .. } if !on.has(PLACE) => false,
+            Op::For { begin, end, .. } if self.is_one_of_two(begin, end, tile) => false,
             // A mask may be made from positions alone, and all lanes may agree on a quotient.
             _ if on.has(PLACE) => {
                 let may_agree =
@@ -77,6 +78,18 @@ impl Walk<'_> {
         };
         let marks = on.marks & (PLACE | BOUND) | UNSTOPPED | WALKS;
         applies.then_some(Dependence { grain: on.grain, origin: Some(data.loc), ..Dependence::of(marks) })
+    }
+
+    /// Whether another loop takes the turns on the other side of a bound, which may then lie anywhere.
+    fn is_one_of_two(&self, begin: Value, end: Value, tile: Symbol) -> bool {
+        let meets = |begin: Value, end: Value| {
+            self.of.uncast(begin) == self.of.uncast(self.unclamped(end))
+                && self.get(begin, tile).has(!HARMLESS)
+        };
+        self.of.order.iter().any(|&inst| match self.of.kernel.insts[inst].op {
+            Op::For { begin: from, end: to, .. } => meets(begin, to) || meets(from, end),
+            _ => false,
+        })
     }
 
     fn tensor_of(&self, load: Value) -> Option<Tensor> {
