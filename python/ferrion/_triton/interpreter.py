@@ -159,6 +159,10 @@ def _builder_mends() -> dict[str, Any]:
     def multiply(lhs: Any, rhs: Any, acc: Any, *options: Any) -> Any:
         return dot(convert(lhs, acc.dtype), convert(rhs, acc.dtype), acc, *options)
 
+    def spread(block: Any, scalar: Any, splat: Any = _builder.create_splat) -> Any:
+        # It labels a comparison's result with the operands' dtype.
+        return splat(block, stock.TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
+
     def check(condition: Any, message: str) -> None:
         if not condition.data.all():
             raise _Failed(message)
@@ -187,6 +191,7 @@ def _builder_mends() -> dict[str, Any]:
         "cast_impl": convert,
         "create_fp_to_fp": convert,
         "create_dot": multiply,
+        "create_splat": spread,
         "create_assert": check,
         "create_inline_asm": refuse,
         "create_atomic_rmw": atomic,
