@@ -252,6 +252,102 @@ def test_control_by_what_stands_at_a_tiles_bound(loop, group, largest):
         run(loop, 2 * largest, x, at % 2, group)
 
 
+def scatter(out, x, slots, t):
+    out[slots[t]] = x[t]
+
+
+def scatter_add(out, x, slots, t):
+    hl.atomic_add(out, [slots[t]], x[t])
+
+
+def gather(out, x, slots, t):
+    out[t] = x[slots[t]]
+
+
+def fill(out, x, slots, t):
+    out[t] = 1
+
+
+@pytest.mark.parametrize("work", [scatter, scatter_add, gather, fill])
+def test_padding_that_only_the_first_lane_is_tested_for(work):
+    def unless_padding(x, slots):
+        out = torch.zeros_like(x)
+        for t in hl.tile(x.size(0)):
+            if slots[t.begin] >= 0:
+                work(out, x, slots, t)
+        return out
+
+    x, at = torch.rand(LENGTH, device=DEVICE) + 1, torch.arange(LENGTH, device=DEVICE)
+    slots = torch.where(at % 3 == 1, -1, at)
+    check(run(unless_padding, None, x, slots), (1.0 if work is fill else x) * (slots >= 0))
+    with pytest.raises(exc.TileDependence, match="steers"):
+        run(unless_padding, 8, x, slots)
+
+
+def test_the_check_of_an_index_stops_no_lane():
+    def segment_sums(x, offsets):
+        out = x.new_empty([offsets.size(0) - 1])
+        for t in hl.tile(out.size(0)):
+            total = hl.zeros([t])
+            for turn in hl.grid((offsets[t.index + 1] - offsets[t]).amax()):
+                total += x[offsets[t] + turn]
+            out[t] = total
+        return out
+
+    x, lengths = operands()[0], torch.arange(20, device=DEVICE) % 5
+    offsets = torch.cat([lengths[:1], lengths.cumsum(0)]) + 20
+    wanted = torch.stack([part.sum() for part in x[20:60].split(lengths.tolist())])
+    check(run(segment_sums, None, x, offsets), wanted)
+    with pytest.raises(exc.TileDependence, match="any lane"):
+        run(segment_sums, 8, x, offsets)
+
+
+def counted_in_a_branch(x):
+    out = x.new_empty([])
+    for _ in hl.grid(1):
+        count = hl.zeros([])
+        for t in hl.tile(x.size(0)):
+            if (x[t] > 0).any():
+                count += 1
+        out[()] = count
+    return out
+
+
+def counted_as_flags(x):
+    out = x.new_empty([])
+    for _ in hl.grid(1):
+        count = hl.zeros([])
+        for t in hl.tile(x.size(0)):
+            count += (x[t] > 0).any()
+        out[()] = count
+    return out
+
+
+def counted_by_atomics(x):
+    out = x.new_zeros(1)
+    for t in hl.tile(x.size(0)):
+        if (x[t] > 0).any():
+            hl.atomic_add(out, [0], 1)
+    return out[0]
+
+
+def counted_as_atomic_flags(x):
+    out = x.new_zeros(1)
+    for t in hl.tile(x.size(0)):
+        hl.atomic_add(out, [0], (x[t].amax() > 0).float())
+    return out[0]
+
+
+@pytest.mark.parametrize(
+    "loop", [counted_in_a_branch, counted_as_flags, counted_by_atomics, counted_as_atomic_flags]
+)
+def test_counting_the_tiles_that_pass_a_test(loop):
+    x = operands()[0]
+    check(run(loop, None, x), (x > 0).any().float())
+    with pytest.raises(exc.TileDependence, match="block_size="):
+        run(loop, 8, x)
+
+
 def test_a_tile_that_only_gives_its_first_row():
     def row_sums(x, counts):
         out = torch.zeros_like(x)

@@ -329,6 +329,7 @@ impl<'a> Judge<'a> {
         if on.has(OVERRUN | UNSTOPPED) {
             // Only the lanes that share a limit may share a tile.
             let alike = self.sizes(tile, |size| size == 1 || on.has(PLACE) && size <= on.grain);
+            let any = any.filter(|_| !on.has(UNSTOPPED));
             return self.add(tile, [any.unwrap_or(alike.clone()), alike], error);
         }
         // Bounds alone are right where a tile lies within what they name, such as one row or one page.

@@ -14,7 +14,7 @@ mod writes;
 use super::{Subject, tuned_symbols};
 use ferrion_ir::{Axis, Definition, Inst, Number, Op, Region, SecondaryMap, Step, Symbol, Value};
 use marks::*;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 #[derive(Default)]
 pub struct Findings {
@@ -36,6 +36,7 @@ struct Walk<'a> {
     pickings: Vec<(Symbol, Dependence)>,
     /// The alias sets that are loaded at a tile's bounds.
     continued: BTreeSet<(u32, Symbol)>,
+    index_checks: HashSet<Value>,
     findings: Findings,
 }
 
@@ -53,6 +54,7 @@ pub fn find(of: &Subject<'_>) -> Findings {
         verdicts: Vec::new(),
         pickings: Vec::new(),
         continued: BTreeSet::new(),
+        index_checks: turns::index_checks(of),
         findings,
     };
     walk.region(of.kernel.body);

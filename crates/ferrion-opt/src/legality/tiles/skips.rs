@@ -36,6 +36,7 @@ impl Walk<'_> {
         let (kernel, uses) = (self.of.kernel, &self.of.uses);
         let mut tests =
             self.of.order.iter().map(|&inst| &kernel.insts[inst]).filter_map(|data| match data.op {
+                Op::Compare(..) if self.index_checks.contains(&data.results[0]) => None,
                 Op::Compare(op, a, b) if self.counts_lanes(&self.counters(vec![a, b]), tile) => {
                     Some((op, data.results[0]))
                 }
@@ -115,7 +116,7 @@ impl Walk<'_> {
         let leaves_out = |a: Dependence, b: Dependence| has_data(a) && !b.has(REDUCED | TRUSTED);
         // An extremum or a position may well be sought only in the tiles that can have it.
         let counts = match picking.has(SWAYED) {
-            true => yields.iter().any(|&it| self.is_sum(it, tile)),
+            true => a.has(COUNT) != b.has(COUNT) || yields.iter().any(|&it| self.is_sum(it, tile)),
             false => leaves_out(a, b) || leaves_out(b, a),
         };
         (yields[0] != yields[1] && (is_lanes || counts)).then(|| a.or(b).or(picking))

@@ -5,8 +5,37 @@
 
 use super::Walk;
 use super::marks::*;
-use ferrion_ir::{Definition, Inst, Op, Region, Symbol, Tensor, Value};
+use crate::legality::Subject;
+use ferrion_ir::{BinaryOp, Definition, ErrorKind, Inst, Op, Region, Symbol, Tensor, Value};
 use std::collections::HashSet;
+
+/// The comparisons that hold indices against their tensors' sizes. They join an access's mask, but stop no lane.
+pub(super) fn index_checks(of: &Subject<'_>) -> HashSet<Value> {
+    let asserted = of.order.iter().filter_map(|&inst| match of.kernel.insts[inst].op {
+        Op::Assert { condition, kind: ErrorKind::IndexOutOfRange, .. } => Some(condition),
+        _ => None,
+    });
+    let (mut pending, mut found) = (Vec::from_iter(asserted), HashSet::new());
+    while let Some(value) = pending.pop() {
+        match of.kernel.op(value) {
+            Some(&Op::Compare(_, index, _)) => {
+                found.insert(value);
+                // A negative index has been moved to count from the end.
+                if let Some(&Op::Select { condition, on_true, on_false }) = of.kernel.op(index)
+                    && matches!(of.kernel.op(on_true), Some(&Op::Binary(BinaryOp::Add, it, _)) if it == on_false)
+                {
+                    found.insert(condition);
+                }
+            }
+            // The kernel's own masks excuse lanes from the check, and so stand behind a `not`.
+            Some(op @ (Op::Binary(BinaryOp::And | BinaryOp::Or, ..) | Op::View { .. })) => {
+                pending.extend(op.operands());
+            }
+            _ => {}
+        }
+    }
+    found
+}
 
 impl Walk<'_> {
     /// Marks such results and writes of `inst`. `controls` decide whether its `regions` run, or how often.
@@ -96,9 +125,10 @@ impl Walk<'_> {
         Some(self.of.kernel.op(load)?.access()?.tensor)
     }
 
-    /// The loads whose data reach `pending` in any turn, through values that it `follows`. An index does not count.
+    /// The loads whose data reach `pending` in any turn, through values that it `follows`. An index does not count,
+    /// nor does the check of one.
     fn loads_behind(&self, mut pending: Vec<Value>, follows: &dyn Fn(Value) -> bool) -> Vec<Value> {
-        let (kernel, mut seen, mut found) = (self.of.kernel, HashSet::new(), Vec::new());
+        let (kernel, mut seen, mut found) = (self.of.kernel, self.index_checks.clone(), Vec::new());
         let carried = |inst: Inst, from_end: usize| match kernel.insts[inst].op {
             Op::For { ref inits, body, .. } | Op::While { ref inits, body, .. } => {
                 let slot = inits.len().checked_sub(from_end);

@@ -52,6 +52,13 @@ impl Walk<'_> {
                 self.all(self.unshifted(a, b), tile)
             }
             Op::Binary(BinaryOp::Mod | BinaryOp::Rem, a, b) if self.is_column(a, b) => Dependence::of(WALKS),
+            Op::Binary(BinaryOp::Add, a, b)
+                if [(a, b), (b, a)]
+                    .iter()
+                    .any(|&(sum, term)| get(sum).has(STATE) && self.is_flag(term, tile)) =>
+            {
+                get(a).or(get(b)).with(COUNT)
+            }
             Op::Binary(op, a, b) => marks::binary(op, operand(a), operand(b), kernel.dtype(a).is_int()),
             Op::Compare(op, a, b) => marks::compare(op, operand(a), operand(b), kernel.ty(a).rank() > 0),
             Op::Select { condition, on_true, on_false } => {

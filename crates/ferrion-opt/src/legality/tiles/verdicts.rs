@@ -175,6 +175,11 @@ impl Walk<'_> {
         on.has(REDUCED) && on.part == Part::By(BinaryOp::Add)
     }
 
+    /// Whether `value` is 1 or 0 for a whole tile, by a test of its data. A sum of those counts tiles.
+    pub(super) fn is_flag(&self, value: Value, tile: Symbol) -> bool {
+        self.of.kernel.dtype(self.of.uncast(value)) == DType::Bool && self.get(value, tile).is_only(REDUCED)
+    }
+
     /// The work of a turn of the loop with this `body`, with each flag that may end the loop. A `break` is a branch
     /// around the body, on a flag that the loop carries.
     pub(super) fn breaks(&self, body: Region) -> Vec<(Region, Value)> {

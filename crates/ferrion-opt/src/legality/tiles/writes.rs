@@ -19,13 +19,17 @@ impl Walk<'_> {
         }
         let is_steered = self.steering.contains(&tile)
             || access.mask.is_some_and(|mask| self.get(mask, tile).has(EDGE | REDUCED));
+        let is_swayed = self.pickings.iter().any(|&(own, on)| own == tile && on.has(SWAYED));
         let update = |op: BinaryOp, value: Value| {
             let Operand { on, constant } = self.operand(value, tile);
             let on = if is_steered { on.with(EDGE).merging(on.part.decided()) } else { on };
             let repeats =
                 matches!(op, BinaryOp::Add | BinaryOp::Mul | BinaryOp::Xor) && constant != Some(0.0);
+            let is_tally =
+                is_swayed && constant.is_some() || op == BinaryOp::Add && self.is_flag(value, tile);
             match on.or(place) {
                 all if !all.has(!RECALLED) && repeats && self.running.contains(&tile) => all.with(COUNT),
+                _ if repeats && is_tally && !place.has(WALKS) => Dependence::of(COUNT),
                 // The runs of a segmented scan end at the tile's edge, where an atomic joins them.
                 all if all.has(MIXED) && all.has(EDGE) => NONE,
                 _ if place.has(WALKS) => unmerged(on.merging(Part::No), op).or(stored(place, place)),
