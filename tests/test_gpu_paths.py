@@ -494,3 +494,27 @@ def test_a_row_is_divided_as_each_of_its_elements_would_be(device):
     assert_equal(got[~is_tiny], want[~is_tiny])
     assert torch.equal(got[is_tiny].signbit(), want[is_tiny].signbit())
     torch.testing.assert_close(got[is_tiny], want[is_tiny], rtol=2.0**-22, atol=2.0**-148)
+
+
+def two_layers(x, w):
+    out = torch.empty_like(x)
+    for t in hl.tile(x.size(0)):
+        out[t, :] = torch.relu(x[t, :] @ w[:, :]) @ w[:, :].T
+    return out
+
+
+def from_the_left(x, w):
+    out = torch.empty_like(x)
+    for t in hl.tile(x.size(0)):
+        out[t, :] = ((w[:, :] + 1) @ x[t, :].T).T
+    return out
+
+
+@pytest.mark.parametrize(
+    ("fn", "reference"),
+    [(two_layers, lambda x, w: (x @ w).relu() @ w.T), (from_the_left, lambda x, w: x @ (w + 1).T)],
+)
+def test_a_square_operand_larger_than_shared_memory(device, fn, reference):
+    x, w = (integers(rows, 200, device=device, dtype=torch.float32) for rows in (19, 200))
+    kernel = ferrion.kernel(fn, autotune_effort="none", static_shapes=True)
+    assert_equal(kernel(x, w), reference(x.double(), w.double()))

@@ -7,7 +7,7 @@
 //! | `//! judge` | the block sizes that are legal, the conditions for that, and why results may not repeat |
 //! | `//! merges` | how each loop's carried values merge |
 //!
-//! The passes are `expand`, `prepare`, `dead_code`, `cut`, `pad`, `roll=CHUNK` and `roll_dots=CHUNK`.
+//! The passes are `expand`, `prepare`, `dead_code`, `cut`, `pad`, `squares`, `roll=CHUNK` and `roll_dots=CHUNK`.
 
 mod runner;
 
@@ -16,7 +16,7 @@ use ferrion_ir::{Error, Kernel, Op, parse};
 use ferrion_opt::analysis::{Merges, Uses};
 use ferrion_opt::legality::{Example, Judged, judge};
 use ferrion_opt::passes::{
-    cut, pad, remove_dead_code, roll, roll_all, rollable_axes, rollable_dot_axes, simplify,
+    chunk_square_dots, cut, pad, remove_dead_code, roll, roll_all, rollable_axes, rollable_dot_axes, simplify,
 };
 use runner::{Suite, specialised};
 
@@ -29,6 +29,7 @@ fn pass(name: &str, argument: &str, kernel: &Kernel) -> Option<Kernel> {
         "dead_code" => remove_dead_code(kernel.clone()),
         "cut" => cut(specialised(kernel), (1..64).collect()),
         "pad" => pad(&specialised(kernel)),
+        "squares" => chunk_square_dots(kernel.clone(), 1),
         "roll" => roll_all(kernel, &[argument.parse().ok(); 4]),
         "roll_dots" => rollable_dot_axes(kernel).into_iter().fold(kernel.clone(), |kernel, axis| {
             roll(&kernel, axis, argument.parse().unwrap()).unwrap_or(kernel)

@@ -13,8 +13,8 @@ use crate::{Remark, Schedule};
 use ferrion_ir::{Axis, Error, ErrorKind, Kernel, Op, Result};
 use ferrion_opt::Stages;
 use ferrion_opt::passes::{
-    cut, pad, prepare, remove_dead_code, roll, roll_all, rollable_axes, rollable_dot_axes, simplify,
-    slice_length,
+    chunk_square_dots, cut, pad, prepare, remove_dead_code, roll, roll_all, rollable_axes, rollable_dot_axes,
+    simplify, slice_length,
 };
 
 /// A block with more lanes than this would not stay in one multiprocessor's registers, so its rows are looped over.
@@ -46,7 +46,7 @@ pub(crate) fn legal_tiles(
 ) -> Result<(Kernel, Vec<Option<u64>>)> {
     let schedule = &Schedule { block_sizes: stretch::tile_lengths(kernel, schedule), ..schedule.clone() };
     let chunks = chunks(kernel, schedule, team(kernel, schedule, target))?;
-    let rolled = roll_large_dots(roll_long_dots(roll_all(kernel, &chunks)), schedule, target)?;
+    let rolled = roll_large_dots(roll_long_dots(roll_all(kernel, &chunks), target), schedule, target)?;
     let mut tiles = stages.after("roll", rolled)?;
     tiles = stages.after("prepare", prepare(&tiles, schedule)?)?;
     tiles = stages.after("skip_zero_adds", skip_zero_adds(tiles))?;
@@ -133,7 +133,8 @@ fn chunks(kernel: &Kernel, schedule: &Schedule, team: u32) -> Result<Vec<Option<
 }
 
 /// Loops over the whole dimensions of dots, as in `x[t, :] @ w[:, u]`, that are long whatever the block sizes.
-pub fn roll_long_dots(kernel: Kernel) -> Kernel {
+pub fn roll_long_dots(kernel: Kernel, target: &Target) -> Kernel {
+    let kernel = chunk_square_dots(kernel, room_for_whole_operands(target));
     rollable_dot_axes(&kernel).into_iter().fold(kernel, |kernel, axis| {
         if slice_length(&kernel, axis) > Some(LONGEST_DOT_AXIS) { roll_dot(kernel, axis) } else { kernel }
     })
@@ -144,12 +145,16 @@ fn roll_large_dots(mut kernel: Kernel, schedule: &Schedule, target: &Target) -> 
     for axis in rollable_dot_axes(&kernel) {
         if largest_block(&kernel, schedule, axis)?.0 > RESIDENT_LANES
             && slice_length(&kernel, axis) > Some(SHORT_DOT_AXIS)
-            || whole_operand_bytes(&kernel, axis) >= u64::from(target.shared_bytes - LEAST_TILE_BYTES)
+            || whole_operand_bytes(&kernel, axis) >= room_for_whole_operands(target)
         {
             kernel = roll_dot(kernel, axis);
         }
     }
     Ok(kernel)
+}
+
+fn room_for_whole_operands(target: &Target) -> u64 {
+    (target.shared_bytes - LEAST_TILE_BYTES).into()
 }
 
 /// The most that a dot's operands with this `axis` take of shared memory, counting those that no block size shrinks.

@@ -16,7 +16,9 @@ pub use dead_code::remove_dead_code;
 pub use pad::pad;
 pub use repack::{REPACK, Repack};
 pub use rewrite::{Pass, Rewriter};
-pub use roll::{roll, roll_all, rollable_axes, rollable_dot_axes, slice_length, without_long_gathers};
+pub use roll::{
+    chunk_square_dots, roll, roll_all, rollable_axes, rollable_dot_axes, slice_length, without_long_gathers,
+};
 pub use simplify::simplify;
 pub(crate) use split::cut_grid;
 pub use split::{Slice, SplitLoop, Splittable, whole_rows};

@@ -64,7 +64,7 @@ pub fn without_long_gathers(
 }
 
 /// For each value, as bits, the dimensions along which any lane of it can be computed by itself.
-fn formulas(kernel: &Kernel) -> SecondaryMap<Value, u32> {
+pub(super) fn formulas(kernel: &Kernel) -> SecondaryMap<Value, u32> {
     let (mut found, written) = (SecondaryMap::<Value, u32>::new(), written_alias_sets(kernel));
     for data in kernel.walk(kernel.body).into_iter().map(|inst| &kernel.insts[inst]) {
         let of_operands = data.op.operands().into_iter().fold(u32::MAX, |all, operand| all & found[operand]);
@@ -149,17 +149,14 @@ impl Pass for Gathers {
             region.params.iter().for_each(|&param| self.store(rw, param));
         }
         if let (Op::Gather { source, dim, index }, true) = (&data.op, self.replaced[inst]) {
-            let mut picks = Picks::new(rw, rw.get(*index), old.ty(*source).axes[*dim]);
             let picked = if let Some(&tensor) = self.buffers.get(source) {
+                let picks = Picks::new(rw, rw.get(*index), old.ty(*source).axes[*dim]);
                 let program = program_number(rw);
                 let mut access = buffer_access(rw, tensor, &[program], &picks.axes);
                 (access.indices[dim + 1], access.mask) = (picks.index, Some(picks.inside));
                 rw.emit(Op::Load(access), old.ty(data.results[0]).clone())
             } else {
-                let places = (0..picks.axes.len())
-                    .map(|own| if own == *dim { Place::Picked } else { Place::Along(own) });
-                let places = places.collect();
-                picks.of(rw, *source, places)
+                recomputed(rw, *source, *dim, rw.get(*index))
             };
             rw.bind(data.results[0], picked);
         } else {
@@ -167,6 +164,13 @@ impl Pass for Gathers {
         }
         data.results.iter().for_each(|&result| self.store(rw, result));
     }
+}
+
+/// What a gather by the new `index` gives of the old `source`, which is a formula along `dim`.
+pub(super) fn recomputed(rw: &mut Rewriter<'_>, source: Value, dim: usize, index: Value) -> Value {
+    let axes = &rw.old.ty(source).axes;
+    let places = (0..axes.len()).map(|own| if own == dim { Place::Picked } else { Place::Along(own) });
+    Picks::new(rw, index, axes[dim]).of(rw, source, places.collect())
 }
 
 /// What a dimension of a formula's value is in the gather's result.

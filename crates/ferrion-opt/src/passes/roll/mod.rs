@@ -8,8 +8,10 @@ mod emit;
 mod gathers;
 mod order;
 mod outline;
+mod squares;
 
 pub use gathers::without_long_gathers;
+pub use squares::chunk_square_dots;
 
 use super::remove_dead_code;
 use ferrion_ir::{Axis, Kernel, Op, SymbolDef};

@@ -49,7 +49,7 @@ impl Profiler {
         });
         let shortened = without_long_gathers(kernel, &least.collect(), &mut Workspace::default());
         let kernel = shortened.ok().flatten().unwrap_or_else(|| kernel.clone());
-        Profiler::of(roll_long_dots(remove_dead_code(kernel)), target)
+        Profiler::of(roll_long_dots(remove_dead_code(kernel), target), target)
     }
 
     pub fn kernel(&self) -> &Kernel {
