@@ -518,3 +518,14 @@ def test_a_square_operand_larger_than_shared_memory(device, fn, reference):
     x, w = (integers(rows, 200, device=device, dtype=torch.float32) for rows in (19, 200))
     kernel = ferrion.kernel(fn, autotune_effort="none", static_shapes=True)
     assert_equal(kernel(x, w), reference(x.double(), w.double()))
+
+
+def test_a_crowded_scan_gets_more_warps(device):
+    def running_sums(x):
+        out = torch.empty_like(x)
+        for t in hl.tile(x.size(0)):
+            out[t, :] = x[t, :].cumsum(1)
+        return out
+
+    x = integers(300, 30, device=device, dtype=torch.float32)
+    assert_equal(run(running_sums, [x], [512], num_warps=1, shows=["__launch_bounds__(128"]), x.cumsum(1))

@@ -50,6 +50,8 @@ pub const MOST_SPLIT_SUMS: u64 = 1 << 14;
 
 /// NVRTC takes minutes over a thread that holds many more elements of one block, so it gets more warps instead.
 const MANY_LANES_PER_THREAD: u64 = 512;
+/// A scan repeats its combiner for each lane at every step between threads.
+const MANY_SCANNED_LANES_PER_THREAD: u64 = 128;
 
 #[derive(Clone, Debug)]
 pub struct Choices {
@@ -174,8 +176,15 @@ impl Choices {
         let option =
             |name: &str, default: u32| schedule.options.get(name).map_or(default, |&value| value as u32);
         let for_dots = |name: &str| sums > 0 && option(name, 1) == 1;
+        let scanned = insts.iter().filter_map(|&inst| match &kernel.insts[inst].op {
+            Op::Scan { inputs, .. } => Some(kernel.ty(inputs[0]).elements() / u64::from(team)),
+            _ => None,
+        });
+        let least_threads = scanned
+            .map(|lanes| lanes / MANY_SCANNED_LANES_PER_THREAD)
+            .fold(largest / MANY_LANES_PER_THREAD, u64::max);
         // Layouts deal bits to warps, so they take a power of two.
-        let needed = (largest / MANY_LANES_PER_THREAD / u64::from(WARP)).min(WARP.into()) as u32;
+        let needed = (least_threads / u64::from(WARP)).min(WARP.into()) as u32;
         let warps = 1 << warps.max(needed).clamp(1, MOST_THREADS / WARP).ilog2();
         let roles = Roles::new(target, warps, option(BLOCKS, 1), for_dots(TMA), for_dots(WGMMA));
         let mut order: Vec<usize> = match &schedule.loop_order[..] {
