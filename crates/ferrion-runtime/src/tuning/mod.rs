@@ -309,8 +309,7 @@ impl<'a, S: Subject> Tuner<'a, S> {
     fn first_that_builds(&mut self) -> Result<Built, S::Error> {
         let mut points = self.given()?;
         if points.is_empty() {
-            points = self.points.ranked(false)?;
-            points.truncate(FALLBACKS);
+            points = fallbacks(self.points.ranked(false)?);
         }
         if self.policy.is_running {
             self.prefer_compiled(&mut points)?;
@@ -346,6 +345,19 @@ impl<'a, S: Subject> Tuner<'a, S> {
             result => Ok(result.ok()),
         }
     }
+}
+
+/// The model's first choices, and then those with ever smaller tiles: it may have missed what the first have in common.
+fn fallbacks(mut ranked: Vec<Point>) -> Vec<Point> {
+    let (mut seen, mut least) = (0, u32::MAX);
+    ranked.retain(|point| {
+        let sizes = point.schedules.iter().flat_map(|schedule| schedule.block_sizes.values());
+        let bits = sizes.map(|size| size.max(&1).ilog2()).sum();
+        let is_kept = seen < FALLBACKS || bits < least;
+        (seen, least) = (seen + 1, least.min(bits));
+        is_kept
+    });
+    ranked
 }
 
 impl<S: Subject> Space for Tuner<'_, S> {
