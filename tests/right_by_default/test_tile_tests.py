@@ -302,6 +302,31 @@ def test_the_check_of_an_index_stops_no_lane():
         run(segment_sums, 8, x, offsets)
 
 
+@pytest.mark.parametrize(
+    "masked",
+    [
+        lambda v, turn, n: torch.where(turn < n, v, 0),
+        lambda v, turn, n: torch.where(turn >= n, 0, v),
+        lambda v, turn, n: torch.where(~(turn >= n), v, 0),
+        lambda v, turn, n: v.masked_fill(turn >= n, 0),
+    ],
+    ids=["keeps", "drops", "negated", "fills"],
+)
+def test_a_mask_that_excuses_an_index_still_stops_its_lane(masked):
+    def segment_sums(x, offsets):
+        out = x.new_empty([offsets.size(0) - 1])
+        for t in hl.tile(out.size(0)):
+            total, lengths = hl.zeros([t]), offsets[t.index + 1] - offsets[t]
+            for turn in hl.grid(lengths.amax()):
+                total += masked(x[offsets[t] + turn], turn, lengths)
+            out[t] = total
+        return out
+
+    x, lengths = operands()[0][30:], torch.arange(20, device=DEVICE).flip(0) % 5
+    offsets = torch.cat([lengths[-1:], lengths.cumsum(0)])
+    check(run(segment_sums, 8, x, offsets), torch.stack([part.sum() for part in x.split(lengths.tolist())]))
+
+
 def counted_in_a_branch(x):
     out = x.new_empty([])
     for _ in hl.grid(1):

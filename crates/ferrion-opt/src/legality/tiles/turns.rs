@@ -27,10 +27,9 @@ pub(super) fn index_checks(of: &Subject<'_>) -> HashSet<Value> {
                     found.insert(condition);
                 }
             }
-            // The kernel's own masks excuse lanes from the check, and so stand behind a `not`.
-            Some(op @ (Op::Binary(BinaryOp::And | BinaryOp::Or, ..) | Op::View { .. })) => {
-                pending.extend(op.operands());
-            }
+            // The other side excuses lanes from the check, and is made of the kernel's own masks.
+            Some(&Op::Binary(BinaryOp::Or, check, _)) => pending.push(check),
+            Some(op @ (Op::Binary(BinaryOp::And, ..) | Op::View { .. })) => pending.extend(op.operands()),
             _ => {}
         }
     }
@@ -128,7 +127,7 @@ impl Walk<'_> {
     /// The loads whose data reach `pending` in any turn, through values that it `follows`. An index does not count,
     /// nor does the check of one.
     fn loads_behind(&self, mut pending: Vec<Value>, follows: &dyn Fn(Value) -> bool) -> Vec<Value> {
-        let (kernel, mut seen, mut found) = (self.of.kernel, self.index_checks.clone(), Vec::new());
+        let (kernel, mut seen, mut found) = (self.of.kernel, HashSet::new(), Vec::new());
         let carried = |inst: Inst, from_end: usize| match kernel.insts[inst].op {
             Op::For { ref inits, body, .. } | Op::While { ref inits, body, .. } => {
                 let slot = inits.len().checked_sub(from_end);
@@ -141,7 +140,7 @@ impl Walk<'_> {
         };
         while let Some(value) = pending.pop() {
             match (kernel.values[value].definition, kernel.op(value).and_then(Op::access)) {
-                _ if !follows(value) || !seen.insert(value) => {}
+                _ if !follows(value) || self.index_checks.contains(&value) || !seen.insert(value) => {}
                 (_, Some(access)) => {
                     found.push(value);
                     pending.extend(access.mask);
